@@ -5,7 +5,7 @@ project(coloshard VERSION ${version} LANGUAGES C
   DESCRIPTION "Shard, convert, check and train large models in little memory")
 
 option(COLOSHARD_MPI "Build the MPI module if MPI is found" ON)
-option(COLOSHARD_CUDA "Build the CUDA module if the CUDA Toolkit and NCCL are found" ON)
+option(COLOSHARD_CUDA "Build the CUDA and NCCL modules if the CUDA Toolkit and NCCL are found" ON)
 option(COLOSHARD_HDF5 "Build the HDF5 module if libhdf5 is found" ON)
 option(COLOSHARD_HUB "Build the Hub module if libcurl and OpenSSL are found" ON)
 option(COLOSHARD_TESTS "Build the C tests if Criterion is found" ON)
@@ -84,6 +84,7 @@ add_subdirectory(formats/hdf5/module)
 add_subdirectory(libshard/hub/module)
 add_subdirectory(kernels/cpu)
 add_subdirectory(kernels/cuda)
+add_subdirectory(libshard/comm/nccl)
 
 file(GLOB common_tool_sources CONFIGURE_DEPENDS tools/common/*.c)
 add_library(tools_common STATIC ${common_tool_sources})

@@ -7,14 +7,15 @@ endif()
 set(prefix ${CPACK_TEMPORARY_DIRECTORY}${CPACK_PACKAGING_INSTALL_PREFIX})
 file(GLOB programs ${prefix}/bin/*)
 file(GLOB modules ${prefix}/lib/coloshard/*.so)
-file(GLOB cuda_module ${prefix}/lib/coloshard/cuda.so)
-list(REMOVE_ITEM modules ${prefix}/lib/coloshard/cuda.so)
+set(gpu_modules ${modules})
+list(FILTER gpu_modules INCLUDE REGEX "/(cuda|nccl)[.]so$")
+list(FILTER modules EXCLUDE REGEX "/(cuda|nccl)[.]so$")
 
 # It insists on a source package around it. NCCL often comes from no package at all.
 file(WRITE ${CPACK_TOPLEVEL_DIRECTORY}/debian/control "")
 execute_process(
   COMMAND dpkg-shlibdeps -O --ignore-missing-info
-    -dDepends ${programs} -dRecommends ${modules} -dSuggests ${cuda_module}
+    -dDepends ${programs} -dRecommends ${modules} -dSuggests ${gpu_modules}
   WORKING_DIRECTORY ${CPACK_TOPLEVEL_DIRECTORY}
   OUTPUT_VARIABLE linked ERROR_VARIABLE complaints RESULT_VARIABLE failure)
 if(failure)

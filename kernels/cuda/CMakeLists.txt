@@ -12,21 +12,18 @@ if(NOT TARGET CUDA::cublas)
   return()
 endif()
 
-set(nccl_hints ${NCCL_ROOT} $ENV{NCCL_ROOT} ${CUDAToolkit_BIN_DIR}/..)
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_hints} PATH_SUFFIXES include)
-# NCCL's Python wheel has only the versioned name.
-find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${nccl_hints} PATH_SUFFIXES lib lib64)
-if(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
-  message(STATUS "Skipping the CUDA module: NCCL was not found (NCCL_ROOT may name its folder)")
-  return()
-endif()
-
-# One build for each major version up to Hopper, whose PTX serves later GPUs.
+# Machine code for each major version that the toolkit knows, and PTX of the newest for later GPUs.
+# PTX alone would not serve Blackwell: a driver compiles it only if it is as new as the toolkit.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   if(CUDAToolkit_VERSION_MAJOR LESS 13)
-    set(CMAKE_CUDA_ARCHITECTURES 70-real 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES 70-real 80-real)
   else()
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real)
+  endif()
+  if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 90)
+  else()
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 90-real 100-real 120)
   endif()
 endif()
 
@@ -41,16 +38,14 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 enable_language(CUDA)
 
-set(nccl ${PROJECT_SOURCE_DIR}/libshard/comm/nccl)
 file(GLOB cuda_sources CONFIGURE_DEPENDS *.c *.cu)
-add_coloshard_module(cuda ${cuda_sources} ${nccl}/nccl.c ${nccl}/rendezvous.c ${nccl}/teams.c)
+add_coloshard_module(cuda ${cuda_sources})
 set_target_properties(coloshard_cuda PROPERTIES
   CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 set(cuda_warnings -Xcompiler=-Wall,-Wextra $<$<BOOL:${COLOSHARD_WERROR}>:-Werror=all-warnings>)
 target_compile_options(coloshard_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_warnings}>")
-target_include_directories(coloshard_cuda SYSTEM PRIVATE
-  ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
-target_link_libraries(coloshard_cuda PRIVATE ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
+target_include_directories(coloshard_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(coloshard_cuda PRIVATE ${CMAKE_DL_LIBS})
 # cuBLAS is opened when training starts, not linked.
 target_compile_definitions(coloshard_cuda PRIVATE
   CS_CUBLAS_LIBRARY="libcublas.so.${CUDAToolkit_VERSION_MAJOR}")

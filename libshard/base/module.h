@@ -1,4 +1,4 @@
-/* Plug-in modules: the MPI, CUDA, HDF5 and Hub back ends, loaded only when they are used. */
+/* Plug-in modules: the MPI, CUDA, NCCL, HDF5 and Hub back ends, loaded only when used. */
 #ifndef CS_BASE_MODULE_H
 #define CS_BASE_MODULE_H
 

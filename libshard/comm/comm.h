@@ -7,6 +7,10 @@
 /* The most host memory that a rank takes for sums, whatever the sizes and the teams. */
 #define CS_COMM_SCRATCH_SIZE ((size_t)2 << 20)
 
+/* NCCL keeps buffers for each peer that it has exchanged with, on each of so many channels, until
+ * `end_exchange`. Four are enough to carry over NVLink what a GPU's PCIe link can upload. */
+#define CS_EXCHANGE_CHANNELS 4
+
 typedef struct {
     int peer; /* may be this rank itself */
     void *data;
@@ -40,9 +44,15 @@ typedef struct {
     cs_status (*broadcast)(cs_comm *comm, void *data, size_t size, int root);
     /* In place: rank r's `size` bytes are at `data + r * size`. */
     cs_status (*all_gather)(cs_comm *comm, void *data, size_t size);
-    /* Messages between two ranks match in order, and agree in size. None is empty. */
+    /* Messages between two ranks match in order, and agree in size. None is empty. Every rank
+     * calls it, even with nothing to send or receive. The first call, and the first after
+     * `end_exchange`, may block until every rank has made it and the earlier operations are over.
+     */
     cs_status (*exchange)(cs_comm *comm, const cs_message *sends, size_t send_count,
                           const cs_message *receives, size_t receive_count);
+    /* Gives back the buffers that `exchange` made the library keep for each peer. It may block as
+     * `wait` does, but is no substitute for it. Another `exchange` may follow. */
+    cs_status (*end_exchange)(cs_comm *comm);
     /* Divides all ranks into teams of `size`, whose members are `stride` apart, and gives this
      * rank's. It lasts until `close`. `size` is at least 2, and `size * stride` divides the job. */
     cs_status (*form_team)(cs_comm *comm, cs_team **team, int size, int stride);
@@ -68,13 +78,16 @@ struct cs_comm {
     const cs_collectives *collectives;
 };
 
-/* What the MPI and CUDA modules export as `cs_comm_backend`. */
+/* What the MPI and NCCL modules export as `cs_comm_backend`. */
 typedef struct {
     cs_status (*open)(cs_comm **comm, cs_device *device, const cs_launch *launch, double timeout,
                       cs_error_fn *set_error);
+    /* Writes the loaded library's name and version, such as "NCCL 2.28.9", as one line without its
+     * end. It needs no GPU, no network and no launcher. */
+    void (*describe)(char *text, size_t capacity);
 } cs_comm_module;
 
-/* The collectives of a lone process in host memory. */
-cs_comm *cs_single_comm(void);
+/* The collectives of a lone process, on any device. They need no module and no network. */
+cs_status cs_single_comm_open(cs_comm **comm, cs_device *device);
 
 #endif

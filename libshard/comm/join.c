@@ -12,17 +12,13 @@ static cs_status find_gpus(const cs_device_module **cuda, int *count) {
 
 static cs_status find_collectives(const cs_comm_module **module, cs_device_kind kind) {
     const void *table;
-    CS_TRY(cs_module_find(&table, kind == CS_CUDA ? "cuda" : "mpi", "cs_comm_backend",
+    CS_TRY(cs_module_find(&table, kind == CS_CUDA ? "nccl" : "mpi", "cs_comm_backend",
                           CS_MODULE_GLOBAL));
     *module = table;
     return CS_OK;
 }
 
-cs_status cs_device_probe(cs_device_kind kind, int ranks) {
-    if (kind == CS_CPU) {
-        const cs_comm_module *mpi;
-        return ranks > 1 ? find_collectives(&mpi, kind) : CS_OK;
-    }
+static cs_status check_gpu_count(int ranks) {
     const cs_device_module *cuda;
     int count;
     CS_TRY(find_gpus(&cuda, &count));
@@ -32,6 +28,13 @@ cs_status cs_device_probe(cs_device_kind kind, int ranks) {
                        "mesh, or start the ranks on several machines with a launcher",
                        ranks, count);
     return CS_OK;
+}
+
+cs_status cs_device_probe(cs_device_kind kind, int ranks) {
+    if (kind == CS_CUDA)
+        CS_TRY(check_gpu_count(ranks));
+    const cs_comm_module *module;
+    return ranks > 1 ? find_collectives(&module, kind) : CS_OK;
 }
 
 static cs_status open_device(cs_group *group, cs_device_kind kind, const cs_launch *launch) {
@@ -47,10 +50,8 @@ static cs_status open_device(cs_group *group, cs_device_kind kind, const cs_laun
 }
 
 static cs_status open_comm(cs_group *group, cs_device_kind kind, const cs_launch *launch) {
-    if (kind == CS_CPU && launch->size == 1) {
-        group->comm = cs_single_comm();
-        return CS_OK;
-    }
+    if (launch->size == 1)
+        return cs_single_comm_open(&group->comm, group->device);
     const cs_comm_module *module;
     CS_TRY(find_collectives(&module, kind));
     return module->open(&group->comm, group->device, launch, group->context.timeout, cs_set_error);

@@ -3,6 +3,9 @@
 #include "comm/mpi/world.h"
 #include "convert.h"
 
+#include <stdio.h>
+#include <string.h>
+
 typedef struct {
     cs_comm base;
     cs_error_fn *set_error;
@@ -64,6 +67,11 @@ static cs_status exchange(cs_comm *comm, const cs_message *sends, size_t send_co
         bytes += operation->items[i].message.size;
     }
     return start(self, operation, bytes);
+}
+
+static cs_status end_exchange(cs_comm *comm) {
+    (void)comm;
+    return CS_OK;
 }
 
 static cs_status form_team(cs_comm *comm, cs_team **team, int size, int stride) {
@@ -155,6 +163,7 @@ static const cs_collectives collectives = {
     .broadcast = broadcast,
     .all_gather = all_gather,
     .exchange = exchange,
+    .end_exchange = end_exchange,
     .form_team = form_team,
     .gather_shares = gather_shares,
     .reduce_shares = reduce_shares,
@@ -187,4 +196,12 @@ static cs_status open_comm(cs_comm **comm, cs_device *device, const cs_launch *l
     return status;
 }
 
-CS_MODULE_EXPORT const cs_comm_module cs_comm_backend = {.open = open_comm};
+/* MPI answers this before it is started. After the name and version come details of its build. */
+static void describe(char *text, size_t capacity) {
+    char version[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+    int length;
+    MPI_Get_library_version(version, &length);
+    snprintf(text, capacity, "%.*s", (int)strcspn(version, ",\n"), version);
+}
+
+CS_MODULE_EXPORT const cs_comm_module cs_comm_backend = {.open = open_comm, .describe = describe};

@@ -3,6 +3,7 @@
 #include "comm/nccl/teams.h"
 #include "convert.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #define TICKETS 64
@@ -56,6 +57,12 @@ static cs_status end(nccl_comm *self, const cs_team *team, ncclResult_t queued,
     return cs_teams_check(&self->teams, team, cs_nccl_accepted(queued) ? ended : queued, action);
 }
 
+static cs_status wait_for_all(cs_comm *comm) {
+    nccl_comm *self = (nccl_comm *)comm;
+    CS_TRY(record(self, self->queue, self->all_operations));
+    return cs_teams_await(&self->teams, (cudaEvent_t)self->all_operations);
+}
+
 static cs_status broadcast(cs_comm *comm, void *data, size_t size, int root) {
     nccl_comm *self = (nccl_comm *)comm;
     const cs_team *team = &self->teams.everyone;
@@ -69,7 +76,11 @@ static cs_status broadcast(cs_comm *comm, void *data, size_t size, int root) {
 static cs_status exchange(cs_comm *comm, const cs_message *sends, size_t send_count,
                           const cs_message *receives, size_t receive_count) {
     nccl_comm *self = (nccl_comm *)comm;
-    const cs_team *team = &self->teams.everyone;
+    const cs_team *team = &self->teams.exchange;
+    if (!team->nccl) {
+        CS_TRY(wait_for_all(comm));
+        CS_TRY(cs_teams_begin_exchange(&self->teams));
+    }
     CS_TRY(begin(self));
     ncclResult_t queued = ncclSuccess;
     for (size_t i = 0; cs_nccl_accepted(queued) && i < send_count; i++)
@@ -79,6 +90,11 @@ static cs_status exchange(cs_comm *comm, const cs_message *sends, size_t send_co
         queued = ncclRecv(receives[i].data, receives[i].size, ncclUint8, receives[i].peer,
                           team->nccl, self->queue->stream);
     return end(self, team, queued, "exchange data");
+}
+
+static cs_status end_exchange(cs_comm *comm) {
+    CS_TRY(wait_for_all(comm));
+    return cs_teams_end_exchange(&((nccl_comm *)comm)->teams);
 }
 
 /* Elements of `width` bytes travel as raw data. */
@@ -154,12 +170,6 @@ static cs_status follow(cs_comm *comm, cs_ticket ticket) {
     return cs_teams_await(&self->teams, (cudaEvent_t)earlier);
 }
 
-static cs_status wait_for_all(cs_comm *comm) {
-    nccl_comm *self = (nccl_comm *)comm;
-    CS_TRY(record(self, self->queue, self->all_operations));
-    return cs_teams_await(&self->teams, (cudaEvent_t)self->all_operations);
-}
-
 static cs_status form_team(cs_comm *comm, cs_team **team, int size, int stride) {
     CS_TRY(wait_for_all(comm));
     return cs_teams_form(&((nccl_comm *)comm)->teams, team, size, stride);
@@ -188,6 +198,7 @@ static const cs_collectives collectives = {
     .broadcast = broadcast,
     .all_gather = all_gather,
     .exchange = exchange,
+    .end_exchange = end_exchange,
     .form_team = form_team,
     .gather_shares = gather_shares,
     .reduce_shares = reduce_shares,
@@ -228,4 +239,10 @@ static cs_status open_comm(cs_comm **comm, cs_device *device, const cs_launch *l
     return status;
 }
 
-CS_MODULE_EXPORT const cs_comm_module cs_comm_backend = {.open = open_comm};
+static void describe(char *text, size_t capacity) {
+    int version = 0;
+    ncclGetVersion(&version);
+    snprintf(text, capacity, "NCCL %d.%d.%d", version / 10000, version / 100 % 100, version % 100);
+}
+
+CS_MODULE_EXPORT const cs_comm_module cs_comm_backend = {.open = open_comm, .describe = describe};

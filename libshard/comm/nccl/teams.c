@@ -59,7 +59,8 @@ cs_status cs_teams_await(cs_teams *teams, cudaEvent_t event) {
     for (double start = cs_now(), timeout = teams->timeout;;) {
         cudaError_t work = cudaEventQuery(event);
         for (const cs_team *team = &teams->everyone; team; team = team->next)
-            CS_TRY(cs_teams_check(teams, team, ncclSuccess, "transfer data"));
+            if (team->nccl)
+                CS_TRY(cs_teams_check(teams, team, ncclSuccess, "transfer data"));
         if (work == cudaSuccess)
             return CS_OK;
         if (work != cudaErrorNotReady)
@@ -72,7 +73,8 @@ cs_status cs_teams_await(cs_teams *teams, cudaEvent_t event) {
 /* With NCCL_COMM_ID set, the unique id is that address, so every rank can make its own copy. */
 cs_status cs_teams_join(cs_teams *teams, const cs_launch *launch) {
     cs_team *everyone = &teams->everyone;
-    *everyone = (cs_team){.size = launch->size, .stride = 1, .member = launch->rank};
+    *everyone = (cs_team){
+        .size = launch->size, .stride = 1, .member = launch->rank, .next = &teams->exchange};
     CS_TRY(cs_choose_rendezvous(launch, teams->set_error));
     const char *address = getenv("NCCL_COMM_ID");
     char action[320];
@@ -86,14 +88,14 @@ cs_status cs_teams_join(cs_teams *teams, const cs_launch *launch) {
     return cs_teams_check(teams, everyone, result, action);
 }
 
-/* The new communicator inherits the job's settings, and is set only once the job's has settled. */
-static cs_status split(cs_teams *teams, cs_team *team) {
+/* Ranks of one `color` get one communicator. Without a `config`, it inherits the job's. It is set
+ * only once the job's has settled. */
+static cs_status split(cs_teams *teams, cs_team *team, int color, int member, ncclConfig_t *config,
+                       const char *action) {
     const cs_team *everyone = &teams->everyone;
-    int first_rank = everyone->member - team->member * team->stride;
-    ncclResult_t result =
-        ncclCommSplit(everyone->nccl, first_rank, team->member, &team->nccl, NULL);
-    CS_TRY(cs_teams_check(teams, everyone, result, "form a team"));
-    return cs_teams_check(teams, team, ncclSuccess, "form a team");
+    ncclResult_t result = ncclCommSplit(everyone->nccl, color, member, &team->nccl, config);
+    CS_TRY(cs_teams_check(teams, everyone, result, action));
+    return cs_teams_check(teams, team, ncclSuccess, action);
 }
 
 /* A communicator takes GPU memory, so teams of the same ranks share one. */
@@ -108,19 +110,39 @@ cs_status cs_teams_form(cs_teams *teams, cs_team **team, int size, int stride) {
     **team =
         (cs_team){.size = size, .stride = stride, .member = member, .next = teams->everyone.next};
     teams->everyone.next = *team;
-    return split(teams, *team);
+    return split(teams, *team, teams->everyone.member - member * stride, member, NULL,
+                 "form a team");
+}
+
+/* NCCL gives a pair's buffers back only with their communicator. On the job's own, which has many
+ * channels, they would take gigabytes of every GPU for the whole of a training run. */
+cs_status cs_teams_begin_exchange(cs_teams *teams) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    config.maxCTAs = CS_EXCHANGE_CHANNELS;
+    return split(teams, &teams->exchange, 0, teams->everyone.member, &config, "start an exchange");
+}
+
+cs_status cs_teams_end_exchange(cs_teams *teams) {
+    cs_team *team = &teams->exchange;
+    if (!team->nccl)
+        return CS_OK;
+    CS_TRY(cs_teams_check(teams, team, ncclCommFinalize(team->nccl), "end an exchange"));
+    ncclResult_t result = ncclCommDestroy(team->nccl);
+    team->nccl = NULL;
+    return conclude(teams, result, "end an exchange");
 }
 
 void cs_teams_close(cs_teams *teams, bool abandon) {
     for (cs_team *team = &teams->everyone; team && !abandon; team = team->next)
-        abandon = !team->nccl || settle(teams, team, ncclCommFinalize(team->nccl)) != ncclSuccess;
+        abandon = team->nccl && settle(teams, team, ncclCommFinalize(team->nccl)) != ncclSuccess;
     if (abandon)
         cs_teams_abort(teams);
     for (cs_team *team = &teams->everyone, *next; team; team = next) {
         next = team->next;
         if (team->nccl)
             ncclCommDestroy(team->nccl);
-        if (team != &teams->everyone)
+        if (team != &teams->everyone && team != &teams->exchange)
             free(team);
     }
 }

@@ -1,5 +1,5 @@
-/* NCCL's communicators: one for the job, and one for each team. NCCL has no timeouts, so they are
- * non-blocking, and every wait polls them against the deadline. */
+/* NCCL's communicators: one for the job, one for each team, and a temporary one for exchanges. NCCL
+ * has no timeouts, so they are non-blocking, and every wait polls them against the deadline. */
 #ifndef CS_COMM_NCCL_TEAMS_H
 #define CS_COMM_NCCL_TEAMS_H
 
@@ -12,7 +12,7 @@
 #endif
 
 struct cs_team {
-    ncclComm_t nccl; /* NULL once aborted */
+    ncclComm_t nccl; /* NULL once aborted or destroyed */
     int size, stride;
     int member; /* this rank */
     cs_team *next;
@@ -22,13 +22,17 @@ struct cs_team {
  * waiting for their peers, no stream that follows them ends, and freeing GPU memory hangs. */
 typedef struct {
     cs_team everyone; /* heads the list */
+    /* All ranks again, for messages between pairs. It ends the list, and has no shape. */
+    cs_team exchange;
     double timeout;
     cs_error_fn *set_error;
 } cs_teams;
 
 cs_status cs_teams_join(cs_teams *teams, const cs_launch *launch);
-/* No operation may be under way. */
+/* For these three, no operation may be under way. */
 cs_status cs_teams_form(cs_teams *teams, cs_team **team, int size, int stride);
+cs_status cs_teams_begin_exchange(cs_teams *teams);
+cs_status cs_teams_end_exchange(cs_teams *teams);
 
 /* `result` is from a call on `team`, or the end of a group of calls. On CS_OK their work is on the
  * stream, and the team takes calls again. */

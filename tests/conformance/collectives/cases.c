@@ -125,6 +125,41 @@ static cs_status waiting_for_a_late_rank(suite *self) {
     return collect_all(self);
 }
 
+/* An exchange may be ended with operations under way, or when there is none, and begun again. */
+static cs_status ending_exchanges(suite *self) {
+    cs_comm *comm = self->group->comm;
+    for (int round = 0; round < 2; round++) {
+        free_trials(self);
+        CS_TRY(add_mixed_trials(self, 12));
+        CS_TRY(start_all(self));
+        CS_TRY(comm->collectives->end_exchange(comm));
+        CS_TRY(comm->collectives->end_exchange(comm));
+        CS_TRY(comm->collectives->wait(comm));
+        CS_TRY(collect_all(self));
+    }
+    return CS_OK;
+}
+
+/* Only the first and the last rank have a message in the first round, but all must take part. */
+static cs_status exchange_with_idle_ranks(suite *self) {
+    cs_group *group = self->group;
+    const cs_collectives *collectives = group->comm->collectives;
+    int last = group->size - 1;
+    cs_message send = {last, group->scratch, 1}, receive = {0, (char *)group->scratch + 1, 1};
+    unsigned char *bytes = group->mirror;
+    bytes[0] = 42;
+    bytes[1] = 0;
+    CS_TRY(group->device->kernels->upload(group->device, group->scratch, bytes, 2));
+    CS_TRY(
+        collectives->exchange(group->comm, &send, group->rank == 0, &receive, group->rank == last));
+    CS_TRY(collectives->wait(group->comm));
+    CS_TRY(group->device->kernels->download(group->device, bytes, group->scratch, 2));
+    CS_TRY(group->device->kernels->finish(group->device));
+    if (bytes[1] != (group->rank == last ? 42 : 0))
+        return cs_fail(CS_INVALID, "the receiving byte is %d", bytes[1]);
+    return CS_OK;
+}
+
 /* The device's stream of a GPU is its only view of memory, so this watches host memory alone. */
 static cs_status progress_without_calls(suite *self) {
     if (self->team_count == 0 || self->group->device != cs_cpu_device())
@@ -154,6 +189,8 @@ const suite_case working_cases[] = {
     {"tickets out of order", tickets_out_of_order},
     {"one ticket for many operations", one_ticket_for_many},
     {"waiting for a late rank", waiting_for_a_late_rank},
+    {"ending exchanges", ending_exchanges},
+    {"an exchange with idle ranks", exchange_with_idle_ranks},
     {"progress without calls", progress_without_calls},
     {0},
 };

@@ -7,7 +7,7 @@ const cs_dtype floats[] = {CS_F32, CS_BF16, CS_F16};
 cs_status form_teams(suite *self) {
     cs_comm *comm = self->group->comm;
     int ranks = self->group->size, rank = self->group->rank;
-    if (comm == cs_single_comm()) {
+    if (ranks == 1) {
         cs_team *none;
         bool is_refused = comm->collectives->form_team(comm, &none, 2, 1) == CS_INVALID;
         return is_refused ? CS_OK : cs_fail(CS_INVALID, "a lone process formed a team");

@@ -1,7 +1,7 @@
-# lib/harness/cuda.so: the CUDA module's own source over an imitated GPU. It needs the headers that
-# kernels/cuda found, and none of NVIDIA's libraries.
-if(NOT TARGET coloshard_cuda)
-  message(STATUS "Skipping the GPU harness: it needs the CUDA module's headers")
+# lib/harness/cuda.so and nccl.so: those modules' own source over an imitated GPU. It needs the
+# headers that they found, and none of NVIDIA's libraries.
+if(NOT TARGET coloshard_nccl)
+  message(STATUS "Skipping the GPU harness: it needs the headers of CUDA and NCCL")
   return()
 endif()
 enable_language(CXX)
@@ -41,6 +41,9 @@ target_compile_definitions(harness_cuda PRIVATE CS_ATTENTION_PASS_BYTES=2097152)
 target_link_options(harness_cuda PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic)
 set_target_properties(harness_cuda PROPERTIES PREFIX "" OUTPUT_NAME cuda
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/harness)
+# Both modules must see one imitated GPU, so they are one file, which is loaded once.
+add_custom_command(TARGET harness_cuda POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink cuda.so $<TARGET_FILE_DIR:harness_cuda>/nccl.so)
 
 file(GLOB probe_sources CONFIGURE_DEPENDS probe/*.c)
 add_executable(harness_probe ${probe_sources})
