@@ -18,6 +18,7 @@ typedef void sgemm_fn(int order, int a_form, int b_form, int rows, int columns, 
                       float beta, float *out, int out_stride);
 
 static sgemm_fn *sgemm;
+static const char *(*configuration)(void);
 
 /* OpenBLAS goes by model numbers, and gives a processor newer than itself its slowest kernels. */
 static char *core_setting(void) {
@@ -65,7 +66,6 @@ static cs_status find_function(void *function_address, void *library, const char
 static cs_status load(void) {
     void *library;
     void (*set_threads)(int);
-    const char *(*configuration)(void);
     CS_TRY(open_library(&library));
     CS_TRY(find_function(&configuration, library, "openblas_get_config"));
     if (strstr(configuration(), "USE64BITINT"))
@@ -84,6 +84,10 @@ cs_status cs_blas_load(void) {
     return status;
 }
 
+const char *cs_blas_configuration(void) {
+    return configuration();
+}
+
 cs_status cs_blas_check_size(int64_t size) {
     if (size > INT_MAX)
         return cs_fail(CS_UNSUPPORTED, "a matrix %" PRId64 " wide is more than OpenBLAS takes",
@@ -97,7 +101,29 @@ static int stride_of(cs_operand operand, int64_t rows, int64_t columns) {
     return (int)CS_MAX(operand.stride, stored_width);
 }
 
+static void multiply_in_loops(const cs_gemm *product) {
+    const float *a = product->a.data, *b = product->b.data;
+    int64_t a_down = product->a.transposed ? 1 : product->a.stride;
+    int64_t a_across = product->a.transposed ? product->a.stride : 1;
+    int64_t b_down = product->b.transposed ? 1 : product->b.stride;
+    int64_t b_across = product->b.transposed ? product->b.stride : 1;
+    for (int64_t row = 0; row < product->rows; row++) {
+        float *restrict out = product->out + row * product->out_stride;
+        if (!product->accumulate)
+            memset(out, 0, (size_t)product->columns * sizeof *out);
+        for (int64_t k = 0; k < product->depth; k++) {
+            float factor = product->scale * a[row * a_down + k * a_across];
+            for (int64_t column = 0; column < product->columns; column++)
+                out[column] += factor * b[k * b_down + column * b_across];
+        }
+    }
+}
+
 void cs_blas_multiply(const cs_gemm *product) {
+    if (!sgemm) {
+        multiply_in_loops(product);
+        return;
+    }
     cs_operand a = product->a, b = product->b;
     int64_t rows = product->rows, columns = product->columns, depth = product->depth;
     sgemm(ROW_MAJOR, a.transposed ? TRANSPOSED : AS_STORED, b.transposed ? TRANSPOSED : AS_STORED,

@@ -6,6 +6,8 @@
 
 /* It stays loaded, and a second call does nothing. */
 cs_status cs_blas_load(void);
+/* Once it is loaded: its name, its version and how it was built. */
+const char *cs_blas_configuration(void);
 
 /* Fails unless OpenBLAS can count that far. */
 cs_status cs_blas_check_size(int64_t size);
@@ -20,7 +22,8 @@ typedef struct {
     bool accumulate;
 } cs_gemm;
 
-/* Any thread may call it. */
+/* Any thread may call it. Unless OpenBLAS is loaded, it multiplies in plain loops, many times more
+ * slowly. That lets a GPU be checked on a host without OpenBLAS. */
 void cs_blas_multiply(const cs_gemm *product);
 
 #endif

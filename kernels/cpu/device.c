@@ -42,7 +42,6 @@ static cs_status checksum(cs_device *device, uint32_t *remainder, const void *da
 
 static cs_status start_math_on(cs_device *device, cs_math_path path, int threads) {
     cs_pool *pool;
-    CS_TRY(cs_blas_load());
     CS_TRY(cs_pool_open(&pool, CS_MIN(threads, CS_CPU_MOST_THREADS), CS_CPU_SCRATCH));
     device->stream = pool;
     device->math = cs_math_on(path);
@@ -51,6 +50,7 @@ static cs_status start_math_on(cs_device *device, cs_math_path path, int threads
 }
 
 static cs_status start_math(cs_device *device, int threads) {
+    CS_TRY(cs_blas_load());
     return device->math ? CS_OK : start_math_on(device, cs_best_math_path(), threads);
 }
 
@@ -116,11 +116,8 @@ cs_device *cs_cpu_device(void) {
     return &host;
 }
 
-cs_status cs_cpu_open(cs_device **device, cs_math_path path, int threads) {
+static cs_status open_another(cs_device **device, cs_math_path path, int threads) {
     cs_device *opened;
-    *device = NULL;
-    if (!cs_math_path_available(path))
-        return cs_fail(CS_UNSUPPORTED, "this processor lacks the instructions asked for");
     CS_TRY(CS_NEW(opened, 1));
     opened->kernels = &kernels;
     cs_status status = start_math_on(opened, path, threads);
@@ -129,4 +126,17 @@ cs_status cs_cpu_open(cs_device **device, cs_math_path path, int threads) {
     else
         free(opened);
     return status;
+}
+
+cs_status cs_cpu_open(cs_device **device, cs_math_path path, int threads) {
+    *device = NULL;
+    if (!cs_math_path_available(path))
+        return cs_fail(CS_UNSUPPORTED, "this processor lacks the instructions asked for");
+    CS_TRY(cs_blas_load());
+    return open_another(device, path, threads);
+}
+
+cs_status cs_cpu_open_reference(cs_device **device) {
+    *device = NULL;
+    return open_another(device, cs_best_math_path(), 1);
 }

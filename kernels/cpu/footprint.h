@@ -4,7 +4,8 @@
 
 #include "base/memory.h"
 
-#define CS_CPU_MOST_THREADS 64 /* as many callers as common builds of OpenBLAS provide for */
+#define CS_CPU_MOST_THREADS 64  /* as many callers as common builds of OpenBLAS provide for */
+#define CS_CPU_LARGEST_HEAD 512 /* whose tiles of attention fit in the scratch */
 
 #define CS_CPU_SCRATCH (3 * CS_MIB)      /* a thread's tiles */
 #define CS_CPU_BLAS_CODE (3584 * CS_KIB) /* the pages of OpenBLAS that become resident */

@@ -14,5 +14,8 @@ const cs_math *cs_math_on(cs_math_path path);
 
 /* Another CPU device, with threads of its own and its `math` started on `path`. Close it. */
 cs_status cs_cpu_open(cs_device **device, cs_math_path path, int threads);
+/* One for checking a GPU against. It has one thread and does not load OpenBLAS, so it works on any
+ * host, but suits only small sizes. Close it. */
+cs_status cs_cpu_open_reference(cs_device **device);
 
 #endif

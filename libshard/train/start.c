@@ -81,6 +81,8 @@ static cs_status reserve(cs_keeper *keeper, cs_shard *shard) {
     self->setup.parameters = cs_catalog_summary(catalog).parameters;
     CS_TRY(cs_group_agree(group, cs_network_build(&self->network, catalog, group->rank)));
     CS_TRY(cs_trainer_place(self, shard));
+    if (group->kind == CS_CUDA) /* before the state is allocated, so that it adds to no peak */
+        CS_TRY(cs_group_agree(group, cs_trainer_check_gpu(self)));
     shard->budget = self->placement.streaming;
     CS_TRY(cs_group_agree_with_root(
         group, group->rank == 0 ? cs_trainer_open_run(self, shard->source) : CS_OK));

@@ -54,6 +54,9 @@ cs_status cs_trainer_survey(cs_trainer *trainer);
 /* Collective. Fills in the placement, or fails with what would fit. */
 cs_status cs_trainer_place(cs_trainer *trainer, const cs_shard *shard);
 
+/* Fails if the device's kernels disagree with the CPU's, for the network that has been built. */
+cs_status cs_trainer_check_gpu(const cs_trainer *trainer);
+
 /* Lets the shard reach the state, which must be allocated. */
 void cs_trainer_connect_keeper(cs_trainer *trainer);
 

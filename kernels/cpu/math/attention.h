@@ -10,7 +10,7 @@
 
 #include <inttypes.h>
 
-enum { TILE_QUERIES = 64, TILE_KEYS = 256, LARGEST_HEAD = 512 };
+enum { TILE_QUERIES = 64, TILE_KEYS = 256, LARGEST_HEAD = CS_CPU_LARGEST_HEAD };
 /* From one row of a tile to the next. A whole vector can be read and written from any score on. */
 enum { TILE_STRIDE = TILE_KEYS + 16 };
 
