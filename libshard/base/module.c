@@ -55,6 +55,9 @@ cs_status cs_module_find(const void **table, const char *name, const char *symbo
         dlopen(path.text, RTLD_NOW | (scope == CS_MODULE_GLOBAL ? RTLD_GLOBAL : RTLD_LOCAL));
     *table = module ? dlsym(module, symbol) : NULL;
     if (!*table)
-        return cs_fail(CS_UNSUPPORTED, "cannot load the %s back end: %s", name, dlerror());
+        return cs_fail(CS_UNSUPPORTED,
+                       "cannot load the %s back end: %s; install what it lacks, or add that "
+                       "library's folder to LD_LIBRARY_PATH",
+                       name, dlerror());
     return CS_OK;
 }

@@ -1,4 +1,5 @@
 /* Choosing the device, and who starts the ranks. */
+#include "base/gpu_presence.h"
 #include "common/launcher.h"
 #include "layout/mesh.h"
 #include "lifeline.h"
@@ -23,17 +24,35 @@ static exit_code run_as_cpu_rank(arguments *parsed) {
     return code;
 }
 
+/* For `--device auto`, given the result of looking for one GPU. Training on the CPU beside a GPU
+ * that does not work would be far slower than the user expects, so that is an error. */
+static cs_status choose_device(cs_device_kind *kind, cs_status gpu) {
+    *kind = gpu == CS_OK ? CS_CUDA : CS_CPU;
+    if (gpu == CS_OK || !cs_machine_has_gpu())
+        return CS_OK;
+    return cs_fail(
+        gpu,
+        "this machine has an NVIDIA GPU that cannot be used: %s. To train on the CPU instead, give "
+        "--device cpu",
+        cs_last_error());
+}
+
 /* Only a process that will not fork may touch CUDA. */
 static exit_code run_here(arguments *parsed) {
-    if (!parsed->device.is_named && cs_device_probe(CS_CUDA, 1) == CS_OK)
-        parsed->device.kind = CS_CUDA;
+    cs_status status = parsed->device.is_named
+                           ? CS_OK
+                           : choose_device(&parsed->device.kind, cs_device_probe(CS_CUDA, 1));
+    if (status != CS_OK)
+        return conclude(status);
     catch_stop_signals();
     return run_as_rank(parsed);
 }
 
 static exit_code start_ranks(arguments *parsed, int ranks, char *const *words) {
-    if (!parsed->device.is_named && probe_gpus(1) == CS_OK)
-        parsed->device.kind = CS_CUDA;
+    cs_status status =
+        parsed->device.is_named ? CS_OK : choose_device(&parsed->device.kind, probe_gpus(1));
+    if (status != CS_OK)
+        return conclude(status);
     double timeout = parsed->common.context.timeout;
     if (parsed->device.kind == CS_CPU)
         return launch_cpu_ranks(ranks, words, timeout);
