@@ -4,11 +4,16 @@
 
 #include "kernels.h"
 
+#include <net/if.h>
+
 /* The most host memory that a rank takes for sums, whatever the sizes and the teams. */
 #define CS_COMM_SCRATCH_SIZE ((size_t)2 << 20)
 
-/* NCCL keeps buffers for each peer that it has exchanged with, on each of so many channels, until
- * `end_exchange`. Four are enough to carry over NVLink what a GPU's PCIe link can upload. */
+/* NCCL keeps this much GPU memory for each channel between two ranks, from its first use until the
+ * end of its communicator. A communicator for collectives has at most CS_COLLECTIVE_CHANNELS. That
+ * of `exchange` connects all pairs, and has only enough to carry what a PCIe link can upload. */
+#define CS_CHANNEL_BYTES ((uint64_t)12 << 20)
+#define CS_COLLECTIVE_CHANNELS 32
 #define CS_EXCHANGE_CHANNELS 4
 
 typedef struct {
@@ -78,10 +83,19 @@ struct cs_comm {
     const cs_collectives *collectives;
 };
 
+/* What a rank needs from the rendezvous to find the others. */
+typedef struct {
+    char bytes[128];             /* the library's id for the job, which is the same on all ranks */
+    char interface[IF_NAMESIZE]; /* this host's way to the other ranks; empty if it is not known */
+} cs_comm_id;
+
 /* What the MPI and NCCL modules export as `cs_comm_backend`. */
 typedef struct {
-    cs_status (*open)(cs_comm **comm, cs_device *device, const cs_launch *launch, double timeout,
-                      cs_error_fn *set_error);
+    /* On rank 0: fills the `bytes` of an id whose `interface` is set. It needs no GPU. NULL where
+     * the library finds the ranks by itself, and `open` then takes no id. */
+    cs_status (*make_id)(cs_comm_id *id, cs_error_fn *set_error);
+    cs_status (*open)(cs_comm **comm, cs_device *device, const cs_launch *launch,
+                      const cs_comm_id *id, double timeout, cs_error_fn *set_error);
     /* Writes the loaded library's name and version, such as "NCCL 2.28.9", as one line without its
      * end. It needs no GPU, no network and no launcher. */
     void (*describe)(char *text, size_t capacity);

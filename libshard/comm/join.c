@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "comm/group.h"
+#include "comm/rendezvous.h"
 
 static cs_status find_gpus(const cs_device_module **cuda, int *count) {
     const void *table;
@@ -12,8 +13,11 @@ static cs_status find_gpus(const cs_device_module **cuda, int *count) {
 
 static cs_status find_collectives(const cs_comm_module **module, cs_device_kind kind) {
     const void *table;
-    CS_TRY(cs_module_find(&table, kind == CS_CUDA ? "nccl" : "mpi", "cs_comm_backend",
-                          CS_MODULE_GLOBAL));
+    cs_status status = cs_module_find(&table, kind == CS_CUDA ? "nccl" : "mpi", "cs_comm_backend",
+                                      CS_MODULE_GLOBAL);
+    if (status != CS_OK && kind == CS_CUDA)
+        return cs_fail(status, "several GPUs need NCCL, though one does not: %s", cs_last_error());
+    CS_TRY(status);
     *module = table;
     return CS_OK;
 }
@@ -54,7 +58,11 @@ static cs_status open_comm(cs_group *group, cs_device_kind kind, const cs_launch
         return cs_single_comm_open(&group->comm, group->device);
     const cs_comm_module *module;
     CS_TRY(find_collectives(&module, kind));
-    return module->open(&group->comm, group->device, launch, group->context.timeout, cs_set_error);
+    double timeout = group->context.timeout;
+    cs_comm_id id = {0};
+    if (module->make_id)
+        CS_TRY(cs_rendezvous(&id, module, launch, timeout));
+    return module->open(&group->comm, group->device, launch, &id, timeout, cs_set_error);
 }
 
 /* Meets the other ranks last, so that nothing can fail on one rank alone after that. */

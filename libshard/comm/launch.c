@@ -1,6 +1,9 @@
 /* A process's place in its job, from the variables that launchers set. */
 #include "base/memory.h"
 
+#include <string.h>
+#include <unistd.h>
+
 typedef struct {
     const char *name;
     const char *size, *rank, *local_rank[2];
@@ -40,6 +43,29 @@ static cs_status read_place(cs_launch *launch, const launcher *from) {
     return CS_OK;
 }
 
+static bool variable_is(const char *name, const char *value) {
+    const char *text = getenv(name);
+    return text && value && strcmp(text, value) == 0;
+}
+
+/* `srun --pty bash` gives a terminal to task 0, whose variables every command that is typed there
+ * inherits. An interactive shell puts each such command into a process group of its own, whereas a
+ * program that srun starts as task 0, directly or through a script, is in the task's. */
+static bool is_typed_into_srun(void) {
+    const char *task = getenv("SLURM_TASK_PID");
+    return getenv("SLURM_PTY_PORT") && variable_is("SLURM_PROCID", "0") &&
+           (!task || strtol(task, NULL, 10) != getpgrp());
+}
+
+/* Whether the launcher is an srun that has only given this process a place to run. The process is
+ * then alone, and may start ranks of its own. */
+static bool is_alone_under_srun(const launcher *from) {
+    bool is_srun = strcmp(from->name, "srun") == 0 ||
+                   (strcmp(from->size, "PMI_SIZE") == 0 && !getenv("MPI_LOCALRANKID") &&
+                    variable_is("SLURM_STEP_NUM_TASKS", getenv("PMI_SIZE")));
+    return is_srun && (variable_is(from->size, "1") || is_typed_into_srun());
+}
+
 cs_status cs_launch_detect(cs_launch *launch) {
     *launch = (cs_launch){.size = 1};
     /* Job scripts often export WORLD_SIZE and leave the rank to srun. With no rank from anyone,
@@ -49,7 +75,7 @@ cs_status cs_launch_detect(cs_launch *launch) {
         if (!getenv(launchers[i].size))
             continue;
         if (getenv(launchers[i].rank))
-            return read_place(launch, &launchers[i]);
+            return is_alone_under_srun(&launchers[i]) ? CS_OK : read_place(launch, &launchers[i]);
         without_rank = &launchers[i];
     }
     if (without_rank)

@@ -30,6 +30,20 @@ def test_collectives(ranks, teams, order):
     assert output.count(f" {teams} teams") == ranks
 
 
+def test_sums_repeat_on_an_nvswitch():
+    """The second run shows that they would not with NVLS, and that the user's choice stands."""
+    passes(COLLECTIVES, 4, nvswitch=1, memory=4 << 30)
+    env = harness.environment(nvswitch=1) | {"NCCL_ALGO": "NVLS"}
+    assert_mentions(harness.run_ranks(COLLECTIVES, 3, env)[0].stderr, "two runs of a sum")
+
+
+def test_exchanges_keep_few_buffers_and_give_them_back():
+    """Two peers take 96 MiB on four channels. The suite begins an exchange several times."""
+    passes(COLLECTIVES, 3, nvswitch=1, memory=160 << 20)
+    results = harness.run_ranks(COLLECTIVES, 3, harness.environment(nvswitch=1, memory=80 << 20))
+    assert_mentions("".join(result.stderr for result in results), "out of memory for the buffers")
+
+
 def test_an_absent_rank_is_given_up_on():
     output = passes([*COLLECTIVES, "--absent-rank"], 4)
     assert_mentions(output, "rank 0 gave up: timed out", "rank 1 left without waiting")

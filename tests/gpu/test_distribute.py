@@ -125,5 +125,5 @@ def test_a_rank_that_never_comes_times_the_others_out(llama):
     line = command_line("distribute llama --mesh 3 --device cuda --timeout 1 -o out")
     for result in harness.run_ranks(line, 2, harness.environment() | {"WORLD_SIZE": "3"}):
         assert result.returncode == COULD_NOT
-        assert_mentions(result.stderr, "timed out", "meet at 127.0.0.1")
+        assert_mentions(result.stderr, "timed out|rank 0 left", "waiting for rank 2", "127.0.0.1")
     assert not Path("out").exists()

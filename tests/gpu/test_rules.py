@@ -1,7 +1,5 @@
 """The harness fails each mistake in harness/probe, and passes the same program without it."""
 
-import socket
-
 import pytest
 
 from support import harness
@@ -50,6 +48,7 @@ ON_TWO_RANKS = {
     "swap_outside_group": "cudaStreamSynchronize hangs",
     "call_while_in_progress": "last call is in progress",
     "in_progress_taken_for_queued": None,
+    "redirected_by_variable": "sees NCCL_COMM_ID",
     "stuck_until_aborted": None,
 }
 MISTAKES = ON_ONE_RANK | ON_TWO_RANKS
@@ -57,8 +56,6 @@ MISTAKES = ON_ONE_RANK | ON_TWO_RANKS
 
 def probe(name, version, **settings):
     env = harness.environment(memory=1 << 20, **settings)
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        env["NCCL_COMM_ID"] = f"127.0.0.1:{unused.getsockname()[1]}"
     ranks = 2 if name in ON_TWO_RANKS else 1
     results = harness.run_ranks([BUILD / "bin" / "harness_probe", name, version], ranks, env)
     return {result.returncode for result in results}, "".join(r.stderr for r in results)

@@ -9,7 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from support import parity, reference
-from support.command import BUILD, COULD_NOT, attempt, metrics, run, snapshot, train
+from support.command import BUILD, COULD_NOT, metrics, run, snapshot, train
+from support.network import require_namespaces
 
 ROOT = Path(__file__).parents[2]
 SHARD_AND_READ = BUILD / "bin" / "shard_and_read"
@@ -35,10 +36,7 @@ def test_the_c_program_tells_the_librarys_error():
 @pytest.fixture
 def hosts():
     """Two hosts that each see their own folder in disk/ as disk/. Only host-a has the model."""
-    namespaces = "--map-root-user --pid --fork --mount-proc --net --uts --ipc"
-    trial = attempt(namespaces, "ip link add type veth", program="unshare", env=PATH)
-    if trial.returncode != 0:
-        pytest.skip(f"cannot make network namespaces: {trial.stderr.strip()}")
+    require_namespaces()
     parity.save_model("llama", "disk/host-a/model")
     Path("disk/host-b").mkdir()
 

@@ -6,6 +6,7 @@
 #include "common/stopped.h"
 #include "common/watchdog.h"
 
+#include <inttypes.h>
 #include <netinet/in.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -17,19 +18,24 @@
 /* How long the ranks get to end by themselves, after one has failed or been told to. */
 #define GRACE_SECONDS 5.0
 
-static cs_status find_free_port(int *port) {
+/* Names a free port of loopback and a random key in the environment, for the ranks to inherit. The
+ * socket keeps the system from giving the port to anyone else. Rank 0 can still listen on it, since
+ * both allow its reuse and this one does not listen. */
+static cs_status reserve_rendezvous(int *reservation) {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     socklen_t size = sizeof address;
-    int fd = socket(AF_INET, SOCK_STREAM, 0);
-    if (fd < 0)
-        return cs_fail_errno("cannot open a socket for the ranks to meet at");
-    cs_status status = CS_OK;
-    if (bind(fd, (struct sockaddr *)&address, size) != 0 ||
+    int fd = *reservation = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        bind(fd, (struct sockaddr *)&address, size) != 0 ||
         getsockname(fd, (struct sockaddr *)&address, &size) != 0)
-        status = cs_fail_errno("cannot find a port for the ranks to meet at");
-    close(fd);
-    *port = ntohs(address.sin_port);
-    return status;
+        return cs_fail_errno("cannot find a port of 127.0.0.1 for the ranks to meet at");
+    uint64_t key[2];
+    if (getentropy(key, sizeof key) != 0)
+        return cs_fail_errno("cannot draw a key for the ranks to meet with");
+    setenv("NCCL_COMM_ID", cs_label_printf("127.0.0.1:%d", ntohs(address.sin_port)).text, true);
+    setenv("COLOSHARD_JOB_KEY", cs_label_printf("%016" PRIx64 "%016" PRIx64, key[0], key[1]).text,
+           true);
+    return CS_OK;
 }
 
 /* Returns 0 in the child, which dies with its parent. */
@@ -147,14 +153,12 @@ static exit_code supervise(pid_t *children, const gpu_job *job, exit_code code) 
     return code;
 }
 
-exit_code launch_gpu_ranks(const gpu_job *job) {
-    int port, ranks = job->ranks;
+static exit_code run_ranks(const gpu_job *job) {
+    int ranks = job->ranks;
     pid_t *children;
-    cs_status status = probe_gpus(ranks);
-    if (status != CS_OK || (status = find_free_port(&port)) != CS_OK ||
-        (status = CS_NEW(children, ranks)) != CS_OK)
+    cs_status status = CS_NEW(children, ranks);
+    if (status != CS_OK)
         return conclude(status);
-    setenv("NCCL_COMM_ID", cs_label_printf("127.0.0.1:%d", port).text, true);
     set_number("WORLD_SIZE", ranks);
 
     exit_code code = EXIT_DONE;
@@ -171,5 +175,16 @@ exit_code launch_gpu_ranks(const gpu_job *job) {
     }
     code = supervise(children, job, code);
     free(children);
+    return code;
+}
+
+exit_code launch_gpu_ranks(const gpu_job *job) {
+    int reservation = -1;
+    cs_status status = probe_gpus(job->ranks);
+    if (status == CS_OK)
+        status = reserve_rendezvous(&reservation);
+    exit_code code = status == CS_OK ? run_ranks(job) : conclude(status);
+    if (reservation >= 0)
+        close(reservation);
     return code;
 }

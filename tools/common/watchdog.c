@@ -20,7 +20,7 @@ static struct {
     double timeout;
     clockid_t main_thread; /* its processor time */
     _Atomic double now;
-    _Atomic double meeting_since;
+    _Atomic double meeting_since, meeting_limit;
     _Atomic(const char *) meeting; /* "join" or "leave", while the main thread is at it */
 } watch;
 
@@ -51,7 +51,7 @@ static void check_meeting(const char *meeting, double waited) {
     if (late.pid)
         cs_set_error("timed out after %g s waiting for rank %d to %s; it is stopped", watch.timeout,
                      late.rank, meeting);
-    else if (waited >= LEAST_MEETING_SECONDS)
+    else if (waited >= watch.meeting_limit)
         cs_set_error("timed out after %.0f s waiting for the other ranks to %s", waited, meeting);
     else
         return;
@@ -106,15 +106,18 @@ void watchdog_start(double timeout) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void set_meeting(const char *meeting) {
+static void set_meeting(const char *meeting, double limit) {
+    watch.meeting_limit = limit;
     watch.meeting_since = watch.now;
     watch.meeting = meeting;
 }
 
 cs_status join_ranks(cs_group **group, cs_device_kind kind, const cs_context *context) {
-    set_meeting("join");
+    /* The rendezvous of GPU ranks begins once the GPU has started, and has a deadline of its own,
+     * at which it names the late ranks. */
+    set_meeting("join", LEAST_MEETING_SECONDS + (kind == CS_CUDA ? watch.timeout : 0));
     cs_status status = cs_group_join(group, kind, context);
-    set_meeting(NULL);
+    set_meeting(NULL, 0);
     return status;
 }
 
@@ -125,8 +128,8 @@ exit_code leave_ranks(cs_group *group, exit_code code) {
         print_error();
         code = EXIT_FAILED;
     }
-    set_meeting("leave");
+    set_meeting("leave", LEAST_MEETING_SECONDS);
     cs_group_leave(group);
-    set_meeting(NULL);
+    set_meeting(NULL, 0);
     return code;
 }

@@ -175,7 +175,8 @@ static const cs_collectives collectives = {
 };
 
 static cs_status open_comm(cs_comm **comm, cs_device *device, const cs_launch *launch,
-                           double timeout, cs_error_fn *set_error) {
+                           const cs_comm_id *id, double timeout, cs_error_fn *set_error) {
+    (void)id;
     mpi_comm *self = malloc(sizeof *self);
     if (!self)
         return out_of_memory(set_error);

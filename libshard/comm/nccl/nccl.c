@@ -209,18 +209,18 @@ static const cs_collectives collectives = {
     .close = close_comm,
 };
 
-static cs_status join(nccl_comm *self, const cs_launch *launch) {
+static cs_status join(nccl_comm *self, const cs_launch *launch, const cs_comm_id *id) {
     cs_device *device = self->device;
     CS_TRY(device->kernels->open_queue(device, &self->queue));
     CS_TRY(device->kernels->create_event(device, &self->device_work));
     CS_TRY(device->kernels->create_event(device, &self->all_operations));
     for (size_t i = 0; i < TICKETS; i++)
         CS_TRY(device->kernels->create_event(device, &self->tickets[i]));
-    return cs_teams_join(&self->teams, launch);
+    return cs_teams_join(&self->teams, launch, id);
 }
 
 static cs_status open_comm(cs_comm **comm, cs_device *device, const cs_launch *launch,
-                           double timeout, cs_error_fn *set_error) {
+                           const cs_comm_id *id, double timeout, cs_error_fn *set_error) {
     nccl_comm *self = malloc(sizeof *self);
     if (!self) {
         set_error("out of memory");
@@ -231,7 +231,7 @@ static cs_status open_comm(cs_comm **comm, cs_device *device, const cs_launch *l
         .teams = {.timeout = timeout, .set_error = set_error},
         .device = device,
     };
-    cs_status status = join(self, launch);
+    cs_status status = join(self, launch, id);
     if (status == CS_OK)
         *comm = &self->base;
     else
@@ -245,4 +245,5 @@ static void describe(char *text, size_t capacity) {
     snprintf(text, capacity, "NCCL %d.%d.%d", version / 10000, version / 100 % 100, version % 100);
 }
 
-CS_MODULE_EXPORT const cs_comm_module cs_comm_backend = {.open = open_comm, .describe = describe};
+CS_MODULE_EXPORT const cs_comm_module cs_comm_backend = {
+    .make_id = cs_teams_make_id, .open = open_comm, .describe = describe};

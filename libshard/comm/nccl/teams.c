@@ -1,10 +1,12 @@
 #include "comm/nccl/teams.h"
 
 #include "base/clock.h"
-#include "comm/nccl/rendezvous.h"
+#include "comm/nccl/environment.h"
 
-#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+_Static_assert(sizeof(ncclUniqueId) == sizeof(cs_comm_id){0}.bytes, "an id holds NCCL's");
 
 /* In one group: an abort frees GPU memory, which would wait for the other communicators' kernels
  * unless all had been told to stop. */
@@ -70,32 +72,54 @@ cs_status cs_teams_await(cs_teams *teams, cudaEvent_t event) {
     }
 }
 
-/* With NCCL_COMM_ID set, the unique id is that address, so every rank can make its own copy. */
-cs_status cs_teams_join(cs_teams *teams, const cs_launch *launch) {
-    cs_team *everyone = &teams->everyone;
-    *everyone = (cs_team){
-        .size = launch->size, .stride = 1, .member = launch->rank, .next = &teams->exchange};
-    CS_TRY(cs_choose_rendezvous(launch, teams->set_error));
-    const char *address = getenv("NCCL_COMM_ID");
-    char action[320];
-    snprintf(action, sizeof action, "meet at %s", address ? address : "this host");
-    ncclUniqueId id;
-    CS_TRY(conclude(teams, ncclGetUniqueId(&id), action));
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+cs_status cs_teams_make_id(cs_comm_id *id, cs_error_fn *set_error) {
+    cs_nccl_environment changes;
+    ncclUniqueId made = {{0}};
     ncclResult_t result =
-        ncclCommInitRankConfig(&everyone->nccl, launch->size, id, launch->rank, &config);
-    return cs_teams_check(teams, everyone, result, action);
+        cs_nccl_environment_set(&changes, id->interface) ? ncclGetUniqueId(&made) : ncclSystemError;
+    cs_nccl_environment_restore(&changes);
+    memcpy(id->bytes, &made, sizeof made);
+    if (result == ncclSuccess)
+        return CS_OK;
+    set_error(
+        "NCCL cannot listen for the other ranks: %s: %s; check that NCCL_SOCKET_IFNAME, if it "
+        "is set, names a network interface that is up",
+        ncclGetErrorString(result), ncclGetLastError(NULL));
+    return CS_SYSTEM;
 }
 
-/* Ranks of one `color` get one communicator. Without a `config`, it inherits the job's. It is set
- * only once the job's has settled. */
-static cs_status split(cs_teams *teams, cs_team *team, int color, int member, ncclConfig_t *config,
-                       const char *action) {
-    const cs_team *everyone = &teams->everyone;
-    ncclResult_t result = ncclCommSplit(everyone->nccl, color, member, &team->nccl, config);
-    CS_TRY(cs_teams_check(teams, everyone, result, action));
-    return cs_teams_check(teams, team, ncclSuccess, action);
+/* The job's communicator comes from the id, and any other is split from it by `color`. */
+static ncclResult_t start_creating(cs_teams *teams, cs_team *team, int color, int channels) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    config.maxCTAs = channels;
+    if (team != &teams->everyone)
+        return ncclCommSplit(teams->everyone.nccl, color, team->member, &team->nccl, &config);
+    ncclUniqueId id;
+    memcpy(&id, teams->id.bytes, sizeof id);
+    return ncclCommInitRankConfig(&team->nccl, team->size, id, team->member, &config);
+}
+
+/* A communicator that is split from the job's is set only once the job's has settled. */
+static cs_status create(cs_teams *teams, cs_team *team, int color, int channels,
+                        const char *action) {
+    cs_nccl_environment changes;
+    ncclResult_t result = cs_nccl_environment_set(&changes, teams->id.interface)
+                              ? start_creating(teams, team, color, channels)
+                              : ncclSystemError;
+    cs_status status = cs_teams_check(teams, &teams->everyone, result, action);
+    if (status == CS_OK)
+        status = cs_teams_check(teams, team, ncclSuccess, action);
+    cs_nccl_environment_restore(&changes);
+    return status;
+}
+
+cs_status cs_teams_join(cs_teams *teams, const cs_launch *launch, const cs_comm_id *id) {
+    teams->id = *id;
+    teams->exchange = (cs_team){.member = launch->rank};
+    teams->everyone = (cs_team){
+        .size = launch->size, .stride = 1, .member = launch->rank, .next = &teams->exchange};
+    return create(teams, &teams->everyone, 0, CS_COLLECTIVE_CHANNELS, "connect");
 }
 
 /* A communicator takes GPU memory, so teams of the same ranks share one. */
@@ -110,17 +134,14 @@ cs_status cs_teams_form(cs_teams *teams, cs_team **team, int size, int stride) {
     **team =
         (cs_team){.size = size, .stride = stride, .member = member, .next = teams->everyone.next};
     teams->everyone.next = *team;
-    return split(teams, *team, teams->everyone.member - member * stride, member, NULL,
-                 "form a team");
+    int first_rank = teams->everyone.member - member * stride;
+    return create(teams, *team, first_rank, CS_COLLECTIVE_CHANNELS, "form a team");
 }
 
 /* NCCL gives a pair's buffers back only with their communicator. On the job's own, which has many
  * channels, they would take gigabytes of every GPU for the whole of a training run. */
 cs_status cs_teams_begin_exchange(cs_teams *teams) {
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    config.maxCTAs = CS_EXCHANGE_CHANNELS;
-    return split(teams, &teams->exchange, 0, teams->everyone.member, &config, "start an exchange");
+    return create(teams, &teams->exchange, 0, CS_EXCHANGE_CHANNELS, "start an exchange");
 }
 
 cs_status cs_teams_end_exchange(cs_teams *teams) {

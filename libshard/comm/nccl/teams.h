@@ -24,11 +24,14 @@ typedef struct {
     cs_team everyone; /* heads the list */
     /* All ranks again, for messages between pairs. It ends the list, and has no shape. */
     cs_team exchange;
+    cs_comm_id id;
     double timeout;
     cs_error_fn *set_error;
 } cs_teams;
 
-cs_status cs_teams_join(cs_teams *teams, const cs_launch *launch);
+/* As a cs_comm_module's `make_id`. */
+cs_status cs_teams_make_id(cs_comm_id *id, cs_error_fn *set_error);
+cs_status cs_teams_join(cs_teams *teams, const cs_launch *launch, const cs_comm_id *id);
 /* For these three, no operation may be under way. */
 cs_status cs_teams_form(cs_teams *teams, cs_team **team, int size, int stride);
 cs_status cs_teams_begin_exchange(cs_teams *teams);

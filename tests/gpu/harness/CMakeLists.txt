@@ -44,6 +44,11 @@ set_target_properties(harness_cuda PROPERTIES PREFIX "" OUTPUT_NAME cuda
 # Both modules must see one imitated GPU, so they are one file, which is loaded once.
 add_custom_command(TARGET harness_cuda POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink cuda.so $<TARGET_FILE_DIR:harness_cuda>/nccl.so)
+# Ranks that mpirun starts may meet over the real MPI.
+if(TARGET coloshard_mpi)
+  add_custom_command(TARGET harness_cuda POST_BUILD COMMAND ${CMAKE_COMMAND} -E create_symlink
+    ../coloshard/mpi.so $<TARGET_FILE_DIR:harness_cuda>/mpi.so)
+endif()
 
 file(GLOB probe_sources CONFIGURE_DEPENDS probe/*.c)
 add_executable(harness_probe ${probe_sources})

@@ -40,6 +40,10 @@ static bool is_collective(const operation *op) {
     return op->kind < SENDING;
 }
 
+static bool is_sum(const operation *op) {
+    return op->kind == REDUCE_SCATTER || op->kind == ALL_REDUCE;
+}
+
 static bool takes_part(const operation *op, int rank) {
     return is_collective(op) || rank == op->peer;
 }
@@ -65,8 +69,7 @@ static void start(const operation *op) {
             post(op->comm->links, peer, lane, op->text, data, size);
     }
     for (size_t at = 0; at < out_size(op); at += op->size)
-        if (op->kind == REDUCE_SCATTER || op->kind == ALL_REDUCE || size == 0 ||
-            op->out + at != op->in)
+        if (is_sum(op) || size == 0 || op->out + at != op->in)
             memset(op->out + at, POISON, op->size);
 }
 
@@ -78,8 +81,8 @@ static void add(const operation *op, const void *terms) {
                       harness_load(op->out, i, dtype) + harness_load(terms, i, dtype));
 }
 
-static void deliver(const operation *op, int peer, const message *from) {
-    if ((op->kind == REDUCE_SCATTER || op->kind == ALL_REDUCE) && peer > 0)
+static void deliver(const operation *op, int peer, const message *from, bool is_first) {
+    if (is_sum(op) && !is_first)
         add(op, from->data);
     else if (from->envelope.size > 0)
         memcpy(op->out + (op->kind == ALL_GATHER ? (size_t)peer * op->size : 0), from->data,
@@ -117,11 +120,14 @@ static bool try_to_finish(const group *all, const operation *op) {
             require_match(op, peer, peek(comm->links, peer, lane));
         }
     }
-    for (int peer = 0; ready && peer < comm->size; peer++) {
+    /* With NVLS, each sum starts from another rank than the last, so no two round alike. */
+    size_t first = ready && is_sum(op) && comm->uses_nvls ? comm->sums++ : 0;
+    for (int turn = 0; ready && turn < comm->size; turn++) {
+        int peer = (int)((first + (size_t)turn) % (size_t)comm->size);
         if (takes_part(op, peer)) {
             message *from = take(comm->links, peer, lane);
             open_device_memory();
-            deliver(op, peer, from);
+            deliver(op, peer, from, turn == 0);
             free(from);
         }
     }
@@ -215,6 +221,8 @@ static ncclResult_t issue(operation op, cudaStream_t stream) {
         return op.comm->error;
     REQUIRE(op.peer >= 0 && op.peer < op.comm->size, "%s names rank %d of %d", names[op.kind],
             op.peer, op.comm->size);
+    if (!is_collective(&op) && connect_peer(op.comm, op.peer) != ncclSuccess)
+        return op.comm->error;
     describe(&op);
     check_buffers(&op);
     size_t count = open_group ? open_group->count : 0;

@@ -4,13 +4,14 @@
 
 #include "base/clock.h"
 
-#include <errno.h>
-#include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
+
+/* As between GPUs on an NVSwitch. */
+#define DEFAULT_CHANNELS 32
+#define CHANNEL_BYTES ((size_t)12 << 20)
 
 typedef struct {
     int color, key;
@@ -41,6 +42,15 @@ bool has_arrived(ncclComm_t comm, int peer, message_lane lane) {
     return false;
 }
 
+ncclResult_t connect_peer(ncclComm_t comm, int peer) {
+    if (!getenv("HARNESS_NVSWITCH") || peer == comm->rank || comm->peer_buffers[peer] ||
+        cudaMalloc(&comm->peer_buffers[peer], (size_t)comm->channels * CHANNEL_BYTES) ==
+            cudaSuccess)
+        return ncclSuccess;
+    snprintf(last_error, sizeof last_error, "out of memory for the buffers of rank %d", peer);
+    return comm->error = ncclSystemError;
+}
+
 static bool heard_from_all(ncclComm_t comm, message_lane lane) {
     pump(comm->links);
     bool all = is_flushed(comm->links);
@@ -49,17 +59,18 @@ static bool heard_from_all(ncclComm_t comm, message_lane lane) {
     return all;
 }
 
-static ncclComm_t create(uint64_t key, int rank, int size, bool blocking) {
+static ncclComm_t create(uint64_t key, int rank, int size, ncclConfig_t settings) {
     ncclComm_t comm = harness_allocate(sizeof *comm);
     *comm = (struct ncclComm){.next = communicators,
                               .links = open_links(key, rank, size),
                               .key = key,
                               .rank = rank,
                               .size = size,
-                              .blocking = blocking,
-                              .state = MEETING,
-                              .port = -1};
+                              .blocking = settings.blocking,
+                              .channels = settings.maxCTAs,
+                              .state = MEETING};
     communicators = comm;
+    comm->peer_buffers = harness_allocate((size_t)size * sizeof *comm->peer_buffers);
     const char *host = getenv("NCCL_HOSTID");
     char gpu[64];
     snprintf(gpu, sizeof gpu, "GPU %d of %s", harness_device(), host ? host : "this host");
@@ -67,10 +78,17 @@ static ncclComm_t create(uint64_t key, int rank, int size, bool blocking) {
     return comm;
 }
 
-static void release_port(ncclComm_t comm) {
-    if (comm->port >= 0)
-        close(comm->port);
-    comm->port = -1;
+static void require_no_comm_id(const char *call) {
+    REQUIRE(!getenv("NCCL_COMM_ID"), "%s sees NCCL_COMM_ID, which overrides the id", call);
+}
+
+/* At the end of a communicator's creation, since NCCL may read its variables until then. */
+static void read_environment(ncclComm_t comm) {
+    require_no_comm_id("a new communicator");
+    const char *algorithms = getenv("NCCL_ALGO");
+    bool names_nvls = algorithms && strstr(algorithms, "NVLS");
+    comm->uses_nvls =
+        getenv("HARNESS_NVSWITCH") && (!algorithms || names_nvls != (*algorithms == '^'));
 }
 
 static void meet(ncclComm_t comm) {
@@ -87,7 +105,7 @@ static void meet(ncclComm_t comm) {
                      comm->rank, peer);
         }
     }
-    release_port(comm);
+    read_environment(comm);
     comm->state = IDLE;
 }
 
@@ -112,7 +130,7 @@ static ncclComm_t create_child(ncclComm_t comm) {
     uint64_t names[] = {++comm->split.count, (uint64_t)own.color};
     return own.color == NCCL_SPLIT_NOCOLOR
                ? NULL
-               : create(mix(comm->key, names, sizeof names), rank, size, comm->split.blocking);
+               : create(mix(comm->key, names, sizeof names), rank, size, comm->split.settings);
 }
 
 /* The caller's variable gets the child only at the end, so it must live until then. */
@@ -177,54 +195,28 @@ void require_ready(ncclComm_t comm, const char *call) {
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
-    const char *address = getenv("NCCL_COMM_ID");
+    require_no_comm_id(__func__);
     *uniqueId = (ncclUniqueId){{0}};
-    if (address)
-        snprintf(uniqueId->internal, sizeof uniqueId->internal, "%s", address);
-    else
-        snprintf(uniqueId->internal, sizeof uniqueId->internal, "%d %.9f", getpid(), cs_now());
+    snprintf(uniqueId->internal, sizeof uniqueId->internal, "%d %.9f", getpid(), cs_now());
     return ncclSuccess;
 }
 
-/* Rank 0 listens at NCCL_COMM_ID, so the port must be free. No data goes through it here. */
-static bool claim_port(int *fd, const char *address) {
-    const char *colon = strrchr(address, ':');
-    long port = colon ? strtol(colon + 1, NULL, 10) : 0;
-    REQUIRE(
-        port > 0 && port <= UINT16_MAX &&
-            (strncmp(address, "127.0.0.1:", 10) == 0 || strncmp(address, "localhost:", 10) == 0),
-        "NCCL_COMM_ID is \"%s\", not a port of 127.0.0.1 or localhost", address);
-    struct sockaddr_in place = {.sin_family = AF_INET,
-                                .sin_port = htons((uint16_t)port),
-                                .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-    *fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
-        bind(*fd, (struct sockaddr *)&place, sizeof place) == 0 && listen(*fd, 1) == 0)
-        return true;
-    snprintf(last_error, sizeof last_error, "Call to bind failed: %s", strerror(errno));
-    close(*fd);
-    return false;
-}
-
-static bool wants_blocking(const ncclConfig_t *config, bool fallback) {
+/* Without a config, a communicator that is split from `parent` has the parent's settings. */
+static ncclConfig_t settings_of(const ncclConfig_t *config, ncclComm_t parent) {
     REQUIRE(!config || config->magic == 0xcafebeef, "a config lacks NCCL_CONFIG_INITIALIZER");
-    return config ? config->blocking != 0 : fallback;
+    if (!config && parent)
+        return (ncclConfig_t){.blocking = parent->blocking, .maxCTAs = parent->channels};
+    bool has_limit = config && config->maxCTAs != NCCL_CONFIG_UNDEF_INT;
+    return (ncclConfig_t){.blocking = !config || config->blocking != 0,
+                          .maxCTAs = has_limit ? config->maxCTAs : DEFAULT_CHANNELS};
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config) {
-    static uint64_t meetings; /* at NCCL_COMM_ID, whose id is the same each time */
     harness_enter();
     REQUIRE(rank >= 0 && rank < nranks, "there is no rank %d of %d", rank, nranks);
-    const char *address = getenv("NCCL_COMM_ID");
-    int port = -1;
-    *comm = NULL;
-    if (address && rank == 0 && !claim_port(&port, address))
-        return ncclSystemError;
-    meetings += address != NULL;
-    uint64_t key = mix(address ? meetings : 0, &commId, sizeof commId);
-    *comm = create(key, rank, nranks, wants_blocking(config, true));
-    (*comm)->port = port;
+    require_no_comm_id(__func__);
+    *comm = create(mix(0, &commId, sizeof commId), rank, nranks, settings_of(config, NULL));
     return conclude_call(*comm, __func__);
 }
 
@@ -236,7 +228,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
     post_to_all(comm, SPLIT, __func__, &(split_choice){color, key}, sizeof(split_choice));
     *newcomm = NULL;
     comm->split.result = newcomm;
-    comm->split.blocking = wants_blocking(config, comm->blocking);
+    comm->split.settings = settings_of(config, comm);
     comm->state = SPLITTING;
     return conclude_call(comm, __func__);
 }
@@ -261,7 +253,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     if (comm->state == LAUNCHING)
         launch_operations();
     ncclCommAbort(comm->split.child);
-    release_port(comm);
     close_links(comm->links);
     comm->links = NULL;
     return ncclSuccess;
@@ -275,6 +266,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
         comm->state = FLUSHING;
     }
     ncclResult_t result = wait_out(comm, __func__);
+    for (int peer = 0; result == ncclSuccess && peer < comm->size; peer++)
+        cudaFree(comm->peer_buffers[peer]);
     ncclCommAbort(comm);
     return result;
 }

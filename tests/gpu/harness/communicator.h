@@ -18,10 +18,13 @@ struct ncclComm {
     comm_state state;
     ncclResult_t error;
     mark issued; /* the last operation that is on a stream */
-    int port;    /* rank 0's socket at NCCL_COMM_ID while the ranks meet, or -1 */
+    int channels;
+    bool uses_nvls;
+    size_t sums;         /* so far */
+    void **peer_buffers; /* device memory for each peer that has been sent to or received from */
     struct {
         uint64_t count;
-        bool blocking;
+        ncclConfig_t settings;
         ncclComm_t child, *result;
     } split;
 };
@@ -32,6 +35,8 @@ void require_ready(ncclComm_t comm, const char *call);
 ncclResult_t conclude_call(ncclComm_t comm, const char *call);
 /* Whether a message from `peer` is there. A peer that left without one is a remote error. */
 bool has_arrived(ncclComm_t comm, int peer, message_lane lane);
+/* On an imitated NVSwitch, takes the buffers for messages to and from `peer`, the first time. */
+ncclResult_t connect_peer(ncclComm_t comm, int peer);
 /* Puts the operations of the call in progress on their stream. */
 void launch_operations(void);
 

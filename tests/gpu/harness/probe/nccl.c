@@ -4,13 +4,16 @@
 #include "base/clock.h"
 
 #include <nccl.h>
+#include <stdio.h>
+#include <stdlib.h>
 
+/* The test holds MASTER_PORT while the ranks run, so no other job has an id with that number. */
 static ncclComm_t join_as(int blocking) {
-    ncclUniqueId id;
+    ncclUniqueId id = {{0}};
     ncclComm_t comm;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = blocking;
-    must(ncclGetUniqueId(&id));
+    snprintf(id.internal, sizeof id.internal, "%s", getenv("MASTER_PORT"));
     ncclResult_t result = ncclCommInitRankConfig(&comm, ranks, id, rank, &config);
     must(result != (blocking ? ncclSuccess : ncclInProgress));
     return comm;
@@ -117,6 +120,14 @@ static bool in_progress_taken_for_queued(bool wrong) {
     return sum_without_blocking(true, !wrong);
 }
 
+static bool redirected_by_variable(bool wrong) {
+    if (wrong)
+        setenv("NCCL_COMM_ID", "127.0.0.1:1", true);
+    float *x = device_array(1);
+    sum(x, COUNT, ncclFloat32, join());
+    return all_equal(x, COUNT, 2);
+}
+
 /* Rank 1 never takes part, so rank 0's stream is busy until it aborts. */
 static bool stuck_until_aborted(bool wrong) {
     ncclComm_t comm = join();
@@ -140,6 +151,7 @@ const probe nccl_probes[] = {
     {"swap_outside_group", swap_outside_group},
     {"call_while_in_progress", call_while_in_progress},
     {"in_progress_taken_for_queued", in_progress_taken_for_queued},
+    {"redirected_by_variable", redirected_by_variable},
     {"stuck_until_aborted", stuck_until_aborted},
     {0},
 };
