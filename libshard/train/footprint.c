@@ -15,7 +15,7 @@
 #define MPI_BYTES (11 * CS_MIB)
 #define CUDA_HOST_BYTES (1536 * CS_MIB)
 #define CUDA_CONTEXT_BYTES (768 * CS_MIB) /* with cuBLAS's kernels */
-#define NCCL_DEVICE_BYTES (256 * CS_MIB)  /* for each communicator */
+#define NCCL_RING_BYTES (CS_COLLECTIVE_CHANNELS * CS_CHANNEL_BYTES)
 #define HOST_BYTES_A_TENSOR (2 * CS_KIB)
 #define HOST_BYTES_A_CHUNK 256
 #define DEVICE_BYTES_A_TENSOR 96 /* its checksums, counts of casts, and squared gradient */
@@ -81,8 +81,27 @@ static void add_state(by_tier memory, const cs_policy *policy, const cs_paging *
     memory[CS_HOST_TIER].buffers += size * (uint64_t)paging->cache[CS_HOST_TIER];
 }
 
-uint64_t cs_started_gpu_bytes(void) {
-    return CUDA_CONTEXT_BYTES + NCCL_DEVICE_BYTES + CS_CUDA_MATH_SCRATCH + CS_GROUP_SCRATCH_SIZE;
+/* The job's own ring is connected by the ranks' first agreement, so before memory is measured. */
+uint64_t cs_started_gpu_bytes(int ranks) {
+    return CUDA_CONTEXT_BYTES + (ranks > 1 ? NCCL_RING_BYTES : 0) + CS_CUDA_MATH_SCRATCH +
+           CS_GROUP_SCRATCH_SIZE;
+}
+
+/* Each communicator has a ring, and a team of all ranks uses the job's. Those of tp and of the
+ * ranks that share a KV head also sum in place, for which NCCL may add a tree of the same size. */
+static uint64_t nccl_collective_bytes(const cs_network *network) {
+    cs_mesh mesh = network->mesh;
+    int kv_teams = network->kv_sharers > 1 && network->kv_sharers < mesh.tp;
+    int rings = (cs_mesh_size(mesh) > 1) + (mesh.dp > 1 && mesh.tp > 1 ? 2 : 0) + kv_teams;
+    int trees = (mesh.tp > 1) + kv_teams;
+    return NCCL_RING_BYTES * (uint64_t)(rings + trees);
+}
+
+/* Loading connects a rank to each other on its machine. Those elsewhere share one set of buffers.
+ */
+static uint64_t nccl_exchange_bytes(const cs_network *network, const cs_site *site) {
+    int peers = site->local_ranks - 1 + (cs_mesh_size(network->mesh) > site->local_ranks);
+    return site->kind == CS_CUDA ? CS_EXCHANGE_CHANNELS * CS_CHANNEL_BYTES * (uint64_t)peers : 0;
 }
 
 static void add_back_ends(by_tier memory, const cs_network *network, const cs_strategy *strategy,
@@ -99,10 +118,8 @@ static void add_back_ends(by_tier memory, const cs_network *network, const cs_st
         host->runtime += has_peers ? MPI_BYTES : 0;
         return;
     }
-    int communicators = 1 + (mesh.dp > 1) + (mesh.tp > 1) +
-                        (network->kv_sharers > 1 && network->kv_sharers < mesh.tp);
     device->buffers += CS_CUDA_MATH_SCRATCH;
-    device->runtime += CUDA_CONTEXT_BYTES + NCCL_DEVICE_BYTES * (uint64_t)communicators;
+    device->runtime += CUDA_CONTEXT_BYTES + nccl_collective_bytes(network);
     host->runtime += CUDA_HOST_BYTES + (is_paged ? cs_cpu_math_bytes(site->threads, 0) : 0);
 }
 
@@ -176,6 +193,7 @@ void cs_placement_weigh(cs_placement *placement, const cs_network *network,
     }
     by_rank[CS_LOADING][CS_DEVICE_TIER].buffers +=
         tiles.tile_size * (is_paged ? 1 + CS_LANDING_TILES : 1);
+    by_rank[CS_LOADING][CS_DEVICE_TIER].runtime += nccl_exchange_bytes(network, site);
     by_rank[CS_LOADING][CS_HOST_TIER].buffers += streamed;
     if (site->checkpoints > 0) {
         by_rank[CS_SAVING][CS_HOST_TIER].buffers += streamed;

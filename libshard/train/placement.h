@@ -52,7 +52,7 @@ void cs_placement_weigh(cs_placement *placement, const cs_network *network,
 void cs_memory_add(cs_train_memory *sum, cs_train_memory more, uint64_t times);
 
 /* What a footprint allows for a GPU that has joined its group and started its math. */
-uint64_t cs_started_gpu_bytes(void);
+uint64_t cs_started_gpu_bytes(int ranks);
 
 /* On a CPU, the device's memory is the host's unless it has a budget of its own. */
 static inline bool cs_device_is_host(const cs_strategy *strategy, const cs_site *site) {

@@ -18,8 +18,9 @@ static cs_status measure_room(cs_trainer *self, uint64_t room[CS_DISK_TIER]) {
     CS_TRY(cs_group_sum_local(group, &held));
     /* A GPU's peak includes what other processes hold. */
     room[CS_DEVICE_TIER] =
-        usage.free +
-        (group->kind == CS_CPU ? usage.peak : CS_MIN(usage.peak, cs_started_gpu_bytes()));
+        usage.free + (group->kind == CS_CPU
+                          ? usage.peak
+                          : CS_MIN(usage.peak, cs_started_gpu_bytes(group->size)));
     room[CS_HOST_TIER] = host > 0 ? host - host / SPARED_SHARE + held : CS_UNLIMITED;
     return CS_OK;
 }

@@ -93,7 +93,7 @@ def test_offload(precision, options, order):
 
 
 @both_orders
-@pytest.mark.parametrize(("kept", "updates_on_gpu"), [(0.75, True), (0.15, False)])
+@pytest.mark.parametrize(("kept", "updates_on_gpu"), [(0.75, True), (0.3, False)])
 def test_auto_offload_keeps_on_the_gpu_what_fits(kept, updates_on_gpu, order):
     parity.save_model("gpt2", n_positions=6000)  # so that the state outweighs the load's buffers
     options = "--mesh 2 --precision bf16 --recompute --global-batch 4 --seq-len 16"

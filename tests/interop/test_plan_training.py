@@ -120,6 +120,18 @@ def test_model_state_follows_from_transformers_parameter_count(opt, flags, bytes
 
 
 @pytest.mark.parametrize(
+    ("mesh", "in_training", "in_loading"),
+    [("8", 384, 7 * 48), ("1x8", 768, 7 * 48), ("2x4", 1536, 7 * 48), ("16", 384, 8 * 48)],
+)
+def test_nccls_buffers_are_planned(opt, mesh, in_training, in_loading):
+    """In MiB, beyond what one GPU takes."""
+    alone = in_a_step(report("plan opt --mesh 1 --device cuda"))["runtime"]
+    plan = report("plan opt --device cuda --mesh", mesh)
+    step, loading = (plan["memory"][phase]["device"]["runtime"] for phase in ["step", "loading"])
+    assert (step - alone, loading - step) == (in_training << 20, in_loading << 20)
+
+
+@pytest.mark.parametrize(
     ("flags", "expected"),
     [
         ("--mesh 8 --zero 0 --device-memory 32GB", "--zero 2"),
