@@ -71,11 +71,26 @@ struct cs_device {
 /* Host memory as a device. It defers nothing. Any thread may use it, but only one its `math`. */
 cs_device *cs_cpu_device(void);
 
+typedef struct {
+    char name[96];
+    char bus_id[16];  /* on PCI, which tells the GPU whatever CUDA_VISIBLE_DEVICES says */
+    int major, minor; /* its compute capability */
+    uint64_t memory;
+} cs_gpu_description;
+
 /* What the CUDA module exports as `cs_device_backend`. */
 typedef struct {
     cs_status (*count)(int *devices, cs_error_fn *set_error);
     /* `timeout` bounds each `finish`. */
     cs_status (*open)(cs_device **device, int index, double timeout, cs_error_fn *set_error);
+
+    /* Versions of CUDA, as 1000 * major + 10 * minor: the one that the module was built with, and
+     * the newest that the driver supports, which is 0 without a driver. */
+    int toolkit;
+    int (*driver_version)(void);
+    cs_status (*describe_gpu)(cs_gpu_description *gpu, int index, cs_error_fn *set_error);
+    /* Loads cuBLAS, and writes its name and version. It needs no GPU. */
+    cs_status (*describe_blas)(char *text, size_t capacity, cs_error_fn *set_error);
 } cs_device_module;
 
 /* Converts host values between any two of F16, BF16, F32 and F64, rounding to nearest even as

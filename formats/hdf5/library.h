@@ -54,6 +54,9 @@ typedef struct {
                            const void *data, size_t length);
     /* Writes out the structure. Only `close` may follow. */
     cs_status (*finish)(cs_hdf5_file *file);
+
+    /* Writes the loaded library's name and version. */
+    void (*describe)(char *text, size_t capacity);
 } cs_hdf5_library;
 
 #endif

@@ -7,10 +7,12 @@
 #include <cublas_v2.h>
 #include <dlfcn.h>
 #include <limits.h>
+#include <stdio.h>
 
 #define FOR_EACH_FUNCTION(X)                                                                       \
     X(cublasCreate_v2)                                                                             \
     X(cublasDestroy_v2)                                                                            \
+    X(cublasGetProperty)                                                                           \
     X(cublasGetStatusString)                                                                       \
     X(cublasSetMathMode)                                                                           \
     X(cublasSetStream_v2)                                                                          \
@@ -40,6 +42,24 @@ static bool find_functions(cs_blas *blas) {
     return true;
 }
 
+static cs_status load(cs_blas *blas, cs_error_fn *set_error) {
+    if (find_functions(blas))
+        return CS_OK;
+    set_error("training on a GPU needs cuBLAS; add its folder to LD_LIBRARY_PATH (%s)", dlerror());
+    return CS_UNSUPPORTED;
+}
+
+cs_status cs_blas_describe(char *text, size_t capacity, cs_error_fn *set_error) {
+    cs_blas blas;
+    int major = 0, minor = 0, patch = 0;
+    CS_TRY(load(&blas, set_error));
+    blas.cublasGetProperty(MAJOR_VERSION, &major);
+    blas.cublasGetProperty(MINOR_VERSION, &minor);
+    blas.cublasGetProperty(PATCH_LEVEL, &patch);
+    snprintf(text, capacity, "cuBLAS %d.%d.%d", major, minor, patch);
+    return CS_OK;
+}
+
 static cs_status check(const cs_gpu *gpu, cublasStatus_t status, const char *action) {
     if (status == CUBLAS_STATUS_SUCCESS)
         return CS_OK;
@@ -54,11 +74,7 @@ cs_status cs_blas_start(cs_gpu *gpu, void *workspace) {
         gpu->set_error("out of memory");
         return CS_SYSTEM;
     }
-    if (!find_functions(blas)) {
-        gpu->set_error("training on a GPU needs cuBLAS; add its folder to LD_LIBRARY_PATH (%s)",
-                       dlerror());
-        return CS_UNSUPPORTED;
-    }
+    CS_TRY(load(blas, gpu->set_error));
     cublasHandle_t handle;
     CS_TRY(check(gpu, blas->cublasCreate_v2(&handle), "start"));
     blas->handle = handle;

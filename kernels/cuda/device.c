@@ -5,6 +5,8 @@
 #include "cuda/gpu.h"
 #include "cuda/launch.h"
 
+#include <stdio.h>
+
 cs_status cs_gpu_check(const cs_device *device, cudaError_t error, const char *action) {
     if (error == cudaSuccess)
         return CS_OK;
@@ -195,13 +197,18 @@ static const cs_kernels kernels = {
     .close = close_device,
 };
 
+static int driver_version(void) {
+    int version = 0; /* stays 0 where there is none */
+    cudaDriverGetVersion(&version);
+    return version;
+}
+
 static cs_status count_devices(int *devices, cs_error_fn *set_error) {
     *devices = 0;
     cudaError_t error = cudaGetDeviceCount(devices);
     if (error == cudaSuccess && *devices > 0)
         return CS_OK;
-    int driver = 0; /* stays 0 where there is none */
-    cudaDriverGetVersion(&driver);
+    int driver = driver_version();
     if (driver == 0 || error == cudaErrorStubLibrary)
         set_error("no GPU can be used: this machine has no NVIDIA driver");
     else if (error == cudaErrorInsufficientDriver)
@@ -223,5 +230,20 @@ static cs_status open_device(cs_device **device, int index, double timeout,
     return new_queue(device, &settings);
 }
 
+static cs_status describe_gpu(cs_gpu_description *gpu, int index, cs_error_fn *set_error) {
+    cs_gpu settings = {.index = index, .set_error = set_error};
+    struct cudaDeviceProp is;
+    CS_TRY(cs_gpu_check(&settings.base, cudaGetDeviceProperties(&is, index), "describe itself"));
+    *gpu = (cs_gpu_description){.major = is.major, .minor = is.minor, .memory = is.totalGlobalMem};
+    snprintf(gpu->name, sizeof gpu->name, "%.*s", (int)sizeof gpu->name - 1, is.name);
+    snprintf(gpu->bus_id, sizeof gpu->bus_id, "%04x:%02x:%02x", (unsigned)is.pciDomainID,
+             (uint8_t)is.pciBusID, (uint8_t)is.pciDeviceID);
+    return CS_OK;
+}
+
 CS_MODULE_EXPORT const cs_device_module cs_device_backend = {.count = count_devices,
-                                                             .open = open_device};
+                                                             .open = open_device,
+                                                             .toolkit = CUDART_VERSION,
+                                                             .driver_version = driver_version,
+                                                             .describe_gpu = describe_gpu,
+                                                             .describe_blas = cs_blas_describe};

@@ -38,6 +38,7 @@ typedef struct {
 /* blas.c. The workspace has CS_CUDA_BLAS_SCRATCH bytes. Stop it even if it failed to start. */
 cs_status cs_blas_start(cs_gpu *gpu, void *workspace);
 void cs_blas_stop(cs_gpu *gpu);
+cs_status cs_blas_describe(char *text, size_t capacity, cs_error_fn *set_error);
 /* No size is 0, and the bias is not read. */
 cs_status cs_blas_multiply(cs_device *device, const cs_matmul *product, const cs_batch *batch);
 

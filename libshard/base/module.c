@@ -61,3 +61,10 @@ cs_status cs_module_find(const void **table, const char *name, const char *symbo
                        name, dlerror());
     return CS_OK;
 }
+
+bool cs_module_exists(const char *name) {
+    cs_path folder, path;
+    return module_folder(&folder) == CS_OK &&
+           cs_path_printf(&path, "%s/%s.so", folder.text, name) == CS_OK &&
+           cs_path_exists(path.text);
+}

@@ -18,5 +18,7 @@ typedef enum { CS_MODULE_PRIVATE, CS_MODULE_GLOBAL } cs_module_scope;
  * are never unloaded. */
 cs_status cs_module_find(const void **table, const char *name, const char *symbol,
                          cs_module_scope scope);
+/* Whether the build has that module, whether or not it loads. */
+bool cs_module_exists(const char *name);
 
 #endif

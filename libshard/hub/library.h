@@ -36,6 +36,9 @@ typedef struct {
     void (*hash_add)(void *hash, const void *data, size_t size);
     /* Frees the hash, and tells whether it came to those hexadecimal digits. */
     bool (*hash_end)(void *hash, const char *expected);
+
+    /* Writes the loaded libcurl's name and version, and those of its TLS library. */
+    void (*describe)(char *text, size_t capacity);
 } cs_hub_library;
 
 #endif

@@ -9,6 +9,7 @@ import pytest
 from support import harness, network, parity
 from support.command import (
     BUILD,
+    CHECK_FAILED,
     COLOTRAIN,
     COULD_NOT,
     assert_mentions,
@@ -79,6 +80,13 @@ def assert_trains_on_cpu(*arguments, **options):
 def test_a_gpu_without_the_cuda_module_is_an_error(mesh):
     under, env = with_device_nodes("nvidia0"), {"COLOSHARD_MODULES": "."}
     assert_not_trained("no cuda back end", mesh=mesh, under=under, env=env)
+
+
+def test_doctor_says_no_to_a_gpu_that_cannot_be_used():
+    options = {"under": with_device_nodes("nvidia0"), "env": {"COLOSHARD_MODULES": "."}}
+    assert_mentions(
+        run("doctor", code=CHECK_FAILED, **options).stdout, "FAILED", "no cuda back end"
+    )
 
 
 def test_a_cuda_module_that_does_not_load_is_an_error_until_the_cpu_is_named():

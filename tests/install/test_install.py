@@ -231,6 +231,7 @@ def test_the_manual_holds_all_of_each_help_text(prefix):
     ("line", "offered"),
     [
         ("coloshard di", ["distribute", "diff"]),
+        ("coloshard do", ["doctor"]),
         ("coloshard --v", ["--version"]),
         ("coloshard merge shards --max-", ["--max-shard-size", "--max-memory"]),
         ("coloshard verify shards --max-", ["--max-memory"]),

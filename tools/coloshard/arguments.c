@@ -146,9 +146,13 @@ static const option_group groups[] = {
 };
 static const grammar training_syntax = {groups + 2, PLAN, NULL};
 
+static int sources_of(int command) {
+    return command == DOCTOR ? 0 : command == DIFF ? 2 : 1;
+}
+
 static cs_status take_source(void *target, int command, const char *word) {
     arguments *parsed = target;
-    if (parsed->source_count == (command == DIFF ? 2 : 1))
+    if (parsed->source_count == sources_of(command))
         return refuse_operand(word);
     parsed->sources[parsed->source_count++] = word;
     return CS_OK;
@@ -161,7 +165,7 @@ grammar grammar_of(command_id command) {
 static cs_status check_complete(const arguments *parsed, command_id command) {
     if (parsed->training.is_wanted)
         return CS_OK; /* the source and the mesh have defaults */
-    if (parsed->source_count < (command == DIFF ? 2 : 1))
+    if (parsed->source_count < sources_of((int)command))
         return cs_fail(CS_INVALID, "%s",
                        command == DIFF ? "give two checkpoints" : "give a checkpoint");
     if ((command & (PLAN | DISTRIBUTE)) && parsed->plan.mesh.dp == 0)

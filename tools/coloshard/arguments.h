@@ -12,6 +12,7 @@ typedef enum {
     MERGE = 1 << 4,
     VERIFY = 1 << 5,
     DIFF = 1 << 6,
+    DOCTOR = 1 << 7,
 } command_id;
 
 /* What `plan` takes of a training run. */

@@ -12,6 +12,7 @@ exit_code run_convert(arguments *parsed);
 exit_code run_merge(arguments *parsed);
 exit_code run_verify(arguments *parsed);
 exit_code run_diff(arguments *parsed);
+exit_code run_doctor(arguments *parsed);
 
 /* Writes the output in this one process. */
 exit_code write_alone(arguments *parsed, cs_goal goal);

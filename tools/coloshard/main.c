@@ -70,6 +70,13 @@ static const command commands[] = {
      "A B",
      "compare two checkpoints, across formats and layouts",
      {"coloshard diff opt-6.7b shards", "coloshard diff step-1 step-2 --role master --atol 1e-6"}},
+    {"doctor",
+     DOCTOR,
+     run_doctor,
+     "",
+     "report what this machine has, and check its GPUs",
+     {"coloshard doctor", "coloshard doctor --json",
+      "srun -N 2 -n 16 coloshard doctor --timeout 60"}},
 };
 
 static void print_overview(FILE *stream) {
@@ -82,14 +89,15 @@ static void print_overview(FILE *stream) {
     for (size_t i = 0; i < CS_LENGTH(commands); i++)
         fprintf(stream, "  %s\n", commands[i].examples[0]);
     fputs("\n`coloshard COMMAND --help` lists a command's options.\n"
-          "exit codes: 0 done, 1 damaged, different or too large, 2 wrong usage, 3 could not be "
+          "exit codes: 0 done, 1 damaged, different, faulty or too large, 2 wrong usage, 3 could "
+          "not be "
           "done\n",
           stream);
 }
 
 static exit_code print_help(const command *chosen) {
-    printf("usage: coloshard %s %s [options]\n  %s\n\noptions:\n", chosen->name, chosen->usage,
-           chosen->purpose);
+    printf("usage: coloshard %s %s%s[options]\n  %s\n\noptions:\n", chosen->name, chosen->usage,
+           *chosen->usage ? " " : "", chosen->purpose);
     grammar syntax = grammar_of(chosen->id);
     print_options(stdout, &syntax);
     fputs("\nexamples:\n", stdout);

@@ -67,6 +67,14 @@ static cs_status finish(cs_hdf5_file *file) {
     return LOCKED(h5_finish(file));
 }
 
+static void describe(char *text, size_t capacity) {
+    unsigned major = 0, minor = 0, release = 0;
+    enter();
+    H5get_libversion(&major, &minor, &release);
+    leave(CS_OK);
+    snprintf(text, capacity, "HDF5 %u.%u.%u", major, minor, release);
+}
+
 CS_MODULE_EXPORT const cs_hdf5_library cs_hdf5_module = {.open = open_file,
                                                          .close = close_file,
                                                          .walk = walk,
@@ -76,4 +84,5 @@ CS_MODULE_EXPORT const cs_hdf5_library cs_hdf5_module = {.open = open_file,
                                                          .add_dataset = add_dataset,
                                                          .add_link = add_link,
                                                          .put_bytes = put_bytes,
-                                                         .finish = finish};
+                                                         .finish = finish,
+                                                         .describe = describe};

@@ -112,9 +112,16 @@ static bool hash_end(void *hash, const char *expected) {
     return strcmp(digits, expected) == 0;
 }
 
+static void describe(char *text, size_t capacity) {
+    const curl_version_info_data *curl = curl_version_info(CURLVERSION_NOW);
+    snprintf(text, capacity, "libcurl %s, %s", curl->version,
+             curl->ssl_version ? curl->ssl_version : "without TLS");
+}
+
 CS_MODULE_EXPORT const cs_hub_library cs_hub_library_v1 = {.open = open_session,
                                                            .close = close_session,
                                                            .get = get,
                                                            .hash_begin = hash_begin,
                                                            .hash_add = hash_add,
-                                                           .hash_end = hash_end};
+                                                           .hash_end = hash_end,
+                                                           .describe = describe};

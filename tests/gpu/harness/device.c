@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "convert.h"
 #include "harness.h"
+#include "kernel.h"
 
 #include <pthread.h>
 #include <stdarg.h>
@@ -43,6 +44,8 @@ static harness_settings read_settings(void) {
         .memory = (size_t)number_setting("HARNESS_MEMORY", 1 << 30),
         .others_first = others_first,
         .patience = number_setting("HARNESS_PATIENCE", 60),
+        .fault = getenv("HARNESS_FAULT"),
+        .faulty_gpu = (int)number_setting("HARNESS_FAULTY_GPU", -1),
     };
 }
 
@@ -67,6 +70,12 @@ const harness_settings *harness_enter(void) {
 
 int harness_device(void) {
     return current_device;
+}
+
+bool harness_has_fault(const char *name) {
+    const harness_settings *settings = harness_enter();
+    return settings->fault && strcmp(settings->fault, name) == 0 &&
+           (settings->faulty_gpu < 0 || settings->faulty_gpu == current_device);
 }
 
 void *harness_allocate(size_t size) {
@@ -94,6 +103,8 @@ float harness_load(const void *array, size_t index, cs_dtype dtype) {
 
 void harness_store(void *array, size_t index, cs_dtype dtype, float value) {
     cs_cast_counts unused = {0};
+    if (dtype == CS_F16 && harness_has_fault("fp16-sums"))
+        value *= 1.01f;
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     if (dtype == CS_F32)
@@ -145,6 +156,12 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attr, int dev
     default: harness_fail("device attribute %d is not imitated", attr);
     }
     return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
+    *prop = (struct cudaDeviceProp){
+        .name = "Imitated GPU", .totalGlobalMem = harness_enter()->memory, .pciBusID = device};
+    return cudaDeviceGetAttribute(&prop->major, cudaDevAttrComputeCapabilityMajor, device);
 }
 
 const char *cudaGetErrorString(cudaError_t error) {

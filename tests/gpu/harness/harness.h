@@ -20,6 +20,8 @@ typedef struct {
     size_t memory;
     bool others_first;
     double patience;
+    const char *fault; /* see faults.cuh; NULL for none */
+    int faulty_gpu;    /* -1 for all */
 } harness_settings;
 
 /* Starts every call of the runtime: checks the calling thread, and reads the environment once. */

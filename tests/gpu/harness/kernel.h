@@ -23,6 +23,8 @@ void harness_sync_warp(unsigned mask, int line);
 uint64_t harness_shuffle(unsigned mask, uint64_t value, unsigned from_lane, int line);
 unsigned harness_ballot(unsigned mask, bool vote, int line);
 void harness_check_atomic(void *address, size_t size);
+/* Whether HARNESS_FAULT names this fault, on a GPU that HARNESS_FAULTY_GPU does not spare. */
+bool harness_has_fault(const char *name);
 
 #ifdef __cplusplus
 }

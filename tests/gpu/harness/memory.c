@@ -1,5 +1,6 @@
 /* Device memory, pinned memory, and the copies between them. */
 #include "harness.h"
+#include "kernel.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -172,6 +173,8 @@ static bool run_copy(void *work) {
         memcpy(self->to, self->from, self->size);
     else
         memset(self->to, self->value, self->size);
+    if (self->from && self->size > 2 << 20 && harness_has_fault("large-copies"))
+        ((char *)self->to)[self->size - 1] ^= 1;
     return true;
 }
 

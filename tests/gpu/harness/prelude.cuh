@@ -6,6 +6,7 @@
 #define __shared__ thread_local
 #define __launch_bounds__(...)
 
+#include "faults.cuh"
 #include "kernel.h"
 
 #include <cstring>
@@ -26,8 +27,9 @@ template <typename To, typename From> To same_bits(From from) {
 }
 
 template <typename... Parameters>
-cudaError_t launch(const cudaLaunchConfig_t *config, void (*kernel)(Parameters...),
-                   std::decay_t<Parameters>... arguments) {
+cudaError_t launch(const char *launcher, const cudaLaunchConfig_t *config,
+                   void (*kernel)(Parameters...), std::decay_t<Parameters>... arguments) {
+    (plant(arguments, launcher), ...);
     auto call = [=] { kernel(arguments...); };
     static_assert(std::is_trivially_copyable_v<decltype(call)> && sizeof call <= 4096);
     auto body = [](const void *closure) { (*static_cast<const decltype(call) *>(closure))(); };
@@ -52,7 +54,7 @@ __attribute__((no_sanitize_thread)) T atomic(T *address, Change change) {
 
 } // namespace harness
 
-#define cudaLaunchKernelEx harness::launch
+#define cudaLaunchKernelEx(...) harness::launch(__func__, __VA_ARGS__)
 #define HARNESS_LINE int line = __builtin_LINE()
 
 inline void __syncthreads(HARNESS_LINE) {
