@@ -58,6 +58,10 @@ static cs_status mirror_result(cs_group *group, size_t size) {
 
 /* Leaves every rank's `size` bytes in the mirror, in the order of the ranks. */
 static cs_status gather_chunk(cs_group *group, const void *own, size_t size) {
+    if (group->size == 1) { /* a trip to the device would only hold up the work queued there */
+        memcpy(group->mirror, own, size);
+        return CS_OK;
+    }
     CS_TRY(put_in_scratch(group, (size_t)group->rank * size, own, size));
     CS_TRY(group->comm->collectives->all_gather(group->comm, group->scratch, size));
     return mirror_result(group, (size_t)group->size * size);
@@ -206,11 +210,19 @@ cs_status cs_group_sum_local(cs_group *group, uint64_t *value) {
     return CS_OK;
 }
 
-cs_status cs_group_exchange(cs_group *group, const cs_message *sends, size_t send_count,
-                            const cs_message *receives, size_t receive_count) {
+cs_status cs_group_start_exchange(cs_group *group, const cs_message *sends, size_t send_count,
+                                  const cs_message *receives, size_t receive_count) {
     CS_TRY(check_whole(group));
-    const cs_collectives *collectives = group->comm->collectives;
-    cs_status status =
-        collectives->exchange(group->comm, sends, send_count, receives, receive_count);
-    return cs_group_break_on(group, status == CS_OK ? collectives->wait(group->comm) : status);
+    return cs_group_break_on(group, group->comm->collectives->exchange(
+                                        group->comm, sends, send_count, receives, receive_count));
+}
+
+cs_status cs_group_wait(cs_group *group) {
+    CS_TRY(check_whole(group));
+    return cs_group_break_on(group, group->comm->collectives->wait(group->comm));
+}
+
+cs_status cs_group_end_exchange(cs_group *group) {
+    CS_TRY(cs_group_wait(group));
+    return cs_group_break_on(group, group->comm->collectives->end_exchange(group->comm));
 }

@@ -31,7 +31,7 @@ void cs_group_set_context(cs_group *group, const cs_context *caller);
  * in the middle of other collectives. */
 cs_status cs_group_break_on(cs_group *group, cs_status status);
 
-/* Every other function here is collective, and complete when it returns. */
+/* Every other function here is collective, and complete when it returns unless it says so. */
 
 /* CS_OK if every rank passes CS_OK. Otherwise each rank gets the status and message of the lowest
  * rank that failed, with "rank N: " in front where the group has several and not all failed. */
@@ -53,8 +53,12 @@ cs_status cs_group_max(cs_group *group, uint64_t *values, size_t count);
 /* The value becomes its sum over the ranks on this machine. */
 cs_status cs_group_sum_local(cs_group *group, uint64_t *value);
 
-/* The messages are in device memory. */
-cs_status cs_group_exchange(cs_group *group, const cs_message *sends, size_t send_count,
-                            const cs_message *receives, size_t receive_count);
+/* The messages are in device memory. They are still under way when this returns, until
+ * cs_group_wait. */
+cs_status cs_group_start_exchange(cs_group *group, const cs_message *sends, size_t send_count,
+                                  const cs_message *receives, size_t receive_count);
+cs_status cs_group_wait(cs_group *group);
+/* Waits, and gives back the memory that the exchanges made the back end keep. */
+cs_status cs_group_end_exchange(cs_group *group);
 
 #endif

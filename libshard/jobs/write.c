@@ -179,6 +179,7 @@ static cs_status prepare(writing *self, const char *path, const cs_write_options
     CS_TRY(cs_staging_resume(&self->staging, path, options->overwrite, self->journal.name.text));
     CS_TRY(cs_transformer_begin(&self->transformer, plan, self->tiling.budget.tile_size, folder));
     CS_TRY(cs_reader_begin(&self->reader, plan->source, NULL));
+    self->reader.checksums_tensors = true; /* a copied tensor's checksum is its fingerprint */
     self->journal.folder = folder;
     CS_TRY(cs_journal_has_entry(&self->journal) ? carry_on(self) : open_output(self));
     if (!self->job.single_file)

@@ -36,6 +36,15 @@ struct cs_plan {
     cs_config_edits config_edits;
 };
 
+/* The dtype in which a flow's values travel between ranks: that of its first role. */
+static inline cs_dtype cs_flow_dtype(const cs_plan *plan, const cs_flow *flow) {
+    return plan->target.tensors[flow->tensor].dtype[flow->roles[0]];
+}
+
+static inline bool cs_flow_casts(const cs_plan *plan, const cs_flow *flow) {
+    return cs_flow_dtype(plan, flow) != flow->source_dtype;
+}
+
 cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options,
                              cs_training training);
 

@@ -5,7 +5,7 @@
 /* As cs_plan_cast, but what happens to a replica is counted on the rank with the original. */
 static cs_status cast_own(cs_slab *slab, cs_filling *self, const cs_flow *flow,
                           const cs_holding *holding, char *buffer) {
-    cs_dtype dtype = self->plan->target.tensors[flow->tensor].dtype[flow->roles[0]];
+    cs_dtype dtype = cs_flow_dtype(self->plan, flow);
     if (dtype == slab->dtype)
         return CS_OK;
     for (cs_range left = slab->range; left.begin < left.end;) {
@@ -25,18 +25,19 @@ static cs_status cast_own(cs_slab *slab, cs_filling *self, const cs_flow *flow,
 static cs_status read_own(void *state, cs_tile *tile) {
     cs_filling *self = state;
     const cs_flow *flow = &self->plan->flows[tile->item];
+    cs_use_slot_for(tile, cs_flow_casts(self->plan, flow) ? CS_CAST_BUFFER : CS_READ_BUFFER);
     cs_holding holding;
     cs_catalog_holding(&holding, &self->plan->target, flow->tensor, self->group->rank);
-    cs_slab slab = {&holding.local, tile->range, flow->source_dtype, tile->buffers[0]};
+    cs_slab slab = {&holding.local, tile->range, flow->source_dtype, tile->buffers[CS_READ_BUFFER]};
     if (self->plan->source->init.enabled)
         CS_TRY(cs_reader_generate_local(&slab, &self->reader, flow->source_tensor, &holding,
-                                        tile->buffers[1]));
+                                        tile->buffers[CS_PACK_BUFFER]));
     else
         CS_TRY(cs_reader_fill_local(&slab, &self->reader, flow->source_tensor, flow->source_role,
-                                    self->group->rank, tile->buffers[1]));
-    cs_census_add(&self->census, tile->item, flow->tensor, &slab, tile->buffers[1]);
-    CS_TRY(cast_own(&slab, self, flow, &holding, tile->buffers[2]));
-    cs_parcel *parcel = &self->parcels[tile->worker];
+                                    self->group->rank, tile->buffers[CS_PACK_BUFFER]));
+    cs_census_add(&self->census, tile->item, flow->tensor, &slab, tile->buffers[CS_PACK_BUFFER]);
+    CS_TRY(cast_own(&slab, self, flow, &holding, tile->buffers[CS_CAST_BUFFER]));
+    cs_parcel *parcel = &self->parcels[tile->slot];
     parcel->data = slab.data;
     parcel->size = cs_slab_size(&slab);
     parcel->portions[0].remainder = cs_slab_remainder(&slab);
@@ -45,13 +46,14 @@ static cs_status read_own(void *state, cs_tile *tile) {
 
 static cs_status upload_own(void *state, cs_tile *tile) {
     cs_filling *self = state;
-    const cs_parcel *parcel = &self->parcels[tile->worker];
-    cs_device *device = self->group->device;
+    const cs_parcel *parcel = &self->parcels[tile->slot];
+    cs_local_piece piece = {tile->item, tile->range};
     self->sent[self->group->rank] ^= cs_fold(parcel->portions[0].remainder, tile->item);
-    void *place = self->inbox ? self->inbox : cs_landing_place(self, tile->item, tile->range.begin);
-    CS_TRY(device->kernels->upload(device, place, parcel->data, parcel->size));
-    return self->inbox ? cs_land(self, tile->item, tile->range, place)
-                       : device->kernels->finish(device);
+    CS_TRY(cs_uploader_add(&self->uploader, cs_landing_expect(&self->landing, piece, 0),
+                           parcel->data, parcel->size));
+    CS_TRY(cs_uploader_end_tile(&self->uploader));
+    CS_TRY(cs_uploader_follow(&self->uploader));
+    return cs_landing_check(&self->landing, self->landing.expected);
 }
 
 static cs_status read_all(cs_filling *self) {
@@ -59,7 +61,7 @@ static cs_status read_all(cs_filling *self) {
         cs_census_begin(&self->census, self->group, &self->plan->target, self->plan->flow_count));
     cs_job job = {.activity = "loading",
                   .tiling = &self->tiling,
-                  .device = self->group->device,
+                  .ring = &self->uploader.ring,
                   .state = self,
                   .work = read_own,
                   .in_turn = upload_own};

@@ -22,11 +22,23 @@ static void pack(void *to, const cs_holding *holding, const cs_slab *slab, cs_ra
     }
 }
 
-/* Without `scratch`, gives up at the first portion that would need packing. */
-static bool divide(cs_parcel *parcel, const cs_slab *slab, const cs_tensor *tensor, cs_mesh mesh,
-                   char *scratch) {
-    parcel->data = scratch ? scratch : slab->data;
-    parcel->size = scratch ? 0 : cs_slab_size(slab);
+bool cs_parcel_needs_packing(const cs_slab *slab, const cs_tensor *tensor, cs_mesh mesh) {
+    for (int rank = 0; rank < cs_mesh_size(mesh); rank++) {
+        if (cs_split_twin(&tensor->split, mesh, rank) != rank)
+            continue;
+        cs_holding holding;
+        cs_split_holding(&holding, &tensor->split, &tensor->shape, mesh, rank);
+        cs_range local = cs_holding_overlap(&holding, &tensor->shape, slab->range);
+        if (!find_in_place(&holding, slab, cs_dtype_bytes(slab->dtype, cs_range_length(local))))
+            return true;
+    }
+    return false;
+}
+
+void cs_parcel_make(cs_parcel *parcel, const cs_slab *slab, const cs_tensor *tensor, cs_mesh mesh,
+                    char *packed) {
+    parcel->data = packed ? packed : slab->data;
+    parcel->size = packed ? 0 : cs_slab_size(slab);
     for (int rank = 0; rank < cs_mesh_size(mesh); rank++) {
         int twin = cs_split_twin(&tensor->split, mesh, rank);
         if (twin != rank) {
@@ -37,22 +49,13 @@ static bool divide(cs_parcel *parcel, const cs_slab *slab, const cs_tensor *tens
         cs_split_holding(&holding, &tensor->split, &tensor->shape, mesh, rank);
         cs_range local = cs_holding_overlap(&holding, &tensor->shape, slab->range);
         size_t size = cs_dtype_bytes(slab->dtype, cs_range_length(local));
-        const char *start = scratch ? scratch + parcel->size : find_in_place(&holding, slab, size);
-        if (!start)
-            return false;
-        if (scratch) {
-            pack(scratch + parcel->size, &holding, slab, local);
+        const char *start = packed ? packed + parcel->size : find_in_place(&holding, slab, size);
+        if (packed) {
+            pack(packed + parcel->size, &holding, slab, local);
             parcel->size += size;
         }
         uint64_t after = cs_dtype_bytes(slab->dtype, cs_shape_count(&holding.local) - local.end);
-        parcel->portions[rank] = (cs_portion){(size_t)(start - (const char *)parcel->data), size,
-                                              cs_crc_part(start, size, after)};
+        parcel->portions[rank] =
+            (cs_portion){(size_t)(start - parcel->data), size, cs_crc_part(start, size, after)};
     }
-    return true;
-}
-
-void cs_parcel_make(cs_parcel *parcel, const cs_slab *slab, const cs_tensor *tensor, cs_mesh mesh,
-                    void *scratch) {
-    if (!divide(parcel, slab, tensor, mesh, NULL))
-        divide(parcel, slab, tensor, mesh, scratch);
 }

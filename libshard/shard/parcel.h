@@ -12,14 +12,16 @@ typedef struct {
 } cs_portion;
 
 typedef struct {
-    const void *data;
+    const char *data;
     size_t size;
     cs_portion *portions; /* one for each rank */
 } cs_parcel;
 
-/* Sends from the slab itself if every portion is contiguous there, and else packs into `scratch`,
- * which has room for the slab times cs_split_repeats. Replicas share a portion. */
+/* False if every rank's portion is one stretch of the slab. It reads none of the slab's values. */
+bool cs_parcel_needs_packing(const cs_slab *slab, const cs_tensor *tensor, cs_mesh mesh);
+/* Packs the portions into `packed`, which has room for the slab times cs_split_repeats. Where none
+ * needs that, `packed` may be NULL, and the parcel is the slab itself. Replicas share a portion. */
 void cs_parcel_make(cs_parcel *parcel, const cs_slab *slab, const cs_tensor *tensor, cs_mesh mesh,
-                    void *scratch);
+                    char *packed);
 
 #endif

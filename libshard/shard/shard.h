@@ -34,9 +34,6 @@ struct cs_keeper {
 };
 
 #define CS_SHARD_ALIGNMENT 256 /* of each tensor in a shard's own memory */
-/* Each reader's tiles go to another part of a paged shard, and its cache is small. */
-#define CS_MAX_PAGED_READERS 4
-#define CS_LANDING_TILES (CS_MAX_PAGED_READERS + 3) /* of device memory, to load a paged shard */
 
 struct cs_shard {
     cs_group *group;

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <string.h>
 
 #define REPORT_INTERVAL 0.1
 
@@ -13,18 +14,25 @@ typedef struct engine engine;
 typedef struct {
     engine *engine;
     pthread_t thread;
-    cs_tile tile;
-    int64_t number; /* of its tile */
-    bool wants_turn;
+    void *buffers[CS_TILE_BUFFERS];
 } worker;
+
+typedef struct {
+    cs_tile tile;
+    bool is_ready; /* its `work` is over, and its turn is not */
+} waiting_tile;
 
 struct engine {
     const cs_job *job;
     worker *workers;
     int worker_count;
 
-    pthread_mutex_t lock; /* guards what follows, and `wants_turn` */
+    /* No more than `window` tiles are begun and yet to have their turn. */
+    int window;
+
+    pthread_mutex_t lock; /* guards what follows */
     pthread_cond_t caller_wakes, turn_passed, all_idle;
+    waiting_tile *waiting; /* by the tile's number, modulo the window */
     int64_t next, end, turn;
     int running, busy;
     uint64_t done, last_rest; /* in bytes */
@@ -52,23 +60,30 @@ static void run_step(engine *self, cs_tile_fn *step, cs_tile *tile) {
     record(self, status);
 }
 
-static void await_turn(engine *self, worker *waiter) {
-    waiter->wants_turn = true;
-    pthread_cond_signal(&self->caller_wakes);
-    while (waiter->wants_turn)
+static void ask_for_turn(engine *self, const cs_tile *tile, int64_t number) {
+    self->waiting[number % self->window] = (waiting_tile){*tile, true};
+    if (number == self->turn)
+        pthread_cond_signal(&self->caller_wakes);
+    while (!self->job->ring && self->turn <= number)
         pthread_cond_wait(&self->turn_passed, &self->lock);
 }
 
-static void do_next_tile(engine *self, worker *me) {
+static void do_next_tile(engine *self, const worker *me) {
     const cs_job *job = self->job;
-    me->number = self->next++;
-    me->tile.range = cs_tiling_find(&me->tile.item, job->tiling, me->number);
-    run_step(self, job->work, &me->tile);
+    int64_t number = self->next++;
+    cs_tile tile = {0};
+    tile.range = cs_tiling_find(&tile.item, job->tiling, number);
+    memcpy(tile.buffers, me->buffers, sizeof tile.buffers);
+    if (job->ring) {
+        tile.slot = (int)(number % job->ring->slots);
+        tile.buffers[0] = job->ring->memory + (size_t)tile.slot * job->tiling->budget.tile_size;
+    }
+    run_step(self, job->work, &tile);
     if (job->in_turn)
-        await_turn(self, me);
-    run_step(self, job->after_turn, &me->tile);
-    self->done += cs_tiling_bytes_before(job->tiling, me->number + 1) -
-                  cs_tiling_bytes_before(job->tiling, me->number);
+        ask_for_turn(self, &tile, number);
+    run_step(self, job->after_turn, &tile);
+    self->done += cs_tiling_bytes_before(job->tiling, number + 1) -
+                  cs_tiling_bytes_before(job->tiling, number);
 }
 
 static bool ends_lap(const engine *self) {
@@ -90,6 +105,10 @@ static void *work(void *argument) {
     engine *self = me->engine;
     pthread_mutex_lock(&self->lock);
     while (self->status == CS_OK && self->next < self->end) {
+        if (self->job->ring && self->next - self->turn == self->window) {
+            pthread_cond_wait(&self->turn_passed, &self->lock);
+            continue;
+        }
         bool is_rest_due = ends_lap(self);
         if (is_rest_due && self->busy > 0) {
             pthread_cond_wait(&self->all_idle, &self->lock);
@@ -104,22 +123,26 @@ static void *work(void *argument) {
             pthread_cond_broadcast(&self->all_idle);
     }
     self->running--;
+    pthread_cond_broadcast(&self->turn_passed); /* those that wait for a slot need none now */
     pthread_cond_signal(&self->caller_wakes);
     pthread_mutex_unlock(&self->lock);
     return NULL;
 }
 
 static bool give_turn(engine *self) {
-    for (worker *waiter = self->workers; waiter < self->workers + self->worker_count; waiter++) {
-        if (waiter->wants_turn && waiter->number == self->turn) {
-            run_step(self, self->job->in_turn, &waiter->tile);
-            waiter->wants_turn = false;
-            self->turn++;
-            pthread_cond_broadcast(&self->turn_passed);
-            return true;
-        }
-    }
-    return false;
+    waiting_tile *first = &self->waiting[self->turn % self->window];
+    if (!first->is_ready)
+        return false;
+    run_step(self, self->job->in_turn, &first->tile);
+    first->is_ready = false;
+    self->turn++;
+    /* One slot has come free, which any worker can take; but a turn is one worker's own. */
+    (self->job->ring ? pthread_cond_signal : pthread_cond_broadcast)(&self->turn_passed);
+    return true;
+}
+
+static bool is_over(const engine *self) {
+    return self->running == 0 && (!self->job->in_turn || self->turn == self->next);
 }
 
 static void report(engine *self, const cs_context *context, uint64_t total) {
@@ -131,7 +154,7 @@ static void report(engine *self, const cs_context *context, uint64_t total) {
 }
 
 static void supervise(engine *self, const cs_context *context, uint64_t total) {
-    for (double due = 0; self->running > 0;) {
+    for (double due = 0; !is_over(self);) {
         if (cs_now() >= due) {
             report(self, context, total);
             due = cs_now() + REPORT_INTERVAL;
@@ -146,9 +169,9 @@ static void supervise(engine *self, const cs_context *context, uint64_t total) {
 
 static cs_status start_worker(engine *self, cs_device *device, int number) {
     worker *me = &self->workers[number];
-    *me = (worker){.engine = self, .tile.worker = number};
-    for (int i = 0; i < CS_TILE_BUFFERS; i++)
-        CS_TRY(device->kernels->alloc_pinned(device, &me->tile.buffers[i],
+    *me = (worker){.engine = self};
+    for (int i = self->job->ring ? 1 : 0; i < CS_TILE_BUFFERS; i++)
+        CS_TRY(device->kernels->alloc_pinned(device, &me->buffers[i],
                                              self->job->tiling->budget.tile_size));
     errno = pthread_create(&me->thread, NULL, work, me);
     if (errno != 0)
@@ -163,6 +186,8 @@ cs_status cs_stream(const cs_job *job, const cs_context *context) {
     cs_device *device = job->device ? job->device : cs_cpu_device();
     engine self = {.job = job,
                    .worker_count = (int)CS_MIN(tiling->budget.threads, cs_range_length(share)),
+                   .window =
+                       job->ring ? job->ring->slots - job->ring->held : tiling->budget.threads,
                    .lock = PTHREAD_MUTEX_INITIALIZER,
                    .caller_wakes = PTHREAD_COND_INITIALIZER,
                    .turn_passed = PTHREAD_COND_INITIALIZER,
@@ -170,9 +195,10 @@ cs_status cs_stream(const cs_job *job, const cs_context *context) {
                    .next = share.begin,
                    .end = share.end,
                    .turn = share.begin};
-    CS_TRY(CS_NEW(self.workers, self.worker_count));
+    CS_TRY(CS_NEW(self.waiting, self.window));
 
     pthread_mutex_lock(&self.lock);
+    record(&self, CS_NEW(self.workers, self.worker_count));
     for (int i = 0; i < self.worker_count && self.status == CS_OK; i++)
         record(&self, start_worker(&self, device, i));
     int started = self.running;
@@ -181,12 +207,13 @@ cs_status cs_stream(const cs_job *job, const cs_context *context) {
                   cs_tiling_bytes_before(tiling, share.begin));
     pthread_mutex_unlock(&self.lock);
 
-    for (int i = 0; i < self.worker_count; i++) {
+    for (int i = 0; self.workers && i < self.worker_count; i++) {
         if (i < started)
             pthread_join(self.workers[i].thread, NULL);
         for (int b = 0; b < CS_TILE_BUFFERS; b++)
-            device->kernels->free_pinned(device, self.workers[i].tile.buffers[b]);
+            device->kernels->free_pinned(device, self.workers[i].buffers[b]);
     }
     free(self.workers);
+    free(self.waiting);
     return self.status == CS_OK ? CS_OK : cs_fail(self.status, "%s", self.message);
 }

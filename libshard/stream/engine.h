@@ -10,17 +10,30 @@
 typedef struct {
     size_t item;
     cs_range range;
-    int worker; /* below the budget's number of threads */
+    int slot; /* in the job's ring, if it has one */
     void *buffers[CS_TILE_BUFFERS];
 } cs_tile;
 
 typedef cs_status cs_tile_fn(void *state, cs_tile *tile);
+
+/* Buffers of a tile each, in which the workers leave their results for `in_turn`. A worker then
+ * goes on to its next tile and does not wait for the turn. The tiles take the slots in rotation. */
+typedef struct {
+    char *memory;
+    int slots;
+    /* A turn may leave its slot in use, by an upload for instance, until so many more turns have
+     * ended. The workers read ahead into the other slots. */
+    int held;
+} cs_ring;
 
 typedef struct {
     const char *activity;
     const cs_tiling *tiling;
     const cs_range *share; /* the numbers of the tiles to do; NULL for all */
     cs_device *device;     /* pins the buffers; may be NULL */
+    /* May be NULL. With one, a tile's first buffer is its slot, `in_turn` may use no other, and
+     * there is no `after_turn`. */
+    const cs_ring *ring;
     void *state;
 
     /* Each tile goes through those of these steps that are set. `in_turn` runs on the calling

@@ -7,8 +7,9 @@
 
 cs_status cs_reader_begin_within(cs_reader *reader, const cs_checkpoint *checkpoint,
                                  cs_problems *problems, cs_range tensors) {
-    *reader =
-        (cs_reader){&checkpoint->contents, problems, tensors, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *reader = (cs_reader){&checkpoint->contents, problems, tensors,
+                          .checksums_tensors = checkpoint->contents.catalog.has_fingerprints,
+                          .lock = PTHREAD_MUTEX_INITIALIZER};
     cs_store *store = checkpoint->contents.store;
     for (size_t i = 0; i < store->file_count; i++)
         cs_data_file_begin_pass(&store->files[i]);
@@ -172,7 +173,7 @@ static cs_status assemble(assembly *self) {
 }
 
 static void add_to_tally(const assembly *self) {
-    if (self->covered < cs_range_length(self->slab->range))
+    if (!self->reader->checksums_tensors || self->covered < cs_range_length(self->slab->range))
         return;
     uint32_t remainder = cs_slab_remainder(self->slab);
     cs_read_tally *tally = tally_of(self->reader, self->index, self->role);
@@ -198,8 +199,7 @@ cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t inde
                              const cs_box *wanted, void *scratch) {
     assembly self = {reader, index, role, slab, scratch, .wanted = wanted};
     CS_TRY(assemble(&self));
-    if (reader->contents->catalog.has_fingerprints)
-        add_to_tally(&self);
+    add_to_tally(&self);
     return CS_OK;
 }
 

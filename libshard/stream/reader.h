@@ -19,6 +19,8 @@ typedef struct {
     cs_problems *problems; /* if set, faults go there and reading goes on */
     cs_range tensors;      /* the indices that it may read; `tallies` starts at the first */
     cs_read_tally (*tallies)[CS_ROLE_COUNT];
+    /* Whether the tallies get remainders. It starts true if there are fingerprints to check. */
+    bool checksums_tensors;
     pthread_mutex_t lock;
 } cs_reader;
 

@@ -10,12 +10,17 @@
 /* Four values of any dtype fill whole bytes. */
 #define TILE_GRAIN 4
 
+cs_budget cs_budget_divide(uint64_t memory, int threads, int buffers_a_thread, int spare_buffers) {
+    uint64_t each = (uint64_t)buffers_a_thread, spare = (uint64_t)spare_buffers;
+    uint64_t good_buffers = memory / GOOD_TILE_SIZE;
+    uint64_t affordable = good_buffers > spare ? (good_buffers - spare) / each : 0;
+    uint64_t kept = CS_MIN((uint64_t)threads, CS_MAX(affordable, 2));
+    uint64_t size = memory / (kept * each + spare);
+    return (cs_budget){(int)kept, CS_MAX(CS_MIN(size, MAX_TILE_SIZE) / 64 * 64, 64)};
+}
+
 cs_budget cs_budget_make(const cs_context *context, int spare_buffers) {
-    uint64_t spare = (uint64_t)spare_buffers, good_buffers = context->max_memory / GOOD_TILE_SIZE;
-    uint64_t affordable = good_buffers > spare ? (good_buffers - spare) / CS_TILE_BUFFERS : 0;
-    uint64_t threads = CS_MIN((uint64_t)context->threads, CS_MAX(affordable, 2));
-    uint64_t size = context->max_memory / (threads * CS_TILE_BUFFERS + spare);
-    return (cs_budget){(int)threads, CS_MAX(CS_MIN(size, MAX_TILE_SIZE) / 64 * 64, 64)};
+    return cs_budget_divide(context->max_memory, context->threads, CS_TILE_BUFFERS, spare_buffers);
 }
 
 size_t cs_room_for(cs_dtype a, cs_dtype b) {

@@ -15,6 +15,8 @@ typedef struct {
 
 /* Divides the context's memory, keeping `spare_buffers` more tiles' worth for the job itself. */
 cs_budget cs_budget_make(const cs_context *context, int spare_buffers);
+/* Likewise for a job that has another number of buffers for each thread. */
+cs_budget cs_budget_divide(uint64_t memory, int threads, int buffers_a_thread, int spare_buffers);
 
 typedef struct {
     size_t item;

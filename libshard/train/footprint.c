@@ -6,6 +6,7 @@
 #include "comm/group.h"
 #include "cpu/footprint.h"
 #include "offload/trace.h"
+#include "shard/buffers.h"
 #include "shard/shard.h"
 #include "train/batch.h"
 #include "workspace.h"
@@ -191,10 +192,11 @@ void cs_placement_weigh(cs_placement *placement, const cs_network *network,
         if (phase != CS_LOADING)
             add_passes(by_rank[phase], network, strategy, site, &policy, paging);
     }
-    by_rank[CS_LOADING][CS_DEVICE_TIER].buffers +=
-        tiles.tile_size * (is_paged ? 1 + CS_LANDING_TILES : 1);
+    cs_load_buffers load =
+        cs_load_buffers_of(tiles, site->kind, cs_mesh_size(catalog->mesh), is_paged);
+    by_rank[CS_LOADING][CS_DEVICE_TIER].buffers += load.outbox_size + load.inbox_size;
     by_rank[CS_LOADING][CS_DEVICE_TIER].runtime += nccl_exchange_bytes(network, site);
-    by_rank[CS_LOADING][CS_HOST_TIER].buffers += streamed;
+    by_rank[CS_LOADING][CS_HOST_TIER].buffers += load.host_size;
     if (site->checkpoints > 0) {
         by_rank[CS_SAVING][CS_HOST_TIER].buffers += streamed;
         cs_memory_add(&by_rank[CS_SAVING][CS_DISK_TIER], stored, (uint64_t)site->checkpoints);

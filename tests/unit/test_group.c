@@ -182,14 +182,15 @@ Test(group, a_failed_exchange_breaks_it_for_good) {
     char text[] = "abcde", received[] = ".....";
     cs_message sends[] = {{0, text, 2}, {0, text + 2, 3}};
     cs_message receives[] = {{0, received + 3, 2}, {0, received, 3}};
-    assert_ok(cs_group_exchange(group, sends, 2, receives, 2));
+    assert_ok(cs_group_start_exchange(group, sends, 2, receives, 2));
     cr_assert_str_eq(received, "cdeab");
 
-    assert_fails(cs_group_exchange(group, sends, 1, receives + 1, 1), CS_INVALID, "expects 3");
+    assert_fails(cs_group_start_exchange(group, sends, 1, receives + 1, 1), CS_INVALID,
+                 "expects 3");
     cr_assert(cs_group_is_broken(group));
     cs_set_error("something else");
     assert_fails(cs_group_agree(group, CS_OK), CS_INVALID, "expects 3");
-    assert_fails(cs_group_exchange(group, sends, 2, receives, 2), CS_INVALID, "expects 3");
+    assert_fails(cs_group_start_exchange(group, sends, 2, receives, 2), CS_INVALID, "expects 3");
     assert_fails(cs_group_agree(group, cs_fail(CS_SYSTEM, "disk full")), CS_SYSTEM, "disk full");
     cs_group_leave(group);
 }

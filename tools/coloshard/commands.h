@@ -3,6 +3,12 @@
 #define COLOSHARD_COMMANDS_H
 
 #include "arguments.h"
+
+/* In seconds. */
+typedef struct {
+    double whole;
+    double loading; /* from the ranks' meeting until they hold their checked shards; else 0 */
+} job_times;
 #include "common/console.h"
 
 exit_code run_inspect(arguments *parsed);
@@ -17,7 +23,7 @@ exit_code run_doctor(arguments *parsed);
 /* Writes the output in this one process. */
 exit_code write_alone(arguments *parsed, cs_goal goal);
 exit_code report_output(const arguments *parsed, const cs_catalog *catalog, const cs_report *report,
-                        double seconds);
+                        job_times times);
 
 /* Opens a source to be looked at, so nothing of it is downloaded. */
 cs_status open_headers(cs_checkpoint **source, const char *path, cs_open_options options,

@@ -35,7 +35,9 @@ static exit_code load_and_save(arguments *parsed, cs_group *group, bool speaks, 
                                parsed->init,   parsed->base};
     cs_shard *shard;
     cs_report report;
+    double joined = cs_now();
     cs_status status = cs_shard_load(&shard, &report, group, parsed->sources[0], &options);
+    double loading = cs_now() - joined;
     if (status == CS_OK && parsed->output)
         status = cs_shard_save(shard, parsed->output, parsed->write.overwrite);
 
@@ -43,7 +45,8 @@ static exit_code load_and_save(arguments *parsed, cs_group *group, bool speaks, 
     if (status != CS_OK && (speaks || cs_group_is_broken(group)))
         conclude(status);
     else if (speaks)
-        code = report_output(parsed, cs_shard_catalog(shard), &report, cs_now() - start);
+        code = report_output(parsed, cs_shard_catalog(shard), &report,
+                             (job_times){cs_now() - start, loading});
     cs_shard_free(shard);
     return code;
 }

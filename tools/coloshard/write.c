@@ -7,7 +7,7 @@
 #include "tensor/format.h"
 
 static exit_code show_json(const arguments *parsed, const cs_summary *summary,
-                           const cs_report *report, double seconds) {
+                           const cs_report *report, job_times times) {
     cs_json_writer json = {.line_depth = 1};
     cs_json_begin_object(&json, NULL);
     cs_json_put_string(&json, "output", parsed->output);
@@ -20,13 +20,15 @@ static exit_code show_json(const arguments *parsed, const cs_summary *summary,
     cs_json_put_count(&json, "flushed_to_zero", report->flushed_to_zero);
     cs_json_put_count(&json, "clamped", report->clamped);
     cs_json_put_bool(&json, "dry_run", parsed->write.dry_run);
-    cs_json_put_real(&json, "seconds", seconds);
+    cs_json_put_real(&json, "seconds", times.whole);
+    if (times.loading > 0)
+        cs_json_put_real(&json, "load_seconds", times.loading);
     cs_json_end_object(&json);
     return print_json(&json);
 }
 
 exit_code report_output(const arguments *parsed, const cs_catalog *catalog, const cs_report *report,
-                        double seconds) {
+                        job_times times) {
     cs_summary summary = cs_catalog_summary(catalog);
     if (report->flushed_to_zero > 0)
         cs_note(&parsed->common.context, "values too small for the dtype, rounded to zero: %s",
@@ -35,11 +37,12 @@ exit_code report_output(const arguments *parsed, const cs_catalog *catalog, cons
         cs_note(&parsed->common.context, "values too large for the dtype, clamped: %s",
                 cs_count_label(report->clamped).text);
     if (parsed->common.json)
-        return show_json(parsed, &summary, report, seconds);
+        return show_json(parsed, &summary, report, times);
     if (parsed->common.quiet && !parsed->write.dry_run)
         return EXIT_DONE;
 
     cs_label size = cs_size_label(report->bytes);
+    double seconds = parsed->output ? times.whole : times.loading;
     cs_label pace =
         cs_label_printf("in %.1f s (%s/s)", seconds,
                         cs_size_label((uint64_t)((double)report->bytes / seconds)).text);
@@ -78,9 +81,9 @@ exit_code write_alone(arguments *parsed, cs_goal goal) {
         status = cs_plan_create(&plan, source, &parsed->plan);
     if (status == CS_OK)
         status = cs_write(&report, plan, parsed->output, &parsed->write);
-    exit_code code = status == CS_OK
-                         ? report_output(parsed, cs_plan_catalog(plan), &report, cs_now() - start)
-                         : conclude(status);
+    exit_code code = status == CS_OK ? report_output(parsed, cs_plan_catalog(plan), &report,
+                                                     (job_times){.whole = cs_now() - start})
+                                     : conclude(status);
     cs_plan_free(plan);
     cs_close(source);
     return code;

@@ -182,7 +182,7 @@ cudaError_t harness_launch(const cudaLaunchConfig_t *config, void (*body)(const 
     launch *work = harness_allocate(sizeof *work + size);
     *work = (launch){grid, block, body, size};
     memcpy(work->closure, closure, size);
-    enqueue(config->stream, run_grid, work);
+    enqueue(config->stream, "kernel", run_grid, work);
     return cudaSuccess;
 }
 

@@ -161,7 +161,8 @@ void launch_operations(void) {
     group *self = launching;
     launching = NULL;
     enqueue_wait(self->stream, last);
-    last = enqueue(self->stream, run_group, self);
+    last = enqueue(self->stream, is_collective(self->operations) ? "collective" : "exchange",
+                   run_group, self);
     for (size_t i = 0; i < self->count; i++) {
         self->operations[i].comm->issued = last;
         self->operations[i].comm->state = IDLE;

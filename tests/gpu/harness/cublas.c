@@ -166,7 +166,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
         require_device_memory(handle->workspace, handle->workspace_size, "cuBLAS's workspace");
     product *work = harness_allocate(sizeof *work);
     *work = wanted;
-    enqueue(handle->stream, run_product, work);
+    enqueue(handle->stream, "product", run_product, work);
     return CUBLAS_STATUS_SUCCESS;
 }
 

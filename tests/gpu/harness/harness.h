@@ -69,11 +69,15 @@ typedef struct {
     uint64_t count;
 } mark;
 
-/* Takes `work`, and frees it once it is done. */
-mark enqueue(cudaStream_t stream, work_fn *run, void *work);
+/* Takes `work`, and frees it once it is done. `kind` is a constant, and names it in the trace. */
+mark enqueue(cudaStream_t stream, const char *kind, work_fn *run, void *work);
 void enqueue_wait(cudaStream_t stream, mark awaited);
 bool is_done(mark awaited);
 /* Runs the marked work as far as it can go, and tells whether it is all done. */
 bool poll_mark(mark awaited);
+
+/* With HARNESS_TRACE set, adds a line to this process's trace: "queued" or "done", the piece of
+ * work's number and kind, and the bytes that the process has read from files by then. */
+void harness_trace(const char *event, uint64_t number, const char *kind);
 
 #endif

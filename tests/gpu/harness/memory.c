@@ -178,10 +178,10 @@ static bool run_copy(void *work) {
     return true;
 }
 
-static cudaError_t enqueue_copy(cudaStream_t stream, copy wanted) {
+static cudaError_t enqueue_copy(cudaStream_t stream, const char *kind, copy wanted) {
     copy *work = harness_allocate(sizeof *work);
     *work = wanted;
-    enqueue(stream, run_copy, work);
+    enqueue(stream, kind, run_copy, work);
     return cudaSuccess;
 }
 
@@ -197,12 +197,16 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaM
     (up ? require_host_memory : require_device_memory)(src, count, "a copy's source");
     REQUIRE((uintptr_t)dst - (uintptr_t)src >= count && (uintptr_t)src - (uintptr_t)dst >= count,
             "a copy's source and target overlap");
-    return enqueue_copy(stream, (copy){.to = dst, .from = src, .size = count});
+    return enqueue_copy(stream,
+                        within ? "copy"
+                        : up   ? "upload"
+                               : "download",
+                        (copy){.to = dst, .from = src, .size = count});
 }
 
 cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream) {
     if (count == 0)
         return cudaSuccess;
     require_device_memory(devPtr, count, "a memset's target");
-    return enqueue_copy(stream, (copy){.to = devPtr, .value = value, .size = count});
+    return enqueue_copy(stream, "fill", (copy){.to = devPtr, .value = value, .size = count});
 }

@@ -1,8 +1,7 @@
 /* Streams and events. Work is deferred until the host waits, and then runs in one of two orders:
  *
- *   needed-only   only what the wait depends on, which exposes a read that does not wait for a
- * write others-first  the other streams' ready work first, which exposes a write that overtakes a
- * read
+ *   needed-only   only what the wait depends on: exposes a read that does not wait for a write
+ *   others-first  the other streams' ready work first: exposes a write that overtakes a read
  *
  * Streams and events are never freed, so that a use after their end is noticed. */
 #include "base/clock.h"
@@ -18,6 +17,8 @@ typedef struct piece {
     mark awaited; /* if there is nothing to run */
     work_fn *run;
     void *work;
+    const char *kind;
+    uint64_t number;
 } piece;
 
 struct CUstream_st {
@@ -60,8 +61,10 @@ static mark append(cudaStream_t stream, piece wanted) {
     return (mark){stream, ++stream->queued};
 }
 
-mark enqueue(cudaStream_t stream, work_fn *run, void *work) {
-    return append(stream, (piece){.run = run, .work = work});
+mark enqueue(cudaStream_t stream, const char *kind, work_fn *run, void *work) {
+    static uint64_t count;
+    harness_trace("queued", ++count, kind);
+    return append(stream, (piece){.run = run, .work = work, .kind = kind, .number = count});
 }
 
 void enqueue_wait(cudaStream_t stream, mark awaited) {
@@ -77,6 +80,8 @@ static bool step(cudaStream_t stream) {
     piece *next = stream->first;
     if (!next || !(next->run ? next->run(next->work) : is_done(next->awaited)))
         return false;
+    if (next->run)
+        harness_trace("done", next->number, next->kind);
     stream->first = next->next;
     stream->done++;
     stalled_since = 0;

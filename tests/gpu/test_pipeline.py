@@ -1,0 +1,90 @@
+"""The stages of a load onto GPUs overlap.
+
+The harness runs only the work that a wait depends on. So where one piece of work overtakes another,
+which was queued before it, nothing ties the two together, and a GPU would run them at once.
+"""
+
+import itertools
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from support import harness, tensors
+from support.command import COULD_NOT, refused, run
+from support.tensors import Tensor
+
+TILE = 1 << 20  # under the budget below, which also makes a round of eight tiles
+TENSORS = 16
+
+
+def traces(source, mesh):
+    """For each rank, its pieces of work by kind. `queued` and `done` are places in its trace, and
+    `read` is what the rank read from files between the two."""
+    if not Path("/proc/self/io").exists():
+        pytest.skip("the kernel does not count a process's reads")
+    Path("traces").mkdir()
+    line = f"distribute {source} --mesh {mesh} --device cuda --max-memory 40MiB --threads 8"
+    run(line, env=harness.environment(trace="traces"))
+    found = []
+    for path in Path("traces").iterdir():
+        pieces, by_kind = {}, defaultdict(list)
+        for place, entry in enumerate(path.read_text().splitlines()):
+            event, number, kind, read = entry.split()
+            if event == "queued":
+                pieces[number] = SimpleNamespace(queued=place, read=int(read))
+            else:
+                pieces[number].done, pieces[number].read = place, int(read) - pieces[number].read
+                by_kind[kind].append(pieces[number])
+        found.append(by_kind)
+    return found
+
+
+def overtaken(earlier, later):
+    """How many of `earlier` were still to be done when one of `later` had come and gone."""
+    return sum(any(a.queued < b.queued and b.done < a.done for b in later) for a in earlier)
+
+
+def together(these, those):
+    return sum(any(a.queued < b.done and b.queued < a.done for b in those) for a in these)
+
+
+@pytest.fixture(autouse=True)
+def many_tensors(scratch):
+    whole = {f"w{i}": Tensor.random("F32", [1024, 1024], seed=i) for i in range(TENSORS)}
+    tensors.save("in.safetensors", whole)
+
+
+def test_reading_upload_exchange_and_check_overlap():
+    ranks = traces("in.safetensors", 2)
+    assert len(ranks) == 2
+    for work in ranks:
+        uploads, exchanges, checks = work["upload"], work["exchange"], work["kernel"]
+        assert len(checks) == TENSORS
+        assert any(upload.read >= TILE for upload in uploads)
+        assert overtaken(exchanges, uploads) == len(exchanges) - 1 > 0
+        assert together(checks, exchanges) >= TENSORS // 2
+        assert checks[0].done < exchanges[-1].queued
+
+
+@pytest.mark.parametrize("source_is_sharded", [False, True], ids=["whole files", "own files"])
+def test_one_gpu_uploads_straight_into_place_and_checks_meanwhile(source_is_sharded):
+    run("distribute in.safetensors --mesh 1 -o shards")
+    (work,) = traces("shards" if source_is_sharded else "in.safetensors", 1)
+    uploads, checks = work["upload"], work["kernel"]
+    assert not (work["exchange"] or work["collective"] or work["copy"])
+    assert any(upload.read >= TILE for upload in uploads)
+    back_to_back = sum(b.queued < a.done for a, b in itertools.pairwise(uploads))
+    assert back_to_back >= Path("in.safetensors").stat().st_size // TILE - 1
+    assert overtaken(checks, uploads) >= TENSORS // 2
+
+
+@pytest.mark.parametrize("source", ["in.safetensors", "shards"])
+@pytest.mark.parametrize("mesh", [1, 2])
+def test_a_bit_that_flips_on_the_way_is_found(source, mesh):
+    tensors.save("in.safetensors", {"w": Tensor.random("F32", [2048, 1024])})
+    run(f"distribute in.safetensors --mesh {mesh} -o shards")
+    line = f"distribute {source} --mesh {mesh} --device cuda --threads 2 -o out"
+    env = harness.environment(fault="large-copies")
+    refused(line, env=env, code=COULD_NOT, saying=["not what was read"])
