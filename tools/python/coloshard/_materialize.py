@@ -9,17 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _buffers, _matching, _shares, _ties
+from . import _buffers, _matching, _shares, _staging, _ties
 from ._abi import TieCheck
 from ._arrays import dtype_of, empty_torch
-from ._checkpoint import Checkpoint, Handle, Request, Source, Tensor
+from ._checkpoint import Checkpoint, Handle, Source, Tensor
 from ._errors import MismatchError, RankError
 from ._library import log
 from ._matching import Match, Rename
 from ._result import Result, listed
 from ._shares import Part
+from ._staging import Read
 
-_STAGING_BYTES = 16 << 20
+_COMPARED_BYTES = 16 << 20
 _UNTOUCHED = "neither stored nor computable, so uninitialized if to_empty made them: %s"
 # As torchrun, DeepSpeed, Open MPI and Slurm tell the number of ranks on this machine.
 _LOCAL_RANKS = (
@@ -139,24 +140,16 @@ def _fill_unmatched(tensor: torch.Tensor, value: torch.Tensor | None) -> None:
         part.view.copy_(value[tuple(slice(run.start, run.stop) for run in part.box)])
 
 
-def _request(stored: Tensor, role: str, part: Part, out: torch.Tensor) -> Request:
-    return Request(stored, role, dtype_of(out), part.box, out, part.is_flat)
-
-
-def _staged(handle: Handle, stored: Tensor, role: str, part: Part) -> torch.Tensor:
-    values = empty_torch(part.view.shape, part.view.dtype)
-    handle.read([_request(stored, role, part, values)])
-    return values
-
-
 def _conflicts(handle: Handle, match: Match) -> list[str]:
     """The rivals whose values in this rank's share are not the stored tensor's."""
 
     def bits(stored: Tensor, part: Part) -> torch.Tensor:
-        return _staged(handle, stored, "working", part).reshape(-1).view(torch.uint8)
+        values = empty_torch(part.view.shape, part.view.dtype)
+        handle.read([Read(stored, "working", part).into(values)])
+        return values.reshape(-1).view(torch.uint8)
 
     parts = _shares.parts(match.name, match.target)  # even without rivals, for its refusals
-    pieces = [piece for part in parts if match.rivals for piece in part.pieces(_STAGING_BYTES)]
+    pieces = [piece for part in parts if match.rivals for piece in part.pieces(_COMPARED_BYTES)]
     return [
         rival.name
         for rival in match.rivals
@@ -165,18 +158,11 @@ def _conflicts(handle: Handle, match: Match) -> list[str]:
 
 
 def _fill(handle: Handle, matches: list[Match]) -> int:
-    """Reads straight into contiguous host memory, and into any other through a small buffer."""
-    direct, size = [], 0
+    reads = []
     for name, target, stored, _ in matches:
         is_cast = dtype_of(target) != stored.dtype
         role = "master" if is_cast and "master" in stored.roles else "working"
         _shares.zero_padding(target)
-        for part in _shares.parts(name, target):
-            size += part.view.nbytes
-            if part.view.is_cpu and part.view.is_contiguous():
-                direct.append(_request(stored, role, part, part.view))
-            else:
-                for piece in part.pieces(_STAGING_BYTES):
-                    piece.view.copy_(_staged(handle, stored, role, piece))
-    handle.read(direct)
-    return size
+        reads += [Read(stored, role, part) for part in _shares.parts(name, target)]
+    _staging.fill(handle, reads)
+    return sum(read.part.view.nbytes for read in reads)
