@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -26,19 +26,25 @@ def environment(**settings):
     return {"COLOSHARD_MODULES": str(MODULES), **chosen}
 
 
-def run_ranks(command, ranks, env):
-    """Starts `command` once for each rank, as torchrun does, and gives each rank's result."""
-    with ExitStack() as stack:
-        store = stack.enter_context(socket.create_server(("127.0.0.1", 0)))  # as torchrun's is
+@contextmanager
+def job_variables(ranks):
+    """What torchrun sets for each rank. Its port is taken meanwhile, as by torchrun's store."""
+    with socket.create_server(("127.0.0.1", 0)) as store:
         job = {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(store.getsockname()[1]),
             "WORLD_SIZE": str(ranks),
         }
+        yield [job | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+def run_ranks(command, ranks, env):
+    """Starts `command` once for each rank, as torchrun does, and gives each rank's result."""
+    with ExitStack() as stack:
         started = []
-        for rank in map(str, range(ranks)):
+        for place in stack.enter_context(job_variables(ranks)):
             out, err = (stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2))
-            variables = {**os.environ, **job, "RANK": rank, "LOCAL_RANK": rank, **env}
+            variables = {**os.environ, **place, **env}
             process = subprocess.Popen(
                 command, env=variables, stdin=subprocess.DEVNULL, stdout=out, stderr=err
             )

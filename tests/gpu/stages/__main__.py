@@ -1,6 +1,10 @@
-import importlib
+"""Usage: python -m stages STAGE SECONDS"""
 
-from stages import host
+import importlib
+import sys
+
+from stages import hang, host
 
 host.prepare_environment()
+hang.watch(float(sys.argv[2]))
 importlib.import_module(f"stages.{host.STAGE}").main()

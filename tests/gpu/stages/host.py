@@ -2,13 +2,18 @@
 
 import importlib.util
 import os
+import re
+import shutil
 import subprocess
 import sys
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
+from stages import table
 from support import harness
 from support.command import BUILD, command_line, shell
 
@@ -18,6 +23,8 @@ REHEARSAL = bool(HARNESS)
 TORCH_DEVICE = "cpu" if REHEARSAL else "cuda"
 ON_GPUS = "--device cuda --quiet --timeout " + ("120" if REHEARSAL else "30")
 NO_GPU = 77
+# A rehearsal keeps such lines out of the log, where they could pass for a GPU's speed.
+TIMING = re.compile(r'B/s|seconds"|"adamw"')
 
 # NCCL lets ranks share a GPU only if it takes them for different hosts.
 AS_HOSTS = shell(
@@ -38,9 +45,11 @@ def prepare_environment() -> None:
     ]
     os.environ["LD_LIBRARY_PATH"] = ":".join(str(folder) for folder in folders if folder)
     os.environ["COLOSHARD_MODULES"] = HARNESS or str(BUILD / "lib" / "coloshard")
+    os.environ["COLOSHARD_LIBRARY"] = str(BUILD / "lib" / "libcoloshard.so.0")
     os.environ["HARNESS_MEMORY"] = str(4 << 30)
     os.environ.setdefault("NCCL_DEBUG", "WARN")
-    os.environ.setdefault("NCCL_DEBUG_FILE", "/dev/stderr")  # stdout holds results
+    # Stdout holds results. NCCL opens this anew, which would empty a file but not a rank's pipe.
+    os.environ.setdefault("NCCL_DEBUG_FILE", "/dev/stderr")
 
 
 def gpu_names() -> list[str]:
@@ -52,24 +61,49 @@ def gpu_names() -> list[str]:
     return names[: len(visible.split(","))] if visible else names
 
 
-def on_ranks(ranks: int, program: str, *args: object, under: tuple[str, ...] = ()) -> str:
-    """Runs one of the bundle's programs, which has to succeed, and returns rank 0's stdout."""
-    line = [*under, *command_line(*args, program=BUILD / "bin" / program)]
+def _relay(pipe: IO[str], label: str, lines: list[str]) -> None:
+    for line in pipe:
+        lines.append(line)
+        if not (REHEARSAL and TIMING.search(line)):
+            print(f"{label}{line}", end="")
+
+
+def start(line: list[str], ranks: int = 1) -> str:
+    """Starts `line` once for each rank, as torchrun does. All have to succeed. Their output reaches
+    the log as it is written, so a hang loses none. Returns rank 0's stdout."""
     print(f"$ {' '.join(line)}  # on {ranks}")
-    shares_gpus = ranks > len(gpu_names())
-    results = harness.run_ranks([*AS_HOSTS, *line] if shares_gpus else line, ranks, {})
-    codes = [result.returncode for result in results]
-    for result in results:
-        print(result.stdout if any(codes) or not REHEARSAL else "", result.stderr, sep="", end="")
+    if ranks > len(gpu_names()):
+        line = [*AS_HOSTS, *line]
+    outputs: list[list[str]] = [[] for _ in range(ranks)]
+    with harness.job_variables(ranks) as places, ThreadPoolExecutor(2 * ranks) as relays:
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started = [
+            subprocess.Popen(line, env=os.environ | place, text=True, errors="replace", **pipes)
+            for place in places
+        ]
+        for rank, process in enumerate(started):
+            relays.submit(_relay, process.stdout, f"[{rank}] ", outputs[rank])
+            relays.submit(_relay, process.stderr, f"[{rank}] ", [])
+        codes = [process.wait() for process in started]
     assert not any(codes), f"exit codes {codes}"
-    return results[0].stdout
+    return "".join(outputs[0])
+
+
+def on_ranks(ranks: int, program: str, *args: object, under: tuple[str, ...] = ()) -> str:
+    """As `start`, for one of the bundle's programs."""
+    return start([*under, *command_line(*args, program=BUILD / "bin" / program)], ranks)
+
+
+def find_tool(name: str) -> str | None:
+    """One of the CUDA Toolkit's programs. Without it, the stage is listed as skipped."""
+    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+    if not path:
+        add_row(name, "skipped", "it is not installed")
+    return path
 
 
 def add_row(subject: str, verdict: str, detail: str = "") -> None:
-    row = "\t".join(" ".join(cell.split()) for cell in [STAGE, subject, verdict, detail])
-    print(row)
-    with open(os.environ["GPU_RUN_ROWS"], "a") as rows:
-        print(row, file=rows)
+    table.add_row(STAGE, subject, verdict, detail)
 
 
 @contextmanager

@@ -1,15 +1,24 @@
-"""A 6.7B load from the page cache against the pinned copy rate, and beside safetensors'."""
+"""A 6.7B load from the page cache against the pinned copy rate, and beside safetensors'.
 
-from pathlib import Path
+No time includes starting CUDA. Each includes opening the files and allocating on the GPU; ours also
+include pinning the buffers, and the command's includes the landing check.
+"""
+
+import os
+from collections.abc import Callable
+from statistics import median
 
 import torch
 from safetensors.torch import load_file
 
+import coloshard
 from stages import host, large_models
+from stages.materialize import hollow
 from stages.timing import seconds, warm_seconds
 from support.command import strict_json
 
 TARGET = 0.8
+REPEATS = 1 if host.REHEARSAL else 3
 
 
 def pinned_rate() -> float:
@@ -19,26 +28,37 @@ def pinned_rate() -> float:
     return size / warm_seconds(lambda: target.copy_(source, non_blocking=True), 3)
 
 
-def our_seconds(folder: Path) -> float:
-    line = f"distribute {folder} --mesh 1 {host.ON_GPUS} --json"
-    return min(strict_json(host.on_ranks(1, "coloshard", line))["seconds"] for _ in range(2))
-
-
 def main() -> None:
-    folder = large_models.folder_of("6.7b")
+    folder = large_models.folder_of("opt-6.7b")
+    os.sync()  # write-back would compete for the cores
     files = sorted(folder.glob("*.safetensors"))
     size, limit = sum(file.stat().st_size for file in files), pinned_rate()
     host.add_figure("pinned copy to the device", f"{limit / 1e9:.1f} GB/s")
 
-    with host.attempt("6.7B load"):
-        # PyTorch's time leaves out starting CUDA, so ours leaves out what a tiny model takes.
-        whole, start = our_seconds(folder), our_seconds(large_models.folder_of("tiny"))
-        rate = size / max(whole - start, 1e-3)
-        figure = f"{rate / 1e9:.1f} GB/s, {rate / limit:.0%}; {whole:.2f} s less {start:.2f} s"
-        host.add_figure(f"6.7B load; target {TARGET:.0%} of that", figure, rate >= TARGET * limit)
+    def rate_of(timed: Callable[[], float]) -> float:
+        times = []
+        for _ in range(REPEATS):
+            large_models.release_memory()
+            times.append(timed())
+        return size / median(times)
 
-    def load_all() -> object:
-        return [load_file(file, device=host.TORCH_DEVICE) for file in files]
+    def command() -> float:
+        line = f"distribute {folder} --mesh 1 {host.ON_GPUS} --json"
+        return strict_json(host.on_ranks(1, "coloshard", line))["load_seconds"]
 
-    theirs = size / min(seconds(load_all) for _ in range(2))
-    host.add_figure("PyTorch, with safetensors", f"{theirs / 1e9:.1f} GB/s")
+    def safetensors() -> float:
+        return seconds(lambda: [load_file(file, device=host.TORCH_DEVICE) for file in files])
+
+    def materialize() -> float:
+        model = hollow(folder, torch.bfloat16)
+        return seconds(lambda: coloshard.materialize(model, folder, device=host.TORCH_DEVICE))
+
+    ours = rate_of(command)
+    figure = f"{ours / 1e9:.1f} GB/s, {ours / limit:.0%}"
+    host.add_figure(f"6.7B load; target {TARGET:.0%} of that", figure, ours >= TARGET * limit)
+    theirs = rate_of(safetensors)
+    figure = f"{ours / theirs:.1f} times its {theirs / 1e9:.1f} GB/s"
+    host.add_figure("against safetensors; target: ahead", figure, ours > theirs)
+    from_python = rate_of(materialize)
+    figure = f"{from_python / 1e9:.1f} GB/s"
+    host.add_figure("materialize; target: ahead of safetensors", figure, from_python > theirs)

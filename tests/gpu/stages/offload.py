@@ -5,17 +5,19 @@ import os
 import torch
 
 from stages import host, large_models
-from stages.large_models import Steps
+from stages.large_models import Steps, Work
 from stages.timing import seconds
 
-STEPS = 3
-# What an H100 has free, so that a larger GPU offloads too.
-OPTIONS = "--offload auto --device-memory 76GiB --recompute"
+WORK = Work("opt-6.7b", batch=4, seq_len=2048, steps=3)
+# The device's budget is what an H100 has free, so that a larger GPU offloads too. The host's is
+# stated because a virtual machine that grows on demand reports far less than it can have.
+HOST_MEMORY = os.environ.get("HOST_MEMORY", "110GiB")
+OPTIONS = f"--offload auto --device-memory 76GiB --host-memory {HOST_MEMORY} --recompute"
 
 
 def pytorch(batches: torch.Tensor) -> Steps:
     """One gradient at a time visits the host, which so holds 12 bytes a parameter."""
-    model = large_models.load("6.7b", torch.bfloat16)
+    model = large_models.load(WORK.model, torch.bfloat16)
     model.gradient_checkpointing_enable()
     torch.set_num_threads(1 if host.REHEARSAL else len(os.sched_getaffinity(0)))
     masters = {weight: weight.detach().float().cpu() for weight in model.parameters()}
@@ -35,13 +37,13 @@ def pytorch(batches: torch.Tensor) -> Steps:
             weight.data.copy_(staged.copy_(master).to(weight.device))
         losses.append(loss.item())
 
-    return large_models.summarize(losses, [seconds(step) for _ in batches])
+    return WORK.summarize(losses, [seconds(step) for _ in batches])
 
 
 def main() -> None:
-    batches = large_models.write_batches(STEPS)
-    ours = large_models.colotrain("6.7b", STEPS, OPTIONS)
+    batches = WORK.write_batches()
+    ours = WORK.colotrain(f"{OPTIONS} --no-save")
     host.add_figure("6.7B with offload; target: a step", f"{ours.tokens_per_s:.0f} tokens/s", True)
     theirs = pytorch(batches[:2])
     host.add_figure("PyTorch, with AdamW on the host", f"{theirs.tokens_per_s:.0f} tokens/s")
-    large_models.check_first_losses(ours, theirs)
+    large_models.check_losses(WORK, ours, theirs)

@@ -1,8 +1,5 @@
 """Short training runs, and the norms' cases, under compute-sanitizer."""
 
-import os
-import shutil
-
 from stages import host
 from support import parity
 from support.reference import Recipe
@@ -13,9 +10,8 @@ RUNS = [("memcheck", "gpt2"), ("memcheck", "qwen3"), ("racecheck", "qwen3"), ("s
 
 
 def main() -> None:
-    sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+    sanitizer = host.find_tool("compute-sanitizer")
     if not sanitizer:
-        host.add_row("compute-sanitizer", "skipped", "it is not installed")
         return
     under = [sanitizer, *OPTIONS.split(), "--require-cuda-init", "no" if host.REHEARSAL else "yes"]
     parity.write_tokens()

@@ -1,16 +1,16 @@
-"""bf16 training of a 1.3B model, beside PyTorch's autocast, fused attention and fused AdamW."""
+"""bf16 training, beside PyTorch's autocast, fused attention and fused AdamW."""
 
 import torch
 
 from stages import host, large_models
-from stages.large_models import Steps
+from stages.large_models import Steps, Work
 from stages.timing import seconds
 
-STEPS = 2 if host.REHEARSAL else 8
+WORKS = [Work("opt-1.3b", 4, 2048, 6), Work("llama-1b", 4, 2048, 6), Work("llama-1b", 1, 8192, 6)]
 
 
-def pytorch(batches: torch.Tensor) -> Steps:
-    model = large_models.load("1.3b", torch.float32)
+def pytorch(work: Work, batches: torch.Tensor) -> Steps:
+    model = large_models.load(work.model, torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), large_models.LR, weight_decay=0, fused=True)
     losses = []
 
@@ -23,15 +23,17 @@ def pytorch(batches: torch.Tensor) -> Steps:
         optimizer.zero_grad()
         losses.append(loss.item())
 
-    return large_models.summarize(losses, [seconds(step) for _ in batches])
+    return work.summarize(losses, [seconds(step) for _ in batches])
 
 
 def main() -> None:
-    batches = large_models.write_batches(STEPS)
-    ours = large_models.colotrain("1.3b", STEPS)
-    host.add_figure("1.3B in bf16", f"{ours.tokens_per_s:.0f} tokens/s")
-    theirs = pytorch(batches)
-    ratio = ours.tokens_per_s / theirs.tokens_per_s
-    figure = f"{ratio:.2f} times its {theirs.tokens_per_s:.0f} tokens/s"
-    host.add_figure("against PyTorch, not compiled; target: ahead", figure, ratio > 1)
-    large_models.check_first_losses(ours, theirs)
+    for work in WORKS[:2] if host.REHEARSAL else WORKS:
+        large_models.release_memory()
+        with host.attempt(str(work)):
+            batches = work.write_batches()
+            ours = work.colotrain("--no-save")
+            theirs = pytorch(work, batches)
+            ratio = ours.tokens_per_s / theirs.tokens_per_s
+            figure = f"{ours.tokens_per_s:.0f} tokens/s, {ratio:.2f} of {theirs.tokens_per_s:.0f}"
+            host.add_figure(f"{work}; target: PyTorch, not compiled", figure, ratio > 1)
+            large_models.check_losses(work, ours, theirs)

@@ -1,0 +1,45 @@
+"""A published model goes to several GPU ranks with the CPU's bytes, and trains from those shards
+with the CPU's losses."""
+
+import os
+from pathlib import Path
+
+from stages import host
+from support import parity
+from support.command import metrics, run, snapshot
+from support.reference import Recipe
+
+STEPS, SEQ_LEN = (2, 8) if host.REHEARSAL else (4, 128)
+RECIPE = Recipe(STEPS, global_batch=2, seq_len=SEQ_LEN, lr=1e-4)
+# Three divides the heads of SmolLM2-135M.
+MESHES = [(3, "1x3"), (2, "2")]
+LINE = "Day {}: the ferry leaves at {} o'clock, weather and walrus permitting.\n"
+
+
+def main() -> None:
+    if not os.environ.get("MODEL"):
+        host.add_row("a published model", "skipped", "MODEL names none")
+        return
+    model = Path(os.environ["MODEL"])
+    Path("text.txt").write_text("".join(LINE.format(day, day % 12) for day in range(300)))
+    expected = parity.colotrain(RECIPE, "--data text.txt --model", model, out="model-on-cpu")
+    for ranks, mesh in MESHES:
+        with host.check(f"{model.name} on {mesh}, with masters: the CPU's bytes"):
+            line = ["distribute", model, f"--mesh {mesh} --master --overwrite"]
+            run(*line, "-o model-cpu")
+            host.on_ranks(ranks, "coloshard", *line, host.ON_GPUS, "-o model-gpu")
+            assert snapshot("model-gpu") == snapshot("model-cpu"), "other bytes"
+        for precision in ["fp32", "bf16"]:
+            with host.attempt(f"training on {mesh} in {precision}"):
+                out = f"model-{mesh}-{precision}"
+                options = f"{host.ON_GPUS} --precision {precision} --no-save"
+                job = parity.job("model-gpu", "text.txt", out)
+                host.on_ranks(ranks, "colotrain", job, RECIPE.flags(), options)
+                steps, tolerance = metrics(out), parity.TOLERANCES[precision]["loss"]
+                print(steps, expected)
+                error = parity.deviation(steps, expected, "loss")
+                verdict = "passed" if error <= tolerance else "FAILED"
+                detail = f"within {error:.1e} of {tolerance:.0e}"
+                host.add_row(
+                    f"training on {mesh} in {precision}: the CPU's losses", verdict, detail
+                )
