@@ -6,6 +6,7 @@ the other is being uploaded.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class _Buffer:
 
 
 def _room(view: torch.Tensor) -> int:
-    return -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return math.ceil(int(view.nbytes) / _ALIGNMENT) * _ALIGNMENT
 
 
 def _batches(reads: list[Read], size: int) -> Iterator[list[Read]]:
@@ -94,7 +95,7 @@ def fill(handle: Handle, reads: list[Read]) -> None:
     """On return the values are in place, for any stream."""
 
     def is_direct(read: Read) -> bool:
-        return read.part.view.is_cpu and read.part.view.is_contiguous()
+        return bool(read.part.view.is_cpu and read.part.view.is_contiguous())
 
     handle.read([read.into(read.part.view) for read in reads if is_direct(read)])
     if staged := [read for read in reads if not is_direct(read)]:
