@@ -43,6 +43,7 @@ ON_TWO_RANKS = {
     "types_differ": "ncclBroadcast of 64 int32",
     "orders_differ": "the ranks disagree",
     "not_quite_in_place": "not in place",
+    "two_messages_in_a_group": "a group has a second",
     "receive_without_send": "ncclRecv has no match",
     "communicators_in_other_order": "cudaStreamSynchronize hangs",
     "swap_outside_group": "cudaStreamSynchronize hangs",

@@ -5,6 +5,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define TICKETS 64
 #define TICKETS_AHEAD 4
@@ -20,6 +21,7 @@ typedef struct {
     /* A ring. An old ticket finds a later point of the same stream in its place. */
     cs_event *tickets[TICKETS];
     cs_ticket newest;
+    size_t messages_seen[]; /* by peer, while an exchange goes through a list */
 } nccl_comm;
 
 static cs_status abort_on_failure(nccl_comm *self, cs_status status) {
@@ -73,6 +75,25 @@ static cs_status broadcast(cs_comm *comm, void *data, size_t size, int root) {
     return end(self, team, queued, "broadcast");
 }
 
+/* Issues each peer's message number `turn`, and takes those off `*left`. */
+static ncclResult_t issue_turn(size_t *left, nccl_comm *self, const cs_message *messages,
+                               size_t count, bool sends, size_t turn) {
+    ncclComm_t nccl = self->teams.exchange.nccl;
+    memset(self->messages_seen, 0, (size_t)self->teams.everyone.size * sizeof *self->messages_seen);
+    ncclResult_t queued = ncclSuccess;
+    for (size_t i = 0; cs_nccl_accepted(queued) && i < count; i++) {
+        cs_message it = messages[i];
+        if (self->messages_seen[it.peer]++ != turn)
+            continue;
+        queued = sends ? ncclSend(it.data, it.size, ncclUint8, it.peer, nccl, self->queue->stream)
+                       : ncclRecv(it.data, it.size, ncclUint8, it.peer, nccl, self->queue->stream);
+        --*left;
+    }
+    return queued;
+}
+
+/* A group has at most one message to each peer, and one from each. Given more, NCCL before 2.29.2
+ * may batch them differently on each rank, and hang. */
 static cs_status exchange(cs_comm *comm, const cs_message *sends, size_t send_count,
                           const cs_message *receives, size_t receive_count) {
     nccl_comm *self = (nccl_comm *)comm;
@@ -81,15 +102,14 @@ static cs_status exchange(cs_comm *comm, const cs_message *sends, size_t send_co
         CS_TRY(wait_for_all(comm));
         CS_TRY(cs_teams_begin_exchange(&self->teams));
     }
-    CS_TRY(begin(self));
-    ncclResult_t queued = ncclSuccess;
-    for (size_t i = 0; cs_nccl_accepted(queued) && i < send_count; i++)
-        queued = ncclSend(sends[i].data, sends[i].size, ncclUint8, sends[i].peer, team->nccl,
-                          self->queue->stream);
-    for (size_t i = 0; cs_nccl_accepted(queued) && i < receive_count; i++)
-        queued = ncclRecv(receives[i].data, receives[i].size, ncclUint8, receives[i].peer,
-                          team->nccl, self->queue->stream);
-    return end(self, team, queued, "exchange data");
+    for (size_t turn = 0, left = send_count + receive_count; left > 0; turn++) {
+        CS_TRY(begin(self));
+        ncclResult_t queued = issue_turn(&left, self, sends, send_count, true, turn);
+        if (cs_nccl_accepted(queued))
+            queued = issue_turn(&left, self, receives, receive_count, false, turn);
+        CS_TRY(end(self, team, queued, "exchange data"));
+    }
+    return CS_OK;
 }
 
 static cs_status end_exchange(cs_comm *comm) {
@@ -221,7 +241,7 @@ static cs_status join(nccl_comm *self, const cs_launch *launch, const cs_comm_id
 
 static cs_status open_comm(cs_comm **comm, cs_device *device, const cs_launch *launch,
                            const cs_comm_id *id, double timeout, cs_error_fn *set_error) {
-    nccl_comm *self = malloc(sizeof *self);
+    nccl_comm *self = malloc(sizeof *self + (size_t)launch->size * sizeof *self->messages_seen);
     if (!self) {
         set_error("out of memory");
         return CS_SYSTEM;

@@ -228,6 +228,12 @@ static ncclResult_t issue(operation op, cudaStream_t stream) {
     check_buffers(&op);
     size_t count = open_group ? open_group->count : 0;
     REQUIRE(count == 0 || open_group->stream == stream, "a group on two streams is not imitated");
+    for (size_t i = 0; !is_collective(&op) && i < count; i++) {
+        const operation *other = &open_group->operations[i];
+        REQUIRE(other->kind != op.kind || other->peer != op.peer || other->comm != op.comm,
+                "a group has a second %s for rank %d, which can hang NCCL before 2.29.2",
+                names[op.kind], op.peer);
+    }
     group *grown = realloc(open_group, sizeof(group) + (count + 1) * sizeof op);
     REQUIRE(grown, "the host is out of memory");
     memcpy(grown, &(group){.stream = stream, .count = count + 1}, sizeof *grown);

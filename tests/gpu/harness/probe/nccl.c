@@ -101,6 +101,17 @@ static bool swap_outside_group(bool wrong) {
     return all_equal(y, COUNT, (float)(1 - rank));
 }
 
+static bool two_messages_in_a_group(bool wrong) {
+    ncclComm_t comm = join();
+    float *x = device_array((float)rank);
+    must(wrong ? ncclGroupStart() : ncclSuccess);
+    for (float *half = x; half < x + COUNT; half += COUNT / 2)
+        must(rank == 0 ? ncclRecv(half, COUNT / 2, ncclFloat32, 1, comm, stream)
+                       : ncclSend(half, COUNT / 2, ncclFloat32, 0, comm, stream));
+    must(wrong ? ncclGroupEnd() : ncclSuccess);
+    return all_equal(x, COUNT, 1);
+}
+
 static bool sum_without_blocking(bool settle_before, bool settle_after) {
     ncclComm_t comm = join_as(false);
     float *x = device_array(1);
@@ -147,6 +158,7 @@ const probe nccl_probes[] = {
     {"orders_differ", orders_differ},
     {"communicators_in_other_order", communicators_in_other_order},
     {"not_quite_in_place", not_quite_in_place},
+    {"two_messages_in_a_group", two_messages_in_a_group},
     {"receive_without_send", receive_without_send},
     {"swap_outside_group", swap_outside_group},
     {"call_while_in_progress", call_while_in_progress},
