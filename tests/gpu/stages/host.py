@@ -22,6 +22,8 @@ HARNESS = os.environ["GPU_RUN_HARNESS"]
 REHEARSAL = bool(HARNESS)
 TORCH_DEVICE = "cpu" if REHEARSAL else "cuda"
 ON_GPUS = "--device cuda --quiet --timeout " + ("120" if REHEARSAL else "30")
+# The budget is stated because a virtual machine that grows on demand reports far less as free.
+HOST_MEMORY = "--host-memory " + os.environ.get("HOST_MEMORY", "110GiB")
 NO_GPU = 77
 # A rehearsal keeps such lines out of the log, where they could pass for a GPU's speed.
 TIMING = re.compile(r'B/s|seconds"|"adamw"')
@@ -38,7 +40,6 @@ def prepare_environment() -> None:
     wheels = importlib.util.find_spec("nvidia")
     roots = wheels.submodule_search_locations if wheels else []
     folders = [
-        BUILD / "lib",
         *(Path(root, name, "lib") for root in roots for name in ("nccl", "cublas", "cu13")),
         os.environ.get("LD_LIBRARY_PATH"),
         "/usr/local/cuda/lib64",
@@ -91,6 +92,8 @@ def start(line: list[str], ranks: int = 1) -> str:
 
 def on_ranks(ranks: int, program: str, *args: object, under: tuple[str, ...] = ()) -> str:
     """As `start`, for one of the bundle's programs."""
+    if program == "colotrain":
+        args = (*args, HOST_MEMORY)
     return start([*under, *command_line(*args, program=BUILD / "bin" / program)], ranks)
 
 

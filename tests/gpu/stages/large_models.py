@@ -34,7 +34,8 @@ def _llama(width: int, layers: int, heads: int, kv_heads: int, mlp: int, vocabul
     return _shape("llama", width, layers, heads, **more)
 
 
-# The Llamas have the shapes of Llama 3.2 1B and of Llama 2 7B, whole or cut to two layers.
+# The Llamas have the shapes of Llama 3.2 1B and of Llama 2 7B, whole or cut to two layers, and of
+# SmolLM2-135M.
 CONFIGS = {
     "opt-1.3b": _opt(2048, 24, 32),
     "opt-1.3b-cut": _opt(2048, 2, 32),
@@ -42,8 +43,9 @@ CONFIGS = {
     "llama-1b": _llama(2048, 16, 32, 8, 8192, 128256),
     "llama-1b-cut": _llama(2048, 2, 32, 8, 8192, 128256),
     "llama-7b-cut": _llama(4096, 2, 32, 32, 11008, 32000),
+    "llama-135m": _llama(576, 30, 9, 3, 1536, 49152),
 }
-TINY = {"opt": _opt(32, 2, 2, 101), "llama": _llama(32, 2, 2, 1, 64, 101)}
+TINY = {"opt": _opt(32, 2, 2, 101), "llama": _llama(48, 2, 3, 3, 66, 101)}
 
 
 def config_of(name: str) -> dict:

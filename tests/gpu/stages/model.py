@@ -4,9 +4,9 @@ with the CPU's losses."""
 import os
 from pathlib import Path
 
-from stages import host
+from stages import host, large_models
 from support import parity
-from support.command import metrics, run, snapshot
+from support.command import metrics, run, snapshot, train
 from support.reference import Recipe
 
 STEPS, SEQ_LEN = (2, 8) if host.REHEARSAL else (4, 128)
@@ -16,13 +16,20 @@ MESHES = [(3, "1x3"), (2, "2")]
 LINE = "Day {}: the ferry leaves at {} o'clock, weather and walrus permitting.\n"
 
 
-def main() -> None:
+def model_and_data() -> tuple[Path, str]:
     if not os.environ.get("MODEL"):
-        host.add_row("a published model", "skipped", "MODEL names none")
-        return
-    model = Path(os.environ["MODEL"])
+        host.add_row("a published model", "skipped", "MODEL names none; random weights stand in")
+        parity.write_tokens(seq_len=SEQ_LEN)
+        return large_models.folder_of("llama-135m"), "tokens.bin"
     Path("text.txt").write_text("".join(LINE.format(day, day % 12) for day in range(300)))
-    expected = parity.colotrain(RECIPE, "--data text.txt --model", model, out="model-on-cpu")
+    return Path(os.environ["MODEL"]), "text.txt"
+
+
+def main() -> None:
+    model, data = model_and_data()
+    job = f"--data {data} --out model-on-cpu --device cpu --precision fp32"
+    train("--model", model, job, RECIPE.flags(), "--no-save", host.HOST_MEMORY)
+    expected = metrics("model-on-cpu")
     for ranks, mesh in MESHES:
         with host.check(f"{model.name} on {mesh}, with masters: the CPU's bytes"):
             line = ["distribute", model, f"--mesh {mesh} --master --overwrite"]
@@ -33,7 +40,7 @@ def main() -> None:
             with host.attempt(f"training on {mesh} in {precision}"):
                 out = f"model-{mesh}-{precision}"
                 options = f"{host.ON_GPUS} --precision {precision} --no-save"
-                job = parity.job("model-gpu", "text.txt", out)
+                job = parity.job("model-gpu", data, out)
                 host.on_ranks(ranks, "colotrain", job, RECIPE.flags(), options)
                 steps, tolerance = metrics(out), parity.TOLERANCES[precision]["loss"]
                 print(steps, expected)

@@ -9,10 +9,8 @@ from stages.large_models import Steps, Work
 from stages.timing import seconds
 
 WORK = Work("opt-6.7b", batch=4, seq_len=2048, steps=3)
-# The device's budget is what an H100 has free, so that a larger GPU offloads too. The host's is
-# stated because a virtual machine that grows on demand reports far less than it can have.
-HOST_MEMORY = os.environ.get("HOST_MEMORY", "110GiB")
-OPTIONS = f"--offload auto --device-memory 76GiB --host-memory {HOST_MEMORY} --recompute"
+# What an H100 has free, so that a larger GPU offloads too.
+OPTIONS = "--offload auto --device-memory 76GiB --recompute"
 
 
 def pytorch(batches: torch.Tensor) -> Steps:

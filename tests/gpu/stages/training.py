@@ -22,7 +22,7 @@ def main() -> None:
         line = [parity.job(), RECIPE.flags(), shared, options, host.ON_GPUS]
         with host.check(subject):
             parity.save_model(variant)
-            expected = parity.colotrain(RECIPE, shared)
+            expected = parity.colotrain(RECIPE, shared, host.HOST_MEMORY)
             host.on_ranks(ranks, "colotrain", *line, f"--save-every 2 --out whole-{number}")
             parity.assert_steps_match(metrics(f"whole-{number}"), expected, precision)
         if ranks <= 2:
