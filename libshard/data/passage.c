@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "data/record.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -12,8 +13,52 @@ void cs_tally_add(cs_tally *tally, cs_tally later) {
     tally->count += later.count;
 }
 
-static cs_status append_end(cs_tokens *tokens, const cs_special_tokens *specials) {
-    return cs_tokens_append(tokens, &specials->end, specials->end >= 0);
+/* A chat template, or whoever wrote the text, may have put the special tokens in it already. The
+ * next three functions add only those that are missing. */
+
+/* For the text whose ids start at `first`. Sets `*added` to the number of ids that it puts there.
+ */
+static cs_status add_opening(size_t *added, cs_tokens *tokens, size_t first,
+                             const cs_special_tokens *specials) {
+    size_t length = tokens->count - first, size = specials->before_count * sizeof *tokens->ids;
+    bool has_it = size == 0 || (length >= specials->before_count &&
+                                memcmp(tokens->ids + first, specials->before, size) == 0);
+    *added = has_it ? 0 : specials->before_count;
+    if (has_it)
+        return CS_OK;
+    CS_TRY(cs_tokens_append(tokens, specials->before, *added));
+    memmove(tokens->ids + first + *added, tokens->ids + first, length * sizeof *tokens->ids);
+    memcpy(tokens->ids + first, specials->before, size);
+    return CS_OK;
+}
+
+/* The last id of a text, or -1, leaving out the line end that templates put after the end token.
+ * Special tokens are found before anything else is, so the text's tail is enough to see one. */
+static cs_status find_last_id(int32_t *id, cs_passage *self, cs_field text) {
+    enum { TAIL = 128 };
+    while (text.length > 0 && isspace((unsigned char)text.data[text.length - 1]))
+        text.length--;
+    size_t start = text.length - CS_MIN(text.length, TAIL);
+    while (start < text.length && (text.data[start] & 0xc0) == 0x80) /* inside a character */
+        start++;
+    cs_tokens *tail = &self->tail;
+    tail->count = 0;
+    CS_TRY(cs_encode(tail, self->encoder, text.data + start, text.length - start, false));
+    *id = tail->count > 0 ? tail->ids[tail->count - 1] : -1;
+    return CS_OK;
+}
+
+/* Follows `text` with `count` ids of what the tokenizer puts after a text, and the end token. */
+static cs_status add_closing(cs_tokens *tokens, cs_passage *self, cs_field text, size_t count) {
+    const cs_special_tokens *specials = &self->rules->specials;
+    int32_t last;
+    CS_TRY(find_last_id(&last, self, text));
+    if (last >= 0 && last == specials->end)
+        return CS_OK;
+    if (count > 0 && last != specials->after[count - 1])
+        CS_TRY(cs_tokens_append(tokens, specials->after, count));
+    bool lacks_end = count == 0 || specials->after[count - 1] != specials->end;
+    return cs_tokens_append(tokens, &specials->end, lacks_end && specials->end >= 0);
 }
 
 static cs_status check_ids(const cs_tokens *tokens, size_t first, int64_t vocab) {
@@ -30,27 +75,26 @@ static cs_status check_ids(const cs_tokens *tokens, size_t first, int64_t vocab)
 static cs_status add_document(cs_passage *self, cs_field text, bool starts, bool ends) {
     const cs_special_tokens *specials = &self->rules->specials;
     cs_tokens *tokens = &self->documents;
-    size_t first = tokens->count, after = specials->after_count;
-    if (starts)
-        CS_TRY(cs_tokens_append(tokens, specials->before, specials->before_count));
+    size_t first = tokens->count, added;
     CS_TRY(cs_encode(tokens, self->encoder, text.data, text.length, !starts));
+    if (starts)
+        CS_TRY(add_opening(&added, tokens, first, specials));
     if (ends)
-        CS_TRY(cs_tokens_append(tokens, specials->after, after));
-    if (ends && (after == 0 || specials->after[after - 1] != specials->end))
-        CS_TRY(append_end(tokens, specials));
+        CS_TRY(add_closing(tokens, self, text, specials->after_count));
     return check_ids(tokens, first, self->rules->vocab);
 }
 
 static cs_status add_pair(cs_passage *self, const cs_record *record, int64_t line) {
     const cs_text_rules *rules = self->rules;
     cs_tokens *tokens = &self->pair_ids;
-    size_t first = tokens->count;
-    CS_TRY(cs_tokens_append(tokens, rules->specials.before, rules->specials.before_count));
+    size_t first = tokens->count, added;
     CS_TRY(cs_encode(tokens, self->encoder, record->prompt.data, record->prompt.length, false));
     int64_t prompt = (int64_t)(tokens->count - first);
     CS_TRY(cs_encode(tokens, self->encoder, record->completion.data, record->completion.length,
                      false));
-    CS_TRY(append_end(tokens, &rules->specials));
+    CS_TRY(add_opening(&added, tokens, first, &rules->specials));
+    prompt += (int64_t)added;
+    CS_TRY(add_closing(tokens, self, record->completion, 0));
     CS_TRY(check_ids(tokens, first, rules->vocab));
 
     int64_t whole = (int64_t)(tokens->count - first);
@@ -119,5 +163,6 @@ void cs_passage_free(cs_passage *passage) {
     cs_text_free(&passage->text);
     free(passage->documents.ids);
     free(passage->pair_ids.ids);
+    free(passage->tail.ids);
     free(passage->pairs);
 }

@@ -27,6 +27,7 @@ typedef struct {
 typedef struct {
     const cs_text_rules *rules;
     cs_encoder *encoder;
+    cs_tokens tail; /* scratch, for looking at the end of a text */
 
     cs_text text; /* whole lines of JSONL, or a part of one document */
     int64_t first_line;

@@ -17,7 +17,71 @@ static const struct {
     size_t width;
 } llmc_headers[] = {{20240520, 1, 2}, {20240801, 7, 4}};
 
-static cs_status read_bin_layout(cs_token_layout *layout, cs_file *file) {
+/* A negative value comes out in two's complement, and so above any vocabulary. */
+static inline uint64_t decode(const uint8_t *bytes, size_t width, const cs_token_layout *layout) {
+    uint64_t value = 0;
+    memcpy(&value, bytes, width);
+    value = layout->big_endian ? be64toh(value) >> (64 - 8 * width) : le64toh(value);
+    uint64_t sign = (uint64_t)layout->is_signed << (8 * width - 1);
+    return (value ^ sign) - sign;
+}
+
+/* A file without a header does not say how wide its ids are, and wide ids pass for 16-bit ones,
+ * of which most are zeros. They show in their upper bits, which are tiny in every id: no vocabulary
+ * has 2^20 tokens. A 16-bit file would need one of its first few ids in every second place. */
+static bool holds_wide_ids(const uint8_t *bytes, size_t size, const cs_token_layout *layout) {
+    enum { LEAST_EVIDENCE = 8, UPPER_LIMIT = 16 };
+    uint64_t upper = 0, lower = 0, evidence = 0;
+    for (size_t at = 0; at + layout->width <= size; at += layout->width) {
+        int64_t id = (int64_t)decode(bytes + at, layout->width, layout);
+        if (id <= 0 && id >= INT8_MIN) /* padding, or a label such as -100 */
+            continue;
+        upper = CS_MAX(upper, (uint64_t)id >> 16);
+        lower = CS_MAX(lower, (uint64_t)id & UINT16_MAX);
+        evidence++;
+    }
+    return evidence >= LEAST_EVIDENCE && upper < UPPER_LIMIT && lower > UPPER_LIMIT * upper;
+}
+
+/* Judges by the start of the file, after any zeros, which look alike in every width. */
+static cs_status find_width(cs_token_layout *layout, cs_file *file) {
+    static const cs_token_layout wide[] = {{.width = 8, .is_signed = true},
+                                           {.width = 4, .is_signed = true},
+                                           {.width = 8, .is_signed = true, .big_endian = true},
+                                           {.width = 4, .is_signed = true, .big_endian = true}};
+    uint8_t bytes[READ_SIZE];
+    size_t size, zeros;
+    uint64_t offset = 0;
+    do {
+        size = CS_MIN(file->size - offset, sizeof bytes);
+        CS_TRY(cs_file_read(file, offset, bytes, size));
+        for (zeros = 0; zeros < size && bytes[zeros] == 0;)
+            zeros++;
+        zeros -= zeros % sizeof(uint64_t);
+        offset += zeros;
+    } while (zeros > 0);
+    *layout = (cs_token_layout){.width = 2};
+    for (size_t i = 0; i < CS_LENGTH(wide) && layout->width == 2; i++)
+        if (holds_wide_ids(bytes, size, &wide[i]))
+            *layout = wide[i];
+    return CS_OK;
+}
+
+static cs_status read_raw_layout(cs_token_layout *layout, cs_file *file,
+                                 const cs_context *context) {
+    CS_TRY(find_width(layout, file));
+    layout->count = (int64_t)(file->size / layout->width);
+    if (file->size % layout->width != 0)
+        return cs_fail(CS_DAMAGED,
+                       "%s: an odd size of %s bytes; the file is truncated, or not %zu-bit tokens",
+                       file->path, cs_count_label(file->size).text, 8 * layout->width);
+    if (layout->width > 2)
+        cs_note(context, "%s: holds %zu-bit tokens", file->path, 8 * layout->width);
+    return CS_OK;
+}
+
+static cs_status read_bin_layout(cs_token_layout *layout, cs_file *file,
+                                 const cs_context *context) {
     uint32_t header[3] = {0};
     CS_TRY(cs_file_read(file, 0, header, CS_MIN(file->size, sizeof header)));
     for (size_t i = 0; i < CS_LENGTH(llmc_headers); i++) {
@@ -34,12 +98,7 @@ static cs_status read_bin_layout(cs_token_layout *layout, cs_file *file) {
                                     .width = llmc_headers[i].width};
         return CS_OK;
     }
-    if (file->size % 2 != 0)
-        return cs_fail(CS_DAMAGED,
-                       "%s: an odd size of %s bytes; the file is truncated, or not 16-bit tokens",
-                       file->path, cs_count_label(file->size).text);
-    *layout = (cs_token_layout){.count = (int64_t)(file->size / 2), .width = 2};
-    return CS_OK;
+    return read_raw_layout(layout, file, context);
 }
 
 static cs_status check_size(const cs_token_layout *layout, const cs_file *file) {
@@ -50,15 +109,6 @@ static cs_status check_size(const cs_token_layout *layout, const cs_file *file) 
                    file->path, file->size < expected ? "truncated" : "extra bytes at the end",
                    cs_count_label((uint64_t)layout->count).text, cs_count_label(expected).text,
                    cs_count_label(file->size).text);
-}
-
-/* A negative value comes out in two's complement, and so above any vocabulary. */
-static inline uint64_t decode(const uint8_t *bytes, size_t width, const cs_token_layout *layout) {
-    uint64_t value = 0;
-    memcpy(&value, bytes, width);
-    value = layout->big_endian ? be64toh(value) >> (64 - 8 * width) : le64toh(value);
-    uint64_t sign = (uint64_t)layout->is_signed << (8 * width - 1);
-    return (value ^ sign) - sign;
 }
 
 static inline size_t decode_run(int32_t *restrict ids, const uint8_t *bytes, size_t count,
@@ -115,25 +165,12 @@ cs_status cs_token_file_read(int32_t *ids, const cs_token_file *tokens, int64_t 
     return CS_OK;
 }
 
-/* Raw 32-bit tokens pass for 16-bit ones, of which every second is a tiny upper half. */
-static bool looks_like_halves(const int32_t *ids, int64_t count, int64_t vocab) {
-    int32_t largest[2] = {0, 0};
-    for (int64_t i = 0; i < count; i++)
-        largest[i % 2] = CS_MAX(largest[i % 2], ids[i]);
-    return count >= 64 && largest[1] <= (vocab - 1) >> 16 && largest[0] > largest[1];
-}
-
 static cs_status scan(cs_token_file *tokens, int32_t *ids, const cs_context *context) {
     const cs_token_layout *layout = &tokens->layout;
     cs_meter meter = {.context = context, .activity = "checking data", .total = tokens->file->size};
     for (int64_t first = 0; first < layout->count; first += SCAN_TOKENS) {
         int64_t count = CS_MIN(layout->count - first, SCAN_TOKENS);
         CS_TRY(cs_token_file_read(ids, tokens, first, count));
-        if (offset_of(layout, first) == 0 && looks_like_halves(ids, count, tokens->vocab))
-            cs_note(context,
-                    "%s: read as 16-bit tokens, but they look like halves of wider ones; "
-                    "if they are, save them as .npy",
-                    tokens->file->path);
         tokens->fingerprint = cs_crc_extend(tokens->fingerprint, ids, (size_t)count * sizeof *ids);
         CS_TRY(cs_meter_show(&meter, offset_of(layout, first + count)));
     }
@@ -145,7 +182,7 @@ cs_status cs_token_file_open(cs_token_file *tokens, cs_file *file, cs_data_form 
                              const cs_context *context) {
     *tokens = (cs_token_file){.file = file, .vocab = vocab};
     CS_TRY(form == CS_DATA_NPY ? cs_npy_read_layout(&tokens->layout, file)
-                               : read_bin_layout(&tokens->layout, file));
+                               : read_bin_layout(&tokens->layout, file, context));
     CS_TRY(check_size(&tokens->layout, file));
     int32_t *ids;
     CS_TRY(CS_NEW(ids, SCAN_TOKENS));

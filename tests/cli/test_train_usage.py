@@ -64,6 +64,33 @@ def test_a_wrong_option_is_named(words):
     refused(arguments, words, program=COLOTRAIN, code=WRONG_USAGE, saying=[name, "--help"])
 
 
+@pytest.mark.parametrize("name", ["--model", "--data", "--eval-data", "--out", "--resume"])
+def test_two_inputs_or_outputs_for_one_option_are_refused(job, name):
+    saying = [name, "twice", "first", "second"]
+    others = re.sub(rf"{name} \S+", "", job)
+    words = [others, name, f"first {name}=second"]
+    refused(*words, program=COLOTRAIN, code=WRONG_USAGE, saying=saying)
+    refused("plan", *words, code=WRONG_USAGE, saying=saying)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "merge gpt2 -o a --output b",
+        "merge gpt2 -o a --lora one --lora two",
+        "merge gpt2 -o a --base gpt2 --base other",
+        "distribute gpt2 -o a --mesh 2 --layout one.json --layout storage",
+        "distribute gpt2 -o a --mesh 2 --ranks 0 --ranks 1",
+    ],
+)
+def test_coloshard_refuses_them_too(gpt2, line):
+    refused(line, code=WRONG_USAGE, saying=["twice"])
+
+
+def test_a_later_setting_wins_and_the_same_path_may_be_repeated(job):
+    assert report(job, "--steps 5 --data=tokens.bin --steps 1", program=COLOTRAIN)["step"] == 1
+
+
 @pytest.mark.parametrize("missing", ["--model", "--data", "--out"])
 def test_a_missing_option_is_named_in_json_too(missing):
     words = [f"{name} x" for name in ["--model", "--data", "--out"] if name != missing]

@@ -132,9 +132,37 @@ def test_a_folder_and_a_missing_file():
     refused("absent.bin", status=DAMAGED, saying=["missing"])
 
 
-def test_raw_32_bit_tokens_get_a_note():
-    assert_mentions(load(saved("a.bin", IDS.astype("<u4").tobytes())).notes[0], "halves")
-    assert load(saved("b.bin", RAW)).notes == []
+@pytest.mark.parametrize("dtype", ["<u4", "<i4", "<i8", ">u4", ">i8"])
+@pytest.mark.parametrize("vocab", [10, VOCAB, 262_144])
+def test_a_raw_file_of_wide_ids_is_read_as_such(dtype, vocab):
+    ids = np.random.default_rng(0).integers(0, vocab, 120)
+    assert load(saved("a.bin", ids.astype(dtype).tobytes()), vocab=vocab).samples == windows(ids)
+
+
+def test_wide_ids_after_a_long_run_of_padding():
+    ids = np.concatenate([np.zeros(16_381 + 16_384, int), IDS])
+    np.save("a.npy", ids)
+    data = load(saved("a.bin", ids.astype("<u4").tobytes()), count=0)
+    assert data.fingerprint == load("a.npy", count=0).fingerprint
+    assert_mentions(data.notes[0], "32-bit")
+
+
+@pytest.mark.parametrize(
+    ("stray", "cut", "saying"), [(65_540, 0, "65540"), (-100, 0, "-100"), (1, 2, "truncated")]
+)
+def test_a_faulty_file_of_wide_ids_does_not_pass_for_16_bit_ones(stray, cut, saying):
+    content = np.append(IDS, stray).astype("<i4").tobytes()
+    refused(
+        saved("a.bin", content[: len(content) - cut]), vocab=65_536, status=DAMAGED, saying=[saying]
+    )
+
+
+@pytest.mark.parametrize(
+    "ids", [IDS, IDS % 2, IDS % 16, 0 * IDS, np.pad(IDS[:3], (0, 99)), np.pad(IDS, (999, 999))]
+)
+def test_16_bit_ids_that_are_small_or_padded_stay_16_bit(ids):
+    data = load(saved("a.bin", ids.astype("<u2").tobytes()))
+    assert (data.samples, data.notes) == (windows(ids), [])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from tokenizers import processors
 
 from support.command import MEASURED, SANITIZED, assert_mentions, shell
@@ -98,6 +99,36 @@ def test_a_long_document_on_any_number_of_threads(model):
     for threads in [2, 3, 16]:
         other = load("a.txt", model.folder, seq_len=999, threads=threads, count=0)
         assert other.fingerprint == data.fingerprint
+
+
+@pytest.mark.parametrize("begin", ["", BEGIN])
+@pytest.mark.parametrize("end", ["", END, END + "\n"])
+def test_special_tokens_that_a_text_has_are_not_added_again(model, begin, end):
+    body = "世界" * 40 + prose(3)
+    wanted = model.bare(BEGIN + body + (end or END))
+    text = begin + body + end
+    for name, content in [("a.txt", text), ("a.jsonl", lines([{"text": text}]))]:
+        assert load(saved(name, content), model.folder, seq_len=1).samples == windows(wanted, 1)
+
+    saved("a.jsonl", lines([{"prompt": begin + "ba de", "completion": " fi" + end}]))
+    ((inputs, targets),) = load("a.jsonl", model.folder, seq_len=20).samples
+    given, answer = model.bare(BEGIN + "ba de"), model.bare(" fi" + (end or END))
+    assert inputs == (given + answer + [0] * 20)[:20]
+    assert targets == ([NO_TARGET] * (len(given) - 1) + answer + [NO_TARGET] * 20)[:20]
+
+
+def test_a_conversation_has_the_ids_that_transformers_gives_its_template(model):
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model.tokenizer, bos_token=BEGIN, eos_token=END
+    )
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}\n"
+        "{% endfor %}"
+    )
+    chat = [{"role": "user", "content": "ba de"}, {"role": "assistant", "content": "fi go"}]
+    saved("a.jsonl", lines([{"text": tokenizer.apply_chat_template(chat, tokenize=False)}]))
+    wanted = tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
+    assert load("a.jsonl", model.folder, seq_len=1).samples == windows(wanted, 1)
 
 
 def test_text_has_the_fingerprint_of_its_tokens(model):

@@ -19,11 +19,19 @@ HANG_SECONDS = 300
 MEASURED = [sys.executable, "-I", "-S", Path(__file__).with_name("measure.py")]
 
 
+# The programs refuse a second value for each of these.
+PATH_OPTIONS = {"--model", "--data", "--eval-data", "--out", "--resume", "--offload-dir"}
+
+
 def command_line(*args, program=COLOSHARD):
-    """Splits strings at spaces, so that a test reads like a shell line. A Path stays whole."""
+    """Splits strings at spaces, so that a test reads like a shell line. A Path stays whole. One of
+    PATH_OPTIONS takes the place of an earlier one, so that a test can vary a shared job."""
     words = [str(program)]
     for arg in args:
-        words += arg.split() if isinstance(arg, str) else [str(arg)]
+        for word in arg.split() if isinstance(arg, str) else [str(arg)]:
+            if word in PATH_OPTIONS and word in words:
+                del words[words.index(word) : words.index(word) + 2]
+            words.append(word)
     return words
 
 

@@ -32,6 +32,8 @@ static cs_status parse_ranks(void *field, const char *text) {
         rest = take_whole(&last, rest + 1);
     if (!rest || *rest || last < first || last >= CS_MAX_RANKS)
         return expected("a rank or a range such as 0-7", text);
+    if (((cs_ranks *)field)->count > 0)
+        return cs_fail(CS_INVALID, "it is given twice, and takes only one range");
     *(cs_ranks *)field = (cs_ranks){(int)first, (int)(last - first + 1)};
     return CS_OK;
 }

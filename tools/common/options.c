@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "tensor/catalog.h"
 
 #include <string.h>
 
@@ -47,8 +48,19 @@ static const option *find_option(size_t *offset, const grammar *syntax, const ch
     return NULL;
 }
 
+/* A later setting replaces an earlier one, as scripts expect. But two inputs or outputs are more
+ * likely both meant, and dropping one would go unnoticed. `paths` has those given so far. */
+static cs_status check_given_once(cs_pairs *paths, const char *name, const char *value) {
+    const char *earlier = cs_pairs_get(paths, name);
+    if (earlier && strcmp(earlier, value) != 0)
+        return cs_fail(CS_INVALID, "%s is given twice, as %s and as %s, and takes only one", name,
+                       earlier, value);
+    return cs_pairs_add(paths, name, value);
+}
+
 /* Leaves `*words` at the option's last word. */
-static cs_status parse_option(void *parsed, const grammar *syntax, char *const **words) {
+static cs_status parse_option(void *parsed, cs_pairs *paths, const grammar *syntax,
+                              char *const **words) {
     const char *word = **words, *equals = strchr(word, '=');
     size_t offset;
     const option *found = find_option(&offset, syntax, word);
@@ -63,6 +75,8 @@ static cs_status parse_option(void *parsed, const grammar *syntax, char *const *
     if (!value || (!equals && cs_starts_with(value, "--")))
         return cs_fail(CS_INVALID, "%s needs a value: %s %s", word, found->name, found->value);
     *words += !equals;
+    if (found->parse == parse_text)
+        CS_TRY(check_given_once(paths, found->name, value));
     cs_status status = found->parse(field, value);
     return cs_blame(status, "%s", found->name);
 }
@@ -71,18 +85,26 @@ cs_status refuse_operand(const char *word) {
     return cs_fail(CS_INVALID, "one argument too many: %s", word);
 }
 
-cs_status parse_options(void *parsed, const grammar *syntax, char *const *words) {
+static cs_status parse_words(void *parsed, cs_pairs *paths, const grammar *syntax,
+                             char *const *words) {
     for (bool options_ended = false; *words; words++) {
         if (!options_ended && strcmp(*words, "--") == 0)
             options_ended = true;
         else if (!options_ended && **words == '-')
-            CS_TRY(parse_option(parsed, syntax, &words));
+            CS_TRY(parse_option(parsed, paths, syntax, &words));
         else if (syntax->take_operand)
             CS_TRY(syntax->take_operand(parsed, syntax->command, *words));
         else
             return refuse_operand(*words);
     }
     return CS_OK;
+}
+
+cs_status parse_options(void *parsed, const grammar *syntax, char *const *words) {
+    cs_pairs paths = {0};
+    cs_status status = parse_words(parsed, &paths, syntax, words);
+    cs_pairs_free(&paths);
+    return status;
 }
 
 bool gives_any_option(const grammar *syntax, char *const *words) {
