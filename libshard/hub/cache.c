@@ -37,6 +37,7 @@ cs_status cs_repository_open(cs_repository **repository, const cs_hub_name *name
     cs_repository *self = *repository;
     self->name = *name;
     self->client.context = cs_context_resolve(context);
+    self->client.model = self->name.repository.text;
     self->client.activity = "asking the Hub";
     CS_TRY(cs_hub_settings_read(&self->client.settings));
     const char *whole = name->repository.text, *model = cs_path_name(whole);

@@ -13,7 +13,8 @@
 static const char *const model_names[] = {
     "model.safetensors", "diffusion_pytorch_model.safetensors", "model.csz",
     "pytorch_model.bin", "diffusion_pytorch_model.bin",         NULL};
-static const char *const adapter_names[] = {"adapter_model.safetensors", "adapter_model.bin", NULL};
+static const char *const adapter_names[] = {"adapter_model.safetensors", "adapter_model.csz",
+                                            "adapter_model.bin", NULL};
 
 static bool is_hidden(const char *name) {
     return name[0] == '.' || strstr(name, "/.");

@@ -16,8 +16,8 @@
 
 typedef struct {
     long code;
-    uint64_t offset; /* of the next byte of the body */
-    double retry_after;
+    uint64_t offset;                 /* of the next byte of the body */
+    double retry_after, limit_reset; /* seconds, or 0 */
     cs_label error_code;
 } reply;
 
@@ -81,6 +81,22 @@ static const char *after(const char *line, const char *start) {
     return strncasecmp(line, start, length) == 0 ? line + length : NULL;
 }
 
+/* The value is such as "api";r=0;t=55: no requests remain, for 55 more seconds. Every answer has
+ * one, so it tells how long to wait only if none remain. The extra second covers its rounding. */
+static double parse_limit_reset(const char *value) {
+    long remaining = -1, seconds = -1;
+    for (; (value = strchr(value, ';')) && (remaining != 0 || seconds < 0);) {
+        value += 1 + strspn(value + 1, " ");
+        if (cs_starts_with(value, "r=")) {
+            remaining = strtol(value + 2, NULL, 10);
+            seconds = -1;
+        } else if (cs_starts_with(value, "t=")) {
+            seconds = strtol(value + 2, NULL, 10);
+        }
+    }
+    return remaining == 0 && seconds >= 0 ? (double)seconds + 1 : 0;
+}
+
 static void on_header(void *user, const char *data, size_t size) {
     transfer *self = user;
     cs_path line;
@@ -94,6 +110,8 @@ static void on_header(void *user, const char *data, size_t size) {
         self->reply.offset = strtoull(value + strcspn(value, "0123456789"), NULL, 10);
     else if ((value = after(line.text, "retry-after:")))
         self->reply.retry_after = (double)strtol(value, NULL, 10);
+    else if ((value = after(line.text, "ratelimit:")) && self->reply.code == 429)
+        self->reply.limit_reset = parse_limit_reset(value);
     else if ((value = after(line.text, "x-error-code:")))
         self->reply.error_code = cs_label_printf("%s", value + strspn(value, " "));
     else if (self->request->next_page && after(line.text, "link:") &&
@@ -162,6 +180,12 @@ static cs_status explain_refusal(transfer *self) {
     const char *kind = self->reply.error_code.text, *meaning = "the server failed";
     bool has_token = self->client->settings.token.text[0] != '\0';
     self->may_retry = code == 408 || code == 429 || code >= 500;
+    if (code == 401 && has_token && self->client->settings.is_token_stored)
+        return cs_fail(CS_SYSTEM,
+                       "the stored token was not accepted (HTTP 401). That of a browser login "
+                       "expires; `hf download %s` renews it and fetches the model, or log in again "
+                       "with `hf auth login`",
+                       self->client->model);
     if (strcmp(kind, "GatedRepo") == 0)
         meaning = CS_GATED;
     else if (strcmp(kind, "RevisionNotFound") == 0)
@@ -266,7 +290,8 @@ cs_status cs_hub_get(cs_hub_client *client, const cs_hub_request *request) {
             last_advance = cs_now();
             tries = 1;
         }
-        double pause = CS_MAX(FIRST_PAUSE * (1 << (tries - 1)), self.reply.retry_after);
+        double asked = self.reply.limit_reset > 0 ? self.reply.limit_reset : self.reply.retry_after;
+        double pause = CS_MAX(FIRST_PAUSE * (1 << (tries - 1)), asked);
         if (tries == MOST_TRIES || cs_now() + pause - last_advance > client->context.timeout)
             return cs_blame(status, "giving up after try %d", tries);
         cs_note(&client->context, "%s; trying again in %g s", cs_last_error(), pause);

@@ -13,6 +13,7 @@
 typedef struct {
     cs_hub_settings settings;
     cs_context context;
+    const char *model;    /* its name, for advice */
     const char *activity; /* for progress, as are the next two */
     uint64_t done, total;
     bool has_answered; /* the server has, at least once */

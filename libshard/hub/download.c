@@ -15,6 +15,9 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+/* The Hub serves a larger file only by its Xet protocol. */
+#define LARGEST_HTTP_FILE 50000000000u
+
 typedef struct {
     cs_repository *repository;
     cs_hub_client *client;
@@ -61,6 +64,26 @@ static cs_status try_lock(bool *has_turn, download *self, const char *path) {
                      : CS_OK;
 }
 
+/* How far any process has come. huggingface_hub writes to HASH.UUID.incomplete, and Xet may fill
+ * that out of order, so the blocks in use tell more than its length does. */
+static uint64_t fetched_by_others(const download *self) {
+    cs_path folder, path;
+    cs_names names = {0};
+    uint64_t fetched = 0;
+    if (cs_path_parent(&folder, self->blob.text) == CS_OK)
+        cs_folder_list(&names, folder.text);
+    for (size_t i = 0; i < names.count; i++) {
+        struct stat info;
+        if (cs_starts_with(names.items[i], cs_blob_name(self->file)) &&
+            cs_ends_with(names.items[i], ".incomplete") &&
+            cs_path_join(&path, folder.text, names.items[i]) == CS_OK &&
+            stat(path.text, &info) == 0)
+            fetched += CS_MIN((uint64_t)info.st_size, (uint64_t)info.st_blocks * 512);
+    }
+    cs_names_free(&names);
+    return fetched;
+}
+
 /* While another process has the lock, its progress counts as ours. */
 static cs_status await_turn(download *self) {
     cs_hub_client *client = self->client;
@@ -68,15 +91,17 @@ static cs_status await_turn(download *self) {
     CS_TRY(cs_path_printf(&path, "%s/.locks/%s/%s.lock", client->settings.cache.text,
                           cs_path_name(self->repository->folder.text), cs_blob_name(self->file)));
     CS_TRY(cs_folder_create_above(path.text));
+    uint64_t last_fetched = 0;
     for (double last_advance = cs_now(); cs_now() - last_advance < client->context.timeout;) {
         bool has_turn;
         CS_TRY(try_lock(&has_turn, self, path.text));
         if (has_turn)
             return CS_OK;
-        uint64_t done = self->done_before + partial_size(self);
-        if (done != client->done)
+        uint64_t fetched = fetched_by_others(self);
+        if (fetched != last_fetched)
             last_advance = cs_now();
-        client->done = done;
+        last_fetched = fetched;
+        client->done = self->done_before + CS_MIN(fetched, self->file->size);
         CS_TRY(cs_hub_pause(client, 0.05));
     }
     return cs_fail(CS_TIMED_OUT, "another process has held %s for %g s", path.text,
@@ -171,6 +196,12 @@ static cs_status prepare(cs_repository *repository, const cs_hub_file *only) {
         if (!is_due(repository, file, only))
             continue;
         CS_TRY(begin(&self, repository, file));
+        if (file->size > LARGEST_HTTP_FILE && !has_blob(&self))
+            return cs_fail(CS_UNSUPPORTED,
+                           "%s has %s, and the Hub serves a file above 50 GB only through Xet; "
+                           "fetch it with `hf download %s --revision %s`, and run this again",
+                           file->name, cs_size_label(file->size).text, client->model,
+                           repository->commit);
         files++;
         client->total += file->size;
         to_come += has_blob(&self) ? 0 : file->size - CS_MIN(partial_size(&self), file->size);

@@ -50,7 +50,8 @@ static cs_status take_token(cs_path *token, const char *text, const char *origin
     return cs_path_printf(token, "%.*s", (int)length, text);
 }
 
-static cs_status read_token(cs_path *token) {
+static cs_status read_token(cs_hub_settings *settings) {
+    cs_path *token = &settings->token;
     if (is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
         return CS_OK;
     const char *given = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN", NULL));
@@ -62,6 +63,7 @@ static cs_status read_token(cs_path *token) {
     if (find_place(&path, variable("HF_TOKEN_PATH", NULL), "token") != CS_OK ||
         cs_file_load(&stored, path.text, sizeof token->text) != CS_OK)
         return CS_OK;
+    settings->is_token_stored = true;
     cs_status status = take_token(token, stored.data, path.text);
     cs_text_free(&stored);
     return status;
@@ -83,5 +85,5 @@ cs_status cs_hub_settings_read(cs_hub_settings *settings) {
         return cs_fail(CS_INVALID, "HF_ENDPOINT must be an https:// or http:// address");
     const char *cache = variable("HF_HUB_CACHE", variable("HUGGINGFACE_HUB_CACHE", NULL));
     CS_TRY(find_place(&settings->cache, cache, "hub"));
-    return read_token(&settings->token);
+    return read_token(settings);
 }

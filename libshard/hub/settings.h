@@ -6,8 +6,9 @@
 
 typedef struct {
     cs_path cache;
-    cs_path endpoint; /* without a final slash */
-    cs_path token;    /* empty without one */
+    cs_path endpoint;     /* without a final slash */
+    cs_path token;        /* empty without one */
+    bool is_token_stored; /* it comes from a login, not from a variable */
     bool is_offline;
     double stall_seconds;
     const char *ca_file, *ca_folder; /* NULL: the system's */

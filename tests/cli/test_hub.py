@@ -6,11 +6,13 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.utils import parse_ratelimit_headers
 from safetensors.torch import load_file, save_file
 
 import coloshard
@@ -43,6 +45,7 @@ TOKEN = "hf_made_up"
 CACHE = Path("home/hub")
 FOLDER = CACHE / "models--acme--tiny"
 SNAPSHOT = FOLDER / "snapshots" / COMMIT
+LARGEST_FILE = huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
@@ -213,6 +216,12 @@ def test_an_adapter_by_name(hub):
     run("merge gpt2 --lora adapter -o by-path")
     run("diff by-name by-path")
     run("diff by-name gpt2", code=CHECK_FAILED)
+    run("convert adapter/adapter_model.safetensors --compress -o packed.csz")
+    packed = hub.publish("packed", "adapter")
+    packed["adapter_model.csz"] = Path("packed.csz").read_bytes()
+    del packed["adapter_model.safetensors"]
+    run("merge gpt2 --lora packed -o unpacked")
+    run("diff unpacked by-path")
 
 
 @pytest.mark.skipif(SANITIZED, reason="Python cannot load a sanitized library")
@@ -254,6 +263,21 @@ def test_waits_for_huggingface_hubs_lock(hub):
     run("verify", NAME)
 
 
+def test_waits_while_huggingface_hub_advances(hub):
+    hub.faults[WEIGHTS] = ["slow"]
+    script = (
+        "import huggingface_hub as hub, huggingface_hub.constants as c; c.DOWNLOAD_CHUNK_SIZE = 1024;"
+        f"hub.hf_hub_download({NAME!r}, {WEIGHTS!r})"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script], env=os.environ | {"HF_ENDPOINT": hub.url}
+    ) as other:
+        while not list(FOLDER.glob("blobs/*.*.incomplete")):
+            assert not hub.released.wait(0.01) and other.poll() is None
+        run("verify", NAME, "--timeout", SLOW_SECONDS - 2)
+    assert hub.sent(WEIGHTS) == len(hub.models[NAME][WEIGHTS])
+
+
 def test_a_local_path_wins(hub):
     shutil.copytree("gpt2", NAME)
     run("verify", NAME)
@@ -288,6 +312,14 @@ def test_refusals_are_explained(hub, path, code, kind, saying):
     result = run("verify", NAME, code=COULD_NOT, env={"HF_TOKEN": TOKEN})
     assert_mentions(result.stderr, NAME, saying, str(code))
     assert TOKEN not in result.stderr
+
+
+@pytest.mark.parametrize("kind", ["", "GatedRepo"])
+def test_a_logins_token_may_have_expired(hub, kind):
+    CACHE.parent.mkdir()
+    (CACHE.parent / "token").write_text(TOKEN)
+    hub.faults["main"] = [(401, {"X-Error-Code": kind})]
+    refused("verify", NAME, code=COULD_NOT, saying=["expires", f"hf download {NAME}"])
 
 
 def test_the_token_stays_with_the_endpoint(hub):
@@ -325,6 +357,13 @@ def test_retries_and_resumes(hub):
     assert hub.sent(WEIGHTS) == len(hub.models[NAME][WEIGHTS])
 
 
+def test_waits_for_the_end_of_a_rate_limits_window(hub):
+    limits = ['"api";r=7;t=250', '"api"; r=0; t=1']
+    assert [parse_ratelimit_headers({"RateLimit": text}).remaining for text in limits] == [7, 0]
+    hub.faults["main"] = [(429, {"RateLimit": text}) for text in limits]
+    assert re.findall(r"again in (\S+) s", run("verify", NAME).stderr) == ["0.25", "2"]
+
+
 def test_a_server_without_ranges(hub):
     hub.faults[WEIGHTS] = ["cut", "no range"]
     run("diff gpt2", NAME)
@@ -360,8 +399,18 @@ def test_wrong_bytes_are_not_kept(hub, name):
 
 def test_free_space_is_checked_first(hub):
     del hub.models[NAME][WEIGHTS]
-    hub.extra_entries = [entry(WEIGHTS, b"") | {"size": 1 << 52}]
+    count = shutil.disk_usage(".").total // LARGEST_FILE + 1
+    hub.extra_entries = [
+        entry(f"{i}.safetensors", b"") | {"size": LARGEST_FILE} for i in range(count)
+    ]
     refused("verify", NAME, code=COULD_NOT, saying=["not enough free space"])
+
+
+def test_a_file_that_needs_xet_is_named_before_anything_is_fetched(hub):
+    del hub.models[NAME][WEIGHTS]
+    hub.extra_entries = [entry(WEIGHTS, b"") | {"size": LARGEST_FILE + 1}]
+    saying = [WEIGHTS, "Xet", f"hf download {NAME} --revision {COMMIT}"]
+    refused("verify", NAME, code=COULD_NOT, saying=saying)
 
 
 def test_the_servers_names_stay_inside_the_cache(hub):
