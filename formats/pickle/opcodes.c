@@ -29,6 +29,10 @@ static cs_status push_empty(cs_unpickler *self, uint32_t kind) {
     return cs_unpickler_push(self, (cs_py){(uint8_t)kind, .has_pairs = kind == CS_PY_DICT});
 }
 
+static cs_status push_plain(cs_unpickler *self, uint32_t kind) {
+    return cs_unpickler_push_constant(self, (cs_py){.kind = (uint8_t)kind});
+}
+
 static cs_status push_bool(cs_unpickler *self, uint32_t truth) {
     return cs_unpickler_push(self, (cs_py){CS_PY_BOOL, .integer = truth});
 }
@@ -36,12 +40,12 @@ static cs_status push_bool(cs_unpickler *self, uint32_t truth) {
 static cs_status push_unsigned(cs_unpickler *self, uint32_t size) {
     uint64_t number;
     CS_TRY(cs_unpickler_take_number(self, &number, size));
-    return cs_unpickler_push(self, (cs_py){CS_PY_INT, .integer = (int64_t)number});
+    return cs_unpickler_push_constant(self, (cs_py){CS_PY_INT, .integer = (int64_t)number});
 }
 
 static cs_status push_opaque(cs_unpickler *self, uint64_t size) {
     CS_TRY(cs_unpickler_take(self, NULL, size));
-    return push_empty(self, CS_PY_OPAQUE);
+    return push_plain(self, CS_PY_OPAQUE);
 }
 
 static cs_status push_signed(cs_unpickler *self, uint32_t size) {
@@ -50,8 +54,8 @@ static cs_status push_signed(cs_unpickler *self, uint32_t size) {
         return push_opaque(self, size);
     CS_TRY(cs_unpickler_take_number(self, &number, size));
     uint64_t sign = size > 0 ? (uint64_t)1 << (8 * size - 1) : 0;
-    return cs_unpickler_push(self,
-                             (cs_py){CS_PY_INT, .integer = (int64_t)((number ^ sign) - sign)});
+    return cs_unpickler_push_constant(
+        self, (cs_py){CS_PY_INT, .integer = (int64_t)((number ^ sign) - sign)});
 }
 
 static cs_status push_long(cs_unpickler *self, uint32_t length_size) {
@@ -69,13 +73,16 @@ static cs_status push_float(cs_unpickler *self, uint32_t size) {
 
 static cs_status push_text(cs_unpickler *self, cs_py_kind kind, uint32_t length_size) {
     uint64_t size;
-    void *text;
     CS_TRY(cs_unpickler_take_number(self, &size, length_size));
     if (size > MAX_STRING)
         return push_opaque(self, size);
-    CS_TRY(cs_unpickler_allocate(self, &text, size + 1));
+    char *text = realloc(self->text, size + 1);
+    if (!text)
+        return cs_out_of_memory();
+    self->text = text;
     CS_TRY(cs_unpickler_take(self, text, size));
-    return cs_unpickler_push(self, (cs_py){(uint8_t)kind, .count = (uint32_t)size, .text = text});
+    return cs_unpickler_push_constant(
+        self, (cs_py){(uint8_t)kind, .count = (uint32_t)size, .text = text});
 }
 
 static cs_status push_string(cs_unpickler *self, uint32_t length_size) {
@@ -135,10 +142,7 @@ static cs_status discard(cs_unpickler *self, uint32_t count) {
 static cs_status push_tuple(cs_unpickler *self, uint32_t count) {
     const cs_py **values;
     CS_TRY(pop(self, &values, &count));
-    cs_py tuple = {.kind = CS_PY_LIST};
-    for (uint32_t i = 0; i < count; i++)
-        CS_TRY(cs_unpickler_append(self, &tuple, values[i]));
-    return cs_unpickler_push(self, tuple);
+    return cs_unpickler_push_constant(self, (cs_py){CS_PY_LIST, .count = count, .items = values});
 }
 
 static cs_status fill(cs_unpickler *self, uint32_t count, bool with_pairs) {
@@ -150,11 +154,10 @@ static cs_status fill(cs_unpickler *self, uint32_t count, bool with_pairs) {
         target->has_pairs = with_pairs;
     bool fits =
         target->kind == CS_PY_CALL || target->kind == (with_pairs ? CS_PY_DICT : CS_PY_LIST);
-    if (!fits || target->has_pairs != with_pairs || (with_pairs && count % 2 != 0))
+    if (!fits || target->is_shared || target->has_pairs != with_pairs ||
+        (with_pairs && count % 2 != 0))
         return cs_fail(CS_DAMAGED, "it adds the wrong items to %s", cs_py_label(target).text);
-    for (uint32_t i = 0; i < count; i++)
-        CS_TRY(cs_unpickler_append(self, target, values[i]));
-    return CS_OK;
+    return cs_unpickler_append(self, target, values, count);
 }
 
 static cs_status add_items(cs_unpickler *self, uint32_t count) {
@@ -172,7 +175,7 @@ static cs_status push_dict(cs_unpickler *self, const cs_py *pairs) {
         const cs_py *item = cs_py_item(cs_py_item(pairs, i / 2), i % 2);
         if (!item)
             return cs_fail(CS_DAMAGED, "an entry of a dict is not a pair");
-        CS_TRY(cs_unpickler_append(self, &dict, item));
+        CS_TRY(cs_unpickler_append(self, &dict, &item, 1));
     }
     return cs_unpickler_push(self, dict);
 }
@@ -186,7 +189,8 @@ static cs_status push_call(cs_unpickler *self, uint32_t operands) {
     if (cs_py_calls(&call, "collections.OrderedDict") ||
         cs_py_calls(&call, "collections.defaultdict"))
         return push_dict(self, cs_py_argument(&call, 0));
-    return cs_unpickler_push(self, call);
+    return cs_py_calls(&call, "torch.Size") ? cs_unpickler_push_constant(self, call)
+                                            : cs_unpickler_push(self, call);
 }
 
 static cs_status set_state(cs_unpickler *self, uint32_t operands) {
@@ -194,7 +198,7 @@ static cs_status set_state(cs_unpickler *self, uint32_t operands) {
     cs_py *target;
     CS_TRY(cs_unpickler_pop(self, &state, operands));
     CS_TRY(cs_unpickler_top(self, &target));
-    if (target->kind == CS_PY_CALL)
+    if (target->kind == CS_PY_CALL && !target->is_shared)
         target->state = state[0];
     return CS_OK;
 }
@@ -206,7 +210,7 @@ static cs_status push_reference(cs_unpickler *self, uint32_t operands) {
     CS_TRY(cs_unpickler_push(self, (cs_py){CS_PY_REFERENCE, .arguments = id[0]}));
     CS_TRY(cs_unpickler_top(self, &reference));
     self->pickle->references.kind = CS_PY_LIST;
-    return cs_unpickler_append(self, &self->pickle->references, reference);
+    return cs_unpickler_append(self, &self->pickle->references, &(const cs_py *){reference}, 1);
 }
 
 /* Python numbers the memo's entries in order, from 0, or from 1 in Python 2's cPickle. */
@@ -219,7 +223,7 @@ static cs_status remember(cs_unpickler *self, uint32_t index_size) {
     if (index > self->memo.count + 1)
         return cs_fail(CS_DAMAGED, "its memo skips to entry %" PRIu64, index);
     while (self->memo.count <= index)
-        CS_TRY(cs_unpickler_append(self, &self->memo, NULL));
+        CS_TRY(cs_unpickler_store(self, &self->memo, NULL));
     self->memo.items[index] = top;
     return CS_OK;
 }
@@ -229,7 +233,7 @@ static cs_status recall(cs_unpickler *self, uint32_t index_size) {
     CS_TRY(cs_unpickler_take_number(self, &index, index_size));
     if (index >= self->memo.count || !self->memo.items[index])
         return cs_fail(CS_DAMAGED, "its memo has no entry %" PRIu64, index);
-    return cs_unpickler_append(self, &self->stack, self->memo.items[index]);
+    return cs_unpickler_store(self, &self->stack, self->memo.items[index]);
 }
 
 static const struct {
@@ -238,7 +242,7 @@ static const struct {
 } opcodes[256] = {
     [0x80] = {check_protocol, 5},        /* PROTO */
     [0x95] = {skip, 8},                  /* FRAME */
-    ['N'] = {push_empty, CS_PY_NONE},    /* NONE */
+    ['N'] = {push_plain, CS_PY_NONE},    /* NONE */
     [0x88] = {push_bool, true},          /* NEWTRUE */
     [0x89] = {push_bool, false},         /* NEWFALSE */
     ['K'] = {push_unsigned, 1},          /* BININT1 */
@@ -257,7 +261,7 @@ static const struct {
     [0x8e] = {push_bytes, 8},            /* BINBYTES8 */
     [0x96] = {push_bytes, 8},            /* BYTEARRAY8 */
     [']'] = {push_empty, CS_PY_LIST},    /* EMPTY_LIST */
-    [')'] = {push_empty, CS_PY_LIST},    /* EMPTY_TUPLE */
+    [')'] = {push_tuple, 0},             /* EMPTY_TUPLE */
     [0x8f] = {push_empty, CS_PY_LIST},   /* EMPTY_SET */
     ['}'] = {push_empty, CS_PY_DICT},    /* EMPTY_DICT */
     ['('] = {mark, CS_PICKLE_MAX_DEPTH}, /* MARK */
@@ -301,9 +305,13 @@ static cs_status run(cs_unpickler *self, cs_py **root) {
 
 cs_status cs_pickle_read(const cs_py **root, cs_pickle *pickle, cs_file *file, uint64_t *offset,
                          uint64_t end) {
-    cs_unpickler self = {pickle, file, .offset = *offset, .end = CS_MAX(end, *offset)};
+    cs_unpickler self = {pickle, file, .begin = *offset, .offset = *offset,
+                         .end = CS_MAX(end, *offset)};
     cs_py *top = NULL;
-    cs_status status = run(&self, &top);
+    cs_status status = cs_unpickler_start(&self);
+    if (status == CS_OK)
+        status = run(&self, &top);
+    cs_unpickler_free(&self);
     *root = top;
     *offset = self.offset;
     return cs_blame(status, "the pickle cannot be read at byte %" PRIu64, self.offset);

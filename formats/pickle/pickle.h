@@ -26,6 +26,7 @@ typedef struct cs_py cs_py;
 struct cs_py {
     uint8_t kind;   /* a cs_py_kind */
     bool has_pairs; /* the items are keys and values, so `count` is twice the entries */
+    bool is_shared; /* it stands for every equal value, so it must not change */
     uint32_t count;
     const cs_py **items;
     union {

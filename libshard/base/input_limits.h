@@ -9,6 +9,7 @@
 #define CS_MAX_HEADER 100000000                /* bytes: a safetensors header, a zip directory */
 #define CS_MAX_JSON_FILE ((uint64_t)512 << 20) /* bytes */
 #define CS_MAX_PICKLE_MEMORY ((uint64_t)1 << 30)
+#define CS_MAX_PICKLE_GROWTH 8  /* or this many times the pickle's own size, if that is more */
 #define CS_MAX_VALUES (1 << 24) /* in one JSON text or saved object */
 #define CS_MAX_NESTING 128      /* of JSON, of a saved object, of HDF5 groups */
 #define CS_MAX_TENSORS (1 << 20)
