@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "dcp/dcp.h"
 #include "deepspeed/deepspeed.h"
+#include "foreign.h"
 #include "hdf5/format.h"
 #include "huggingface/huggingface.h"
 #include "safetensors/header.h"
@@ -58,6 +59,23 @@ static cs_status open_run(cs_contents *contents, const char *path, const cs_read
     return cs_format_open(contents, step.text, reading);
 }
 
+/* ColossalAI's examples save the model in this folder, beside one for the optimizer. */
+#define COLOSSALAI_MODEL "modeling"
+
+static bool is_colossalai(const char *path) {
+    cs_path model;
+    return cs_path_join(&model, path, COLOSSALAI_MODEL) == CS_OK && cs_path_is_folder(model.text) &&
+           lacks_weights(path, NULL) && !lacks_weights(model.text, NULL);
+}
+
+static cs_status open_colossalai(cs_contents *contents, const char *path,
+                                 const cs_reading *reading) {
+    cs_path model;
+    CS_TRY(cs_path_join(&model, path, COLOSSALAI_MODEL));
+    cs_note(reading->context, "using %s, the model of this ColossalAI checkpoint", model.text);
+    return cs_format_open(contents, model.text, reading);
+}
+
 static cs_status open_config(cs_contents *contents, const char *path, const cs_reading *reading) {
     (void)reading;
     cs_path config;
@@ -78,6 +96,7 @@ static const struct {
     {cs_is_dcp_safetensors, cs_dcp_safetensors_open},
     {cs_is_torch, cs_torch_open},
     {is_run, open_run},
+    {is_colossalai, open_colossalai},
     {is_config, open_config},
     {cs_hdf5_recognises, cs_hdf5_open},
     {NULL, cs_huggingface_open},
@@ -87,11 +106,17 @@ cs_status cs_format_open(cs_contents *contents, const char *path, const cs_readi
     if (!cs_path_exists(path))
         return cs_fail_errno("%s", path);
     cs_file_recall_failure(); /* forgets earlier work's */
+    CS_TRY(cs_refuse_foreign(path));
     size_t i = 0;
     while (readers[i].recognises && !readers[i].recognises(path))
         i++;
     CS_TRY(cs_file_recall_failure());
     CS_TRY(readers[i].open(contents, path, reading));
+    if (reading->entry && !cs_is_state(contents->store))
+        return cs_fail(CS_INVALID,
+                       "%s: only torch.save files and distributed checkpoints have entries to "
+                       "choose from; --select takes tensors by name",
+                       path);
     /* A reader, too, looks into files to choose among them. */
     return reading->problems ? CS_OK : cs_file_recall_failure();
 }

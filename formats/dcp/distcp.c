@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "torch/torch.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 #define METADATA ".metadata"
@@ -158,9 +159,20 @@ static cs_status read_piece(listing *self, const cs_py *index, const cs_py *plac
     return cs_tolerate(self->problems, status);
 }
 
+static bool has_rank_metadata(const char *folder) {
+    cs_path first;
+    return cs_path_join(&first, folder, "__0" METADATA) == CS_OK && cs_path_exists(first.text);
+}
+
 static cs_status read_metadata(listing *self, cs_pickle *pickle, cs_file *file) {
     cs_path path;
     CS_TRY(cs_path_join(&path, self->folder, METADATA));
+    if (!cs_path_exists(path.text) && has_rank_metadata(self->folder))
+        return cs_fail(CS_UNSUPPORTED,
+                       "%s: a PyTorch distributed checkpoint saved with use_collectives=False, "
+                       "so each rank has its own metadata. That is not read; load it on as many "
+                       "ranks, and save it with the default",
+                       self->folder);
     if (!cs_path_exists(path.text))
         return cs_fail(CS_DAMAGED,
                        "%s: the file is missing; the save did not finish, or a copy left out "
@@ -195,7 +207,8 @@ static cs_status read_folder(cs_state *state, const char *folder, cs_problems *p
 
 bool cs_is_dcp(const char *path) {
     if (!cs_path_is_folder(path))
-        return strcmp(cs_path_name(path), METADATA) == 0;
+        return strcmp(cs_path_name(path), METADATA) == 0 ||
+               fnmatch("__[0-9]*" METADATA, cs_path_name(path), 0) == 0;
     cs_names entries;
     bool found = false;
     if (cs_folder_list(&entries, path) == CS_OK && !cs_has_safetensors(&entries))

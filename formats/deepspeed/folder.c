@@ -18,11 +18,16 @@ static const char *const pointers[] = {"latest", "latest_universal"};
 static const struct {
     const char *pattern, *kind, *remedy;
 } refusals[] = {
-    {"zero", "a universal checkpoint", "use the ZeRO checkpoint that it was made from"},
-    {"offloaded_tensors", "offloaded to NVMe", "save it again without NVMe offload"},
-    {"*expert_*_model_states.pt", "a mixture of experts (MoE)", "export it with DeepSpeed"},
-    {"layer_*_states.pt", "split by pipeline parallelism", "export it with its own trainer"},
-    {"*mp_rank_01_*_states.pt", "split by model parallelism", "export it with its own trainer"},
+    {"zero", "a DeepSpeed universal checkpoint", "use the ZeRO checkpoint that it was made from"},
+    {"offloaded_tensors", "a DeepSpeed checkpoint offloaded to NVMe",
+     "save it again without NVMe offload"},
+    {"*expert_*_model_states.pt", "a DeepSpeed mixture of experts (MoE)",
+     "export it with DeepSpeed"},
+    {"layer_*_states.pt", "a DeepSpeed checkpoint split by pipeline parallelism",
+     "export it with its own trainer"},
+    {"*mp_rank_01_*_states.pt",
+     "a DeepSpeed checkpoint split by model parallelism (AutoTP or Megatron)",
+     "export it with its own trainer"},
 };
 
 static const char *first_match(const cs_names *names, const char *pattern) {
@@ -102,17 +107,12 @@ static cs_status count_ranks(cs_zero_folder *folder, const cs_names *entries) {
         }
         if (folder->prefix && strcmp(folder->prefix, prefix) != 0)
             return cs_fail(CS_DAMAGED,
-                           "%s: %s and the other optimizer states are from different runs; remove "
-                           "those that are left over",
+                           "%s: %s and the other optimizer states are from different runs; copy "
+                           "the checkpoint again into an empty folder",
                            folder->path.text, name);
         folder->prefix = prefix;
         folder->ranks = CS_MAX(folder->ranks, (int)rank + 1);
     }
-    if (folder->ranks == 0)
-        return cs_fail(CS_DAMAGED,
-                       "%s: the ranks' *_optim_states.pt files are missing; for a run without "
-                       "ZeRO, name its model_states.pt file instead",
-                       folder->path.text);
     return CS_OK;
 }
 

@@ -7,7 +7,7 @@
 typedef struct {
     cs_path path;       /* of the tag's folder */
     const char *prefix; /* static: what the optimizer states' names start with */
-    int ranks;          /* one more than the highest rank that has optimizer states */
+    int ranks;          /* one more than the highest rank that has optimizer states, or 0 */
 } cs_zero_folder;
 
 /* Follows `latest`, and refuses the kinds of checkpoint that the names give away. */

@@ -39,7 +39,7 @@ static cs_status read_shape(const char **name, cs_shape *shape, const cs_py *sha
     return CS_OK;
 }
 
-/* Until the module shows a 16-bit copy, the masters are the working weights. */
+/* Until the module shows a 16-bit copy of fp32 masters, the masters are the working weights. */
 static cs_status list_group(cs_zero_reader *reader, cs_zero_group *group, const cs_py *shapes,
                             const cs_py *gaps) {
     for (size_t i = 0; i < cs_py_entries(shapes); i++) {
@@ -54,7 +54,8 @@ static cs_status list_group(cs_zero_reader *reader, cs_zero_group *group, const 
         }
         CS_FOR_EACH_ROLE (role) {
             place.vectors[role] = group->vectors[role == CS_WORKING ? CS_MASTER : role];
-            tensor.dtype[role] = place.vectors[role] && role != CS_MASTER ? CS_F32 : CS_NO_DTYPE;
+            tensor.dtype[role] =
+                place.vectors[role] && role != CS_MASTER ? place.vectors[role]->dtype : CS_NO_DTYPE;
         }
         if ((gaps && !cs_py_integer(cs_py_item(gaps, i), &gap)) || gap < 0 ||
             length > MAX_GROUP_LENGTH || gap > MAX_GROUP_LENGTH - length - group->length)
@@ -130,7 +131,8 @@ cs_status cs_zero_read_frozen(cs_zero_reader *reader, const cs_torch_archive *mo
 
 static cs_status take_working_copy(cs_zero_reader *reader, cs_tensor *tensor, const cs_view *view) {
     cs_zero_place *place = &reader->store->places[tensor->origin];
-    if (!place->vectors[CS_MASTER] || (view->dtype != CS_BF16 && view->dtype != CS_F16))
+    if (!place->vectors[CS_MASTER] || place->vectors[CS_MASTER]->dtype != CS_F32 ||
+        (view->dtype != CS_BF16 && view->dtype != CS_F16))
         return CS_OK;
     tensor->dtype[CS_WORKING] = view->dtype;
     tensor->dtype[CS_MASTER] = CS_F32;
@@ -195,6 +197,11 @@ static cs_status list_aliases(cs_zero_reader *reader) {
         CS_TRY(cs_catalog_add(catalog, alias, &copy));
     }
     return CS_OK;
+}
+
+bool cs_zero_omits_frozen(const cs_torch_archive *model, int64_t stage) {
+    const cs_py *shapes = cs_py_get(model->root, "frozen_param_shapes");
+    return stage >= 2 && shapes && shapes->kind == CS_PY_NONE;
 }
 
 cs_status cs_zero_list_tensors(cs_zero_reader *reader) {

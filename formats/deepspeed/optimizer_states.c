@@ -86,8 +86,11 @@ cs_status cs_zero_read_outline(cs_zero_outline *outline, const cs_torch_archive 
     CS_TRY(read_stage(&outline->stage, optimizer));
     CS_TRY(read_rank_count(&outline->ranks, optimizer));
     outline->groups = cs_py_length(masters_of(optimizer, outline->stage));
-    outline->has_moments = partition_of(optimizer, outline->stage, 0, CS_EXP_AVG) &&
-                           partition_of(optimizer, outline->stage, 0, CS_EXP_AVG_SQ);
+    /* With partial offload, DeepSpeed 0.12 to 0.19 save none for the groups on the GPU. */
+    outline->has_moments = true;
+    for (size_t i = 0; outline->has_moments && i < outline->groups; i++)
+        outline->has_moments = partition_of(optimizer, outline->stage, i, CS_EXP_AVG) &&
+                               partition_of(optimizer, outline->stage, i, CS_EXP_AVG_SQ);
     return read_updates(&outline->updates, optimizer, outline->stage);
 }
 
@@ -105,18 +108,23 @@ cs_status cs_zero_read_groups(cs_zero_reader *reader) {
     CS_TRY(CS_NEW(reader->groups, outline->groups));
     for (size_t i = 0; i < outline->groups; i++) {
         cs_zero_group *group = &reader->groups[i];
-        cs_view view;
-        cs_status status =
-            cs_zero_view_partition(&view, &reader->optimizer,
-                                   partition_of(&reader->optimizer, outline->stage, i, CS_MASTER));
-        CS_TRY(cs_blame(status, "group %zu", i));
-        group->share = view.shape.dims[0];
         CS_FOR_EACH_ROLE (role) {
             if (role == CS_WORKING || (role != CS_MASTER && !outline->has_moments))
                 continue;
+            cs_view view;
+            cs_status status =
+                cs_zero_view_partition(&view, &reader->optimizer,
+                                       partition_of(&reader->optimizer, outline->stage, i, role));
+            if (status == CS_OK && view.dtype != CS_F32 && view.dtype != CS_BF16 &&
+                view.dtype != CS_F16)
+                status = cs_fail(CS_UNSUPPORTED, "DeepSpeed's states in %s are not read",
+                                 cs_dtype_torch_name(view.dtype));
+            CS_TRY(cs_blame(status, "group %zu (%s)", i, cs_role_name(role)));
             CS_TRY(cs_zero_store_add_vector(&group->vectors[role], reader->store,
                                             reader->store->base.files));
-            group->vectors[role]->dtype = CS_F32;
+            group->vectors[role]->dtype = view.dtype;
+            if (role == CS_MASTER)
+                group->share = view.shape.dims[0];
         }
     }
     return CS_OK;
@@ -140,8 +148,9 @@ static cs_status read_partition(cs_zero_reader *reader, const cs_torch_archive *
     cs_view view;
     CS_TRY(cs_zero_view_partition(&view, optimizer,
                                   partition_of(optimizer, reader->outline.stage, index, role)));
-    if (view.dtype != CS_F32)
-        return cs_fail(CS_UNSUPPORTED, "it is in %s, and only fp32 optimizer states are read",
+    if (view.dtype != group->vectors[role]->dtype)
+        return cs_fail(CS_DAMAGED,
+                       "it is in %s, unlike rank 0's; the files are from different checkpoints",
                        cs_dtype_torch_name(view.dtype));
     if (!is_right_length(reader, group, rank, view.shape.dims[0]))
         return cs_fail(CS_DAMAGED,

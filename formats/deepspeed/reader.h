@@ -10,8 +10,8 @@ typedef struct {
     int stage;
     int64_t ranks;
     size_t groups;
-    bool has_moments;
-    int64_t updates; /* Adam's step, or 0 */
+    bool has_moments; /* for every group */
+    int64_t updates;  /* Adam's step, or 0 */
 } cs_zero_outline;
 
 /* A parameter group; in stage 3, a sub-group. */
@@ -45,6 +45,8 @@ cs_status cs_zero_view_partition(cs_view *view, const cs_torch_archive *archive,
 
 /* ---- model_states.c ---- */
 
+/* Whether they were saved with exclude_frozen_parameters. Before stage 2, nothing shows it. */
+bool cs_zero_omits_frozen(const cs_torch_archive *model, int64_t stage);
 /* Fills the catalog, and the groups' lengths. */
 cs_status cs_zero_list_tensors(cs_zero_reader *reader);
 /* Stage 3: records a rank's partitions of the frozen parameters. */

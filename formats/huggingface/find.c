@@ -43,9 +43,10 @@ static cs_status use(cs_weight_files *weights, const char *folder, const char *n
 }
 
 cs_status cs_refuse_ambiguity(const char *folder, const char *one, const char *other) {
-    return cs_fail(CS_DAMAGED,
-                   "%s: both %s and %s could be the weights; remove one, or name it as the source",
-                   folder, one, other);
+    return cs_fail(
+        CS_DAMAGED,
+        "%s: both %s and %s stand for a whole model; give the path of the one that you mean",
+        folder, one, other);
 }
 
 /* Takes the index or single file that has a standard name, if there is one. */
@@ -130,10 +131,9 @@ cs_status cs_weight_files_note_others(const cs_weight_files *weights, const char
             cs_sorted_names_contain(&weights->files, name))
             continue;
         if (weights->files.count == 0)
-            return cs_fail(
-                CS_UNSUPPORTED,
-                "%s: has no weights under a known name; if %s holds them, name it as the source",
-                folder, name);
+            return cs_fail(CS_UNSUPPORTED,
+                           "%s: has no weights under a known name, only files such as %s", folder,
+                           name);
         cs_note(context, "ignoring %s in %s: it is not one of the weight files in use", name,
                 folder);
     }

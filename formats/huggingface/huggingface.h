@@ -52,6 +52,7 @@ cs_status cs_weight_files_note_others(const cs_weight_files *weights, const char
  * those not found. */
 cs_status cs_weight_files_check_index(const cs_weight_files *weights, const cs_catalog *tensors,
                                       bool is_incomplete, cs_problems *problems);
+/* Only for two names that each stand for all the weights, never for two parts. */
 cs_status cs_refuse_ambiguity(const char *folder, const char *one, const char *other);
 
 #endif

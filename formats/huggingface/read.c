@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "safetensors/header.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 /* The tensors of one role's files. Each has its dtype as working, whatever the role, and its
@@ -89,10 +90,11 @@ static cs_status read_role(role_files *role, cs_store *store, const char *folder
     }
     size_t twice;
     if (!cs_catalog_sort(&role->tensors, &twice))
-        return cs_fail(
-            CS_DAMAGED,
-            "%s: both %s and %s hold %s; remove the stale file, or name one as the source", folder,
-            file_of(role, twice), file_of(role, twice + 1), role->tensors.tensors[twice].name);
+        return cs_fail(CS_DAMAGED,
+                       "%s: both %s and %s hold %s, and no index says which counts. If they are "
+                       "ranks' slices, they have to be joined by the program that saved them",
+                       folder, file_of(role, twice), file_of(role, twice + 1),
+                       role->tensors.tensors[twice].name);
     return cs_weight_files_check_index(&role->weights, &role->tensors, role->incomplete,
                                        reading->problems);
 }
@@ -107,10 +109,29 @@ static cs_location location_of(const role_files *role, const cs_tensor *tensor) 
     return (cs_location){role->first_file + (size_t)tensor->file, role->offsets[tensor->origin]};
 }
 
+/* transformers' Trainer keeps each of its checkpoints in a folder of the run's. */
+static cs_status refuse_without_weights(const char *folder) {
+    cs_names entries;
+    CS_TRY(cs_folder_list(&entries, folder));
+    const char *last = NULL;
+    for (size_t i = 0; i < entries.count; i++)
+        if (fnmatch("checkpoint-[0-9]*", entries.items[i], 0) == 0 &&
+            (!last || cs_compare_names(entries.items[i], last) > 0))
+            last = entries.items[i];
+    if (last)
+        cs_set_error("%s: a run of transformers' Trainer, with no weights of its own; give the "
+                     "folder of one of its checkpoints, the last of which is %s",
+                     folder, last);
+    else
+        cs_set_error("%s: holds no safetensors files", folder);
+    cs_names_free(&entries);
+    return CS_UNSUPPORTED;
+}
+
 static cs_status adopt_working(cs_contents *contents, role_files *working) {
     cs_whole_store *whole = (cs_whole_store *)contents->store;
     if (working->weights.files.count == 0)
-        return cs_fail(CS_UNSUPPORTED, "%s: holds no safetensors files", contents->path);
+        return refuse_without_weights(contents->path);
     CS_TRY(CS_NEW(whole->locations, working->tensors.count));
     for (size_t i = 0; i < working->tensors.count; i++) {
         const cs_tensor *tensor = &working->tensors.tensors[i];

@@ -10,9 +10,9 @@
 /* What people find in place of their weights. */
 static const cs_impostor impostors[] = {
     {CS_SIGNATURE("PK\x03\x04"), CS_UNSUPPORTED,
-     "a zip archive, as torch.save writes; name this file as the source"},
+     "a zip archive, as torch.save writes, not safetensors"},
     {CS_SIGNATURE("\x80\x02"), CS_UNSUPPORTED, "a Python pickle, not safetensors"},
-    {CS_SIGNATURE("\x89HDF"), CS_UNSUPPORTED, "an HDF5 file; name this file as the source"},
+    {CS_SIGNATURE("\x89HDF"), CS_UNSUPPORTED, "an HDF5 file, not safetensors"},
     {CS_SIGNATURE("GGUF"), CS_UNSUPPORTED,
      "a GGUF file, which is not read; use the model that it was made from"},
 };

@@ -8,6 +8,8 @@ void cs_train_state_write(cs_json_writer *manifest, const cs_train_state *state)
     cs_json_begin_object(manifest, "train");
     cs_json_put_count(manifest, "step", (uint64_t)state->step);
     cs_json_put_count(manifest, "updates", (uint64_t)state->updates);
+    if (state->adam_lead != 0)
+        cs_json_put_count(manifest, "adam_step", (uint64_t)(state->updates + state->adam_lead));
     cs_json_put_real(manifest, "loss_scale", state->loss_scale);
     cs_json_put_count(manifest, "clean_steps", (uint64_t)state->clean_steps);
     cs_json_put_count(manifest, "samples", (uint64_t)state->samples);
@@ -16,6 +18,15 @@ void cs_train_state_write(cs_json_writer *manifest, const cs_train_state *state)
     cs_json_put_count(manifest, "global_batch", (uint64_t)state->global_batch);
     cs_json_put_real(manifest, "lr", state->lr);
     cs_json_end_object(manifest);
+}
+
+static bool read_adam_lead(cs_train_state *state, const cJSON *train) {
+    const cJSON *given = cs_json_get(train, "adam_step");
+    int64_t adam_step = state->updates;
+    if (given && !cs_json_count(given, &adam_step))
+        return false;
+    state->adam_lead = adam_step - state->updates;
+    return true;
 }
 
 bool cs_train_state_read(cs_train_state *state, const cJSON *manifest) {
@@ -29,6 +40,7 @@ bool cs_train_state_read(cs_train_state *state, const cJSON *manifest) {
            cs_json_count(cs_json_get(train, "global_batch"), &state->global_batch) &&
            cs_json_count(cs_json_get(train, "step"), &state->step) &&
            cs_json_count(cs_json_get(train, "updates"), &state->updates) &&
+           read_adam_lead(state, train) &&
            cs_json_count(cs_json_get(train, "clean_steps"), &state->clean_steps) &&
            cs_json_count(cs_json_get(train, "samples"), &state->samples) &&
            cs_json_hex(cs_json_get(train, "data"), &state->data) &&

@@ -87,8 +87,14 @@ static cs_status choose_only(cs_path *chosen, const char *folder, const cs_names
         if (strstr(name, "-0000"))
             return cs_fail(CS_DAMAGED, "%s: %s is one of a series whose index is missing", folder,
                            name);
-        if (*chosen->text)
+        if (*chosen->text && as_index)
             return cs_refuse_ambiguity(folder, chosen->text, name);
+        if (*chosen->text)
+            return cs_fail(CS_DAMAGED,
+                           "%s: it has both %s and %s, and no index to say whether they are whole "
+                           "models or parts of one. Parts have to be joined by the program that "
+                           "saved them",
+                           folder, chosen->text, name);
         CS_TRY(cs_path_printf(chosen, "%s", name));
     }
     return CS_OK;

@@ -1,6 +1,7 @@
 #include "torch/torch.h"
 
 #include "base/memory.h"
+#include "deepspeed/deepspeed.h"
 #include "safetensors/header.h"
 
 /* The safetensors reader knows what people find in place of their weights. */
@@ -9,18 +10,19 @@ static cs_status diagnose(cs_file *file) {
     cs_status status = cs_header_read(&header, file);
     cs_header_free(&header);
     CS_TRY(status);
-    return cs_fail(CS_DAMAGED,
-                   "%s: a safetensors file; give it that suffix, or name it as the source",
-                   file->path);
+    return cs_fail(CS_DAMAGED, "%s: a safetensors file; give it that suffix", file->path);
 }
 
-static cs_status read_file(cs_state *state, const char *folder, const char *name) {
+static cs_status read_file(cs_contents *contents, const char *folder, const char *name) {
+    cs_state *state = (cs_state *)contents->store;
     cs_data_file *file;
     CS_TRY(cs_state_add_file(&file, state, folder, name));
     if (!cs_torch_recognises(file->file.path))
         return diagnose(&file->file);
     cs_torch_archive archive;
     cs_status status = cs_torch_archive_open(&archive, file, 0, file->file.size);
+    if (status == CS_OK)
+        status = cs_deepspeed_check_file(contents, &archive);
     if (status == CS_OK)
         status = cs_torch_flatten(state, &archive);
     cs_torch_archive_free(&archive);
@@ -31,12 +33,16 @@ static cs_status read_files(cs_contents *contents, const cs_weight_files *weight
                             const char *folder, const cs_reading *reading) {
     bool is_incomplete = false;
     for (size_t i = 0; i < weights->files.count; i++) {
-        cs_status status = read_file((cs_state *)contents->store, folder, weights->files.items[i]);
+        cs_status status = read_file(contents, folder, weights->files.items[i]);
         is_incomplete |= status != CS_OK;
         CS_TRY(cs_tolerate(reading->problems, status));
     }
     contents->catalog.stem = cs_stem_of(weights->files.items[0]);
+    contents->has_trainers_names =
+        !weights->index && !cs_torch_is_standard(weights->files.items[0]);
     CS_TRY(cs_state_catalog(contents, reading));
+    if (reading->entry) /* the index has the names with their keys */
+        return CS_OK;
     is_incomplete |= reading->problems && reading->problems->count > 0;
     return cs_weight_files_check_index(weights, &contents->catalog, is_incomplete,
                                        reading->problems);

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define MAX_NOTES 8
+#define STATE "state."
 
 typedef struct {
     cs_contents *contents;
@@ -14,13 +15,14 @@ typedef struct {
     const cs_reading *reading;
     const char *prefix; /* what the names of the weights start with */
     size_t prefix_length;
-    bool only_top; /* nested leaves are the trainer's */
+    bool only_top;  /* nested leaves are the trainer's */
+    cs_path chosen; /* the prefix, if the user chose it */
 } sorting;
 
 /* For "optimizer.state.NAME.SLOT" and its like, "NAME.SLOT"; otherwise NULL. */
 static const char *optimizer_entry(const cs_leaf *leaf) {
-    if (leaf->nesting > 0 && cs_starts_with(leaf->name, "state."))
-        return strchr(leaf->name, '.') + 1;
+    if (leaf->nesting > strlen(STATE) && cs_starts_with(leaf->name, STATE))
+        return leaf->name + strlen(STATE);
     const char *state = strstr(leaf->name, ".state."), *optimizer = strstr(leaf->name, "optim");
     bool is_optimizers =
         state && ((optimizer && optimizer < state) || cs_starts_with(leaf->name, "opt."));
@@ -78,6 +80,17 @@ static bool implies_model_entry(const cs_state *state, const char *entry) {
     return false;
 }
 
+/* "state" is also a name for odds and ends, so it is the model only if it has most tensors. */
+static bool has_weights_in_state(const cs_state *state) {
+    size_t inside = 0, outside = 0;
+    for (size_t i = 0; i < state->count; i++) {
+        const cs_leaf *leaf = &state->leaves[i];
+        if (leaf->is_tensor && !optimizer_entry(leaf))
+            ++*(leaf->nesting > 0 && cs_starts_with(leaf->name, STATE) ? &inside : &outside);
+    }
+    return inside > 0 && inside >= outside;
+}
+
 static void locate_weights(sorting *self) {
     const cs_state *state = self->state;
     const char *moment = NULL;
@@ -96,9 +109,57 @@ static void locate_weights(sorting *self) {
     } else if (moment && implies_model_entry(state, moment)) {
         self->prefix = "model.";
         self->prefix_length = strlen(self->prefix);
+    } else if (has_weights_in_state(state)) {
+        self->prefix = STATE;
+        self->prefix_length = strlen(self->prefix);
     } else {
         self->only_top = has_top && (moment || has_trainer);
     }
+}
+
+/* Composer keeps a model under "state" too, so only Adam's own slots rule an entry out. */
+static bool is_moment(const cs_leaf *leaf) {
+    return cs_ends_with(leaf->name, ".exp_avg") || cs_ends_with(leaf->name, ".exp_avg_sq");
+}
+
+static cs_status refuse_entry(const sorting *self) {
+    cs_names keys = {0};
+    cs_text list = {0};
+    cs_status status = CS_OK;
+    for (size_t i = 0; status == CS_OK && i < self->state->count && keys.count < MAX_NOTES; i++) {
+        const cs_leaf *leaf = &self->state->leaves[i];
+        cs_label key = cs_label_printf("%.*s", (int)leaf->nesting - 1, leaf->name);
+        if (!leaf->is_tensor || leaf->nesting == 0 || optimizer_entry(leaf) ||
+            cs_names_contain(&keys, key.text))
+            continue;
+        cs_text_printf(&list, "%s%s", keys.count > 0 ? ", " : "; it has ", key.text);
+        status = cs_names_add(&keys, key.text);
+    }
+    if (status == CS_OK)
+        status = cs_fail(CS_INVALID, "%s: it has no weights under the key %s%s",
+                         self->contents->path, self->reading->entry, list.data ? list.data : "");
+    cs_names_free(&keys);
+    cs_text_free(&list);
+    return status;
+}
+
+/* Adam's state belongs to the weights that were trained, so it stays only if those are chosen. */
+static cs_status choose_entry(bool *has_optimizer, sorting *self) {
+    CS_TRY(cs_path_printf(&self->chosen, "%s.", self->reading->entry));
+    const char *prefix = self->chosen.text;
+    size_t length = strlen(prefix), found = 0;
+    *has_optimizer = length == self->prefix_length && strncmp(prefix, self->prefix, length) == 0;
+    for (size_t i = 0; i < self->state->count; i++) {
+        const cs_leaf *leaf = &self->state->leaves[i];
+        if (!leaf->is_tensor || !cs_starts_with(leaf->name, prefix))
+            continue;
+        if (is_moment(leaf))
+            return refuse_entry(self);
+        found++;
+    }
+    self->prefix = prefix;
+    self->prefix_length = length;
+    return found > 0 ? CS_OK : refuse_entry(self);
 }
 
 static bool is_among_weights(const sorting *self, const cs_leaf *leaf) {
@@ -210,24 +271,32 @@ static cs_status take_optimizer(const sorting *self) {
 static void note_unused(const sorting *self) {
     const char *first = NULL;
     size_t count = 0;
+    bool has_average = false;
     for (size_t i = 0; i < self->state->count; i++) {
         const cs_leaf *leaf = &self->state->leaves[i];
+        has_average |= leaf->is_tensor && !leaf->is_used && strstr(leaf->name, "ema");
         if (leaf->is_tensor && !leaf->is_used && count++ == 0)
             first = leaf->name;
     }
     if (count > 0)
         cs_note(self->reading->context,
-                "ignoring %s%s in %s: neither weights nor Adam's state of a named weight", first,
+                "ignoring %s%s in %s: neither weights nor Adam's state of a named weight%s", first,
                 count > 1 ? cs_label_printf(" and %zu more", count - 1).text : "",
-                self->contents->path);
+                self->contents->path,
+                has_average ? "; --entry chooses EMA weights by their key" : "");
 }
 
 cs_status cs_state_catalog(cs_contents *contents, const cs_reading *reading) {
     sorting self = {contents, (cs_state *)contents->store, reading, .prefix = ""};
     CS_TRY(CS_NEW(self.state->roles, self.state->count));
     locate_weights(&self);
+    bool has_optimizer = true;
+    if (reading->entry)
+        CS_TRY(choose_entry(&has_optimizer, &self));
     CS_TRY(take_weights(&self));
-    CS_TRY(take_optimizer(&self));
-    note_unused(&self);
+    if (has_optimizer)
+        CS_TRY(take_optimizer(&self));
+    if (!reading->entry)
+        note_unused(&self);
     return CS_OK;
 }

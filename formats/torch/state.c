@@ -80,7 +80,12 @@ cs_status cs_state_create(cs_state **state, cs_contents *contents, const char *f
     (*state)->store = (cs_store){&ops, &contents->catalog, .holders = 1};
     contents->store = &(*state)->store;
     contents->format = format;
+    contents->has_trainers_names = true;
     return cs_copy_string(&contents->path, path);
+}
+
+bool cs_is_state(const cs_store *store) {
+    return store && store->ops->free == free_state;
 }
 
 cs_status cs_state_add_file(cs_data_file **file, cs_state *state, const char *folder,

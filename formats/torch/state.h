@@ -38,6 +38,7 @@ typedef struct {
 /* Sets `contents` up with an empty state as its store. */
 cs_status cs_state_create(cs_state **state, cs_contents *contents, const char *format,
                           const char *path);
+bool cs_is_state(const cs_store *store);
 /* Each pointer is valid until the next of its kind is added. A file that fails to open stays. */
 cs_status cs_state_add_file(cs_data_file **file, cs_state *state, const char *folder,
                             const char *name);

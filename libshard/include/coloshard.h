@@ -205,6 +205,9 @@ typedef struct {
     bool allow_config; /* accept a config.json alone, as tensors without values */
     cs_init init;
     bool no_download; /* read a Hub model's uncached files in place, which suits headers only */
+    /* The key of a torch.save or DCP state dict that holds the weights, such as "ema" or
+     * "ema.module". NULL: the one that is named like a model. */
+    const char *entry;
 } cs_open_options;
 
 /* Opens a file or folder of any known format. Apart from `ties`, it reads headers only. A path
@@ -374,8 +377,9 @@ typedef struct {
     bool root_reads;      /* only rank 0 can see the source */
     const char *save_to;  /* if set, check first that cs_shard_save could write there */
     bool overwrite;
-    cs_init init;     /* unless `root_reads`, each rank generates its own shard */
-    const char *base; /* as in cs_open_options */
+    cs_init init;      /* unless `root_reads`, each rank generates its own shard */
+    const char *base;  /* as in cs_open_options */
+    const char *entry; /* likewise */
 } cs_load_options;
 
 /* Collective. Leaves each rank holding its shard, and no more, in its device's memory, checked

@@ -144,8 +144,9 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
     }
     if (options->base)
         CS_TRY(locate_base(checkpoint, options->base));
-    CS_TRY(cs_format_open(contents, path,
-                          &(cs_reading){&checkpoint->context, options->ranks, problems}));
+    CS_TRY(cs_format_open(
+        contents, path,
+        &(cs_reading){&checkpoint->context, options->ranks, problems, options->entry}));
     checkpoint->context.max_memory -= contents->memory;
     if (contents->store)
         CS_TRY(cs_tolerate(problems, read_side_files(checkpoint, problems)));

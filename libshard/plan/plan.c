@@ -69,6 +69,7 @@ static cs_status build(cs_plan *plan, const cs_plan_options *options) {
                             source->metadata.values.items[i]));
     for (size_t i = 0; i < plan->source->side_files.names.count; i++)
         CS_TRY(cs_names_add(&plan->target.side_files, plan->source->side_files.names.items[i]));
+    CS_TRY(cs_plan_check_dialect(plan->source, options));
     if (options->lora && options->goal != CS_MERGE)
         return cs_fail(CS_INVALID, "only a merge takes an adapter");
     if (options->lora)

@@ -49,6 +49,7 @@ cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_pla
                              cs_training training);
 
 /* The steps of cs_plan_create, in order. */
+cs_status cs_plan_check_dialect(const cs_checkpoint *source, const cs_plan_options *options);
 cs_status cs_plan_names(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_choose_transforms(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_roles(cs_plan *plan, const cs_plan_options *options);

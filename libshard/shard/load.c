@@ -74,9 +74,10 @@ static cs_status plan_on_root(cs_shard *shard, const char *source, const cs_load
     if (options->plan.goal != CS_DISTRIBUTE)
         return cs_fail(CS_INVALID, "a shard is loaded by a plan that distributes");
     CS_TRY(cs_mesh_check_job(options->plan.mesh, group->size));
-    CS_TRY(cs_open(&shard->source, source,
-                   &(cs_open_options){.base = options->base, .init = options->init},
-                   &group->context));
+    CS_TRY(cs_open(
+        &shard->source, source,
+        &(cs_open_options){.base = options->base, .init = options->init, .entry = options->entry},
+        &group->context));
     cs_keeper *keeper = shard->keeper;
     cs_plan_options settled = options->plan;
     if (keeper)
@@ -172,7 +173,7 @@ static cs_status load(cs_shard *shard, cs_report *report, const char *source,
     cs_group *group = shard->group;
     CS_TRY(cs_group_agree_with_root(group, group->rank == 0 ? plan_on_root(shard, source, options)
                                                             : CS_OK));
-    CS_TRY(cs_shard_share_plan(shard, source));
+    CS_TRY(cs_shard_share_plan(shard, source, options->entry));
     CS_TRY(cs_group_agree(
         group, options->save_to ? cs_shard_check_output(shard, options->save_to, options->overwrite)
                                 : CS_OK));

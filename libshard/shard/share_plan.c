@@ -204,8 +204,8 @@ static cs_status take_catalog(cs_catalog *catalog, const preamble *head, const c
 }
 
 /* Rank 0 has settled the ties and made the notes. */
-static cs_status open_source(cs_shard *shard, const char *source, cs_init init) {
-    cs_open_options options = {.ties = CS_TIES_IGNORE, .init = init};
+static cs_status open_source(cs_shard *shard, const char *source, const char *entry, cs_init init) {
+    cs_open_options options = {.ties = CS_TIES_IGNORE, .init = init, .entry = entry};
     if (shard->mode == CS_OWN_READ)
         options.ranks = (cs_ranks){shard->group->rank, 1};
     cs_context quiet = shard->group->context;
@@ -214,11 +214,12 @@ static cs_status open_source(cs_shard *shard, const char *source, cs_init init) 
     return cs_checkpoint_require_values(shard->source);
 }
 
-static cs_status decode(cs_shard *shard, const preamble *head, const char *next,
-                        const char *source) {
+static cs_status decode(cs_shard *shard, const preamble *head, const char *next, const char *source,
+                        const char *entry) {
     shard->mode = head->mode;
     shard->budget = head->budget;
-    cs_status status = shard->mode == CS_ROOT_READ ? CS_OK : open_source(shard, source, head->init);
+    cs_status status =
+        shard->mode == CS_ROOT_READ ? CS_OK : open_source(shard, source, entry, head->init);
     if (status != CS_OK)
         return cs_fail(status, "%s (if only rank 0 sees the source, pass --read root)",
                        cs_last_error());
@@ -252,7 +253,7 @@ static cs_status decode(cs_shard *shard, const preamble *head, const char *next,
     return CS_OK;
 }
 
-static cs_status share(cs_shard *shard, cs_text *bytes, const char *source) {
+static cs_status share(cs_shard *shard, cs_text *bytes, const char *source, const char *entry) {
     cs_group *group = shard->group;
     bool is_root = group->rank == 0;
     preamble head = {0};
@@ -262,13 +263,14 @@ static cs_status share(cs_shard *shard, cs_text *bytes, const char *source) {
     CS_TRY(cs_group_agree(group, allocated));
     CS_TRY(allocated);
     CS_TRY(cs_group_broadcast(group, bytes->data, head.size, 0));
-    CS_TRY(cs_group_agree(group, is_root ? CS_OK : decode(shard, &head, bytes->data, source)));
+    CS_TRY(
+        cs_group_agree(group, is_root ? CS_OK : decode(shard, &head, bytes->data, source, entry)));
     return choose_readers(shard, &head, source);
 }
 
-cs_status cs_shard_share_plan(cs_shard *shard, const char *source) {
+cs_status cs_shard_share_plan(cs_shard *shard, const char *source, const char *entry) {
     cs_text bytes = {0};
-    cs_status status = share(shard, &bytes, source);
+    cs_status status = share(shard, &bytes, source, entry);
     cs_text_free(&bytes);
     return status;
 }

@@ -35,6 +35,7 @@ typedef struct {
     bool present;
     int64_t step;
     int64_t updates;      /* the steps that were not skipped, which Adam and the schedule count */
+    int64_t adam_lead;    /* how many more than those Adam counts, after another trainer */
     double loss_scale;    /* 0 unless the run was in fp16 */
     int64_t clean_steps;  /* since the scale last changed */
     int64_t samples;      /* the position in the data */

@@ -16,6 +16,9 @@ typedef struct {
     cs_names absent;    /* the records of ranks that were asked for and are not in the folder */
     /* The format records no shapes, so a lost last rank leaves tensors that look whole. */
     bool has_inferred_shapes;
+    /* It is a state dict as a trainer saved it, so its names may not be transformers'. */
+    bool has_trainers_names;
+    bool omits_frozen; /* the trainer was told to leave out any weights that it did not train */
     /* One file of whole tensors with a manifest. Its mesh and splits are only remembered. */
     bool is_archive;
     cs_unpacked unpacked; /* the side files that it holds */
@@ -26,6 +29,7 @@ typedef struct {
     const cs_context *context;
     cs_ranks ranks;
     cs_problems *problems; /* if not NULL, report each bad file and go on without it */
+    const char *entry;     /* as in cs_open_options */
 } cs_reading;
 
 /* Detects the format by content, and reads its headers. `contents` starts initialised, and the

@@ -89,7 +89,8 @@ static cs_status apply(cs_trainer *self, const cs_step_metrics *metrics) {
     progress->step++;
     progress->samples += self->setup.strategy.global_batch;
     progress->updates += !metrics->skipped;
-    cs_update update = {metrics->lr, progress->updates, metrics->grad_norm, metrics->loss_scale};
+    cs_update update = {metrics->lr, progress->updates + progress->adam_lead, metrics->grad_norm,
+                        metrics->loss_scale};
     CS_TRY(metrics->skipped ? cs_optimizer_skip(&self->state)
                             : cs_optimizer_update(&self->state, &self->options.optimizer, &update));
     cs_zero_outdate(&self->zero);

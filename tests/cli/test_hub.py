@@ -266,8 +266,9 @@ def test_waits_for_huggingface_hubs_lock(hub):
 def test_waits_while_huggingface_hub_advances(hub):
     hub.faults[WEIGHTS] = ["slow"]
     script = (
-        "import huggingface_hub as hub, huggingface_hub.constants as c; c.DOWNLOAD_CHUNK_SIZE = 1024;"
-        f"hub.hf_hub_download({NAME!r}, {WEIGHTS!r})"
+        "from huggingface_hub import constants, hf_hub_download;"
+        "constants.DOWNLOAD_CHUNK_SIZE = 1024;"
+        f"hf_hub_download({NAME!r}, {WEIGHTS!r})"
     )
     with subprocess.Popen(
         [sys.executable, "-c", script], env=os.environ | {"HF_ENDPOINT": hub.url}

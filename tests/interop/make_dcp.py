@@ -75,6 +75,7 @@ def save_all(folder, group):
         "scalar": torch.tensor(2.5),
     }
     save("odd", odd)
+    dcp.save(odd, checkpoint_id=folder / "by-rank", process_group=group, use_collectives=False)
     if dist.get_rank() == 0:
         for name in ["plain", "odd"]:
             dcp_to_torch_save(folder / name, folder / f"{name}.pt")

@@ -44,6 +44,14 @@ ZERO_CASES = {
     "sub-groups": Case(3, 2, "bf16", zero={"sub_group_size": 40}),
     "bf16-optimizer": Case(1, 2, "bf16", config={"data_types": {"grad_accum_dtype": "fp32"}}),
 }
+# Each becomes NAME/, with the module's own state dict in NAME.safetensors.
+BF16_STATES = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+UNUSUAL_CASES = {
+    "stage-0": Case(0, 2, "bf16"),
+    "bf16-masters": Case(2, 2, "bf16", config={"bf16": {"enabled": True, **BF16_STATES}}),
+    "frozen-left-out": Case(2, 2, "bf16"),
+    "none-frozen": Case(2, 2, "fp32", "llama"),
+}
 RUNS = {
     "gpt2-zero3": Case(3, 3, "fp32", "gpt2", zero={"sub_group_size": 5000}),
     "llama-zero2": Case(2, 2, "fp32", "llama"),
@@ -137,6 +145,20 @@ def make_zero_case(name, case):
     engine.destroy()
 
 
+def make_unusual_case(name, case):
+    torch.manual_seed(0)
+    is_llama = case.model == "llama"
+    engine = start_engine(reference.load("llama", dropout=0) if is_llama else Oddities(), case)
+    ids = torch.arange(9)
+    engine.backward(engine(ids[None], labels=ids[None]).loss if is_llama else engine(ids))
+    engine.step()
+    engine.save_checkpoint(name, exclude_frozen_parameters="frozen" in name)
+    if dist.get_rank() == 0:
+        state = engine.module.state_dict()
+        save_file({k: v.clone().contiguous() for k, v in state.items()}, f"{name}.safetensors")
+    engine.destroy()
+
+
 def deepspeed_trainer(model, case):
     engine = start_engine(model, case)
 
@@ -193,6 +215,9 @@ def run_rank(rank, ranks, samples):
     for name, case in ZERO_CASES.items():
         if case.ranks == ranks:
             make_zero_case(name, case)
+    for name, case in UNUSUAL_CASES.items():
+        if case.ranks == ranks:
+            make_unusual_case(name, case)
     for name, case in RUNS.items():
         if case.ranks == ranks:
             make_run(name, case, samples)

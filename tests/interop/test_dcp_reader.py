@@ -12,12 +12,22 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 
 from support import tensors
 from support.command import (
     CHECK_FAILED,
     COULD_NOT,
     HANG_SECONDS,
+    MEASURED,
+    SANITIZED,
     assert_mentions,
     assert_verifies,
     mpirun,
@@ -115,6 +125,31 @@ def test_a_bad_download_is_named(plain, name):
 def test_missing_metadata(plain):
     (plain / ".metadata").unlink()
     refused("inspect plain", code=CHECK_FAILED, saying=[".metadata", "missing"])
+
+
+def test_metadata_by_rank_is_named_and_not_called_unfinished(saved):
+    for source in [saved / "2/by-rank", saved / "2/by-rank/__1.metadata"]:
+        refused("merge", source, "-o out", code=COULD_NOT, saying=["use_collectives=False"])
+
+
+@pytest.mark.skipif(SANITIZED, reason="the sanitizers' own memory would count")
+def test_the_metadata_of_many_ranks_takes_a_few_times_its_size():
+    """Its pieces are all in one absent file, so opening ends once the metadata has been read."""
+    names, ranks = [f"model.layers.{i}.self_attn.q_proj.weight" for i in range(200)], 256
+    entries, places = {}, {}
+    for name in names:
+        pieces = [(torch.Size([16 * rank, 0]), torch.Size([16, 4096])) for rank in range(ranks)]
+        chunks = [ChunkStorageMetadata(*piece) for piece in pieces]
+        entries[name] = TensorStorageMetadata(TensorProperties(), torch.Size([4096, 4096]), chunks)
+    for rank in range(ranks):
+        for i, name in enumerate(names):
+            index = MetadataIndex(name.encode().decode(), [16 * rank, 0], rank)
+            places[index] = _StorageInfo("__0_0.distcp", i * 263_000, 263_000)
+    Path("many").mkdir()
+    size = Path("many/.metadata").write_bytes(pickle.dumps(Metadata(entries, storage_data=places)))
+    result = run("inspect many", under=MEASURED, code=CHECK_FAILED)
+    assert_mentions(result.stderr, "__0_0.distcp", "missing")
+    assert json.loads(result.stdout)["peak"] < 12 * 2**20 + 4 * size
 
 
 def test_a_flipped_bit(saved, plain):

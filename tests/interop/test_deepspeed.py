@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -183,6 +184,55 @@ def test_other_kinds_of_checkpoint_are_refused_by_name(made, entry, saying):
     assert_refused("checkpoint", entry, saying, code=COULD_NOT)
 
 
+@pytest.mark.parametrize("name", ["stage-0", "bf16-masters"])
+def test_runs_without_fp32_partitions_give_their_weights(made, name):
+    run("merge", made / name, "-o merged")
+    ours, theirs = load_file("merged/model.safetensors"), load_file(made / f"{name}.safetensors")
+    assert ours.keys() == theirs.keys()
+    for key, wanted in theirs.items():
+        assert_same_bits(ours[key], wanted, key)
+
+
+def test_frozen_weights_that_were_left_out_are_missed(made):
+    saying = ["DeepSpeed", "exclude_frozen_parameters"]
+    folder = made / "frozen-left-out"
+    for source in [folder, folder / "global_step1/mp_rank_00_model_states.pt"]:
+        assert_refused(source, *saying, code=COULD_NOT)
+    assert_refused(made / "none-frozen", *saying, "--base", code=COULD_NOT)
+    run("merge", made / "none-frozen", "--base", made / "llama", "-o merged")
+    run("diff merged", made / "none-frozen.safetensors")
+
+
+def test_one_ranks_file_is_not_taken_for_the_model(made):
+    for path in (made / "zero3-2-fp32" / TAG).iterdir():
+        assert_refused(path, "one rank's part", "DeepSpeed", code=COULD_NOT)
+    tag = copy_of(made, "zero2-2-fp32") / TAG
+    for rank in range(2):
+        optimizer_file(tag, rank).unlink()
+    assert_refused(tag, "optim_states.pt", "missing")
+    with editing(tag / "mp_rank_00_model_states.pt") as states:
+        states["mp_world_size"] = 2
+    assert_refused(tag / "mp_rank_00_model_states.pt", "AutoTP", code=COULD_NOT)
+
+
+@contextmanager
+def editing(path):
+    saved = torch.load(path, weights_only=False)
+    yield saved
+    torch.save(saved, path)
+
+
+def test_partial_offload_without_some_moments_still_merges(made):
+    """DeepSpeed 0.12 to 0.19 saved only the CPU optimizer's state, as imitated here."""
+    tag = copy_of(made, "sub-groups") / TAG
+    for rank in range(2):
+        with editing(optimizer_file(tag, rank)) as saved:
+            saved["optimizer_state_dict"]["optimizer_state_dict"]["state"].popitem()
+    run("convert", tag, "-o whole")
+    run("diff whole", made / "sub-groups", "--role working --role master")
+    assert not Path("whole/exp_avg").exists()
+
+
 def resuming(made, name, source):
     case = RUNS[name]
     job = parity.job(made / case.model, made / "tokens.bin")
@@ -222,6 +272,27 @@ def test_a_run_goes_on_from_shards_of_its_checkpoint(made, name):
         state = train_state("shards")
         assert (state["updates"], state["clean_steps"]) == (SAVED_STEP - 1, SAVED_STEP - 1)
         assert metrics("run")[0]["loss_scale"] == state["loss_scale"] == LOSS_SCALE / 2
+
+
+def test_the_dummy_step_of_old_versions_counts_for_adam_but_not_for_the_schedule(made):
+    """Before 0.13.2, Adam's count is one ahead. Here the other count is put one behind."""
+    name = "llama-zero2"
+    states = copy_of(made, name) / TAG / "mp_rank_00_model_states.pt"
+    with editing(states) as saved:
+        saved["skipped_steps"] = 1
+    assert_mentions(run("inspect checkpoint").stderr, "different checkpoints")
+    with editing(states) as saved:
+        saved["ds_version"] = "0.9.5"
+    result = run("distribute checkpoint --base", made / "llama", "--mesh 1 -o shards")
+    assert "different checkpoints" not in result.stderr
+    state = train_state("shards")
+    assert (state["updates"], state["adam_step"]) == (SAVED_STEP - 1, SAVED_STEP)
+    train(*resuming(made, name, "shards"), "--mesh 1")
+    assert_losses_go_on(made, name)
+    shutil.rmtree("run")
+    job = parity.job(made / "llama", made / "tokens.bin")
+    train(job, "--resume shards --mesh 1 --steps 4 --lr 1e-3 --warmup 4 --global-batch 12")
+    assert metrics("run")[0]["lr"] == pytest.approx(1e-3 * (SAVED_STEP - 1) / 4)
 
 
 def test_the_losses_would_show_a_lost_moment(made):

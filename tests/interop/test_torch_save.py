@@ -18,10 +18,12 @@ from support.command import (
     COULD_NOT,
     MEASURED,
     SANITIZED,
+    WRONG_USAGE,
     assert_mentions,
     assert_verifies,
     listed,
     metrics,
+    mpirun,
     problems,
     refused,
     report,
@@ -194,6 +196,47 @@ def test_a_training_checkpoint_gives_its_model(key):
     torch.save(checkpoint, "in.pth")
     assert_merges_to("in.pth", state)
     assert_mentions(run("inspect in.pth").stderr, "ignoring ema.module.b and 2 more")
+
+
+def test_weights_under_state_are_not_an_optimizers():
+    state = {"layer.w": torch.randn(2, 3), "b": torch.randn(3)}
+    torch.save({"step_idx": 5, "state": state, "rng": torch.get_rng_state()}, "policy.pt")
+    assert_merges_to("policy.pt", state)
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.AdamW([weight])
+    weight.sum().backward()
+    optimizer.step()
+    torch.save(optimizer.state_dict(), "adam.pt")
+    refused("merge adam.pt -o adam", code=COULD_NOT, saying=["no weights"])
+
+
+@pytest.fixture
+def average():
+    """The EMA weights of last.ckpt, which also has the trained ones and their moments."""
+    trained, average, moment = ({"a.w": torch.randn(4, 3), "b": torch.randn(4)} for _ in range(3))
+    adam = {name: {"exp_avg": m, "exp_avg_sq": m * m, "step": 3} for name, m in moment.items()}
+    entries = {"state_dict": trained, "ema": {"module": average}, "optimizer": {"state": adam}}
+    torch.save(entries, "last.ckpt")
+    return average
+
+
+def test_an_entry_is_chosen(average):
+    assert_mentions(run("inspect last.ckpt").stderr, "--entry")
+    assert_merges_to("last.ckpt", average, "--entry ema.module")
+    assert listed("inspect last.ckpt --entry ema").keys() == average.keys()
+    for entry, has_moments in [("ema", False), ("state_dict", True)]:
+        run("convert last.ckpt --entry", entry, "-o", entry)
+        assert Path(entry, "exp_avg").exists() == has_moments
+    for entry in ["em", "optimizer"]:
+        saying = [f"key {entry};", "state_dict, ema.module"]
+        refused("merge last.ckpt -o no --entry", entry, code=WRONG_USAGE, saying=saying)
+    refused("merge out -o no --entry ema", code=WRONG_USAGE, saying=["torch.save"])
+
+
+@pytest.mark.mpi
+def test_every_rank_reads_the_chosen_entry(average):
+    run("distribute last.ckpt --entry ema --mesh 2 -o shards", under=mpirun(2))
+    assert_merges_to("shards", average)
 
 
 def test_other_nestings_keep_every_tensor():

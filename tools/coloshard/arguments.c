@@ -107,6 +107,8 @@ static const option options[] = {
     {"--max-shard-size", "SIZE", MERGE, parse_size, FIELD(plan.max_shard_size),
      "the largest file to write (default 5GB)"},
     {"--base", "DIR", WRITERS, parse_text, FIELD(base), "take the config and tokenizer from here"},
+    {"--entry", "KEY", INSPECT | WRITERS, parse_text, FIELD(entry),
+     "take the weights under this key of a state dict, such as ema"},
     {"--lora", "DIR", MERGE, parse_text, FIELD(plan.lora),
      "merge this PEFT adapter into the weights"},
     {"--role", "ROLE", DIFF, parse_role, FIELD(diff.roles),
@@ -174,6 +176,8 @@ static cs_status check_complete(const arguments *parsed, command_id command) {
         return cs_fail(CS_INVALID, "give a mesh, such as --mesh 2x4");
     if (parsed->base && parsed->init.enabled)
         return cs_fail(CS_INVALID, "--init takes its config from SRC; leave out --base");
+    if (parsed->entry && parsed->init.enabled)
+        return cs_fail(CS_INVALID, "--init reads no weights; leave out --entry");
     if (parsed->has_seed && !parsed->init.enabled)
         return cs_fail(CS_INVALID, "--seed is for new weights; add --init, or leave it out");
     if ((command & (CONVERT | MERGE)) && !parsed->output)

@@ -34,7 +34,7 @@ typedef struct {
 
     cs_plan_options plan;
     cs_write_options write;
-    const char *output, *base, *layout_output;
+    const char *output, *base, *entry, *layout_output;
     cs_device_kind device;
     bool root_reads;
     cs_init init;

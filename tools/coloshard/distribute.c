@@ -30,9 +30,9 @@ static cs_status default_output(cs_path *output, const arguments *parsed) {
 }
 
 static exit_code load_and_save(arguments *parsed, cs_group *group, bool speaks, double start) {
-    cs_load_options options = {parsed->plan,   parsed->root_reads,
-                               parsed->output, parsed->write.overwrite,
-                               parsed->init,   parsed->base};
+    cs_load_options options = {
+        parsed->plan, parsed->root_reads, parsed->output, parsed->write.overwrite,
+        parsed->init, parsed->base,       parsed->entry};
     cs_shard *shard;
     cs_report report;
     double joined = cs_now();

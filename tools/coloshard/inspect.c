@@ -106,7 +106,8 @@ cs_status open_headers(cs_checkpoint **source, const char *path, cs_open_options
 
 exit_code run_inspect(arguments *parsed) {
     cs_checkpoint *source;
-    cs_status status = open_headers(&source, parsed->sources[0], (cs_open_options){0}, parsed);
+    cs_status status = open_headers(&source, parsed->sources[0],
+                                    (cs_open_options){.entry = parsed->entry}, parsed);
     if (status != CS_OK)
         return conclude(status);
     if (cs_checkpoint_require_values(source) != CS_OK)

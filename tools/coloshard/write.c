@@ -74,6 +74,7 @@ exit_code write_alone(arguments *parsed, cs_goal goal) {
     cs_open_options options = {.ties = is_lone_file && !parsed->plan.lora ? CS_TIES_IGNORE
                                                                           : CS_TIES_COMPARE,
                                .base = parsed->base,
+                               .entry = parsed->entry,
                                .init = parsed->init,
                                .no_download = parsed->write.dry_run};
     cs_status status = cs_open(&source, parsed->sources[0], &options, &parsed->common.context);

@@ -125,6 +125,7 @@ class cs_open_options(ctypes.Structure):
         ("allow_config", c_bool),
         ("init", cs_init),
         ("no_download", c_bool),
+        ("entry", c_char_p),
     )
 
 

@@ -1,0 +1,116 @@
+#include "foreign.h"
+
+#include "base/memory.h"
+#include "tensor/format.h"
+
+#include <fnmatch.h>
+
+typedef struct {
+    const char *name, *remedy;
+} foreign_format;
+
+static const foreign_format megatron = {"a Megatron checkpoint", "export it with Megatron Bridge"},
+                            meta = {"a checkpoint in Meta's format, split by tensor parallelism",
+                                    "convert it with transformers' convert_llama_weights_to_hf.py"},
+                            torchtune = {"a torchtune checkpoint, whose parts have no index",
+                                         "save it again with safe_serialization"},
+                            verl = {"a verl or SkyRL checkpoint, with one file for each FSDP rank",
+                                    "export it with verl.model_merger"},
+                            vllm = {"vLLM's sharded state, which is its engine's own",
+                                    "use the model that it was saved from"},
+                            colossalai = {"ColossalAI's optimizer state",
+                                          "the weights are in the model's folder"},
+                            universal = {"a DeepSpeed universal checkpoint",
+                                         "use the ZeRO checkpoint that it was made from"};
+
+typedef struct {
+    const char *pattern;
+    const foreign_format *format;
+    const char *inside, *beside; /* unless NULL, what must exist in the match, or in its folder */
+} sign;
+
+static const sign parts[] = {
+    {"mp_rank_[0-9]*", &megatron, .inside = "model_optim_rng.pt"},
+    {"model_optim_rng.pt", .format = &megatron},
+    {"distrib_optim.pt", .format = &megatron},
+    {"consolidated.0[1-9].pth", .format = &meta},
+    {"consolidated.[1-9][0-9].pth", .format = &meta},
+    {"hf_model_[0-9][0-9][0-9][0-9]_*.pt", .format = &torchtune},
+    {"model_world_size_*_rank_*.pt", .format = &verl},
+    {"optim_world_size_*_rank_*.pt", .format = &verl},
+    {"extra_state_world_size_*_rank_*.pt", .format = &verl},
+    {"model-rank-*-part-*.safetensors", .format = &vllm},
+    {"pytorch_optim*.bin*", .format = &colossalai},
+    {"*weight", &universal, .inside = "fp32.pt"},
+    {"fp32.pt", &universal, .beside = "exp_avg_sq.pt"},
+    {"exp_avg*.pt", &universal, .beside = "fp32.pt"},
+    {"optimizer_state.pt", &universal, .beside = "../zero"},
+    {0},
+};
+
+/* These lie above the files, so they count only in a folder that has no weights of its own. */
+static const sign parents[] = {
+    {"iter_[0-9][0-9][0-9][0-9][0-9][0-9][0-9]", .format = &megatron},
+    {"release", &megatron, .inside = "metadata.json"},
+    {"release", &megatron, .inside = "mp_rank_00"},
+    {"actor", &verl, .inside = "huggingface"},
+    {"global_step_[0-9]*", &verl, .inside = "actor"},
+    {0},
+};
+
+static bool exists(const char *folder, const char *middle, const char *name) {
+    cs_path path;
+    return cs_path_printf(&path, "%s/%s/%s", folder, middle, name) == CS_OK &&
+           cs_path_exists(path.text);
+}
+
+static bool shows(const sign *known, const char *folder, const char *name) {
+    return fnmatch(known->pattern, name, FNM_PERIOD) == 0 &&
+           (!known->inside || exists(folder, name, known->inside)) &&
+           (!known->beside || exists(folder, ".", known->beside));
+}
+
+static cs_status check(const sign *signs, const char *folder, const cs_names *entries) {
+    for (const sign *known = signs; known->pattern; known++)
+        for (size_t i = 0; i < entries->count; i++)
+            if (shows(known, folder, entries->items[i]))
+                return cs_fail(CS_UNSUPPORTED, "%s: %s is part of %s. That is not read; %s", folder,
+                               entries->items[i], known->format->name, known->format->remedy);
+    return CS_OK;
+}
+
+/* An index does not count, since vLLM and torchtune copy the original model's. */
+static bool is_export(const char *name) {
+    static const char *const patterns[] = {"model.*", "model-[0-9]*", "*pytorch_model*",
+                                           "adapter_model.*", "coloshard.json"};
+    for (size_t i = 0; i < CS_LENGTH(patterns); i++)
+        if (fnmatch(patterns[i], name, 0) == 0)
+            return cs_format_claims(name) && !cs_ends_with(name, ".index.json");
+    return false;
+}
+
+static cs_status check_folder(const char *folder, const cs_names *entries) {
+    bool has_weights = false;
+    for (size_t i = 0; i < entries->count; i++) {
+        if (is_export(entries->items[i]))
+            return CS_OK;
+        has_weights |= cs_format_claims(entries->items[i]);
+    }
+    CS_TRY(check(parts, folder, entries));
+    return has_weights ? CS_OK : check(parents, folder, entries);
+}
+
+cs_status cs_refuse_foreign(const char *path) {
+    if (!cs_path_is_folder(path)) {
+        cs_path folder;
+        char *name = (char *)cs_path_name(path);
+        CS_TRY(cs_path_parent(&folder, path));
+        return check(parts, folder.text, &(cs_names){&name, 1});
+    }
+    cs_names entries;
+    cs_status status = cs_folder_list(&entries, path);
+    if (status == CS_OK)
+        status = check_folder(path, &entries);
+    cs_names_free(&entries);
+    return status;
+}

@@ -1,0 +1,92 @@
+/* A trainer's state dict is read whatever its names are, so it can be inspected, verified and
+ * compared. It becomes a model only if its tensors are those that transformers saves. */
+#include "plan/plan.h"
+
+#include "base/json_read.h"
+#include "base/memory.h"
+#include "models/inventory.h"
+#include "transform/lora_config.h"
+
+#include <fnmatch.h>
+
+#define MEGATRON "Megatron's names and fused tensors", "export it with Megatron Bridge"
+
+/* Each is known by one tensor. */
+static const struct {
+    const char *pattern, *form, *remedy;
+} dialects[] = {
+    {"embedding.word_embeddings.weight", MEGATRON},
+    {"*decoder.layers.*self_attention.linear_proj.weight", MEGATRON},
+    {"language_model.embedding.word_embeddings.weight", MEGATRON},
+    {"tok_embeddings.weight", "the names and row order of torchtitan, torchtune and Meta",
+     "export it with its trainer's converter to Hugging Face"},
+};
+
+/* transformers 5 stacks every model's experts in memory, but saves only these that way. */
+static bool saves_experts_stacked(const char *config_path) {
+    static const char *const types[] = {"gpt_oss", "inkling",     "mistral4",
+                                        "zaya",    "qwen3_5_moe", "openai_privacy_filter"};
+    cJSON *config;
+    if (!config_path || cs_json_load_object(&config, config_path) != CS_OK)
+        return false;
+    const char *type = cs_json_string(cs_json_get(config, "model_type"));
+    bool is_stacked = false;
+    for (size_t i = 0; type && i < CS_LENGTH(types); i++)
+        is_stacked |= cs_starts_with(type, types[i]);
+    cJSON_Delete(config);
+    return is_stacked;
+}
+
+static const char *find_name(const cs_catalog *catalog, const char *pattern) {
+    for (size_t i = 0; i < catalog->count; i++)
+        if (fnmatch(pattern, catalog->tensors[i].name, 0) == 0)
+            return catalog->tensors[i].name;
+    return NULL;
+}
+
+static cs_status check_names(const cs_checkpoint *source) {
+    const cs_contents *contents = &source->contents;
+    const char *name;
+    for (size_t i = 0; i < CS_LENGTH(dialects); i++)
+        if ((name = find_name(&contents->catalog, dialects[i].pattern)))
+            return cs_fail(CS_UNSUPPORTED,
+                           "%s: it has %s, such as %s, which are not translated to "
+                           "transformers'; %s",
+                           contents->path, dialects[i].form, name, dialects[i].remedy);
+    name = find_name(&contents->catalog, "*.mlp.experts.gate_up_proj");
+    const char *config = cs_side_files_config(&source->side_files);
+    if (!name || saves_experts_stacked(config))
+        return CS_OK;
+    return cs_fail(CS_UNSUPPORTED,
+                   "%s: its experts are stacked as transformers 5 has them in memory, in %s, and "
+                   "are not translated to the Hub's form; load it into the model and call "
+                   "save_pretrained%s",
+                   contents->path, name,
+                   config ? "" : ", or pass --base if the model is published with stacked experts");
+}
+
+static cs_status check_frozen(const cs_checkpoint *source) {
+    const cs_contents *contents = &source->contents;
+    const cs_model *model = &source->model;
+    if (model->family &&
+        cs_inventory_check(&contents->catalog, model, contents->path, NULL) == CS_OK)
+        return CS_OK;
+    bool has_adapter = find_name(&contents->catalog, "*.lora_A.*") != NULL;
+    return cs_fail(CS_UNSUPPORTED,
+                   "%s: DeepSpeed saved it with exclude_frozen_parameters, so it has only the "
+                   "weights that were trained; %s",
+                   contents->path,
+                   has_adapter ? "merge the original model with --lora and the folder that has "
+                                 "this run's " CS_LORA_CONFIG_NAME
+                   : model->family
+                       ? "save it again without that setting"
+                       : "save it again without that setting, or pass --base if none were frozen");
+}
+
+cs_status cs_plan_check_dialect(const cs_checkpoint *source, const cs_plan_options *options) {
+    if (!source->contents.has_trainers_names || options->select.count > 0 ||
+        options->rename.count > 0)
+        return CS_OK;
+    CS_TRY(check_names(source));
+    return source->contents.omits_frozen ? check_frozen(source) : CS_OK;
+}
