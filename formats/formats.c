@@ -128,6 +128,13 @@ cs_status cs_format_create(cs_store **store, const cs_catalog *catalog, const ch
                                            : cs_sharded_create(store, catalog, folder, ranks);
 }
 
+cs_status cs_format_read_manifest(cs_catalog *catalog, const char *folder) {
+    cs_path path;
+    uint32_t id;
+    CS_TRY(cs_path_join(&path, folder, CS_MANIFEST_NAME));
+    return cs_manifest_read(catalog, &id, path.text);
+}
+
 bool cs_format_claims(const char *name) {
     static const char *const suffixes[] = {".bin",  ".pt",     ".pth",       ".ckpt",   ".distcp",
                                            ".h5",   ".hdf5",   ".msgpack",   ".ot",     ".gguf",
@@ -138,6 +145,10 @@ bool cs_format_claims(const char *name) {
     bool is_index = strstr(name, ".index.") && cs_is_json_name(name);
     return is_index || cs_is_tensor_file_name(name) || cs_sharded_claims(name) ||
            cs_deepspeed_claims(name);
+}
+
+bool cs_format_writes(const char *name) {
+    return cs_is_tensor_file_name(name) || cs_sharded_claims(name) || cs_ends_with(name, ".h5");
 }
 
 const char *cs_tensor_file_suffix(bool is_compressed) {

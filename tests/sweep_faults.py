@@ -12,15 +12,15 @@ from support.sweep import JOBS, Trials
 
 
 def sweep(name):
-    trials, tried, failures = Trials(name), 0, 0
+    trials, failures = Trials(name), 0
     for point in trials.points:
         try:
-            tried += trials.try_point(*point)
+            trials.try_point(*point)
         except AssertionError as error:
-            tried, failures = tried + 1, failures + 1
+            failures += 1
             print(f"{name}: {point}: {error}")
-    print(f"{name:26} {tried:5} fault points, {failures} failed", flush=True)
-    return tried, failures
+    print(f"{name:26} {len(trials.points):5} fault points, {failures} failed", flush=True)
+    return len(trials.points), failures
 
 
 def main():

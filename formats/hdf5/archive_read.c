@@ -74,6 +74,7 @@ cs_status cs_hdf5_read_archive(cs_contents *contents, const cs_hdf5_entry *manif
             if (catalog->tensors[i].dtype[role] != CS_NO_DTYPE)
                 CS_TRY(locate(self, &catalog->tensors[i], role));
     }
+    contents->unpacked.mode = cs_path_mode(contents->path) | S_IRUSR;
     for (size_t i = 0; i < catalog->side_files.count; i++)
         CS_TRY(unpack(&contents->unpacked, self, catalog->side_files.items[i]));
     return CS_OK;

@@ -4,6 +4,7 @@
 #include "base/bad_download.h"
 #include "base/crc32c.h"
 #include "base/encoding.h"
+#include "base/memory.h"
 #include "layout/split_json.h"
 
 #include <inttypes.h>
@@ -42,6 +43,20 @@ static void write_tensor(cs_json_writer *json, const cs_tensor *tensor, bool is_
     cs_json_end_object(json);
 }
 
+static void write_side_files(cs_json_writer *json, const cs_catalog *catalog) {
+    const cs_names *names = &catalog->side_files;
+    cs_json_begin_array(json, "side_files");
+    for (size_t i = 0; i < names->count; i++)
+        cs_json_put_string(json, NULL, names->items[i]);
+    cs_json_end_array(json);
+    if (!catalog->side_checksums)
+        return;
+    cs_json_begin_object(json, "side_checksums");
+    for (size_t i = 0; i < names->count; i++)
+        cs_json_put_hex(json, names->items[i], catalog->side_checksums[i]);
+    cs_json_end_object(json);
+}
+
 cs_status cs_manifest_text(cs_text *text, uint32_t *id, const cs_catalog *catalog) {
     cs_json_writer json = {.line_depth = 2};
     cs_json_begin_object(&json, NULL);
@@ -56,10 +71,7 @@ cs_status cs_manifest_text(cs_text *text, uint32_t *id, const cs_catalog *catalo
         cs_json_put_string(&json, "compression", "csz");
     cs_json_put_string(&json, "stem", catalog->stem);
     cs_json_put_bool(&json, "excerpt", catalog->is_excerpt);
-    cs_json_begin_array(&json, "side_files");
-    for (size_t i = 0; i < catalog->side_files.count; i++)
-        cs_json_put_string(&json, NULL, catalog->side_files.items[i]);
-    cs_json_end_array(&json);
+    write_side_files(&json, catalog);
     write_pairs(&json, "metadata", &catalog->metadata);
     write_pairs(&json, "ties", &catalog->ties);
     cs_train_state_write(&json, &catalog->train);
@@ -103,6 +115,22 @@ static cs_status read_names(cs_names *names, const cJSON *root, const char *key)
         return malformed(key);
     for (const cJSON *name = list->child; name; name = name->next)
         CS_TRY(cJSON_IsString(name) ? cs_names_add(names, name->valuestring) : malformed(key));
+    return CS_OK;
+}
+
+/* The first release wrote no checksums, and a tool of that time may have changed only the names. */
+static cs_status read_side_files(cs_catalog *catalog, const cJSON *root) {
+    CS_TRY(read_names(&catalog->side_files, root, "side_files"));
+    const cs_names *names = &catalog->side_files;
+    const cJSON *checksums = cs_json_get(root, "side_checksums");
+    if (!checksums || (size_t)cJSON_GetArraySize(checksums) != names->count)
+        return CS_OK;
+    CS_TRY(CS_NEW(catalog->side_checksums, names->count));
+    const cJSON *item = checksums->child;
+    for (size_t i = 0; i < names->count; i++, item = item->next)
+        if (!item->string || strcmp(item->string, names->items[i]) != 0 ||
+            !cs_json_hex(item, &catalog->side_checksums[i]))
+            return malformed("side_checksums");
     return CS_OK;
 }
 
@@ -203,7 +231,7 @@ static cs_status read_catalog(cs_catalog *catalog, const cJSON *root, const char
     catalog->stem = cs_stem_of(stem ? stem : "");
     catalog->is_excerpt = cJSON_IsTrue(cs_json_get(root, "excerpt"));
     catalog->has_fingerprints = true;
-    CS_TRY(read_names(&catalog->side_files, root, "side_files"));
+    CS_TRY(read_side_files(catalog, root));
     CS_TRY(read_pairs(&catalog->metadata, root, "metadata"));
     if (!cs_train_state_read(&catalog->train, root))
         return malformed("train");

@@ -295,3 +295,26 @@ cs_status cs_file_save(const char *path, const cs_text *content) {
     cs_file_close(&file);
     return status;
 }
+
+static cs_status copy_content(cs_file *to, cs_file *from) {
+    CS_TRY(cs_path_restrict(to->path, from->opened.st_mode));
+    char buffer[64 * CS_KIB];
+    for (uint64_t done = 0; done < from->size; done += sizeof buffer) {
+        size_t step = CS_MIN(from->size - done, sizeof buffer);
+        CS_TRY(cs_file_read(from, done, buffer, step));
+        CS_TRY(cs_file_write(to, done, buffer, step));
+    }
+    return cs_file_sync(to);
+}
+
+cs_status cs_file_copy(const char *to, const char *from) {
+    cs_file copy = {0}, original;
+    cs_status status = cs_file_open(&original, from);
+    if (status == CS_OK)
+        status = cs_file_create(&copy, to, original.size);
+    if (status == CS_OK)
+        status = copy_content(&copy, &original);
+    cs_file_close(&copy);
+    cs_file_close(&original);
+    return status;
+}

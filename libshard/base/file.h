@@ -55,5 +55,7 @@ cs_file_identity cs_file_identify(const cs_file *file);
 /* Whole small files. Loading refuses one above `limit`; saving creates a new one and syncs it. */
 cs_status cs_file_load(cs_text *content, const char *path, uint64_t limit);
 cs_status cs_file_save(const char *path, const cs_text *content);
+/* Creates a synced copy that is open to nobody whom the original shuts out. */
+cs_status cs_file_copy(const char *to, const char *from);
 
 #endif

@@ -5,6 +5,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <ftw.h>
 #include <linux/magic.h>
 #include <stdarg.h>
@@ -36,6 +37,33 @@ const char *cs_path_name(const char *path) {
 
 bool cs_is_entry_name(const char *name) {
     return *name && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
+}
+
+bool cs_is_inner_path(const char *name) {
+    for (size_t length;; name += length + 1) {
+        length = strcspn(name, "/");
+        if (length <= 2 && strspn(name, ".") == length) /* empty, "." or ".." */
+            return false;
+        if (name[length] == '\0')
+            return true;
+    }
+}
+
+cs_status cs_path_check_local(const char *path) {
+    /* Python's pathlib makes "s3:/bucket" of a URL, and scp and rsync take "user@host:folder". */
+    bool is_remote = fnmatch("+([[:alnum:]+._:-]):[/\\\\]*", path, FNM_EXTMATCH) == 0 ||
+                     fnmatch("+([!/:])@+([!/:]):*", path, FNM_EXTMATCH) == 0;
+    if (is_remote || strcmp(path, "-") == 0)
+        return cs_fail(CS_INVALID,
+                       "%s: output can only go to a local path; write it there and then copy it, "
+                       "or start with ./ if this is the name that you want",
+                       path);
+    if (*path == '~' || *path == '$')
+        return cs_fail(CS_INVALID,
+                       "%s: no shell has expanded its %c; give the full path, or start with ./ if "
+                       "this is the name that you want",
+                       path, *path);
+    return CS_OK;
 }
 
 cs_status cs_path_parent(cs_path *parent, const char *path) {
@@ -75,6 +103,19 @@ bool cs_path_exists(const char *path) {
 bool cs_path_is_folder(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+mode_t cs_path_mode(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 ? info.st_mode & ALLPERMS : ACCESSPERMS;
+}
+
+/* A file system without modes, such as FAT or a mounted bucket, refuses to change one. */
+cs_status cs_path_restrict(const char *path, mode_t allowed) {
+    mode_t mode = cs_path_mode(path), excess = mode & ~allowed & (S_IRWXG | S_IRWXO);
+    if (excess && chmod(path, mode & ~excess) != 0 && errno != EPERM && !cs_errno_is_unsupported())
+        return cs_fail_errno("cannot set the mode of %s", path);
+    return CS_OK;
 }
 
 cs_status cs_folder_list(cs_names *names, const char *folder) {
@@ -180,7 +221,8 @@ cs_status cs_folder_sync_tree(const char *folder) {
     for (size_t i = 0; status == CS_OK && i < entries.count; i++) {
         cs_path entry;
         status = cs_path_join(&entry, folder, entries.items[i]);
-        if (status == CS_OK && cs_path_is_folder(entry.text))
+        struct stat found;
+        if (status == CS_OK && lstat(entry.text, &found) == 0 && S_ISDIR(found.st_mode))
             status = cs_folder_sync_tree(entry.text);
     }
     cs_names_free(&entries);

@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 #include <limits.h>
+#include <sys/types.h>
 
 typedef struct {
     char text[PATH_MAX];
@@ -17,6 +18,11 @@ cs_status cs_path_parent(cs_path *parent, const char *path);
 const char *cs_path_name(const char *path);
 /* Whether a name that came from a file stands for something directly inside a folder. */
 bool cs_is_entry_name(const char *name);
+/* Likewise for something at any depth inside it. */
+bool cs_is_inner_path(const char *name);
+/* Fails for what is spelled as a place that is not on this machine's file system, such as a URL, or
+ * was meant for a shell to expand. Creating it would put the output where nobody looks. */
+cs_status cs_path_check_local(const char *path);
 /* An absolute path without links, even if its last components do not exist yet. */
 cs_status cs_path_resolve(cs_path *resolved, const char *path);
 /* Whether `inner` is `outer` or lies below it. Both must be resolved. */
@@ -25,6 +31,10 @@ bool cs_path_within(const char *inner, const char *outer);
 /* A dangling link exists. */
 bool cs_path_exists(const char *path);
 bool cs_path_is_folder(const char *path);
+/* The permissions of what `path` leads to; all of them if it cannot be seen. */
+mode_t cs_path_mode(const char *path);
+/* Takes from the group and from others each permission that `allowed` lacks. */
+cs_status cs_path_restrict(const char *path, mode_t allowed);
 /* Whether it is in tmpfs, or would be if it were made. */
 bool cs_path_is_in_memory(const char *path);
 /* The innermost folder that exists, of `path` and those above it. */
@@ -42,7 +52,7 @@ cs_status cs_folder_create_above(const char *path);
 const char *cs_temporary_folder(void);
 bool cs_folder_is_empty(const char *folder);
 cs_status cs_folder_sync(const char *folder);
-/* The folder and those below it, but not the files in them. */
+/* The folder and those below it, but not the files in them, nor what links lead to. */
 cs_status cs_folder_sync_tree(const char *folder);
 /* The disk space that a file or a whole tree takes, as far as can be seen. */
 uint64_t cs_path_usage(const char *path);

@@ -33,9 +33,14 @@ cs_status cs_staging_begin(cs_staging *staging, const char *destination, bool ov
 /* Likewise for one process, but takes over a dead job's folder that holds the file `mark`. */
 cs_status cs_staging_resume(cs_staging *staging, const char *destination, bool overwrite,
                             const char *mark);
-/* For the owner, once every file is synced. The folder becomes the destination; or, if `member`
- * is not NULL, that one file in it does. */
-cs_status cs_staging_commit(cs_staging *staging, const char *member);
+/* Adds to the sorted list `names` the files in `folder`, at any depth, that make up the output. */
+typedef cs_status cs_output_lister(cs_names *names, const char *folder);
+
+/* For the owner, once every file is synced. The folder becomes the destination, and takes on the
+ * owner, group and mode of one that is there. All that `list` does not find in that one is kept. */
+cs_status cs_staging_commit(cs_staging *staging, cs_output_lister *list);
+/* Instead, one file in the folder becomes the destination. */
+cs_status cs_staging_commit_file(cs_staging *staging, const char *member);
 /* Removes what is left: unfinished output, or the old output that a commit replaced. */
 void cs_staging_end(cs_staging *staging);
 /* Instead leaves the folder as a killed job would. */

@@ -10,23 +10,39 @@ static cs_status open_in(cs_file *file, const char *folder, const char *name) {
     return cs_file_open(file, path.text);
 }
 
-static cs_status create_in(cs_file *file, const char *folder, const char *name, uint64_t size) {
-    cs_path path;
+/* What the other ranks need to know of a file before its bytes come. */
+typedef struct {
+    uint64_t size;
+    mode_t mode, folder_mode;
+} description;
+
+static description describe(const cs_file *file) {
+    cs_path folder;
+    bool has_folder = cs_path_parent(&folder, file->path) == CS_OK;
+    return (description){file->size, file->opened.st_mode,
+                         has_folder ? cs_path_mode(folder.text) : 0};
+}
+
+static cs_status create_in(cs_file *file, const char *folder, const char *name, description like) {
+    cs_path path, parent;
     CS_TRY(cs_path_join(&path, folder, name));
-    return cs_file_create(file, path.text, size);
+    CS_TRY(cs_path_parent(&parent, path.text));
+    CS_TRY(cs_file_create(file, path.text, like.size));
+    CS_TRY(cs_path_restrict(parent.text, like.folder_mode));
+    return cs_path_restrict(path.text, like.mode);
 }
 
 /* A rank's own failure waits until the end, so that it goes on taking part in the broadcasts. */
 static cs_status relay(cs_group *group, cs_file *file, const char *name, const char *folder) {
     bool sends = group->rank == 0, receives = !sends && folder;
     CS_TRY(cs_group_agree(group, sends ? open_in(file, folder, name) : CS_OK));
-    uint64_t size = file->size;
-    CS_TRY(cs_group_broadcast(group, &size, sizeof size, 0));
-    cs_status status = receives ? create_in(file, folder, name, size) : CS_OK;
+    description like = sends ? describe(file) : (description){0};
+    CS_TRY(cs_group_broadcast(group, &like, sizeof like, 0));
+    cs_status status = receives ? create_in(file, folder, name, like) : CS_OK;
 
     char buffer[64 * CS_KIB] = "";
-    for (uint64_t done = 0; done < size; done += sizeof buffer) {
-        size_t step = CS_MIN(size - done, sizeof buffer);
+    for (uint64_t done = 0; done < like.size; done += sizeof buffer) {
+        size_t step = CS_MIN(like.size - done, sizeof buffer);
         if (sends && status == CS_OK)
             status = cs_file_read(file, done, buffer, step);
         CS_TRY(cs_group_broadcast(group, buffer, step, 0));

@@ -1,4 +1,4 @@
-/* Copying small files from rank 0 to hosts that share no file system with it. */
+/* Copying side files from rank 0 to hosts that share no file system with it. */
 #ifndef CS_COMM_RELAY_H
 #define CS_COMM_RELAY_H
 
@@ -6,7 +6,7 @@
 #include "comm/group.h"
 
 /* Collective. Copies `names` from rank 0's `folder` to that of each other rank that gives one,
- * and syncs them. */
+ * as private as they are there, and syncs them. */
 cs_status cs_relay_files(cs_group *group, const cs_names *names, const char *folder);
 
 #endif

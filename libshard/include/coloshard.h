@@ -276,6 +276,7 @@ typedef struct {
     cs_strings keep_dtype;   /* likewise */
     cs_strings rename;       /* "FROM=TO", applied in turn to the first FROM in each name */
     const char *lora;        /* for CS_MERGE: the folder of a PEFT adapter to merge in */
+    cs_strings include;      /* globs of files to copy besides the model's own, from its folder */
 } cs_plan_options;
 
 typedef struct {

@@ -107,15 +107,22 @@ static cs_status move_entry(const cs_path *from, const cs_path *to) {
     return cs_call_end(&call, is_moved ? CS_OK : cs_fail_errno("cannot write %s", to->text));
 }
 
+static bool is_data(const cs_store *output, const char *path) {
+    for (size_t i = 0; i < output->file_count; i++)
+        if (output->files[i].file.path && strcmp(output->files[i].file.path, path) == 0)
+            return true;
+    return false;
+}
+
 static cs_status remove_all_but_data(const cs_journal *journal, const char *folder) {
     cs_names entries;
     cs_status status = cs_folder_list(&entries, folder);
     for (size_t i = 0; status == CS_OK && i < entries.count; i++) {
-        const char *name = entries.items[i], *archive = journal->output->files[0].file.path;
+        const char *name = entries.items[i];
         cs_path path;
         status = cs_path_join(&path, folder, name);
-        if (status != CS_OK || cs_is_tensor_file_name(name) ||
-            strcmp(name, journal->name.text) == 0 || (archive && strcmp(path.text, archive) == 0))
+        if (status != CS_OK || strcmp(name, journal->name.text) == 0 ||
+            is_data(journal->output, path.text))
             continue;
         if (cs_path_is_folder(path.text))
             status = remove_all_but_data(journal, path.text);

@@ -62,8 +62,12 @@ static cs_status read_side_files(cs_checkpoint *checkpoint, cs_problems *problem
     if (checkpoint->base)
         CS_TRY(cs_side_files_add(files, checkpoint->base, problems));
     CS_TRY(cs_unpacked_list(files, &checkpoint->contents.unpacked));
-    if (checkpoint->contents.side_folder)
-        CS_TRY(cs_side_files_add(files, checkpoint->contents.side_folder, problems));
+    const char *folder = checkpoint->contents.side_folder;
+    if (folder) {
+        CS_TRY(cs_side_files_add(files, folder, problems));
+        const cs_names *listed = &checkpoint->contents.catalog.side_files;
+        CS_TRY(cs_side_files_add_listed(files, folder, listed, problems));
+    }
     const char *config = cs_side_files_config(files);
     return config ? cs_read_model(checkpoint, config) : CS_OK;
 }

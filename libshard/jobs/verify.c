@@ -2,6 +2,7 @@
 #include "models/inventory.h"
 #include "stream/engine.h"
 #include "stream/reader.h"
+#include "tensor/side_checks.h"
 
 static cs_status read_tile(void *state, cs_tile *tile) {
     cs_slab slab;
@@ -53,6 +54,7 @@ static cs_status check(cs_checkpoint *checkpoint, cs_problems *problems) {
                                       "%s/%s: the file is missing; copy that rank's files here, or "
                                       "check the others with --ranks",
                                       contents->path, contents->absent.items[i]));
+    CS_TRY(cs_side_files_check(&checkpoint->side_files, checkpoint, problems));
     if (contents->store->ops->audit)
         CS_TRY(contents->store->ops->audit(contents->store, problems));
 

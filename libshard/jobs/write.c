@@ -7,6 +7,8 @@
 #include "jobs/journal.h"
 #include "stream/engine.h"
 #include "stream/reader.h"
+#include "tensor/output.h"
+#include "tensor/side_checks.h"
 #include "transform/transformer.h"
 
 /* An interrupted job loses at most two laps: the one under way, and one that is being synced. */
@@ -123,7 +125,12 @@ static cs_status open_output(writing *self) {
     CS_TRY(self->job.is_archive ? cs_archive_create(&self->store, target, folder)
                                 : cs_format_create(&self->store, target, folder, self->job.ranks));
     self->journal.output = self->store;
-    return CS_OK;
+    /* An archive is as private as the most private file in it. */
+    const cs_plan *plan = self->job.plan;
+    mode_t allowed = plan->access.weights;
+    for (size_t i = 0; self->job.is_archive && i < plan->side_files.paths.count; i++)
+        allowed &= cs_path_mode(plan->side_files.paths.items[i]);
+    return cs_store_restrict(self->store, allowed);
 }
 
 static cs_status carry_on(writing *self) {
@@ -171,20 +178,28 @@ static cs_budget choose_budget(const cs_writing *job, const char *path) {
     return budget;
 }
 
+static cs_status write_side_files(const writing *self) {
+    cs_plan *plan = self->job.plan;
+    const char *folder = self->staging.folder.text;
+    CS_TRY(cs_side_files_write(&plan->side_files, folder, plan->dtype, plan->config_edits));
+    bool has_manifest = self->job.is_archive || plan->target.layout != CS_UNSHARDED;
+    return has_manifest ? cs_side_files_record(&plan->target, folder) : CS_OK;
+}
+
 static cs_status prepare(writing *self, const char *path, const cs_write_options *options) {
     const cs_plan *plan = self->job.plan;
     const char *folder = self->staging.folder.text;
     CS_TRY(CS_NEW(self->remainders, plan->target.count));
     CS_TRY(cs_journal_name(&self->journal, plan, options));
     CS_TRY(cs_staging_resume(&self->staging, path, options->overwrite, self->journal.name.text));
+    CS_TRY(cs_path_restrict(folder, plan->access.folder));
     CS_TRY(cs_transformer_begin(&self->transformer, plan, self->tiling.budget.tile_size, folder));
     CS_TRY(cs_reader_begin(&self->reader, plan->source, NULL));
     self->reader.checksums_tensors = true; /* a copied tensor's checksum is its fingerprint */
     self->journal.folder = folder;
     CS_TRY(cs_journal_has_entry(&self->journal) ? carry_on(self) : open_output(self));
     if (!self->job.single_file)
-        CS_TRY(cs_side_files_write(&plan->source->side_files, folder, plan->dtype,
-                                   plan->config_edits));
+        CS_TRY(write_side_files(self));
     return tile_flows(self);
 }
 
@@ -200,9 +215,9 @@ static cs_status finish(writing *self) {
     CS_TRY(cs_journal_discard(&self->journal));
     for (size_t i = 0; plan->target.is_compressed && i < self->store->file_count; i++)
         self->job.report->compressed_bytes += self->store->files[i].file.size;
-    bool is_file = self->job.single_file || self->job.is_archive;
-    const char *member = is_file ? cs_path_name(self->store->files[0].file.path) : NULL;
-    return cs_staging_commit(&self->staging, member);
+    if (!self->job.single_file && !self->job.is_archive)
+        return cs_staging_commit(&self->staging, cs_output_list_checkpoint);
+    return cs_staging_commit_file(&self->staging, cs_path_name(self->store->files[0].file.path));
 }
 
 static cs_status produce(writing *self, const char *path, const cs_write_options *options) {

@@ -3,6 +3,7 @@
 
 #include "base/context.h"
 #include "base/staging.h"
+#include "tensor/output.h"
 
 static cs_status gather_in_one_file(cs_plan *plan, const char *path) {
     if (cs_path_is_folder(path))
@@ -18,7 +19,7 @@ static cs_status gather_in_one_file(cs_plan *plan, const char *path) {
                            cs_role_name(role));
     for (size_t i = 0; i < plan->target.count; i++)
         plan->target.tensors[i].file = 0;
-    if (plan->source->side_files.names.count > 0)
+    if (plan->side_files.names.count > 0)
         cs_note(&plan->source->context, "a single file takes no config or tokenizer with it");
     return CS_OK;
 }
@@ -42,8 +43,7 @@ static cs_status check_ties(const cs_writing *self) {
 
 static cs_status check_archive(cs_writing *self, const char *path,
                                const cs_write_options *options) {
-    const cs_checkpoint *source = self->plan->source;
-    const cs_side_files *side_files = &source->side_files;
+    const cs_side_files *side_files = &self->plan->side_files;
     if (self->plan->target.is_compressed)
         return cs_fail(CS_INVALID,
                        "%s: h5py and h5dump could not read what --compress writes; leave it out, "
@@ -56,7 +56,7 @@ static cs_status check_archive(cs_writing *self, const char *path,
     CS_TRY(cs_archive_check());
     cs_status status = cs_unpacked_check_room(side_files->names.count, side_files->bytes);
     CS_TRY(cs_blame(status, "%s", path));
-    cs_side_files_note_left_out(side_files, &source->context);
+    cs_plan_note_left_out(self->plan);
     self->ranks = (cs_ranks){0, 1};
     cs_summary summary = cs_catalog_summary(&self->plan->target);
     CS_FOR_EACH_ROLE (role)
@@ -75,10 +75,9 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
             cs_checkpoint_check_output(self->plan->adapter->checkpoint, path, options->overwrite));
     if (self->is_archive)
         return check_archive(self, path, options);
-    if (self->single_file)
-        CS_TRY(gather_in_one_file(self->plan, path));
-    else
-        cs_side_files_note_left_out(&source->side_files, &source->context);
+    CS_TRY(self->single_file ? gather_in_one_file(self->plan, path) : cs_output_check_folder(path));
+    if (!self->single_file)
+        cs_plan_note_left_out(self->plan);
     CS_TRY(check_ties(self));
     if (target->layout == CS_UNSHARDED && target->train.present)
         cs_note(&source->context,
@@ -86,5 +85,5 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
                 "keep that",
                 path);
     CS_TRY(cs_catalog_bytes_of(&self->report->bytes, target, self->ranks));
-    return cs_staging_check_space(path, self->report->bytes + source->side_files.bytes);
+    return cs_staging_check_space(path, self->report->bytes + self->plan->side_files.bytes);
 }

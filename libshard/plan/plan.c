@@ -67,9 +67,10 @@ static cs_status build(cs_plan *plan, const cs_plan_options *options) {
     for (size_t i = 0; i < source->metadata.keys.count; i++)
         CS_TRY(cs_pairs_add(&plan->target.metadata, source->metadata.keys.items[i],
                             source->metadata.values.items[i]));
-    for (size_t i = 0; i < plan->source->side_files.names.count; i++)
-        CS_TRY(cs_names_add(&plan->target.side_files, plan->source->side_files.names.items[i]));
     CS_TRY(cs_plan_check_dialect(plan->source, options));
+    CS_TRY(cs_plan_side_files(plan, options));
+    if (options->layout && cs_path_exists(options->layout))
+        CS_TRY(cs_copy_string(&plan->layout_file, options->layout));
     if (options->lora && options->goal != CS_MERGE)
         return cs_fail(CS_INVALID, "only a merge takes an adapter");
     if (options->lora)
@@ -77,6 +78,8 @@ static cs_status build(cs_plan *plan, const cs_plan_options *options) {
     CS_TRY(cs_plan_names(plan, options));
     CS_TRY(cs_plan_choose_transforms(plan, options));
     CS_TRY(cs_plan_roles(plan, options));
+    for (size_t i = 0; i < plan->side_files.names.count; i++)
+        CS_TRY(cs_names_add(&plan->target.side_files, plan->side_files.names.items[i]));
     return arrange(plan, options);
 }
 
@@ -106,6 +109,9 @@ void cs_plan_free(cs_plan *plan) {
         return;
     cs_catalog_free(&plan->target);
     cs_adapter_free(plan->adapter);
+    cs_side_files_free(&plan->side_files);
+    cs_names_free(&plan->left_out);
+    free(plan->layout_file);
     free(plan->flows);
     free(plan);
 }

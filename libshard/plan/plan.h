@@ -24,6 +24,11 @@ typedef enum {
     CS_TRAIN_ON,     /* the source's moments and train state carry over */
 } cs_training;
 
+/* The most that the group and others may do with an output, as the source allows them. */
+typedef struct {
+    mode_t folder, weights;
+} cs_output_access;
+
 struct cs_plan {
     cs_checkpoint *source; /* NULL on a rank that does not see it */
     cs_catalog target;
@@ -34,6 +39,11 @@ struct cs_plan {
     cs_training training;
     cs_adapter *adapter; /* or NULL */
     cs_config_edits config_edits;
+    /* These two are empty on a rank that got its plan from another. */
+    cs_side_files side_files; /* that the output gets */
+    cs_names left_out;        /* the paths of the other files and folders beside the source */
+    cs_output_access access;
+    char *layout_file; /* that was read, or NULL */
 };
 
 /* The dtype in which a flow's values travel between ranks: that of its first role. */
@@ -50,6 +60,7 @@ cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_pla
 
 /* The steps of cs_plan_create, in order. */
 cs_status cs_plan_check_dialect(const cs_checkpoint *source, const cs_plan_options *options);
+cs_status cs_plan_side_files(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_names(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_choose_transforms(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_roles(cs_plan *plan, const cs_plan_options *options);
@@ -57,6 +68,7 @@ cs_status cs_plan_layout(cs_plan *plan, const cs_plan_options *options);
 /* Sets the split, and `overridden[i]`, of each tensor that a layout file has a pattern for. */
 cs_status cs_layout_file_apply(cs_catalog *catalog, bool *overridden, const char *path);
 
+void cs_plan_note_left_out(const cs_plan *plan);
 const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor);
 bool cs_plan_transforms(const cs_plan *plan);
 /* The dtype in which `role` of the tensor's origin arrives. */

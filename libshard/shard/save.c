@@ -5,12 +5,15 @@
 #include "base/memory.h"
 #include "comm/relay.h"
 #include "stream/engine.h"
+#include "tensor/output.h"
+#include "tensor/side_checks.h"
 
 #include <sys/mman.h>
 
 cs_status cs_shard_check_output(const cs_shard *shard, const char *path, bool overwrite) {
     CS_TRY(shard->source ? cs_checkpoint_check_output(shard->source, path, overwrite)
                          : cs_check_destination(path, overwrite));
+    CS_TRY(cs_output_check_folder(path));
     uint64_t bytes;
     CS_TRY(cs_catalog_bytes_of(&bytes, &shard->plan->target, (cs_ranks){shard->group->rank, 1}));
     return cs_staging_check_space(path, bytes);
@@ -85,6 +88,7 @@ static cs_status write_own_files(void *state, const cs_context *context) {
     const cs_group *group = self->shard->group;
     CS_TRY(cs_format_create(&self->store, &self->shard->plan->target, self->staging.folder.text,
                             (cs_ranks){group->rank, 1}));
+    CS_TRY(cs_store_restrict(self->store, self->shard->plan->access.weights));
     cs_job job = {.activity = "writing",
                   .tiling = &self->tiling,
                   .device = self->snapshot ? NULL : group->device,
@@ -112,11 +116,34 @@ static cs_status combine_fingerprints(cs_save *self) {
     return CS_OK;
 }
 
+/* Rank 0 copies the files. The others need their checksums, since each works out the manifest. */
 static cs_status write_side_files(cs_save *self) {
-    const cs_checkpoint *source = self->shard->source;
-    cs_side_files_note_left_out(&source->side_files, &source->context);
-    return cs_side_files_write(&source->side_files, self->staging.folder.text,
-                               self->shard->plan->dtype, self->shard->plan->config_edits);
+    cs_plan *plan = self->shard->plan;
+    cs_catalog *target = &plan->target;
+    const char *folder = self->staging.folder.text;
+    if (self->shard->group->rank != 0)
+        return target->side_checksums ? CS_OK
+                                      : CS_NEW(target->side_checksums, target->side_files.count);
+    cs_plan_note_left_out(plan);
+    cs_names_free(&plan->left_out); /* A trainer saves many times. */
+    CS_TRY(cs_side_files_write(&plan->side_files, folder, plan->dtype, plan->config_edits));
+    return cs_side_files_record(target, folder);
+}
+
+/* The owner makes the roles' folders too, so that the ranks do not race to. */
+static cs_status begin_staging(cs_save *self, const char *path, bool overwrite, uint64_t job) {
+    const cs_plan *plan = self->shard->plan;
+    CS_TRY(cs_staging_begin(&self->staging, path, overwrite, job));
+    if (!self->staging.is_owner)
+        return CS_OK;
+    CS_TRY(cs_path_restrict(self->staging.folder.text, plan->access.folder));
+    CS_FOR_EACH_ROLE (role) {
+        cs_path folder;
+        CS_TRY(cs_role_folder(&folder, self->staging.folder.text, role));
+        if (cs_catalog_has_role(&plan->target, role))
+            CS_TRY(cs_folder_create(folder.text));
+    }
+    return CS_OK;
 }
 
 static cs_status check_shared_space(const cs_save *self, const char *path) {
@@ -129,17 +156,20 @@ static cs_status check_shared_space(const cs_save *self, const char *path) {
 /* Rank 0 goes first, so that it owns its folder. Elsewhere, whoever comes first does. */
 static cs_status set_up_folders(cs_save *self, const char *path, bool overwrite) {
     cs_group *group = self->shard->group;
+    cs_plan *plan = self->shard->plan;
     bool is_root = group->rank == 0;
     uint64_t job = cs_staging_new_job();
     CS_TRY(cs_group_broadcast(group, &job, sizeof job, 0));
-    CS_TRY(cs_group_agree(group, is_root ? cs_staging_begin(&self->staging, path, overwrite, job)
-                                         : CS_OK));
-    CS_TRY(cs_group_agree(group, is_root ? CS_OK
-                                         : cs_staging_begin(&self->staging, path, overwrite, job)));
+    CS_TRY(cs_group_broadcast(group, &plan->access, sizeof plan->access, 0));
+    CS_TRY(cs_group_agree(group, is_root ? begin_staging(self, path, overwrite, job) : CS_OK));
+    CS_TRY(cs_group_agree(group, is_root ? CS_OK : begin_staging(self, path, overwrite, job)));
     uint64_t folders = self->staging.is_owner;
     CS_TRY(cs_group_sum(group, &folders, 1));
     CS_TRY(cs_group_agree(group, is_root && folders == 1 ? check_shared_space(self, path) : CS_OK));
-    CS_TRY(cs_group_agree(group, is_root ? write_side_files(self) : CS_OK));
+    CS_TRY(cs_group_agree(group, write_side_files(self)));
+    size_t size = plan->target.side_files.count * sizeof *plan->target.side_checksums;
+    if (size > 0)
+        CS_TRY(cs_group_broadcast(group, plan->target.side_checksums, size, 0));
     if (folders == 1)
         return CS_OK;
     if (is_root)
@@ -147,7 +177,7 @@ static cs_status set_up_folders(cs_save *self, const char *path, bool overwrite)
                 "the ranks see %s as %zu separate folders, each of which gets its own "
                 "ranks' files; copying them together completes it",
                 path, (size_t)folders);
-    return cs_relay_files(group, &self->shard->plan->target.side_files,
+    return cs_relay_files(group, &plan->target.side_files,
                           self->staging.is_owner ? self->staging.folder.text : NULL);
 }
 
@@ -227,7 +257,8 @@ cs_status cs_save_complete(cs_save *save) {
     CS_TRY(combine_fingerprints(save));
     CS_TRY(cs_group_agree(
         group, save->store->ops->seal(save->store, staging->folder.text, staging->is_owner)));
-    return cs_group_agree(group, staging->is_owner ? cs_staging_commit(staging, NULL) : CS_OK);
+    return cs_group_agree(
+        group, staging->is_owner ? cs_staging_commit(staging, cs_output_list_checkpoint) : CS_OK);
 }
 
 void cs_save_free(cs_save *save) {

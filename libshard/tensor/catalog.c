@@ -42,6 +42,7 @@ void cs_catalog_free(cs_catalog *catalog) {
     cs_pairs_free(&catalog->ties);
     cs_pairs_free(&catalog->metadata);
     cs_names_free(&catalog->side_files);
+    free(catalog->side_checksums);
     cs_catalog_init(catalog);
 }
 

@@ -48,10 +48,11 @@ typedef struct {
 struct cs_catalog {
     cs_tensor *tensors;
     size_t count;
-    cs_pairs ties;       /* from an alias to a tensor's name */
-    cs_pairs metadata;   /* the safetensors __metadata__ */
-    cs_names side_files; /* those that a sharded checkpoint is written with */
-    cs_mesh mesh;        /* a single rank when unsharded */
+    cs_pairs ties;            /* from an alias to a tensor's name */
+    cs_pairs metadata;        /* the safetensors __metadata__ */
+    cs_names side_files;      /* those that a sharded checkpoint is written with */
+    uint32_t *side_checksums; /* one for each of those, or NULL */
+    cs_mesh mesh;             /* a single rank when unsharded */
     cs_layout_kind layout;
     const char *family; /* static, or NULL */
     const char *stem;   /* static: "model" in model.safetensors */

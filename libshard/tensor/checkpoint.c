@@ -1,9 +1,9 @@
 #include "tensor/checkpoint.h"
 
 #include "base/staging.h"
+#include "tensor/output.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 void cs_close(cs_checkpoint *checkpoint) {
     if (!checkpoint)
@@ -62,61 +62,22 @@ static cs_status check_apart(const char *output, const char *resolved_output, co
     return CS_OK;
 }
 
-typedef struct {
-    bool own_weights; /* in a file such as this library writes */
-    bool other_weights, config, other_files;
-    bool folders, foreign_folders;
-} holdings;
-
-static void count_entry(holdings *found, const char *folder, const char *name) {
-    cs_path path;
-    if (cs_path_join(&path, folder, name) == CS_OK && cs_path_is_folder(path.text)) {
-        found->folders = true;
-        found->foreign_folders |=
-            cs_role_parse(name) == CS_ROLE_COUNT && !cs_holds_only_side_files(path.text);
-    } else if (cs_is_tensor_file_name(name)) {
-        found->own_weights = true;
-    } else if (cs_format_claims(name)) {
-        found->other_weights = true;
-    } else {
-        found->config |= strcmp(name, CS_CONFIG_NAME) == 0;
-        found->other_files |= name[0] != '.';
-    }
-}
-
-/* An old output has safetensors files, and no folders but those of roles and of side files. Any
- * other folder of folders is somebody's work, such as a run with its steps. Suffixes such as .bin
- * are common, so other weights count only alone, or beside a config. */
-static cs_status check_replaceable(const char *folder) {
-    cs_names entries;
-    CS_TRY(cs_folder_list(&entries, folder));
-    holdings found = {0};
-    for (size_t i = 0; i < entries.count; i++)
-        count_entry(&found, folder, entries.items[i]);
-    bool is_empty = entries.count == 0;
-    cs_names_free(&entries);
-    if (found.foreign_folders || (found.folders && !found.own_weights))
-        return cs_fail(CS_REFUSED,
-                       "%s holds other folders and is not a checkpoint alone, so --overwrite will "
-                       "not delete it; name a new folder",
-                       folder);
-    if (is_empty || found.own_weights ||
-        (found.other_weights && (found.config || !found.other_files)))
-        return CS_OK;
-    return cs_fail(CS_REFUSED,
-                   "%s is not a checkpoint, so --overwrite will not delete it; name a new folder",
-                   folder);
+cs_status cs_check_apart(const char *output, const char *input) {
+    cs_path resolved;
+    CS_TRY(cs_path_resolve(&resolved, output));
+    return check_apart(output, resolved.text, input);
 }
 
 cs_status cs_check_destination(const char *path, bool overwrite) {
     CS_TRY(cs_staging_check(path, overwrite));
-    return cs_path_is_folder(path) ? check_replaceable(path) : CS_OK;
+    return cs_path_is_folder(path) ? cs_output_check_replaceable(path) : CS_OK;
 }
 
 cs_status cs_checkpoint_check_output(const cs_checkpoint *checkpoint, const char *path,
                                      bool overwrite) {
     const cs_contents *contents = &checkpoint->contents;
     cs_path resolved;
+    CS_TRY(cs_path_check_local(path));
     CS_TRY(cs_path_resolve(&resolved, path));
     CS_TRY(check_apart(path, resolved.text, contents->path));
     CS_TRY(check_apart(path, resolved.text, checkpoint->base));

@@ -17,6 +17,8 @@ struct cs_checkpoint {
     cs_hub_view *view; /* of a Hub model that was not downloaded, or NULL */
 };
 
+/* Fails if writing to `output` would change `input`, which may be NULL. */
+cs_status cs_check_apart(const char *output, const char *input);
 /* Fails if `path` is taken and may not be replaced. */
 cs_status cs_check_destination(const char *path, bool overwrite);
 /* Also fails if writing there would change the checkpoint. */

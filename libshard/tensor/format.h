@@ -46,8 +46,15 @@ cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const c
 /* Fails if this build cannot. */
 cs_status cs_archive_check(void);
 
+/* Reads only the manifest of a sharded checkpoint. The caller frees `catalog`, which starts
+ * initialised, even after a failure. */
+cs_status cs_format_read_manifest(cs_catalog *catalog, const char *folder);
+
 /* Whether a file of this name holds or describes weights, in any format, read here or not. */
 bool cs_format_claims(const char *name);
+/* Whether the writers here may give this name to a file of weights, or to one that describes them.
+ */
+bool cs_format_writes(const char *name);
 /* How the files that cs_format_create makes end: ".safetensors", or ".csz" if compressed. */
 const char *cs_tensor_file_suffix(bool is_compressed);
 bool cs_is_tensor_file_name(const char *name);

@@ -1,90 +1,100 @@
 #include "tensor/side_files.h"
 
-#include "base/context.h"
 #include "base/encoding.h"
 #include "base/json_read.h"
 #include "base/memory.h"
 #include "tensor/format.h"
+#include "tensor/model_files.h"
 
 #include <string.h>
 
-#define MAX_SIDE_FILE (256 * CS_MIB)
+bool cs_is_side_file_name(const char *name) {
+    if (!cs_is_inner_path(name) ||
+        cs_role_parse(cs_label_printf("%.*s", (int)strcspn(name, "/"), name).text) != CS_ROLE_COUNT)
+        return false;
+    return strchr(name, '/') ||
+           (!cs_format_writes(name) && cs_file_kind_of(name) != CS_WEIGHTS_FILE &&
+            !cs_starts_with(name, ".journal-"));
+}
 
 cs_status cs_side_files_put(cs_side_files *files, const char *name, const char *path) {
     if (cs_names_contain(&files->names, name))
         return CS_OK;
     cs_file file;
     CS_TRY(cs_file_open(&file, path));
-    uint64_t size = file.size;
+    files->bytes += file.size;
     cs_file_close(&file);
-    if (size > MAX_SIDE_FILE)
-        return cs_names_add(&files->left_out, path);
-    files->bytes += size;
     CS_TRY(cs_names_add(&files->paths, path));
     return cs_names_add(&files->names, name);
 }
 
-const char *cs_side_files_config(const cs_side_files *files) {
+static void remove_item(cs_names *names, size_t index) {
+    free(names->items[index]);
+    memmove(names->items + index, names->items + index + 1,
+            (--names->count - index) * sizeof *names->items);
+}
+
+void cs_side_files_remove(cs_side_files *files, const char *name) {
+    for (size_t i = 0; i < files->names.count; i++) {
+        if (strcmp(files->names.items[i], name) != 0)
+            continue;
+        cs_file file;
+        if (cs_file_open(&file, files->paths.items[i]) == CS_OK)
+            files->bytes -= CS_MIN(file.size, files->bytes);
+        cs_file_close(&file);
+        remove_item(&files->paths, i);
+        remove_item(&files->names, i);
+        return;
+    }
+}
+
+const char *cs_side_files_find(const cs_side_files *files, const char *name) {
     for (size_t i = 0; i < files->names.count; i++)
-        if (strcmp(files->names.items[i], CS_CONFIG_NAME) == 0)
+        if (strcmp(files->names.items[i], name) == 0)
             return files->paths.items[i];
     return NULL;
 }
 
-bool cs_holds_only_side_files(const char *folder) {
-    cs_names entries;
-    bool only = cs_folder_list(&entries, folder) == CS_OK;
-    for (size_t i = 0; only && i < entries.count; i++) {
+const char *cs_side_files_config(const cs_side_files *files) {
+    return cs_side_files_find(files, CS_CONFIG_NAME);
+}
+
+cs_status cs_side_files_add_listed(cs_side_files *files, const char *folder, const cs_names *names,
+                                   cs_problems *problems) {
+    for (size_t i = 0; i < names->count; i++) {
         cs_path path;
-        only = !cs_format_claims(entries.items[i]) &&
-               cs_path_join(&path, folder, entries.items[i]) == CS_OK &&
-               !cs_path_is_folder(path.text);
+        CS_TRY(cs_path_join(&path, folder, names->items[i]));
+        if (cs_is_side_file_name(names->items[i]) && cs_path_exists(path.text))
+            CS_TRY(cs_tolerate(problems, cs_side_files_put(files, names->items[i], path.text)));
     }
-    cs_names_free(&entries);
-    return only;
+    return CS_OK;
 }
 
-static cs_status add_folder(cs_side_files *files, const char *folder, const char *prefix,
-                            cs_problems *problems);
-
-static cs_status add_entry(cs_side_files *files, const char *folder, const char *prefix,
-                           const char *entry, cs_problems *problems) {
-    if (entry[0] == '.' || cs_format_claims(entry) || cs_role_parse(entry) != CS_ROLE_COUNT)
-        return CS_OK;
-    cs_path path, name;
-    CS_TRY(cs_path_join(&path, folder, entry));
-    bool is_folder = cs_path_is_folder(path.text);
-    CS_TRY(cs_path_printf(&name, "%s%s%s", prefix, entry, is_folder ? "/" : ""));
-    if (!is_folder)
-        return cs_tolerate(problems, cs_side_files_put(files, name.text, path.text));
-    return cs_holds_only_side_files(path.text) ? add_folder(files, path.text, name.text, problems)
-                                               : cs_names_add(&files->left_out, path.text);
-}
-
-static cs_status add_folder(cs_side_files *files, const char *folder, const char *prefix,
-                            cs_problems *problems) {
-    cs_names entries;
-    cs_status status = cs_folder_list(&entries, folder);
-    for (size_t i = 0; status == CS_OK && i < entries.count; i++)
-        status = add_entry(files, folder, prefix, entries.items[i], problems);
-    cs_names_free(&entries);
-    return status;
+static void remove_weights_beside(cs_side_files *files, const char *name) {
+    size_t length = (size_t)(cs_path_name(name) - name);
+    for (size_t i = files->names.count; i-- > 0;) {
+        const char *other = files->names.items[i];
+        if (strncmp(other, name, length) == 0 && cs_path_name(other) == other + length &&
+            cs_file_kind_of(other) == CS_WEIGHTS_FILE)
+            cs_side_files_remove(files, other);
+    }
 }
 
 cs_status cs_side_files_add(cs_side_files *files, const char *folder, cs_problems *problems) {
-    return add_folder(files, folder, "", problems);
+    cs_names own = {0};
+    cs_status status = cs_model_files_find(&own, folder);
+    for (size_t i = 0; i < own.count; i++)
+        if (cs_file_kind_of(own.items[i]) == CS_WEIGHTS_FILE)
+            remove_weights_beside(files, own.items[i]);
+    if (status == CS_OK)
+        status = cs_side_files_add_listed(files, folder, &own, problems);
+    cs_names_free(&own);
+    return status;
 }
 
 void cs_side_files_free(cs_side_files *files) {
     cs_names_free(&files->names);
     cs_names_free(&files->paths);
-    cs_names_free(&files->left_out);
-}
-
-void cs_side_files_note_left_out(const cs_side_files *files, const cs_context *context) {
-    for (size_t i = 0; i < files->left_out.count; i++)
-        cs_note(context, "not copying %s: it is neither the weights nor a small side file",
-                files->left_out.items[i]);
 }
 
 /* The value, if `text` starts with a member such as `"torch_dtype": "float16"`; else NULL. */
@@ -141,7 +151,7 @@ static void edit_members(cs_text *edited, const char *config, cs_config_edits ed
 static cs_status write_config(const char *to, const char *from, cs_dtype dtype,
                               cs_config_edits edits) {
     cs_text config, recast = {0}, edited = {0};
-    CS_TRY(cs_file_load(&config, from, MAX_SIDE_FILE));
+    CS_TRY(cs_file_load(&config, from, CS_MAX_JSON_FILE));
     cs_status status = cs_text_normalize(&config);
     if (status == CS_OK) {
         update_dtype(&recast, config.data, dtype);
@@ -151,31 +161,25 @@ static cs_status write_config(const char *to, const char *from, cs_dtype dtype,
         edit_members(&edited, recast.data, edits);
         status = cs_file_save(to, &edited);
     }
+    if (status == CS_OK)
+        status = cs_path_restrict(to, cs_path_mode(from));
     cs_text_free(&config);
     cs_text_free(&recast);
     cs_text_free(&edited);
     return status;
 }
 
-static cs_status copy_content(cs_file *to, const char *to_path, cs_file *from,
-                              const char *from_path) {
-    CS_TRY(cs_file_open(from, from_path));
-    CS_TRY(cs_file_create(to, to_path, from->size));
-    char buffer[64 * CS_KIB];
-    for (uint64_t done = 0; done < from->size; done += sizeof buffer) {
-        size_t step = CS_MIN(from->size - done, sizeof buffer);
-        CS_TRY(cs_file_read(from, done, buffer, step));
-        CS_TRY(cs_file_write(to, done, buffer, step));
-    }
-    return cs_file_sync(to);
-}
-
-static cs_status copy_file(const char *to_path, const char *from_path) {
-    cs_file to = {0}, from = {0};
-    cs_status status = copy_content(&to, to_path, &from, from_path);
-    cs_file_close(&to);
-    cs_file_close(&from);
-    return status;
+/* Makes the subfolders on the way to `to`, each as private as the one on the way to `from`. */
+static cs_status make_subfolders(const char *to, const char *from, const char *name) {
+    if (!strchr(name, '/') || !cs_ends_with(from, name))
+        return CS_OK;
+    cs_path to_folder, from_folder, folder_name;
+    CS_TRY(cs_path_parent(&to_folder, to));
+    CS_TRY(cs_path_parent(&from_folder, from));
+    CS_TRY(cs_path_parent(&folder_name, name));
+    CS_TRY(make_subfolders(to_folder.text, from_folder.text, folder_name.text));
+    CS_TRY(cs_folder_create(to_folder.text));
+    return cs_path_restrict(to_folder.text, cs_path_mode(from_folder.text));
 }
 
 cs_status cs_side_files_write(const cs_side_files *files, const char *folder, cs_dtype dtype,
@@ -184,8 +188,9 @@ cs_status cs_side_files_write(const cs_side_files *files, const char *folder, cs
         const char *name = files->names.items[i], *from = files->paths.items[i];
         cs_path to;
         CS_TRY(cs_path_join(&to, folder, name));
+        CS_TRY(make_subfolders(to.text, from, name));
         CS_TRY(strcmp(name, CS_CONFIG_NAME) == 0 ? write_config(to.text, from, dtype, edits)
-                                                 : copy_file(to.text, from));
+                                                 : cs_file_copy(to.text, from));
     }
     return CS_OK;
 }

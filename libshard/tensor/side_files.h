@@ -10,18 +10,25 @@ typedef struct {
     cs_names names; /* relative to the output folder */
     cs_names paths;
     uint64_t bytes;
-    cs_names left_out; /* paths of folders, and of files too large to be settings */
 } cs_side_files;
 
-/* Adds those of `folder`, and of the folders in it that hold no weights, unless one of that name
- * is listed already. */
+/* Whether a file of this name stays inside an output, and cannot be taken for its weights. */
+bool cs_is_side_file_name(const char *name);
+
+/* Adds the model's own files in `folder` (see model_files.h), unless one of that name is listed
+ * already. The weights in a subfolder instead replace those that are listed for it, since the
+ * folder that comes last is the source, and a base has only the untrained ones. */
 cs_status cs_side_files_add(cs_side_files *files, const char *folder, cs_problems *problems);
+/* Likewise adds those of `names`, as a manifest lists them, that are in `folder`. */
+cs_status cs_side_files_add_listed(cs_side_files *files, const char *folder, const cs_names *names,
+                                   cs_problems *problems);
 /* Likewise adds one file, under any name. */
 cs_status cs_side_files_put(cs_side_files *files, const char *name, const char *path);
-/* The path of the config, or NULL. */
+/* Does nothing if there is no such file. */
+void cs_side_files_remove(cs_side_files *files, const char *name);
+/* The path of the file with that name, or NULL. */
+const char *cs_side_files_find(const cs_side_files *files, const char *name);
 const char *cs_side_files_config(const cs_side_files *files);
-/* Tokenizers and sentence-transformers keep settings in such folders. */
-bool cs_holds_only_side_files(const char *folder);
 void cs_side_files_free(cs_side_files *files);
 
 typedef struct {
@@ -29,10 +36,10 @@ typedef struct {
     bool unties;             /* sets tie_word_embeddings to false */
 } cs_config_edits;
 
-/* Copies them into `folder`, durably. The config becomes plain UTF-8 and, unless `dtype` is
- * CS_NO_DTYPE, its dtype field is updated; nothing else in it changes but by `edits`. */
+/* Copies them into `folder`, durably, and open to nobody whom the originals shut out. The config
+ * becomes plain UTF-8 and, unless `dtype` is CS_NO_DTYPE, its dtype field is updated; nothing else
+ * in it changes but by `edits`. */
 cs_status cs_side_files_write(const cs_side_files *files, const char *folder, cs_dtype dtype,
                               cs_config_edits edits);
-void cs_side_files_note_left_out(const cs_side_files *files, const cs_context *context);
 
 #endif

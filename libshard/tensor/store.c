@@ -2,6 +2,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "base/path.h"
 #include "layout/zones.h"
 
 int cs_store_next_holder(const cs_store *store, size_t index, int holder, bool must_be_here) {
@@ -31,6 +32,13 @@ cs_range cs_store_span(const cs_store *store, size_t index, cs_role role) {
         }
     }
     return (cs_range){CS_MIN(span.begin, span.end), span.end};
+}
+
+cs_status cs_store_restrict(const cs_store *store, mode_t allowed) {
+    for (size_t i = 0; i < store->file_count; i++)
+        if (store->files[i].file.path)
+            CS_TRY(cs_path_restrict(store->files[i].file.path, allowed));
+    return CS_OK;
 }
 
 cs_status cs_store_sync(cs_store *store, const cs_context *context) {

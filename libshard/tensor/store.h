@@ -52,6 +52,8 @@ int cs_store_next_holder(const cs_store *store, size_t index, int holder, bool m
 /* A flat range of the tensor outside which none of its values are here. */
 cs_range cs_store_span(const cs_store *store, size_t index, cs_role role);
 
+/* Applies cs_path_restrict to each of its files. */
+cs_status cs_store_restrict(const cs_store *store, mode_t allowed);
 cs_status cs_store_sync(cs_store *store, const cs_context *context);
 void cs_store_remember(cs_store *store, cs_memo *memo);
 /* After a failure, releases the threads that wait for their turn to write. */

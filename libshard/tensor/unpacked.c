@@ -1,10 +1,10 @@
 #include "tensor/unpacked.h"
 
 #include "base/memory.h"
-#include "tensor/format.h"
 
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define MAX_FILES 256
@@ -17,20 +17,17 @@ cs_status cs_unpacked_check_room(size_t count, uint64_t bytes) {
                    cs_size_label(MAX_BYTES).text);
 }
 
-static bool is_side_name(const char *name) {
-    return *name && *name != '/' && *name != '.' && !strstr(name, "/.") &&
-           !cs_format_claims(cs_path_name(name));
-}
-
 cs_status cs_unpacked_add(cs_unpacked *files, const char *name, uint64_t size) {
-    if (!is_side_name(name))
+    if (!cs_is_side_file_name(name))
         return cs_fail(CS_DAMAGED, "\"%s\" cannot be the name of a side file", name);
     size_t number = files->names.count;
     CS_TRY(cs_unpacked_check_room(number + 1, files->bytes += size));
     CS_TRY(CS_GROW(files->descriptors, number));
     CS_TRY(cs_names_add(&files->names, name));
     files->descriptors[number] = memfd_create("side file", MFD_CLOEXEC);
-    return files->descriptors[number] < 0 ? cs_fail_errno("cannot unpack %s", name) : CS_OK;
+    if (files->descriptors[number] < 0 || fchmod(files->descriptors[number], files->mode) != 0)
+        return cs_fail_errno("cannot unpack %s", name);
+    return CS_OK;
 }
 
 cs_status cs_unpacked_append(cs_unpacked *files, const void *data, size_t size) {

@@ -9,6 +9,7 @@ typedef struct {
     cs_names names;
     int *descriptors;
     uint64_t bytes;
+    mode_t mode; /* of the checkpoint's file, which they take on */
 } cs_unpacked;
 
 /* Fails if that many side files, of that size together, are more than can be unpacked. */

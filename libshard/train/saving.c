@@ -12,12 +12,13 @@ static bool has_room_for_copy(const cs_trainer *self) {
 /* Pruning may remove the step that the run was resumed from, so each save takes its config and
  * tokenizer from the one before. */
 static cs_status adopt_side_files(cs_trainer *self) {
-    cs_checkpoint *source = self->shard->source;
+    cs_plan *plan = self->shard->plan;
     if (self->group->rank != 0)
         return CS_OK;
-    cs_side_files_free(&source->side_files);
-    source->side_files = (cs_side_files){0};
-    return cs_side_files_add(&source->side_files, self->save.staging.destination.text, NULL);
+    cs_side_files_free(&plan->side_files);
+    plan->side_files = (cs_side_files){0};
+    return cs_side_files_add_listed(&plan->side_files, self->save.staging.destination.text,
+                                    &plan->target.side_files, NULL);
 }
 
 cs_status cs_trainer_complete_save(cs_trainer *trainer) {

@@ -40,3 +40,9 @@ def test_the_order_of_syncs_is_checked(name, synced, moment):
     kept = [line for line in lines if not ("\tsync\t" in line and line.endswith(f"{synced}\t"))]
     with pytest.raises(AssertionError, match=f"not synced before ({moment})"):
         Disk().follow("\n".join(kept)).check_success()
+
+
+@pytest.mark.mpi
+def test_a_trial_without_its_fault_is_no_pass():
+    with pytest.raises(AssertionError, match="no fault was injected"):
+        Trials("mpi-distribute").try_point("sync", "kill", 1000, 1)

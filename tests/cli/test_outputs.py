@@ -180,10 +180,13 @@ def test_overwrite_replaces_a_checkpoint_of_another_format(llama):
     assert not Path("out/pytorch_model.bin").exists()
 
 
-def test_overwrite_spares_a_model_folder_that_holds_a_runs_steps(llama):
+def test_overwrite_spares_the_steps_in_a_model_folder(llama):
     shutil.copytree(llama, "run")
     shutil.copytree(llama, "run/checkpoint-500")
-    refused("merge llama -o run --overwrite", code=COULD_NOT, saying=["other folders"])
+    run("merge llama --dtype fp16 -o run --overwrite")
+    assert snapshot("run/checkpoint-500") == snapshot(llama)
+    os.rename("run/checkpoint-500", "run/step-500")
+    refused("merge llama -o run --overwrite", code=COULD_NOT, saying=["training run"])
 
 
 def test_a_source_that_looks_like_abandoned_output_is_not_cleared_away(llama):

@@ -131,7 +131,7 @@ def test_training_starts_and_resumes_from_it(options):
 
 def test_a_flipped_bit_is_found_unless_it_is_in_padding():
     Path("model").mkdir()
-    Path("model/notes.txt").write_text("a side file" * 20)
+    Path("model/LICENSE").write_text("a side file" * 20)
     tensors.save("model/model.safetensors", {"w": Tensor.random("F16", [20, 10])})
     good, rng = archive("model").read_bytes(), random.Random(0)
     run("convert a.h5 -o good")

@@ -51,3 +51,9 @@ def drop_last_byte(path):
 def write_layout(rules):
     Path("layout.json").write_text(json.dumps(rules))
     return "--layout layout.json"
+
+
+def put_files(folder, names, text="mine"):
+    for name in names:
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_text(text)

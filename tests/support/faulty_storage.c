@@ -1,7 +1,7 @@
 /* Preloaded into a program, makes its storage misbehave as STORAGE_FAULT="CALL FAULT N" says.
  *
- * CALL is read, write, write-back, sync, rename, create, reserve, mkdir or remove; byte, for the
- * write that holds the Nth byte; or mpi-start, mpi-send, mpi-end or exit.
+ * CALL is read, write, write-back, sync, rename, create, reserve, mkdir, link or remove; byte, for
+ * the write that holds the Nth byte; or mpi-start, mpi-send, mpi-end or exit.
  * At the Nth such call, FAULT is one of
  *     fail       an I/O error for a read, otherwise a full disk
  *     eio        an I/O error
@@ -17,7 +17,8 @@
  *     STORAGE_ROOT      only calls on this absolute path, or below it, count
  *     STORAGE_LOG       a file that gets "THREAD RANK CALL PATH [PATH]", with tabs, for each call
  *                       that has succeeded, and "sync-begins" before a sync. Swapping is "swap"
- *     STORAGE_LIKE_NFS  renaming takes no flags */
+ *     STORAGE_LIKE_NFS  renaming takes no flags
+ *     STORAGE_LIKE_FAT  there are no hard links */
 #undef _FORTIFY_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -110,9 +111,9 @@ static event on_path(const char *name, const char *path) {
 
 static event on_file(const char *name, int fd) {
     event call = {.name = name};
-    char link[32];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    if ((root || log_file >= 0) && readlink(link, call.path, sizeof call.path - 1) < 0)
+    char self[32];
+    snprintf(self, sizeof self, "/proc/self/fd/%d", fd);
+    if ((root || log_file >= 0) && readlink(self, call.path, sizeof call.path - 1) < 0)
         call.path[0] = '\0';
     return call;
 }
@@ -192,6 +193,15 @@ int mkdir(const char *path, mode_t mode) {
         return mkdirat(AT_FDCWD, path, mode);
     event call = on_path("mkdir", path);
     return (int)PASS_ON(call, NULL, REAL(mkdir)(path, mode));
+}
+
+int link(const char *from, const char *to) {
+    if (getenv("STORAGE_LIKE_FAT")) {
+        errno = EPERM;
+        return -1;
+    }
+    event call = on_path("link", to);
+    return (int)PASS_ON(call, NULL, REAL(link)(from, to));
 }
 
 int remove(const char *path) {

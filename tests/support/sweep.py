@@ -20,11 +20,13 @@ from support.command import (
     run,
     snapshot,
 )
+from support.edits import put_files
 from support.sync_order import Disk
 
 INJECTED = "[fault injected]"
 TRANSFERS = ["read", "write"]
-CALLS = [*TRANSFERS, "sync", "rename", "create", "reserve", "mkdir", "remove"]
+CALLS = [*TRANSFERS, "sync", "rename", "create", "reserve", "mkdir", "link", "remove"]
+USERS_FILES = ["notes.txt", "eval/scores.csv"]
 QUICK_MPI = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_odls_base_sigkill_timeout": "0"}
 
 
@@ -47,6 +49,7 @@ class Job:
     before: str = ""  # a command that makes the old output
     ranks: int = 1
     like_nfs: bool = False
+    like_fat: bool = False
 
     @property
     def trains(self):
@@ -75,6 +78,7 @@ JOBS = {
     "nfs-new": Job("merge in/shards -o out", like_nfs=True),
     "nfs-folder": overwriting("merge in/shards", like_nfs=True),
     "nfs-file": overwriting("convert in/tiny", "out.safetensors", like_nfs=True),
+    "fat-folder": overwriting("merge in/shards", like_nfs=True, like_fat=True),
     "journal": overwriting("distribute in/wide --mesh 2"),
     "journal-compress": Job("convert in/wide --compress -o out"),
     "journal-hdf5": Job("convert in/wide --format hdf5 -o out.h5", "out.h5"),
@@ -126,12 +130,16 @@ class Trials:
         self.source = stamps("in")
         if job.before:
             run(job.before, program=self.program)
+        has_users_files = not job.trains and Path(job.output).is_dir()
+        if has_users_files:
+            put_files(job.output, USERS_FILES)
         self.old = self.versions()
         self.copy_outputs(Path(), self.start)
         self.old_log = ""
         self.log.write_text("")
         self.succeed()
         self.new = self.versions()
+        assert not has_users_files or all(self.new[n] == self.old[n] for n in USERS_FILES)
         if job.trains:
             self.learn_steps()
         if name in RESUMED:
@@ -176,6 +184,7 @@ class Trials:
     def attempt(self, call, fault, at, rank=0):
         settings = {"root": Path.cwd(), "log": self.log}
         settings |= {"like_nfs": 1} if self.job.like_nfs else {}
+        settings |= {"like_fat": 1} if self.job.like_fat else {}
         settings |= {"rank": rank} if self.job.ranks > 1 else {}
         environment = fault_environment(call, fault, at, **settings) | QUICK_MPI
         under = mpirun(self.job.ranks) if self.job.ranks > 1 and not self.job.trains else []
@@ -224,16 +233,10 @@ class Trials:
         assert found.items() >= self.new.items() if self.job.trains else found == self.new
 
     def try_point(self, call, fault, at, rank):
-        """Returns whether the job came that far. Ranks race to make folders, and the one that wins
-        syncs them, so the number of a rank's calls varies."""
         self.reset()
         result = self.attempt(call, fault, at, rank)
-        if INJECTED not in result.stderr:
-            assert self.job.ranks > 1 and at > 1 and result.returncode == 0, "no fault was injected"
-            self.check_new()
-            return False
+        assert INJECTED in result.stderr, f"no fault was injected\n{result.stderr}"
         self.check_after(fault, result)
-        return True
 
     def check_after(self, fault, result):
         assert stamps("in") == self.source

@@ -24,6 +24,11 @@ def is_staged(path):
     return ".partial-" in path
 
 
+def is_return(old, new, swaps):
+    """A user's folder goes from the old output to the new, in place of one that holds its links."""
+    return is_staged(parent(old)) and PurePath(old).name == PurePath(new).name and swaps
+
+
 def is_data(path):
     return path.endswith((".safetensors", ".csz", "archive.h5"))
 
@@ -48,7 +53,7 @@ class Disk:
             if call in ["write", "reserve"]:
                 self.unsynced.append(Change(time, path, path, "write"))
                 self.writer[path] = thread
-            elif call == "mkdir" or (call == "create" and path not in self.files):
+            elif call in ["mkdir", "link"] or (call == "create" and path not in self.files):
                 self.unsynced.append(Change(time, parent(path), path, call))
                 self.files.add(path)
             elif call == "sync-begins":
@@ -60,7 +65,8 @@ class Disk:
             elif call == "remove":
                 self.remove(time, path)
             elif call in ["rename", "swap"]:
-                self.check_rename(thread, path, other)
+                if not is_return(path, other, call == "swap"):
+                    self.check_rename(thread, path, other)
                 self.rename(time, path, other, swaps=call == "swap")
         return self
 
@@ -109,6 +115,7 @@ class Disk:
         publishes, retires = is_staged(old) and not is_staged(new), new.endswith(".pruned-step")
         retires |= is_staged(new) and not is_staged(old)
         kind = "publishing" if publishes else "retiring" if retires else "renaming"
+        kind = "retiring" if is_return(old, new, swaps) else kind
         self.unsynced.append(Change(time, parent(old if retires else new), new, kind))
 
     def check_success(self):

@@ -17,9 +17,15 @@ static cs_staging stage(const char *name, bool overwrite, uint64_t job) {
     return staging;
 }
 
+/* Only a file named "old" is an earlier output. */
+static cs_status list_old(cs_names *names, const char *folder) {
+    (void)folder;
+    return cs_sorted_names_insert(names, "old");
+}
+
 static void publish(const char *name, bool overwrite) {
     cs_staging staging = stage(name, overwrite, cs_staging_new_job());
-    assert_ok(cs_staging_commit(&staging, NULL));
+    assert_ok(cs_staging_commit(&staging, list_old));
     cs_staging_end(&staging);
 }
 
@@ -38,7 +44,7 @@ static void assert_entries(const char *folder, const char *expected) {
 Test(staging, output_appears_only_at_the_commit) {
     cs_staging staging = stage("new", false, 1);
     assert_entries(".", ".out.partial-0000000000000001 ");
-    assert_ok(cs_staging_commit(&staging, NULL));
+    assert_ok(cs_staging_commit(&staging, list_old));
     cs_staging_end(&staging);
     assert_entries(".", "out ");
     assert_entries("out", "new ");
@@ -71,7 +77,7 @@ Test(staging, an_empty_folder_is_not_taken) {
 Test(staging, one_file_can_be_the_output) {
     write_file(scratch_path("out").text, "old", 3);
     cs_staging staging = stage("member", true, 1);
-    assert_ok(cs_staging_commit(&staging, "member"));
+    assert_ok(cs_staging_commit_file(&staging, "member"));
     cs_staging_end(&staging);
     assert_entries(".", "out ");
     cs_file file;
@@ -107,10 +113,10 @@ Test(staging, checks_space_before_the_destination_exists) {
 
 Test(staging, of_two_jobs_the_first_to_commit_wins) {
     cs_staging slow = stage("slow", false, 1), fast = stage("fast", false, 2);
-    assert_ok(cs_staging_commit(&fast, NULL));
+    assert_ok(cs_staging_commit(&fast, list_old));
     cs_staging_end(&fast);
     assert_entries(".out.partial-0000000000000001", "slow ");
-    assert_fails(cs_staging_commit(&slow, NULL), CS_REFUSED, "already exists");
+    assert_fails(cs_staging_commit(&slow, list_old), CS_REFUSED, "already exists");
     cs_staging_end(&slow);
     assert_entries(".", "out ");
     assert_entries("out", "fast ");
@@ -120,7 +126,7 @@ Test(staging, the_ranks_of_one_job_share_a_folder_with_one_owner) {
     cs_staging first = stage("rank-0", false, 1), second = stage("rank-1", false, 1);
     cr_assert(first.is_owner && !second.is_owner);
     cs_staging_end(&second);
-    assert_ok(cs_staging_commit(&first, NULL));
+    assert_ok(cs_staging_commit(&first, list_old));
     cs_staging_end(&first);
     assert_entries("out", "rank-0 rank-1 ");
 }

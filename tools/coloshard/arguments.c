@@ -109,6 +109,8 @@ static const option options[] = {
     {"--base", "DIR", WRITERS, parse_text, FIELD(base), "take the config and tokenizer from here"},
     {"--entry", "KEY", INSPECT | WRITERS, parse_text, FIELD(entry),
      "take the weights under this key of a state dict, such as ema"},
+    {"--include", "GLOB", WRITERS, parse_list_item, FIELD(plan.include),
+     "also copy these files from beside SRC; may be repeated"},
     {"--lora", "DIR", MERGE, parse_text, FIELD(plan.lora),
      "merge this PEFT adapter into the weights"},
     {"--role", "ROLE", DIFF, parse_role, FIELD(diff.roles),
@@ -207,6 +209,7 @@ cs_status parse_arguments(arguments *parsed, command_id command, char *const *wo
 
 void free_arguments(arguments *parsed) {
     free((void *)parsed->plan.keep_dtype.items);
+    free((void *)parsed->plan.include.items);
     free((void *)parsed->plan.select.items);
     free((void *)parsed->plan.rename.items);
     free((void *)parsed->training.trained.items);

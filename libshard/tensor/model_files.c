@@ -1,0 +1,275 @@
+#include "tensor/model_files.h"
+
+#include "base/dtype.h"
+#include "base/file.h"
+#include "base/json_read.h"
+#include "base/memory.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#define MAX_CODE_FILE (16 * CS_MIB)
+#define MAX_DEPTH 4 /* of subfolders, which links could make endless */
+#define WORD "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
+/* These are glibc's extended globs, in which @(a|b) is a choice and ?(a) is optional. */
+#define CODE_CONFIGS                                                                               \
+    "@(config|@(tokenizer|processor|?(video_)preprocessor)_config|config_sentence_transformers)"   \
+    ".json"
+#define PART_FOLDERS                                                                               \
+    "@(additional_chat_templates|custom_generate|?(*_)tokenizer?(_[0-9])|*_processor|"             \
+    "?([0-9]_)pooling|licen[cs]es)"
+
+static const struct {
+    const char *glob;
+    cs_file_kind kind;
+} known[] = {
+    {CODE_CONFIGS, CS_SETTINGS_FILE},
+    {"@(generation|adapter|audio_tokenizer|open_clip|scheduler)_config.json", CS_SETTINGS_FILE},
+    {"@(quant|quantize|quantization|hf_quant)_config.json", CS_SETTINGS_FILE},
+    {"@(params|modules|sentence_*_config|router_config).json", CS_SETTINGS_FILE},
+    {"chat_template.@(jinja|json)", CS_SETTINGS_FILE},
+    {"@(tokenizer*(.+([0-9]))|tekken|special_tokens_map|added_tokens).json", CS_SETTINGS_FILE},
+    {"@(vocab?(-src|-tgt)|entity_vocab|target_vocab).json", CS_SETTINGS_FILE},
+    {"@(byte_maps|emoji|normalizer|word_pronunciation|word_shape).json", CS_SETTINGS_FILE},
+    {"@(vocab.txt|merges.txt|dict.txt|bpe.codes|prophetnet.tokenizer)", CS_SETTINGS_FILE},
+    {"@(tokenizer|tiktoken|spiece|spm|sentencepiece)*.model?(.v+([0-9])*)", CS_SETTINGS_FILE},
+    {"*.@(tiktoken|spm)", CS_SETTINGS_FILE},
+    {"@(configuration|modeling|tokenization|?(image_|video_)processing|feature_extraction)_*.py",
+     CS_CODE_FILE},
+    {"@(?(*[-_ ])@(licen[cs]e|notice)?(s)|copying|?(*_)use_policy)?(.md|.txt|.rst|.pdf|.html)",
+     CS_NOTICE_FILE},
+    {"@(licen[cs]e[-_.]@(model|code|weights|data|mit|apache|bsd|cc)*|read?([ _])me?(.md))",
+     CS_NOTICE_FILE},
+    {"@(?(diffusion_)pytorch_model|?(adapter_)model)?(-+([0-9])-of-+([0-9]))"
+     ".@(safetensors|csz|bin)?(.index.json)",
+     CS_WEIGHTS_FILE},
+};
+
+static bool matches(const char *glob, const char *name) {
+    return fnmatch(glob, name, FNM_EXTMATCH | FNM_CASEFOLD | FNM_PERIOD) == 0;
+}
+
+cs_file_kind cs_file_kind_of(const char *name) {
+    for (size_t i = 0; i < CS_LENGTH(known); i++)
+        if (matches(known[i].glob, cs_path_name(name)))
+            return known[i].kind;
+    return CS_OTHER_FILE;
+}
+
+/* One folder of a model, which is on disk or else in `files`. */
+typedef struct {
+    cs_names *own;
+    const char *root;
+    const cs_side_files *files;
+    const char *prefix; /* from the model's top to here: empty, or ending in a slash */
+    int depth;
+} place;
+
+/* False if there is no such entry. */
+static bool locate(cs_path *path, cs_path *name, const place *here, const char *entry) {
+    if (cs_path_printf(name, "%s%s", here->prefix, entry) != CS_OK)
+        return false;
+    if (here->root)
+        return cs_path_join(path, here->root, name->text) == CS_OK && cs_path_exists(path->text);
+    const char *found = cs_side_files_find(here->files, name->text);
+    return found && cs_path_printf(path, "%s", found) == CS_OK;
+}
+
+static bool is_file(const place *here, const char *entry) {
+    cs_path path, name;
+    return locate(&path, &name, here, entry) && !cs_path_is_folder(path.text);
+}
+
+static cs_status list_entries(cs_names *entries, const place *here) {
+    cs_path path, name;
+    if (here->root)
+        return locate(&path, &name, here, "") && cs_path_is_folder(path.text)
+                   ? cs_folder_list(entries, path.text)
+                   : CS_OK;
+    for (size_t i = 0; i < here->files->names.count; i++) {
+        if (!cs_starts_with(here->files->names.items[i], here->prefix))
+            continue;
+        const char *rest = here->files->names.items[i] + strlen(here->prefix);
+        CS_TRY(cs_path_printf(&name, "%.*s", (int)strcspn(rest, "/"), rest));
+        CS_TRY(cs_sorted_names_insert(entries, name.text));
+    }
+    return CS_OK;
+}
+
+static cs_status take(const place *here, const char *entry);
+
+/* Takes the module whose dotted name is the first `length` bytes of `dotted`, if it is here. */
+static cs_status take_module(const place *here, const char *dotted, size_t length) {
+    cs_path module, file;
+    CS_TRY(cs_path_printf(&module, "%.*s", (int)length, dotted));
+    for (char *dot = module.text; (dot = strchr(dot, '.'));)
+        *dot = '/';
+    CS_TRY(cs_path_printf(&file, "%s.py", module.text));
+    CS_TRY(take(here, file.text));
+    CS_TRY(cs_path_printf(&file, "%s/__init__.py", module.text));
+    return take(here, file.text);
+}
+
+/* Follows `from .module import ...` and `from . import module, ...`, as in the folder `here`. */
+static cs_status follow_imports(const place *here, const char *code) {
+    for (const char *at = code; (at = strstr(at, "from ."));) {
+        at += strlen("from .");
+        size_t length = strspn(at, WORD ".");
+        CS_TRY(take_module(here, at, length));
+        for (const char *end = length ? at : at + strcspn(at, "#\n"); at < end; at += length + 1) {
+            length = strspn(at, WORD);
+            CS_TRY(take_module(here, at, length));
+            if (at + length == end)
+                break;
+        }
+    }
+    return CS_OK;
+}
+
+/* A custom tokenizer names its files in a dictionary, `vocab_files_names`. */
+static cs_status follow_vocabularies(const place *here, const char *code) {
+    for (const char *at = code; (at = strcasestr(at, "vocab_files_names = {"));) {
+        for (at += strcspn(at, "\"'}"); *at && *at != '}'; at += strcspn(at, "\"'}")) {
+            size_t length = strcspn(++at, "\"'");
+            CS_TRY(take(here, cs_label_printf("%.*s", (int)length, at).text));
+            at += length + (at[length] != '\0');
+        }
+    }
+    return CS_OK;
+}
+
+static cs_status follow_code(const place *from, const char *name, const char *path) {
+    cs_path prefix;
+    CS_TRY(cs_path_printf(&prefix, "%.*s", (int)(cs_path_name(name) - name), name));
+    place here = *from;
+    here.prefix = prefix.text;
+    cs_text code;
+    CS_TRY(cs_file_load(&code, path, MAX_CODE_FILE));
+    cs_status status = follow_imports(&here, code.data);
+    if (status == CS_OK)
+        status = follow_vocabularies(&here, code.data);
+    cs_text_free(&code);
+    return status;
+}
+
+/* Takes a file if it is there, and with a module of Python all that it needs. */
+static cs_status take(const place *here, const char *entry) {
+    cs_path path, name;
+    if (!locate(&path, &name, here, entry) || !cs_is_side_file_name(name.text) ||
+        cs_path_is_folder(path.text) || cs_sorted_names_contain(here->own, name.text))
+        return CS_OK;
+    CS_TRY(cs_sorted_names_insert(here->own, name.text));
+    return cs_ends_with(entry, ".py") ? follow_code(here, name.text, path.text) : CS_OK;
+}
+
+static cs_status take_folder(const place *here);
+
+static cs_status take_subfolder(const place *above, const char *entry) {
+    cs_path prefix;
+    if (!entry || !cs_is_inner_path(entry) || above->depth == MAX_DEPTH)
+        return CS_OK;
+    CS_TRY(cs_path_printf(&prefix, "%s%s/", above->prefix, entry));
+    return take_folder(
+        &(place){above->own, above->root, above->files, prefix.text, above->depth + 1});
+}
+
+/* A class is "module.Class". With "org/name--" in front, it is another repository's. */
+static cs_status take_class(const place *here, const cJSON *item) {
+    const char *name = cs_json_string(item), *dot = name ? strrchr(name, '.') : NULL;
+    return dot ? take_module(here, name, (size_t)(dot - name)) : CS_OK;
+}
+
+static cs_status take_classes(const place *here, const cJSON *item, bool are_classes) {
+    are_classes |= item->string && matches("@(auto_map|custom_pipelines)", item->string);
+    if (are_classes)
+        CS_TRY(take_class(here, item));
+    for (const cJSON *child = item->child; child; child = child->next)
+        CS_TRY(take_classes(here, child, are_classes));
+    return CS_OK;
+}
+
+/* sentence-transformers lists its modules in modules.json, and a router's in its own config. */
+static cs_status take_references(const place *here, const char *entry, const cJSON *root) {
+    bool lists_modules = strcmp(entry, "modules.json") == 0;
+    for (const cJSON *module = root->child; lists_modules && module; module = module->next) {
+        CS_TRY(take_subfolder(here, cs_json_string(cs_json_get(module, "path"))));
+        CS_TRY(take_class(here, cs_json_get(module, "type")));
+    }
+    const cJSON *routes = cs_json_get(root, "structure") ? cs_json_get(root, "types") : NULL;
+    for (const cJSON *route = routes ? routes->child : NULL; route; route = route->next)
+        CS_TRY(take_subfolder(here, route->string));
+    return take_classes(here, root, false);
+}
+
+/* The parser takes only objects, and modules.json is a list. */
+static cs_status load_list(cJSON **wrapper, const char *path) {
+    cs_text list, text = {0};
+    CS_TRY(cs_file_load(&list, path, MAX_CODE_FILE));
+    cs_text_printf(&text, "{\"\":%s}", list.data + strcspn(list.data, "["));
+    cs_status status = cs_text_status(&text);
+    if (status == CS_OK)
+        status = cs_json_parse_object(wrapper, &text);
+    cs_text_free(&list);
+    cs_text_free(&text);
+    return status;
+}
+
+/* A config that cannot be parsed refers to nothing. Its damage is reported where it is used. */
+static cs_status follow_config(const place *here, const char *entry) {
+    cs_path path, name;
+    cJSON *root = NULL;
+    bool is_list = strcmp(entry, "modules.json") == 0;
+    if (!locate(&path, &name, here, entry))
+        return CS_OK;
+    cs_status status =
+        is_list ? load_list(&root, path.text) : cs_json_load_with_nuls(&root, path.text);
+    if (status != CS_OK)
+        return status == CS_DAMAGED ? CS_OK : status;
+    status = take_references(here, entry, is_list ? root->child : root);
+    cJSON_Delete(root);
+    return status;
+}
+
+/* In these folders, a file's place says what it is. */
+static bool is_known_by_place(const place *here, const char *entry) {
+    return (matches("?(*/)additional_chat_templates/", here->prefix) &&
+            matches("*.jinja", entry)) ||
+           (matches("custom_generate/", here->prefix) &&
+            matches("@(generate.py|requirements.txt)", entry)) ||
+           (matches("licen[cs]es/", here->prefix) && matches("*.@(txt|md)", entry));
+}
+
+static cs_status take_entry(const place *here, const char *entry, bool may_refer) {
+    if (!is_file(here, entry))
+        return matches(PART_FOLDERS, entry) ? take_subfolder(here, entry) : CS_OK;
+    if (cs_file_kind_of(entry) != CS_OTHER_FILE || is_known_by_place(here, entry))
+        CS_TRY(take(here, entry));
+    return may_refer && matches("@(" CODE_CONFIGS "|modules.json|router_config.json)", entry)
+               ? follow_config(here, entry)
+               : CS_OK;
+}
+
+static cs_status take_folder(const place *here) {
+    cs_names entries = {0};
+    cs_status status = list_entries(&entries, here);
+    bool may_refer = false; /* Without code or folders, no config has to be read. */
+    for (size_t i = 0; i < entries.count; i++)
+        may_refer |=
+            cs_ends_with(entries.items[i], ".py") ||
+            (!is_file(here, entries.items[i]) && cs_role_parse(entries.items[i]) == CS_ROLE_COUNT);
+    for (size_t i = 0; status == CS_OK && i < entries.count; i++)
+        status = take_entry(here, entries.items[i], may_refer);
+    cs_names_free(&entries);
+    return status;
+}
+
+cs_status cs_model_files_find(cs_names *own, const char *folder) {
+    if (!cs_path_is_folder(folder))
+        return cs_folder_list(&(cs_names){0}, folder); /* fails, and says why */
+    return take_folder(&(place){own, .root = folder, .prefix = ""});
+}
+
+cs_status cs_model_files_choose(cs_names *own, const cs_side_files *files) {
+    return take_folder(&(place){own, .files = files, .prefix = ""});
+}

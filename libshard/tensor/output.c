@@ -1,0 +1,127 @@
+#include "tensor/output.h"
+
+#include "tensor/model_files.h"
+#include "tensor/run.h"
+#include "tensor/side_checks.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#define SHARDED_FILES                                                                              \
+    "@(coloshard.json|rank-+([0-9]).json|rank-+([0-9])-part-+([0-9]).@(safetensors|csz))"
+/* A reader would take these, and not the weights that are written beside them. */
+#define OTHER_TRAINERS_FILES                                                                       \
+    "@(.metadata|*.distcp|shard-+([0-9])-*.safetensors|*_@(model|optim)_states.pt)"
+
+static bool matches(const char *glob, const char *name) {
+    return fnmatch(glob, name, FNM_EXTMATCH) == 0;
+}
+
+static bool is_weights(const char *name) {
+    return cs_file_kind_of(name) == CS_WEIGHTS_FILE || matches(SHARDED_FILES, name);
+}
+
+cs_status cs_output_check_folder(const char *path) {
+    if (cs_path_exists(path) && !cs_path_is_folder(path))
+        return cs_fail(CS_REFUSED, "%s is a file, which a folder does not replace; name a folder",
+                       path);
+    return CS_OK;
+}
+
+static cs_status check_entries(const char *folder, const cs_names *entries) {
+    bool has_weights = false;
+    for (size_t i = 0; i < entries->count; i++) {
+        if (matches(OTHER_TRAINERS_FILES, entries->items[i]))
+            return cs_fail(CS_REFUSED,
+                           "%s holds %s, of another trainer's checkpoint, which --overwrite does "
+                           "not replace; name a new folder",
+                           folder, entries->items[i]);
+        has_weights |= is_weights(entries->items[i]);
+    }
+    if (entries->count > 0 && !has_weights)
+        return cs_fail(CS_REFUSED,
+                       "%s is not a checkpoint, so --overwrite has nothing to replace; name a new "
+                       "folder",
+                       folder);
+    return CS_OK;
+}
+
+cs_status cs_output_check_replaceable(const char *folder) {
+    if (cs_run_latest(folder, INT64_MAX) != CS_NO_STEP)
+        return cs_fail(CS_REFUSED,
+                       "%s is a training run and not a checkpoint, so it stands for its last step; "
+                       "name a new folder",
+                       folder);
+    cs_names entries;
+    CS_TRY(cs_folder_list(&entries, folder));
+    cs_status status = check_entries(folder, &entries);
+    cs_names_free(&entries);
+    return status;
+}
+
+/* Beside a manifest, only the shards were written here. */
+static cs_status list_role(cs_names *names, const char *folder, cs_role role, bool only_shards) {
+    cs_path role_folder, name;
+    cs_names entries = {0};
+    CS_TRY(cs_role_folder(&role_folder, folder, role));
+    cs_status status =
+        cs_path_is_folder(role_folder.text) ? cs_folder_list(&entries, role_folder.text) : CS_OK;
+    for (size_t i = 0; status == CS_OK && i < entries.count; i++) {
+        const char *entry = entries.items[i];
+        if (only_shards ? !matches(SHARDED_FILES, entry) : !is_weights(entry))
+            continue;
+        status = role == CS_WORKING ? cs_path_printf(&name, "%s", entry)
+                                    : cs_path_join(&name, cs_role_name(role), entry);
+        if (status == CS_OK)
+            status = cs_sorted_names_insert(names, name.text);
+    }
+    cs_names_free(&entries);
+    return status;
+}
+
+static cs_status list_recorded(cs_names *names, const char *folder, const cs_catalog *manifest) {
+    for (size_t i = 0; i < manifest->side_files.count; i++) {
+        const char *name = manifest->side_files.items[i];
+        cs_path path;
+        bool has_changed;
+        CS_TRY(cs_path_join(&path, folder, name));
+        if (!cs_is_side_file_name(name))
+            continue;
+        cs_status status = cs_side_file_has_changed(&has_changed, manifest, i, path.text);
+        if (status == CS_OK && !has_changed)
+            status = cs_sorted_names_insert(names, name);
+        if (status != CS_DAMAGED) /* It may be missing. */
+            CS_TRY(status);
+    }
+    return CS_OK;
+}
+
+/* An old config or template would change the new model. A model card, a licence or code does not,
+ * and may be the user's work. */
+static cs_status list_loaded(cs_names *names, const char *folder) {
+    cs_names own = {0};
+    cs_status status = cs_model_files_find(&own, folder);
+    for (size_t i = 0; status == CS_OK && i < own.count; i++) {
+        const char *name = own.items[i];
+        cs_file_kind kind = cs_file_kind_of(name);
+        if (kind == CS_SETTINGS_FILE || kind == CS_WEIGHTS_FILE || cs_ends_with(name, ".jinja"))
+            status = cs_sorted_names_insert(names, name);
+    }
+    cs_names_free(&own);
+    return status;
+}
+
+cs_status cs_output_list_checkpoint(cs_names *names, const char *folder) {
+    cs_catalog manifest;
+    cs_catalog_init(&manifest);
+    cs_status status = cs_format_read_manifest(&manifest, folder);
+    bool has_manifest = status == CS_OK;
+    if (status != CS_SYSTEM)
+        status =
+            has_manifest ? list_recorded(names, folder, &manifest) : list_loaded(names, folder);
+    cs_catalog_free(&manifest);
+    CS_FOR_EACH_ROLE (role)
+        if (status == CS_OK)
+            status = list_role(names, folder, role, has_manifest);
+    return status;
+}

@@ -1,0 +1,161 @@
+"""What --overwrite keeps of an existing output, and the places to which no output goes."""
+
+import os
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.command import (
+    COLOTRAIN,
+    COULD_NOT,
+    WRONG_USAGE,
+    assert_verifies,
+    command_line,
+    refused,
+    run,
+    shell,
+    snapshot,
+)
+from support.edits import editing_json, put_files, write_layout
+from support.families import logits
+
+MINE = """notes.txt .env README.md train.py model-q4.gguf optimizer.pt eval/results.csv
+    eval/old/config.json master/notes.txt .git/HEAD""".split()
+WRITERS = ["merge --max-shard-size 20KB", "convert --master", "distribute --mesh 2 --compress"]
+
+
+@pytest.mark.parametrize("old", WRITERS)
+@pytest.mark.parametrize("new", WRITERS)
+def test_the_checkpoint_is_replaced_and_all_else_kept(gpt2, llama, old, new):
+    put_files(gpt2, ["chat_template.jinja", "additional_chat_templates/tools.jinja"])
+    run(old, "gpt2 -o out")
+    run(new, "llama -o expected")
+    for folder in map(Path, ["out", "expected"]):
+        put_files(folder, MINE)
+        (folder / "empty").mkdir()
+        (folder / "link").symlink_to("../gpt2")
+        (folder / "dangling").symlink_to("nowhere")
+    inodes = {name: Path("out", name).stat().st_ino for name in [*MINE, "eval"]}
+    run(new, "llama -o out --overwrite")
+    assert snapshot("out") == snapshot("expected")
+    assert inodes == {name: Path("out", name).stat().st_ino for name in inodes}
+    assert sorted(os.listdir()) == ["expected", "gpt2", "llama", "out"]
+
+
+def test_a_users_file_under_a_name_that_the_output_needs_is_set_aside(llama):
+    put_files(llama, ["README.md", "LICENSE"], "theirs")
+    run("distribute llama --mesh 2 -o out")
+    put_files("out", ["README.md", "README.md.old"])
+    with editing_json("out/config.json") as config:
+        config["edited"] = True
+    run("merge llama -o out --overwrite")
+    run("merge llama -o out --overwrite")
+    found = {path.name: path.read_text() for path in Path("out").glob("[RL]*")}
+    assert found == {"LICENSE": "theirs", "README.md": "theirs"} | dict.fromkeys(
+        ["README.md.old", "README.md.old-2"], "mine"
+    )
+    assert "edited" in Path("out/config.json.old").read_text()
+    assert torch.equal(logits("out"), logits(llama))
+
+
+def test_what_is_written_to_the_folder_during_the_swap_is_kept(llama, faulty_storage):
+    run("merge llama -o out")
+    put_files("out", ["notes.txt", "eval/first.csv"])
+    line, pausing = (
+        command_line("merge llama -o out --overwrite"),
+        faulty_storage("rename", "pause"),
+    )
+    with subprocess.Popen(line, env=os.environ | pausing, stderr=subprocess.PIPE) as job:
+        assert b"[fault injected]" in job.stderr.readline()
+        Path("out/notes.txt").unlink()
+        put_files("out", ["notes.txt", "new.txt", "eval/second.csv"], "later")
+    assert job.returncode == 0
+    for name in ["notes.txt", "new.txt", "eval/second.csv"]:
+        assert Path("out", name).read_text() == "later"
+
+
+def test_files_are_kept_where_there_are_no_hard_links(llama, faulty_storage):
+    run("merge llama -o out")
+    put_files("out", MINE)
+    Path("out/link").symlink_to("notes.txt")
+    Path("out/train.py").chmod(0o750)
+    before, stat = snapshot("out"), Path("out/train.py").stat()
+    run("merge llama -o out --overwrite", env=faulty_storage("none", "none", like_fat=1))
+    after = Path("out/train.py").stat()
+    assert snapshot("out") == before
+    assert (after.st_mode, after.st_mtime_ns) == (stat.st_mode, stat.st_mtime_ns)
+    assert after.st_ino != stat.st_ino
+
+
+@pytest.mark.parametrize("name", [".metadata", "mp_rank_00_model_states.pt"])
+def test_another_trainers_state_is_not_replaced(llama, name):
+    put_files(shutil.copytree(llama, "out"), [name])
+    refused("merge llama -o out --overwrite", code=COULD_NOT, saying=[name])
+
+
+def test_a_folder_does_not_replace_a_file(llama):
+    put_files(".", ["thesis.tex"])
+    refused("merge llama -o thesis.tex --overwrite", code=COULD_NOT, saying=["is a file"])
+
+
+def test_a_layout_does_not_replace_the_one_that_was_read(llama):
+    line = f"plan llama --mesh 2 {write_layout({'*.norm.*': ['R']})} --write-layout layout.json"
+    refused(line, "--overwrite", code=COULD_NOT, saying=["source"])
+
+
+def test_an_existing_output_keeps_its_mode_and_group(llama):
+    groups = {12345} if os.geteuid() == 0 else set(os.getgroups()) - {os.getegid()}
+    group = min(groups, default=os.getegid())
+    Path("out").mkdir()
+    put_files(".", ["one.safetensors"])
+    for name, mode in {"out": 0o2750, "one.safetensors": 0o640}.items():
+        os.chown(name, -1, group)
+        os.chmod(name, mode)
+    for line in ["merge llama -o out", "merge llama -o out --overwrite"]:
+        run(line, under=shell("umask 022"))
+        assert (Path("out").stat().st_mode & 0o7777, Path("out").stat().st_gid) == (0o2750, group)
+        assert Path("out/model.safetensors").stat().st_gid == group
+        Path("out/config.json").chmod(Path("out/config.json").stat().st_mode & 0o707)
+    run("merge llama -o out --overwrite", under=shell("umask 022"))
+    assert Path("out/config.json").stat().st_mode & 0o070 == 0
+    run("merge llama -o one.safetensors --overwrite", under=shell("umask 022"))
+    found = Path("one.safetensors").stat()
+    assert (found.st_mode & 0o777, found.st_gid) == (0o640, group)
+
+
+def test_an_existing_folder_keeps_its_access_list(llama):
+    """The owner and user 12345 may do anything, and the group and others nothing."""
+    entries = [(1, 7, -1), (2, 7, 12345), (4, 0, -1), (16, 7, -1), (32, 0, -1)]
+    access = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    Path("out").mkdir()
+    try:
+        os.setxattr("out", "system.posix_acl_access", access)
+    except OSError:
+        pytest.skip("this file system has no access lists")
+    run("merge llama -o out")
+    assert os.getxattr("out", "system.posix_acl_access") == access
+
+
+@pytest.mark.parametrize(
+    "place", ["s3://bucket/out", "gs:/bucket/out", "me@host:out", "~/out", "~", "$OUT/model", "-"]
+)
+def test_no_output_goes_to_a_local_folder_that_was_not_meant(job, place):
+    for line in [
+        "merge gpt2 --output",
+        "distribute gpt2 --mesh 2 --dry-run --output",
+        "plan gpt2 --mesh 2 --write-layout",
+    ]:
+        refused(f"{line}={place}", code=WRONG_USAGE, saying=[place, "./"])
+    for option in ["--out", "--offload-dir"]:
+        line = f"{job.replace('--out run', '') if option == '--out' else job} {option}={place}"
+        refused(line, program=COLOTRAIN, code=WRONG_USAGE, saying=[place, "./"])
+
+
+@pytest.mark.parametrize("place", ["./s3://bucket", "./~", "run-12:30/out", "model@v2"])
+def test_an_odd_local_name_is_allowed(llama, place):
+    run("merge llama -o", place)
+    assert_verifies(place)
