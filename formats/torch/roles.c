@@ -22,7 +22,7 @@ typedef struct {
 /* For "optimizer.state.NAME.SLOT" and its like, "NAME.SLOT"; otherwise NULL. */
 static const char *optimizer_entry(const cs_leaf *leaf) {
     if (leaf->nesting > strlen(STATE) && cs_starts_with(leaf->name, STATE))
-        return leaf->name + strlen(STATE);
+        return strchr(leaf->name, '.') + 1;
     const char *state = strstr(leaf->name, ".state."), *optimizer = strstr(leaf->name, "optim");
     bool is_optimizers =
         state && ((optimizer && optimizer < state) || cs_starts_with(leaf->name, "opt."));
