@@ -3,11 +3,9 @@
 
 #include "base/memory.h"
 #include "tensor/format.h"
+#include "tensor/model_files.h"
 
 #include <string.h>
-
-/* Well above any tokenizer. What is larger tends to be weights in a format not known here. */
-#define LARGEST_SIDE_FILE (64 * CS_MIB)
 
 /* Most preferred first. Each may have an index in its place. */
 static const char *const model_names[] = {
@@ -18,21 +16,6 @@ static const char *const adapter_names[] = {"adapter_model.safetensors", "adapte
 
 static bool is_hidden(const char *name) {
     return name[0] == '.' || strstr(name, "/.");
-}
-
-/* As in a local source, a folder of side files has neither weights nor folders in it. */
-static bool is_side_file(const cs_repository *self, const cs_hub_file *file) {
-    size_t prefix = (size_t)(cs_path_name(file->name) - file->name);
-    if (is_hidden(file->name) || cs_format_claims(file->name) || file->size > LARGEST_SIDE_FILE ||
-        strchr(file->name, '/') != strrchr(file->name, '/'))
-        return false;
-    for (size_t i = 0; prefix > 0 && i < self->count; i++) {
-        const char *other = self->files[i].name;
-        if (strncmp(other, file->name, prefix) == 0 &&
-            (strchr(other + prefix, '/') || cs_format_claims(other + prefix)))
-            return false;
-    }
-    return true;
 }
 
 static void want_weights(cs_hub_file *file) {
@@ -70,9 +53,7 @@ static bool want_all(cs_repository *self, bool (*is_of_kind)(const char *name)) 
     return found;
 }
 
-cs_hub_file *cs_choose_files(cs_repository *repository, cs_hub_want want) {
-    for (size_t i = 0; i < repository->count; i++)
-        repository->files[i].is_wanted = is_side_file(repository, &repository->files[i]);
+cs_hub_file *cs_choose_weights(cs_repository *repository, cs_hub_want want) {
     if (want == CS_HUB_SIDE_FILES)
         return NULL;
     cs_hub_file *standard = want == CS_HUB_MODEL ? find_standard(repository, model_names) : NULL;
@@ -85,6 +66,42 @@ cs_hub_file *cs_choose_files(cs_repository *repository, cs_hub_want want) {
     else if (want == CS_HUB_MODEL && !want_all(repository, is_safetensors))
         want_all(repository, is_pickle);
     return standard && cs_is_json_name(standard->name) ? standard : NULL;
+}
+
+static cs_status list_with_paths(cs_side_files *files, const cs_repository *self,
+                                 const char *view_folder) {
+    for (const cs_hub_file *file = self->files; file < self->files + self->count; file++) {
+        cs_path path = {""};
+        if (cs_snapshot_has(self, file))
+            CS_TRY(cs_snapshot_path(&path, self, file->name));
+        else if (view_folder && file->is_wanted)
+            CS_TRY(cs_path_join(&path, view_folder, file->name));
+        CS_TRY(cs_names_add(&files->names, file->name));
+        CS_TRY(cs_names_add(&files->paths, path.text));
+    }
+    return CS_OK;
+}
+
+cs_status cs_choose_side_files(bool *found_more, cs_repository *repository,
+                               const char *view_folder) {
+    cs_side_files files = {0};
+    cs_names own = {0};
+    cs_status status = list_with_paths(&files, repository, view_folder);
+    if (status == CS_OK)
+        status = cs_model_files_choose(&own, &files);
+    /* A sharded checkpoint keeps all the side files that it was written with. */
+    bool is_sharded = cs_listing_find(repository, "coloshard.json") != NULL;
+    *found_more = false;
+    for (size_t i = 0; i < repository->count; i++) {
+        cs_hub_file *file = &repository->files[i];
+        bool is_own = cs_sorted_names_contain(&own, file->name) ||
+                      (is_sharded && !is_hidden(file->name) && !is_any(file->name));
+        *found_more |= is_own && !file->is_wanted;
+        file->is_wanted |= is_own;
+    }
+    cs_names_free(&own);
+    cs_side_files_free(&files);
+    return status;
 }
 
 cs_status cs_choose_indexed(cs_repository *repository, const char *path) {

@@ -2,17 +2,38 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "tensor/side_files.h"
+#include "tensor/model_files.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
+/* A subfolder's weights are often there in two formats, of which loaders fetch and need one. */
+static bool has_other_format(const cs_repository *self, const cs_hub_file *file) {
+    static const char *const names[] = {"model.safetensors", "pytorch_model.bin"};
+    for (size_t i = 0; i < CS_LENGTH(names); i++) {
+        cs_path name;
+        int length = (int)(cs_path_name(file->name) - file->name);
+        const cs_hub_file *other =
+            cs_path_printf(&name, "%.*s%s", length, file->name, names[i]) == CS_OK
+                ? cs_listing_find(self, name.text)
+                : NULL;
+        if (other && cs_snapshot_has(self, other))
+            return true;
+    }
+    return false;
+}
+
+static bool is_essential(const cs_repository *self, const cs_hub_file *file) {
+    return file->is_weights || strcmp(file->name, CS_CONFIG_NAME) == 0 ||
+           (cs_file_kind_of(file->name) == CS_WEIGHTS_FILE && !has_other_format(self, file));
+}
+
 static const cs_hub_file *first_lacking(const cs_repository *self, bool essentials_only) {
     for (size_t i = 0; i < self->count; i++) {
         const cs_hub_file *file = &self->files[i];
-        bool is_essential = file->is_weights || strcmp(file->name, CS_CONFIG_NAME) == 0;
-        if (file->is_wanted && (is_essential || !essentials_only) && !cs_snapshot_has(self, file))
+        if (file->is_wanted && !cs_snapshot_has(self, file) &&
+            (!essentials_only || is_essential(self, file)))
             return file;
     }
     return NULL;
@@ -29,7 +50,8 @@ static cs_status choose_by_index(cs_repository *self, const char *folder,
 static cs_status choose_in_cache(const cs_hub_file **lacking_index, cs_path *snapshot,
                                  cs_repository *self, cs_hub_want want) {
     CS_TRY(cs_snapshot_path(snapshot, self, NULL));
-    const cs_hub_file *index = cs_choose_files(self, want);
+    CS_TRY(cs_choose_side_files(&(bool){false}, self, NULL));
+    const cs_hub_file *index = cs_choose_weights(self, want);
     *lacking_index = index && !cs_snapshot_has(self, index) ? index : NULL;
     return index && !*lacking_index ? choose_by_index(self, snapshot->text, index) : CS_OK;
 }
@@ -40,7 +62,10 @@ static cs_status fill_snapshot(const cs_path *snapshot, cs_repository *self,
         CS_TRY(cs_download(self, lacking_index));
         CS_TRY(choose_by_index(self, snapshot->text, lacking_index));
     }
-    cs_status status = cs_download(self, NULL);
+    cs_status status = CS_OK;
+    for (bool has_more = true; status == CS_OK && has_more;)
+        if ((status = cs_download(self, NULL)) == CS_OK)
+            status = cs_choose_side_files(&has_more, self, NULL);
     /* After a failure too, since the listing is what shows a snapshot to be partial. */
     if (cs_path_exists(snapshot->text)) {
         char reason[CS_MESSAGE_SIZE];
@@ -57,7 +82,11 @@ static cs_status fill_view(cs_path *folder, cs_hub_view **view, cs_repository *s
     CS_TRY(cs_view_fill(*view));
     if (lacking_index)
         CS_TRY(choose_by_index(self, folder->text, lacking_index));
-    return cs_view_fill(*view);
+    for (bool has_more = true; has_more;) {
+        CS_TRY(cs_view_fill(*view));
+        CS_TRY(cs_choose_side_files(&has_more, self, folder->text));
+    }
+    return CS_OK;
 }
 
 static bool wants_any(const cs_repository *self, cs_hub_want want) {

@@ -59,8 +59,12 @@ cs_status cs_file_url(cs_path *url, const cs_repository *repository, const cs_hu
 
 /* ---- choose.c ---- */
 
-/* Marks the wanted files, but for those that an index names. Returns that index, or NULL. */
-cs_hub_file *cs_choose_files(cs_repository *repository, cs_hub_want want);
+/* Marks the wanted weights, but for those that an index names. Returns that index, or NULL. */
+cs_hub_file *cs_choose_weights(cs_repository *repository, cs_hub_want want);
+/* Marks the model's own files. Configs and code refer to others, so call it again once those that
+ * it found are in the snapshot or in `view_folder`, which may be NULL. */
+cs_status cs_choose_side_files(bool *found_more, cs_repository *repository,
+                               const char *view_folder);
 /* Marks the files named by the index at `path`. */
 cs_status cs_choose_indexed(cs_repository *repository, const char *path);
 

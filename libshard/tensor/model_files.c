@@ -141,6 +141,8 @@ static cs_status follow_vocabularies(const place *here, const char *code) {
 
 static cs_status follow_code(const place *from, const char *name, const char *path) {
     cs_path prefix;
+    if (!*path)
+        return CS_OK;
     CS_TRY(cs_path_printf(&prefix, "%.*s", (int)(cs_path_name(name) - name), name));
     place here = *from;
     here.prefix = prefix.text;
@@ -220,7 +222,7 @@ static cs_status follow_config(const place *here, const char *entry) {
     cs_path path, name;
     cJSON *root = NULL;
     bool is_list = strcmp(entry, "modules.json") == 0;
-    if (!locate(&path, &name, here, entry))
+    if (!locate(&path, &name, here, entry) || !*path.text)
         return CS_OK;
     cs_status status =
         is_list ? load_list(&root, path.text) : cs_json_load_with_nuls(&root, path.text);

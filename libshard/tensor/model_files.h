@@ -19,7 +19,8 @@ cs_file_kind cs_file_kind_of(const char *name);
 /* Adds to the sorted list `own` the names, relative to `folder`, of the model's files apart from
  * its main weights. A subfolder counts, with its weights, if the model loads a part from it. */
 cs_status cs_model_files_find(cs_names *own, const char *folder);
-/* Likewise among files that need not lie in one folder. */
+/* Likewise among files that need not lie in one folder. One whose path is empty is not at hand,
+ * so what it refers to is not found. */
 cs_status cs_model_files_choose(cs_names *own, const cs_side_files *files);
 
 #endif

@@ -30,8 +30,10 @@ from support.command import (
     refused,
     report,
     run,
+    snapshot,
     train,
 )
+from support.edits import editing_json
 from support.hub_server import COMMIT, SLOW_SECONDS, Hub, entry
 from support.terminal import on_a_terminal
 
@@ -53,7 +55,7 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}
 def hub(gpt2, offline, monkeypatch):
     """Serves the folder gpt2 as NAME, to commands whose cache is CACHE."""
     server = Hub()
-    (gpt2 / "read me.md").write_text("A side file.")
+    (gpt2 / "MODEL LICENSE.md").write_text("A side file.")
     server.publish(NAME, gpt2)
     for name in list(os.environ):
         if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_OFFLINE")):
@@ -95,12 +97,39 @@ def test_fetches_one_set_of_weights_and_then_needs_no_network(hub):
     run("merge", NAME, "-o merged")
     assert not any(hub.sent(name) for name in others)
     assert Path("merged/pooling/config.json").read_text() == "{}"
-    assert Path("merged/read me.md").read_text() == "A side file."
+    assert Path("merged/MODEL LICENSE.md").read_text() == "A side file."
     hub.requests.clear()
     run("diff merged gpt2")
     run("diff gpt2", f"{NAME}@{COMMIT}")
     run("verify", NAME)
     assert not hub.requests
+
+
+def test_fetches_the_files_that_travel_from_a_folder(hub):
+    with editing_json(Path("gpt2/config.json")) as config:
+        config["auto_map"] = {"AutoModel": "net.Net"}
+    own = {
+        "net.py": "from .parts.layer import Layer",
+        "parts/layer.py": "from .maths import gelu",
+        "parts/maths.py": "gelu = None",
+        "modules.json": '[{"path": ""}, {"path": "2_Dense"}]',
+        "2_Dense/config.json": "{}",
+    }
+    others = dict.fromkeys(["train.py", "data.jsonl", f"checkpoint-5/{WEIGHTS}"], "unwanted")
+    for name, text in (own | others).items():
+        Path("gpt2", name).parent.mkdir(exist_ok=True)
+        Path("gpt2", name).write_text(text)
+    dense = f"2_Dense/{WEIGHTS}"
+    save_file({"linear.weight": torch.ones(4, 4)}, f"gpt2/{dense}")
+    hub.publish(NAME, "gpt2")
+    run("merge", NAME, "-o by-name --dry-run")
+    run("merge", NAME, "-o by-name")
+    run("merge gpt2 -o by-path")
+    assert snapshot("by-name") == snapshot("by-path")
+    assert snapshot("by-name").keys() >= {*own, dense}
+    assert not any(hub.sent(name) for name in others)
+    (SNAPSHOT / dense).unlink()
+    refused("merge", NAME, "-o out", env=OFFLINE, code=COULD_NOT, saying=["lacks " + dense])
 
 
 def test_huggingface_hub_reads_our_cache(hub):
@@ -131,8 +160,8 @@ def test_a_partly_filled_snapshot_is_not_taken_for_whole(hub):
     hub.requests.clear()
     run("diff gpt2", NAME)
     assert not hub.sent(first)
-    (SNAPSHOT / "read me.md").unlink()
-    assert_mentions(run("verify", NAME, env=OFFLINE).stderr, "going without read me.md")
+    (SNAPSHOT / "MODEL LICENSE.md").unlink()
+    assert_mentions(run("verify", NAME, env=OFFLINE).stderr, "going without MODEL LICENSE.md")
     (SNAPSHOT / second).unlink()
     refused("inspect", NAME, env=OFFLINE, code=COULD_NOT, saying=["incomplete", second])
 
