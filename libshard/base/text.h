@@ -34,6 +34,8 @@ void cs_names_free(cs_names *names);
 
 bool cs_starts_with(const char *text, const char *prefix);
 bool cs_ends_with(const char *text, const char *suffix);
+/* What follows the last dot of a tensor's name: "weight". */
+const char *cs_leaf_name(const char *name);
 /* Like strcmp, but runs of digits compare by length first: "expert.2" precedes "expert.10". */
 int cs_compare_names(const char *a, const char *b);
 

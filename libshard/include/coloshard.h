@@ -218,6 +218,10 @@ cs_status cs_open(cs_checkpoint **checkpoint, const char *path, const cs_open_op
 void cs_close(cs_checkpoint *checkpoint);
 const char *cs_checkpoint_format(const cs_checkpoint *checkpoint);
 const cs_catalog *cs_checkpoint_catalog(const cs_checkpoint *checkpoint);
+/* The dtype that tensor `index` needs in a model of the dtype `wanted`: F32 for one that the model
+ * keeps in fp32, its own for quantized values and their scales, and else `wanted`. CS_NO_DTYPE if
+ * there is no such tensor, or no cast to `wanted`. */
+cs_dtype cs_cast_dtype(const cs_checkpoint *checkpoint, size_t index, cs_dtype wanted);
 /* Fails for a config alone, and for a folder that lacks a rank that was asked for. */
 cs_status cs_checkpoint_require_values(const cs_checkpoint *checkpoint);
 

@@ -3,6 +3,7 @@
 #include "base/context.h"
 #include "base/memory.h"
 #include "models/inventory.h"
+#include "transform/fp8.h"
 
 #include <string.h>
 
@@ -57,6 +58,28 @@ cs_status cs_read_model(cs_checkpoint *checkpoint, const char *config_path) {
     return CS_OK;
 }
 
+/* Some quantizers leave config.json as it was, and declare their work in another file. Such a file
+ * beside plain weights is a leftover. */
+static cs_status find_quantization(cs_checkpoint *checkpoint) {
+    const cs_side_files *files = &checkpoint->side_files;
+    cs_quantization *quantization = &checkpoint->model.quantization;
+    const cs_catalog *catalog = &checkpoint->contents.catalog;
+    for (size_t i = 0, scale; i < catalog->count && !quantization->is_evident; i++)
+        quantization->is_evident =
+            cs_is_quantized_weight(&catalog->tensors[i]) || cs_fp8_find_scale(&scale, catalog, i);
+    for (size_t i = 0; quantization->is_evident && i < files->names.count; i++) {
+        bool is_config = strcmp(files->names.items[i], CS_MISTRAL_CONFIG_NAME) == 0;
+        if (!is_config && !cs_is_quantization_file(files->names.items[i]))
+            continue;
+        cJSON *settings;
+        CS_TRY(cs_json_load_object(&settings, files->paths.items[i]));
+        (is_config ? cs_quantization_read_config : cs_quantization_declare)(quantization, settings);
+        cJSON_Delete(settings);
+    }
+    checkpoint->model.quantized = quantization->is_declared;
+    return CS_OK;
+}
+
 static cs_status read_side_files(cs_checkpoint *checkpoint, cs_problems *problems) {
     cs_side_files *files = &checkpoint->side_files;
     if (checkpoint->base)
@@ -69,7 +92,9 @@ static cs_status read_side_files(cs_checkpoint *checkpoint, cs_problems *problem
         CS_TRY(cs_side_files_add_listed(files, folder, listed, problems));
     }
     const char *config = cs_side_files_config(files);
-    return config ? cs_read_model(checkpoint, config) : CS_OK;
+    if (config)
+        CS_TRY(cs_read_model(checkpoint, config));
+    return find_quantization(checkpoint);
 }
 
 /* They are the user's to edit or replace, so only a check of the whole folder insists on them. */

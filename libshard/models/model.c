@@ -78,30 +78,15 @@ static cs_dtype read_dtype(const cJSON *config) {
     return dtype == CS_NO_DTYPE ? CS_F32 : dtype;
 }
 
-static void read_quantization(cs_model *model, const cJSON *settings) {
-    static const char *const methods[] = {"fp8", "fbgemm_fp8", "compressed-tensors"};
-    const char *method = cs_json_string(cs_json_get(settings, "quant_method"));
-    model->quantized = cJSON_IsObject(settings);
-    model->may_be_fp8 = !method;
-    for (size_t i = 0; method && i < CS_LENGTH(methods); i++)
-        model->may_be_fp8 |= strcmp(method, methods[i]) == 0;
-
-    const cJSON *block = cs_json_get(settings, "weight_block_size");
-    const cJSON *group = cJSON_GetArrayItem(cs_json_get(settings, "config_groups"), 0);
-    if (!block)
-        block = cs_json_get(cs_json_get(group, "weights"), "block_structure");
-    for (int d = 0; d < 2; d++)
-        if (!cs_json_count(cJSON_GetArrayItem(block, d), &model->scale_block[d]))
-            model->scale_block[d] = 0;
-}
-
 void cs_model_from_config(cs_model *model, const cJSON *config) {
     *model = (cs_model){
         .family = cs_family_find(cs_json_string(cs_json_get(config, "model_type"))),
         .has_head = is_language_model(config),
+        .fp32_rules = cs_fp32_rules_of(config),
         .dtype = read_dtype(config),
     };
-    read_quantization(model, cs_json_get(config, "quantization_config"));
+    cs_quantization_read_config(&model->quantization, config);
+    model->quantized = model->quantization.is_declared;
     if (!model->family)
         return;
 

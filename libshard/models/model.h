@@ -4,6 +4,8 @@
 #define CS_MODELS_MODEL_H
 
 #include "base/json_read.h"
+#include "models/precision.h"
+#include "models/quantization.h"
 #include "tensor/catalog.h"
 
 /* The length of a dimension. For the one that tp divides, this also says how. */
@@ -98,10 +100,10 @@ struct cs_model {
     int64_t layers, hidden, embedding, vocab, positions, mlp, heads, kv_heads, head_size;
     unsigned options; /* CS_IF_... */
     bool tied;
-    bool has_head;          /* a language model, not a bare or a classifying one */
-    bool quantized;         /* its weights are not shaped as the config says */
-    bool may_be_fp8;        /* by its method of quantization */
-    int64_t scale_block[2]; /* the rows and columns of FP8 weights that share a scale */
+    bool has_head;  /* a language model, not a bare or a classifying one */
+    bool quantized; /* by declaration, so its weights are not shaped as the config says */
+    cs_quantization quantization;
+    cs_fp32_rules fp32_rules;
     cs_dtype dtype;
     const char *bad_key;  /* a size that the config gives wrongly, or NULL */
     const char *bad_flag; /* likewise a flag */

@@ -7,12 +7,16 @@
 
 #include <string.h>
 
-/* The scales and tables of a quantized weight are part of its encoding: rounding them would change
- * the weight. Each scheme names them differently, but none as a plain weight or bias. */
-static bool is_quantization_state(const cs_checkpoint *source, const char *name) {
+/* Scales, tables and packed values are the encoding of a quantized weight: rounding them would
+ * change the weight. Each scheme names them differently, so in a quantized model only a plain
+ * weight or bias is taken for numbers. bitsandbytes packs a weight into one column, of any dtype.
+ */
+static bool is_quantization_state(const cs_checkpoint *source, const cs_tensor *tensor) {
     const cs_catalog *catalog = &source->contents.catalog;
-    if (source->model.quantized)
-        return !cs_ends_with(name, "weight") && !cs_ends_with(name, "bias");
+    const char *name = tensor->name, *leaf = cs_leaf_name(name);
+    if (cs_is_quantized(&source->model.quantization))
+        return strcmp(leaf, "weight") == 0 ? tensor->shape.ndim == 2 && tensor->shape.dims[1] == 1
+                                           : strcmp(leaf, "bias") != 0;
     static const char *const suffixes[] = {"_scale", "_scale_inv"};
     for (size_t i = 0, index; i < CS_LENGTH(suffixes); i++) {
         if (!cs_ends_with(name, suffixes[i]))
@@ -24,20 +28,46 @@ static bool is_quantization_state(const cs_checkpoint *source, const char *name)
     return false;
 }
 
+/* A model that is dequantized whole has none left. */
+static bool stays_quantization_state(const cs_plan *plan, const cs_tensor *origin) {
+    return !plan->config_edits.drops_quantization && is_quantization_state(plan->source, origin);
+}
+
+/* What a tensor of numbers is cast to. One that is kept in fp32 is not widened for nothing. */
+static cs_dtype dtype_of_numbers(const cs_model *model, const cs_tensor *tensor, cs_dtype wanted) {
+    bool is_exact = tensor->dtype[CS_WORKING] == wanted && tensor->dtype[CS_MASTER] == CS_NO_DTYPE;
+    return !is_exact && cs_dtype_bits(wanted) == 16 &&
+                   cs_stays_in_fp32(model->fp32_rules, tensor->name, wanted)
+               ? CS_F32
+               : wanted;
+}
+
+cs_dtype cs_cast_dtype(const cs_checkpoint *checkpoint, size_t index, cs_dtype wanted) {
+    const cs_catalog *catalog = &checkpoint->contents.catalog;
+    if (index >= catalog->count || wanted >= CS_DTYPE_COUNT || !cs_dtype_is_castable(wanted))
+        return CS_NO_DTYPE;
+    const cs_tensor *tensor = &catalog->tensors[index];
+    cs_dtype stored = tensor->dtype[CS_WORKING];
+    return cs_dtype_is_castable(stored) && !is_quantization_state(checkpoint, tensor)
+               ? dtype_of_numbers(&checkpoint->model, tensor, wanted)
+               : stored;
+}
+
 static bool is_left_untrained(const cs_plan *plan, const cs_tensor *origin) {
     int64_t layer;
     const cs_model *model = &plan->source->model;
     if (plan->training == CS_NO_TRAINING)
         return false;
-    return model->family ? !cs_inventory_match(model, origin->name, &layer)
-                         : !cs_dtype_is_castable(origin->dtype[CS_WORKING]);
+    if (model->family && model->has_head)
+        return !cs_inventory_match(model, origin->name, &layer);
+    return origin->is_buffer || !cs_dtype_is_castable(origin->dtype[CS_WORKING]);
 }
 
 static bool is_cast(const cs_plan *plan, const cs_plan_options *options, const cs_tensor *origin) {
     return !is_left_untrained(plan, origin) && options->dtype != CS_NO_DTYPE &&
            cs_dtype_is_castable(origin->dtype[CS_WORKING]) &&
            !cs_globs_match(options->keep_dtype, &plan->source->contents.catalog, origin->name) &&
-           !is_quantization_state(plan->source, origin->name);
+           !stays_quantization_state(plan, origin);
 }
 
 /* CS_ROLE_COUNT for a role that starts at zero. */
@@ -55,13 +85,17 @@ static cs_role source_role(const cs_plan *plan, const cs_plan_options *options,
 }
 
 static void choose_dtypes(cs_tensor *tensor, const cs_plan *plan, const cs_plan_options *options) {
-    if (tensor->is_dequantized || is_cast(plan, options, cs_plan_origin(plan, tensor)))
-        tensor->dtype[CS_WORKING] = options->dtype;
+    const cs_tensor *origin = cs_plan_origin(plan, tensor);
+    if (tensor->is_dequantized || is_cast(plan, options, origin))
+        tensor->dtype[CS_WORKING] =
+            plan->training == CS_NO_TRAINING
+                ? dtype_of_numbers(&plan->source->model, origin, options->dtype)
+                : options->dtype;
     cs_dtype working = tensor->dtype[CS_WORKING];
     if (options->master && !tensor->is_buffer && cs_dtype_is_castable(working) && working != CS_F64)
         tensor->dtype[CS_MASTER] = CS_F32;
     if (plan->training != CS_NO_TRAINING) {
-        tensor->is_buffer = is_left_untrained(plan, cs_plan_origin(plan, tensor));
+        tensor->is_buffer = is_left_untrained(plan, origin);
         tensor->dtype[CS_MASTER] = working == CS_F32 ? CS_NO_DTYPE : CS_F32;
         tensor->dtype[CS_EXP_AVG] = tensor->dtype[CS_EXP_AVG_SQ] = CS_F32;
     }
@@ -111,13 +145,15 @@ static cs_status add_flow(cs_plan *plan, const cs_plan_options *options, size_t 
 }
 
 static void explain_cast(const cs_plan *plan, const cs_plan_options *options) {
-    size_t from_masters = 0, quantized = 0;
+    size_t from_masters = 0, quantized = 0, in_fp32 = 0;
     for (size_t i = 0; i < plan->target.count; i++) {
         const cs_tensor *tensor = &plan->target.tensors[i];
         from_masters += source_role(plan, options, tensor, CS_WORKING) == CS_MASTER;
-        quantized += cs_dtype_is_quantized_float(tensor->dtype[CS_WORKING]) ||
-                     (!tensor->is_dequantized &&
-                      is_quantization_state(plan->source, cs_plan_origin(plan, tensor)->name));
+        const cs_tensor *origin = cs_plan_origin(plan, tensor);
+        cs_dtype dtype = tensor->dtype[CS_WORKING];
+        quantized += cs_dtype_is_quantized_float(dtype) ||
+                     (!tensor->is_dequantized && stays_quantization_state(plan, origin));
+        in_fp32 += dtype != options->dtype && is_cast(plan, options, origin);
     }
     const cs_context *context = &plan->source->context;
     if (from_masters > 0)
@@ -125,6 +161,8 @@ static void explain_cast(const cs_plan *plan, const cs_plan_options *options) {
                 cs_dtype_torch_name(options->dtype));
     if (quantized > 0)
         cs_note(context, "%zu quantized tensors and scales keep their dtype", quantized);
+    if (in_fp32 > 0)
+        cs_note(context, "%zu tensors are in float32, which the model needs for them", in_fp32);
 }
 
 static int by_tensor(const void *left, const void *right) {

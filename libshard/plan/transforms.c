@@ -6,46 +6,80 @@
 
 #include <stdlib.h>
 
-static bool is_dequantized(const cs_plan *plan, const cs_plan_options *options, size_t weight) {
+static bool is_kept(const cs_plan *plan, const cs_plan_options *options, size_t index) {
     const cs_catalog *source = &plan->source->contents.catalog;
-    size_t scale;
-    return cs_fp8_find_scale(&scale, source, weight) &&
-           !cs_globs_match(options->keep_dtype, source, source->tensors[weight].name) &&
-           !cs_globs_match(options->keep_dtype, source, source->tensors[scale].name);
+    return cs_globs_match(options->keep_dtype, source, source->tensors[index].name);
 }
 
-static cs_status dequantize(cs_plan *plan, const cs_plan_options *options) {
+static bool is_dequantized(const cs_plan *plan, const cs_plan_options *options, size_t weight) {
+    size_t scale;
+    return cs_fp8_find_scale(&scale, &plan->source->contents.catalog, weight) &&
+           !is_kept(plan, options, weight) && !is_kept(plan, options, scale);
+}
+
+/* Removes the scales of the dequantized weights, and with the declaration all that served it. */
+static void drop_scales(cs_plan *plan, const cs_plan_options *options) {
     const cs_catalog *source = &plan->source->contents.catalog;
     cs_catalog *target = &plan->target;
-    size_t decoded = 0, kept = 0, weight, scale;
+    size_t count = 0, weight;
     for (size_t i = 0; i < target->count; i++) {
         cs_tensor *tensor = &target->tensors[i];
-        if (!cs_fp8_find_scale(&scale, source, tensor->origin))
-            continue;
-        tensor->is_dequantized = is_dequantized(plan, options, tensor->origin);
-        if (tensor->is_dequantized)
-            CS_TRY(cs_fp8_grid_of(&(cs_fp8_grid){0}, plan->source, tensor->origin, scale));
-        decoded += tensor->is_dequantized;
-        kept += !tensor->is_dequantized;
-    }
-    if (decoded == 0)
-        return CS_OK;
-    size_t count = 0;
-    for (size_t i = 0; i < target->count; i++) {
-        cs_tensor *tensor = &target->tensors[i];
-        if (cs_fp8_find_weight(&weight, source, cs_plan_origin(plan, tensor)->name) &&
-            is_dequantized(plan, options, weight))
+        const cs_tensor *origin = cs_plan_origin(plan, tensor);
+        if (cs_fp8_find_weight(&weight, source, origin->name)
+                ? is_dequantized(plan, options, weight)
+                : plan->config_edits.drops_quantization && cs_fp8_is_accessory(origin))
             free(tensor->name);
         else
             target->tensors[count++] = *tensor;
     }
     target->count = count;
-    const cs_context *context = &plan->source->context;
-    cs_note(context, "dequantizing %zu FP8 weights, and dropping their scales", decoded);
-    plan->config_edits.drops_quantization = kept == 0;
-    if (kept > 0 && plan->source->model.quantized)
-        cs_note(context, "config.json keeps its quantization_config, since some weights stay in "
-                         "FP8; list the others in its modules_to_not_convert");
+}
+
+static void drop_declarations(cs_plan *plan) {
+    plan->config_edits.drops_quantization = true;
+    const cs_names *names = &plan->source->side_files.names;
+    for (size_t i = 0; i < names->count; i++)
+        if (cs_is_quantization_file(names->items[i]))
+            cs_side_files_remove(&plan->side_files, names->items[i]);
+}
+
+static cs_status dequantize(cs_plan *plan, const cs_plan_options *options) {
+    const cs_checkpoint *source = plan->source;
+    cs_catalog *target = &plan->target;
+    size_t decoded = 0, scale;
+    const char *kept = NULL; /* a weight that --keep-dtype keeps in FP8 */
+    for (size_t i = 0; i < target->count; i++) {
+        cs_tensor *tensor = &target->tensors[i];
+        tensor->is_dequantized = is_dequantized(plan, options, tensor->origin);
+        decoded += tensor->is_dequantized;
+        if (!tensor->is_dequantized && cs_is_fp8(tensor) &&
+            (is_kept(plan, options, tensor->origin) ||
+             cs_fp8_find_scale(&scale, &source->contents.catalog, tensor->origin)))
+            kept = cs_plan_origin(plan, tensor)->name;
+    }
+    if (kept && decoded == 0)
+        return CS_OK;
+    if (kept && source->model.quantized)
+        return cs_fail(CS_INVALID,
+                       "%s: --keep-dtype keeps %s in FP8 while other weights are dequantized, "
+                       "which the model's quantization_config would not describe; keep all the "
+                       "FP8 weights, or none",
+                       source->contents.path, kept);
+    for (size_t i = 0; i < target->count; i++) {
+        size_t origin = target->tensors[i].origin;
+        if (!is_kept(plan, options, origin))
+            CS_TRY(cs_fp8_check_tensor(source, origin, decoded > 0 || source->model.quantized));
+        if (target->tensors[i].is_dequantized &&
+            cs_fp8_find_scale(&scale, &source->contents.catalog, origin))
+            CS_TRY(cs_fp8_grid_of(&(cs_fp8_grid){0}, source, origin, scale));
+    }
+    if (decoded == 0)
+        return CS_OK;
+    CS_TRY(cs_fp8_check_declaration(source));
+    if (!kept)
+        drop_declarations(plan);
+    drop_scales(plan, options);
+    cs_note(&source->context, "dequantizing %zu FP8 weights, and dropping their scales", decoded);
     return CS_OK;
 }
 

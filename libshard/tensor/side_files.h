@@ -5,6 +5,7 @@
 #include "base/path.h"
 
 #define CS_CONFIG_NAME "config.json"
+#define CS_MISTRAL_CONFIG_NAME "params.json"
 
 typedef struct {
     cs_names names; /* relative to the output folder */
@@ -32,7 +33,7 @@ const char *cs_side_files_config(const cs_side_files *files);
 void cs_side_files_free(cs_side_files *files);
 
 typedef struct {
-    bool drops_quantization; /* removes quantization_config */
+    bool drops_quantization; /* removes its declarations, from Mistral's config too */
     bool unties;             /* sets tie_word_embeddings to false */
 } cs_config_edits;
 

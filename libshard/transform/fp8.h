@@ -10,12 +10,20 @@ typedef struct {
     int64_t block_rows, block_columns;
 } cs_fp8_grid;
 
+bool cs_is_fp8(const cs_tensor *tensor);
 /* Whether tensor `weight` is in FP8 and has a scale. */
 bool cs_fp8_find_scale(size_t *scale, const cs_catalog *catalog, size_t weight);
 /* Whether the tensor `name` is the scale of an FP8 weight, or of that weight's inputs. */
 bool cs_fp8_find_weight(size_t *weight, const cs_catalog *catalog, const char *name);
+/* Whether it serves an FP8 model but no one weight, as the scale of a KV cache does. */
+bool cs_fp8_is_accessory(const cs_tensor *tensor);
 /* False for a model with any other kind of quantization, even beside FP8. */
 bool cs_fp8_is_only_scheme(const cs_checkpoint *checkpoint);
+/* Fails for a tensor that dequantizing would leave behind: unknown state of an FP8 weight, or with
+ * `expects_scales` an FP8 weight that has none. */
+cs_status cs_fp8_check_tensor(const cs_checkpoint *checkpoint, size_t index, bool expects_scales);
+/* Fails if the model would compute something else without its declaration of quantization. */
+cs_status cs_fp8_check_declaration(const cs_checkpoint *checkpoint);
 /* Fails if the scale fits neither the config's blocks, nor the rows, nor the whole weight. */
 cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_checkpoint *checkpoint, size_t weight,
                          size_t scale);

@@ -6,21 +6,23 @@
 #include <inttypes.h>
 #include <string.h>
 
-#define DEFAULT_BLOCK 128
+#define DEFAULT_BLOCK ((cs_scale_block){128, 128})
+#define MX_BLOCK ((cs_scale_block){1, 32})
 
 /* A weight's name ends in the first, and its scale's in the second. The weight's own come first. */
 static const struct {
     const char *weight, *scale;
-    bool is_of_inputs;
+    bool is_of_activations;
 } spellings[] = {
-    {"", "_scale_inv", false},
-    {"", "_scale", false},
-    {".weight", ".scale", false},
-    {".weight", ".input_scale", true},
-    {".weight", ".activation_scale", true},
+    {"", "_scale_inv", false},           {"", "_scale", false},
+    {".weight", ".scale", false},        {".weight", ".qscale_weight", false}, /* Mistral's */
+    {".weight", ".scale_weight", false},                                       /* ComfyUI's */
+    {".weight", ".input_scale", true},   {".weight", ".input_scale_ub", true},
+    {".weight", ".output_scale", true},  {".weight", ".activation_scale", true},
+    {".weight", ".qscale_act", true},    {".weight", ".scale_input", true},
 };
 
-static bool is_fp8(const cs_tensor *tensor) {
+bool cs_is_fp8(const cs_tensor *tensor) {
     cs_dtype dtype = tensor->dtype[CS_WORKING];
     return cs_dtype_is_quantized_float(dtype) && cs_dtype_bits(dtype) == 8 && dtype != CS_F8_E8M0;
 }
@@ -36,7 +38,7 @@ static bool find_respelled(size_t *index, const cs_catalog *catalog, const char 
 
 bool cs_fp8_find_scale(size_t *scale, const cs_catalog *catalog, size_t weight) {
     const cs_tensor *tensor = &catalog->tensors[weight];
-    for (size_t i = 0; is_fp8(tensor) && !spellings[i].is_of_inputs; i++)
+    for (size_t i = 0; cs_is_fp8(tensor) && !spellings[i].is_of_activations; i++)
         if (find_respelled(scale, catalog, tensor->name, spellings[i].weight, spellings[i].scale))
             return true;
     return false;
@@ -46,29 +48,44 @@ bool cs_fp8_find_weight(size_t *weight, const cs_catalog *catalog, const char *n
     for (size_t i = 0, scale; i < CS_LENGTH(spellings); i++)
         if (find_respelled(weight, catalog, name, spellings[i].scale, spellings[i].weight) &&
             cs_fp8_find_scale(&scale, catalog, *weight))
-            return spellings[i].is_of_inputs || strcmp(catalog->tensors[scale].name, name) == 0;
+            return spellings[i].is_of_activations ||
+                   strcmp(catalog->tensors[scale].name, name) == 0;
     return false;
 }
 
+bool cs_fp8_is_accessory(const cs_tensor *tensor) {
+    static const char *const attention_scales[] = {".q_scale", ".k_scale", ".v_scale", ".kv_scale",
+                                                   "_fake_quantizer.qscale_act"};
+    for (size_t i = 0; i < CS_LENGTH(attention_scales); i++)
+        if (cs_ends_with(tensor->name, attention_scales[i]))
+            return cs_shape_count(&tensor->shape) == 1;
+    return strcmp(cs_leaf_name(tensor->name), "scaled_fp8") == 0; /* ComfyUI's mark */
+}
+
 /* Packed and integer weights have scales of the same names, and some have zero points. */
-static bool is_of_other_scheme(const cs_catalog *catalog, const char *name) {
+static bool is_of_other_scheme(const cs_catalog *catalog, const cs_tensor *tensor) {
+    const char *name = tensor->name;
     size_t weight;
     if (cs_fp8_find_weight(&weight, catalog, name))
         return false;
-    if (strstr(name, "weight_scale") || cs_ends_with(name, "_zero_point"))
+    if (strstr(name, "weight_scale") || cs_ends_with(name, "_zero_point") ||
+        cs_is_packed_weight(tensor))
         return true;
     for (size_t i = 0; i < CS_LENGTH(spellings); i++)
         if (find_respelled(&weight, catalog, name, spellings[i].scale, spellings[i].weight) &&
-            cs_dtype_bits(catalog->tensors[weight].dtype[CS_WORKING]) <= 8)
+            cs_dtype_bits(catalog->tensors[weight].dtype[CS_WORKING]) <= 8 &&
+            !cs_is_fp8(&catalog->tensors[weight]))
             return true;
     return false;
 }
 
 bool cs_fp8_is_only_scheme(const cs_checkpoint *checkpoint) {
     const cs_catalog *catalog = &checkpoint->contents.catalog;
-    bool only = !checkpoint->model.quantized || checkpoint->model.may_be_fp8;
+    /* ComfyUI declares a scheme for each layer in the metadata of the file. */
+    bool only = !checkpoint->model.quantization.has_other_method &&
+                !cs_pairs_get(&catalog->metadata, "_quantization_metadata");
     for (size_t i = 0; only && i < catalog->count; i++)
-        only = !is_of_other_scheme(catalog, catalog->tensors[i].name);
+        only = !is_of_other_scheme(catalog, &catalog->tensors[i]);
     return only;
 }
 
@@ -84,7 +101,7 @@ static bool has_blocks(const cs_shape *scale, const cs_shape *weight, const cs_f
 }
 
 static bool fit_grid(cs_fp8_grid *grid, const cs_shape *weight, const cs_shape *scale,
-                     const int64_t block[2]) {
+                     const cs_scale_block *blocks, int block_count) {
     int64_t count = CS_MAX(cs_shape_count(weight), 1);
     *grid = (cs_fp8_grid){1, count, 1, count};
     if (cs_shape_count(scale) == 1 || cs_shape_count(weight) == 0)
@@ -92,9 +109,10 @@ static bool fit_grid(cs_fp8_grid *grid, const cs_shape *weight, const cs_shape *
     if (weight->ndim < 2)
         return false;
     int64_t rows = weight->dims[weight->ndim - 2], columns = weight->dims[weight->ndim - 1];
-    const int64_t choices[][2] = {{block[0], block[1]}, {1, columns}, {rows, columns}};
-    for (size_t i = 0; i < CS_LENGTH(choices); i++) {
-        *grid = (cs_fp8_grid){rows, columns, choices[i][0], choices[i][1]};
+    const cs_scale_block undeclared[] = {{1, columns}, {rows, columns}};
+    for (int i = 0; i < block_count + (int)CS_LENGTH(undeclared); i++) {
+        cs_scale_block block = i < block_count ? blocks[i] : undeclared[i - block_count];
+        *grid = (cs_fp8_grid){rows, columns, block.rows, block.columns};
         if (has_blocks(scale, weight, grid))
             return true;
     }
@@ -108,17 +126,20 @@ cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_checkpoint *checkpoint, siz
     cs_dtype dtype = scales->dtype[CS_WORKING];
     if (!cs_dtype_is_castable(dtype) && dtype != CS_F8_E8M0 && dtype != CS_U8)
         return cs_fail(CS_UNSUPPORTED,
-                       "%s: %s is in %s, which is no dtype for scales; spare it with --keep-dtype",
+                       "%s: %s is in %s, which is no dtype for scales; leave out --dtype",
                        checkpoint->contents.path, scales->name, cs_dtype_name(dtype));
-    const int64_t *given = checkpoint->model.scale_block;
-    const int64_t block[] = {given[0] ? given[0] : DEFAULT_BLOCK,
-                             given[1] ? given[1] : DEFAULT_BLOCK};
-    if (fit_grid(grid, &values->shape, &scales->shape, block))
+    const cs_quantization *declared = &checkpoint->model.quantization;
+    const cs_scale_block usual[] = {DEFAULT_BLOCK, MX_BLOCK};
+    const cs_scale_block *blocks = declared->block_count > 0 ? declared->blocks : usual;
+    /* MXFP8 is known by its scales, which are exponents. */
+    int usual_count = cs_dtype_is_castable(dtype) ? 1 : 2;
+    if (fit_grid(grid, &values->shape, &scales->shape, blocks,
+                 declared->block_count > 0 ? declared->block_count : usual_count))
         return CS_OK;
     return cs_fail(CS_DAMAGED,
                    "%s: %s has the shape %s, which does not cover the weight's %s in blocks of "
-                   "%" PRId64 " x %" PRId64 "; set weight_block_size in the quantization_config "
-                   "of config.json",
+                   "%" PRId64 " x %" PRId64 "; correct weight_block_size, block_structure or "
+                   "group_size in its quantization_config",
                    checkpoint->contents.path, scales->name, cs_shape_label(&scales->shape).text,
-                   cs_shape_label(&values->shape).text, block[0], block[1]);
+                   cs_shape_label(&values->shape).text, blocks->rows, blocks->columns);
 }

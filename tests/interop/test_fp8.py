@@ -156,12 +156,13 @@ def test_ranks_dequantize_as_one_process_does(fp8_llama, source):
 
 
 @pytest.mark.parametrize("glob", ["*q_proj.weight", "*q_proj.weight_scale_inv"])
-def test_keep_dtype_keeps_a_weight_with_its_scale(fp8_llama, glob):
-    result = run("convert llama --dtype bf16 --keep-dtype", glob, "-o out")
-    assert "modules_to_not_convert" in result.stderr
+def test_keep_dtype_keeps_a_weight_with_its_scale_and_all_weights_or_none(fp8_llama, glob):
+    command = "convert llama --dtype bf16 -o out --keep-dtype"
+    refused(command, glob, code=WRONG_USAGE, saying=["q_proj", "all the fp8 weights"])
+    run(command, glob, "--keep-dtype", glob.replace("q_proj", "o_proj"))
     before, after = tensors.load_folder("llama"), tensors.load_folder("out")
     assert all(after[name] == before[name] for name in before if "q_proj" in name)
-    assert {t.dtype for name, t in after.items() if "o_proj" in name} == {"BF16"}
+    assert after["lm_head.weight"].dtype == "BF16"
     assert "quantization_config" in config_of("out")
 
 
