@@ -133,6 +133,9 @@ typedef struct {
     /* Of the activations and the buffers; exact if every tenant is one that a trainer would run. */
     cs_certainty certainty;
     cs_remedy remedies[CS_REMEDY_COUNT]; /* if it does not fit */
+    /* What could be counted fits, but the certainty is CS_UNKNOWN, so `footprint.fits` is false. At
+     * that certainty, a remedy too only fits what could be counted. */
+    bool is_undecided;
 } cs_estimate;
 
 /* Of `train`, only the strategy and the saving count. A budget of 0 is unlimited here, and the

@@ -69,6 +69,8 @@ static cs_status estimate_with(cs_estimate *estimate, cs_workload *workload,
     estimate->strategy = *strategy;
     estimate->footprint = trial.footprint;
     memcpy(estimate->tenant_peaks, trial.tenant_peaks, sizeof trial.tenant_peaks);
+    estimate->is_undecided = trial.footprint.fits && estimate->certainty == CS_UNKNOWN;
+    estimate->footprint.fits &= !estimate->is_undecided;
     if (trial.footprint.fits)
         return CS_OK;
     CS_TRY(cs_find_remedies(estimate->remedies, workload, &trial));

@@ -3,8 +3,11 @@
 #include "base/context.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "models/inventory.h"
 #include "plan/plan.h"
 #include "train/options.h"
+
+#include <string.h>
 
 #define USUAL_GPUS_A_NODE 8
 
@@ -14,11 +17,26 @@ static bool has_sizes(const cs_model *model) {
            model->heads > 0 && model->head_size > 0;
 }
 
+/* Whether it has modules that its family's rules do not size, such as cross-attention. Outside the
+ * layers, a classifier's head adds next to no activations. */
+static bool has_other_modules(const cs_checkpoint *source) {
+    const cs_catalog *catalog = &source->contents.catalog;
+    for (size_t i = 0; i < catalog->count; i++) {
+        const cs_tensor *tensor = &catalog->tensors[i];
+        int64_t layer;
+        if (!tensor->is_buffer && strpbrk(tensor->name, "0123456789") &&
+            !cs_inventory_match(&source->model, tensor->name, &layer))
+            return true;
+    }
+    return false;
+}
+
 /* A model that the trainer refuses still has its state, so it is weighed from a sketch. */
 static void describe_roughly(cs_workload_model *self) {
     const cs_checkpoint *source = self->tenant.source;
     const cs_model least = {.vocab = 1, .heads = 1, .kv_heads = 1};
-    self->certainty = has_sizes(&source->model) ? CS_ESTIMATED : CS_UNKNOWN;
+    self->certainty =
+        has_sizes(&source->model) && !has_other_modules(source) ? CS_ESTIMATED : CS_UNKNOWN;
     self->described = (cs_network){
         .model = self->certainty == CS_ESTIMATED ? source->model : least,
         .architecture = {.rope.kind = CS_ROPE_PLAIN, .length = INT64_MAX},
@@ -30,6 +48,12 @@ static void describe_roughly(cs_workload_model *self) {
 cs_status cs_workload_add(cs_workload *workload, cs_tenant tenant) {
     cs_workload_model *self = &workload->models[workload->count++];
     self->tenant = tenant;
+    const cs_contents *contents = &tenant.source->contents;
+    if (contents->store && cs_is_quantized(&tenant.source->model.quantization))
+        return cs_fail(CS_UNSUPPORTED,
+                       "%s: its weights are quantized, so their sizes do not tell what a run "
+                       "takes; plan with the unquantized model",
+                       contents->path);
     cs_status status = cs_train_read_model(&self->described, tenant.source);
     bool is_foreign = status == CS_UNSUPPORTED || !tenant.source->model.family;
     if (is_foreign)

@@ -14,6 +14,7 @@ from support import tensors
 from support.command import (
     CHECK_FAILED,
     COLOTRAIN,
+    COULD_NOT,
     WRONG_USAGE,
     assert_mentions,
     metrics,
@@ -202,10 +203,43 @@ def test_an_unknown_model_has_unknown_activations():
     shapes = {"stem.weight": [64, 4, 8, 8], "blocks.0.w": [128, 64], "blocks.1.w": [128, 64]}
     weights = {name: tensors.Tensor.random("F32", shape) for name, shape in shapes.items()}
     tensors.save("in.safetensors", weights)
-    plan = report("plan in.safetensors --gpus 2 --zero 2")
+    plan = report("plan in.safetensors --gpus 2 --zero 2", code=CHECK_FAILED)
     assert_state(plan, 32768, (2, 2, 4, 2))
     assert plan["certainty"]["activations"] == "unknown"
     refused("plan in.safetensors --mesh 1x2 --zero 2", code=WRONG_USAGE, saying=["--mesh 2"])
+
+
+def test_it_fits_only_if_everything_was_counted():
+    tensors.save("in.safetensors", {"w": tensors.Tensor.random("F32", [64, 64])})
+    line = "plan in.safetensors --gpus 1 --device-memory"
+    plan = report(line, "80GB", code=CHECK_FAILED)
+    assert (plan["fits"], plan["remedies"]) == (None, [])
+    assert "fits      unknown" in run(line, "80GB", code=CHECK_FAILED).stdout
+    assert report(line, "1MB", code=CHECK_FAILED)["fits"] is False
+    text = run(line, "1MB", code=CHECK_FAILED).stdout
+    assert "it would fit" in text
+    assert "It fits" not in text
+
+
+def test_modules_beyond_a_familys_rules_are_counted_or_unknown():
+    sizes = {"n_embd": 256, "n_head": 2, "n_layer": 1, "vocab_size": 10, "num_labels": 64}
+    classifier = transformers.GPT2ForSequenceClassification(transformers.GPT2Config(**sizes))
+    classifier.save_pretrained("classifier")
+    assert_state(
+        report("plan classifier --gpus 1 --zero 2"), classifier.num_parameters(), (2, 4, 8, 4)
+    )
+
+    config = transformers.GPT2Config(**sizes, add_cross_attention=True)
+    transformers.GPT2LMHeadModel(config).save_pretrained("crossing")
+    assert report("plan crossing --gpus 1", code=CHECK_FAILED)["fits"] is None
+
+
+@pytest.mark.parametrize("role", ["", "llama --frozen"])
+@pytest.mark.parametrize(("name", "dtype"), [("down_proj_blocks", "U8"), ("up.weight", "F8_E4M3")])
+def test_packed_weights_are_not_taken_for_parameters(llama, role, name, dtype):
+    weights = {name: tensors.Tensor.random(dtype, [4, 16]), "w": tensors.Tensor.random("F32", [4])}
+    tensors.save("in.safetensors", weights)
+    refused("plan", role, "in.safetensors --gpus 1", code=COULD_NOT, saying=["quantized"])
 
 
 def test_only_a_budget_makes_a_training_plan_for_this_machines_device(opt):

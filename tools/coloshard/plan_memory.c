@@ -97,16 +97,18 @@ void show_memory(const training_plan *plan) {
             show_tier(&plan->estimate, tier);
     print_line("%s", "");
     print_line("peak      %s", tiers_label(footprint->peak).text);
-    if (!footprint->fits)
+    if (plan->estimate.is_undecided)
+        print_line(
+            "fits      unknown: the activations of this model cannot be counted, and come on "
+            "top of these figures");
+    else if (!footprint->fits)
         print_line("fits      no: %s", cs_shortfall_label(footprint).text);
     else if (footprint->budget[CS_DEVICE_TIER] == CS_UNLIMITED &&
              footprint->budget[CS_HOST_TIER] == CS_UNLIMITED)
         print_line("fits      yes, without budgets; give them with --device-memory and "
                    "--host-memory");
     else
-        print_line("fits      yes%s", plan->estimate.certainty == CS_UNKNOWN
-                                          ? ", leaving out unknown activations"
-                                          : "");
+        print_line("fits      yes");
 }
 
 static void put_items(cs_json_writer *json, const cs_estimate *estimate) {
@@ -139,7 +141,10 @@ void put_memory(cs_json_writer *json, const training_plan *plan) {
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
         shortfall[tier] =
             footprint->peak[tier] - CS_MIN(footprint->peak[tier], footprint->budget[tier]);
-    cs_json_put_bool(json, "fits", footprint->fits);
+    if (plan->estimate.is_undecided)
+        cs_json_put_string(json, "fits", NULL);
+    else
+        cs_json_put_bool(json, "fits", footprint->fits);
     put_tiers(json, "peak_bytes", footprint->peak);
     put_tiers(json, "budget_bytes", footprint->budget);
     put_tiers(json, "shortfall_bytes", shortfall);

@@ -50,9 +50,12 @@ void show_remedies(const training_plan *plan, const arguments *parsed) {
             continue;
         cs_text command = command_for(remedy, parsed);
         print_line("%s", "");
-        print_line(
-            "It fits %s with `%s` (%s):", cs_remedy_label(remedy, kind, plan->options.device).text,
-            remedy->flags, tiers_label(remedy->peak).text);
+        print_line("%s %s with `%s` (%s):",
+                   plan->estimate.certainty == CS_UNKNOWN
+                       ? "Without its unknown activations, it would fit"
+                       : "It fits",
+                   cs_remedy_label(remedy, kind, plan->options.device).text, remedy->flags,
+                   tiers_label(remedy->peak).text);
         print_line("  %s", command.failed ? remedy->flags : command.data);
         cs_text_free(&command);
     }
