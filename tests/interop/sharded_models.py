@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -40,6 +40,7 @@ def mesh(**axes):
 @functools.cache
 def deepspeed():
     os.environ["DS_ACCELERATOR"] = "cpu"
+    os.environ.setdefault("LOCAL_RANK", str(dist.get_rank()))
     import deepspeed
 
     deepspeed.ops.__compatible_ops__.clear()  # so that it compiles nothing
@@ -133,6 +134,28 @@ def trains_as_if_loaded_whole(state):
     assert losses[0][1] < losses[0][0]
 
 
+def renamed_by_transformers():
+    """Qwen2.5-VL's files and its modules have different names."""
+    kind = transformers.AutoModelForImageTextToText
+    with torch.device("meta"):
+        model = kind.from_config(transformers.AutoConfig.from_pretrained("vl"))
+    for module in [model.model.visual, model.model, model]:
+        fully_shard(module, mesh=mesh(dp=2))
+    coloshard.materialize(model, "vl")
+    assert isinstance(model, FSDPModule)
+    whole = {name: it.full_tensor() for name, it in model.named_parameters()}
+    expected = dict(kind.from_pretrained("vl").named_parameters())
+    torch.testing.assert_close(whole, expected, rtol=0, atol=0)
+
+
+def sharded_in_too_few_bits():
+    model = torch.nn.Module()
+    model._keep_in_fp32_modules_strict = ["odd"]
+    model.odd = torch.nn.Parameter(torch.empty(13, 7, dtype=torch.bfloat16, device="meta"))
+    with pytest.raises(coloshard.UnsupportedError, match="odd must be in torch.float32"):
+        coloshard.materialize(fully_shard(model, mesh=mesh(dp=2)), "odd@3", strict=False)
+
+
 def odd_model(make=torch.empty):
     module = torch.nn.Module()
     for name, shape in ODD_SHAPES.items():
@@ -188,6 +211,21 @@ def odd_zero3():
     coloshard.materialize(model, "odd@3")
     for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
         assert torch.equal(ours.ds_tensor, theirs.ds_tensor)
+
+
+def hpz():
+    """Both of each rank's partitions are the ones that DeepSpeed makes."""
+    config = ZERO3 | {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}
+    model, expected = odd_model(), odd_model()
+    expected.load_state_dict(load_file("odd.safetensors"))
+    deepspeed().zero.Init(module=torch.nn.ModuleList([model, expected]), config_dict_or_path=config)
+    for parameter in model.parameters():
+        parameter.ds_tensor.fill_(torch.nan)
+        parameter.ds_secondary_tensor.fill_(torch.nan)
+    coloshard.materialize(model, "odd@3")
+    for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+        assert torch.equal(ours.ds_tensor, theirs.ds_tensor)
+        assert torch.equal(ours.ds_secondary_tensor, theirs.ds_secondary_tensor)
 
 
 def zero3_after_its_optimizer():

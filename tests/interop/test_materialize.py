@@ -198,14 +198,20 @@ class Masked(nn.Linear):
             self.half_done[0] = True
 
 
-def test_a_buffer_is_computed_whole_or_called_missing():
+def test_a_buffer_is_computed_whole_or_refused():
     expected = Masked()
     save_file(expected.state_dict(), "w.safetensors")
     with torch.device("meta"):
         model = Masked()
     random_state = torch.get_rng_state()
-    result = coloshard.materialize(model, "w.safetensors", strict=False)
+    with pytest.raises(coloshard.MismatchError, match="computable: half_done, forgotten") as caught:
+        coloshard.materialize(model, "w.safetensors", strict=False)
+    result = caught.value.result
     assert (result.restored, result.missing) == (("mask",), ("half_done", "forgotten"))
+    assert model.weight.is_meta
+
+    model.half_done = model.forgotten = torch.eye(3, dtype=torch.bool)
+    coloshard.materialize(model, "w.safetensors")
     assert torch.equal(model.mask, expected.mask)
     assert torch.equal(model.weight, expected.weight)
     assert torch.equal(torch.get_rng_state(), random_state)
@@ -219,6 +225,45 @@ def test_a_buffer_that_to_empty_left_is_read_or_named(caplog):
     assert coloshard.materialize(model, "w.safetensors").untouched == ("forgotten",)
     assert "uninitialized if to_empty made them: forgotten" in caplog.text
     assert torch.equal(model.half_done, stored["half_done"])
+
+
+@pytest.mark.parametrize("has_memory", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_what_transformers_keeps_in_fp32_is_not_rounded(dtype, has_memory):
+    config = transformers.T5Config(vocab_size=101, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    kind = transformers.AutoModelForTextEncoding
+    kind.from_config(config).save_pretrained("t5")
+    model = hollow("t5", kind, dtype)
+    model = model.to_empty(device="cpu") if has_memory else model
+    parameter = model.encoder.block[0].layer[1].DenseReluDense.wo.weight
+    coloshard.materialize(model, "t5")
+    assert parameter.dtype == (torch.float32 if dtype == torch.float16 else dtype)
+    assert_as_pretrained(model, "t5", kind)
+
+
+def test_router_biases_and_scales_are_not_rounded_in_any_model():
+    stored = {name: torch.rand(4) for name in ["e_score_correction_bias", "scales", "bias"]}
+    stored["qweight"] = torch.ones(4, dtype=torch.int32)
+    save_file(stored, "w.safetensors")
+    model = nn.Module()
+    for name, values in stored.items():
+        model.register_buffer(name, torch.zeros_like(values, device="meta"))
+    coloshard.materialize(model.bfloat16(), "w.safetensors")
+    expected = stored | {"bias": stored["bias"].bfloat16()}
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_old_versions_are_refused_by_name(llama, monkeypatch):
+    model = hollow(llama)
+    monkeypatch.setattr("transformers.__version__", "4.57.6")
+    with pytest.raises(coloshard.UnsupportedError, match="transformers 5.0 or later.*4.57.6"):
+        coloshard.materialize(model, llama, strict=False)
+    save_file(nn.Linear(2, 2).state_dict(), "w.safetensors")
+    assert coloshard.materialize(nn.Linear(2, 2), "w.safetensors").bytes == 24
+
+    monkeypatch.setattr("torch.__version__", "2.4.1+cu121")
+    with pytest.raises(coloshard.UnsupportedError, match="torch 2.5 or later.*2.4.1"):
+        coloshard.materialize(nn.Linear(2, 2), "w.safetensors")
 
 
 @pytest.mark.real_models

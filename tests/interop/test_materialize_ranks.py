@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import coloshard
@@ -26,6 +27,8 @@ CASES = {
         *(f"trains_as_if_loaded_whole {it}" for it in ["meta", "empty", "evaluated"]),
         "odd_dtensors",
         "partial_sums",
+        "renamed_by_transformers",
+        "sharded_in_too_few_bits",
         "only_its_own_files",
         "one_rank_lacks_the_source",
         "one_rank_reads_damage",
@@ -34,11 +37,28 @@ CASES = {
         "odd_zero3",
         "zero3_after_its_optimizer",
     ],
-    4: ["same_loss fsdp2_tp llama@3x2", "same_loss hsdp gpt2", "odd_dtensors", "odd_fsdp2_tp"],
+    4: [
+        "same_loss fsdp2_tp llama@3x2",
+        "same_loss hsdp gpt2",
+        "odd_dtensors",
+        "odd_fsdp2_tp",
+        "hpz",
+    ],
 }
 
 
+def make_vision_language_model():
+    sizes = {"hidden_size": 16, "intermediate_size": 8}
+    text = sizes | {"vocab_size": 11, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text | {"num_key_value_heads": 2},
+        vision_config=sizes | {"depth": 1, "num_heads": 2, "out_hidden_size": 16},
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained("vl")
+
+
 def make_sources(tiny_model):
+    make_vision_language_model()
     for name in ["llama", "gpt2", "qwen2"]:
         shutil.copytree(tiny_model(name), name)
         run(f"distribute {name} --mesh 3x2 -o {name}@3x2")

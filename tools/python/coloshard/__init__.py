@@ -23,6 +23,9 @@ else:
         """Imports torch only for those who need it."""
         if name != "materialize":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import _versions
+
+        _versions.check_torch()
         from ._materialize import materialize
 
         return materialize

@@ -155,6 +155,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cs_open": (c_int, POINTER(c_void_p), c_char_p, POINTER(cs_open_options), POINTER(cs_context)),
     "cs_close": (None, c_void_p),
     "cs_checkpoint_format": (c_char_p, c_void_p),
+    "cs_cast_dtype": (c_int, c_void_p, c_size_t, c_int),
     "cs_checkpoint_catalog": (c_void_p, c_void_p),
     "cs_catalog_summary": (cs_summary, c_void_p),
     "cs_catalog_tensor": (cs_tensor_info, c_void_p, c_size_t),

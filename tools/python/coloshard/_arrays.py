@@ -36,13 +36,17 @@ def dtype_of(tensor: Any) -> str:
     return _FROM_TORCH.get(str(tensor.dtype), str(tensor.dtype))
 
 
+def torch_dtype(dtype: str) -> Any:
+    import torch
+
+    return getattr(torch, _TORCH[dtype])
+
+
 def empty(framework: Framework, name: str, shape: Sequence[int], dtype: str) -> Any:
     if dtype not in _TORCH:
         raise UnsupportedError(f"{name}: {framework} has no dtype for {dtype}")
     if framework == "torch":
-        import torch
-
-        return empty_torch(shape, getattr(torch, _TORCH[dtype]))
+        return empty_torch(shape, torch_dtype(dtype))
     if dtype not in _COMMON:
         cast = ', or read it with dtype="F32"' if dtype == "BF16" else ""
         raise UnsupportedError(f'{name}: NumPy has no {dtype}; open with framework="torch"{cast}')

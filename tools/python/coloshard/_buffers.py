@@ -17,6 +17,16 @@ def unstored(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: it for name, it in buffers if name in module._non_persistent_buffers_set}
 
 
+def incomputable(model: nn.Module, missing: tuple[str, ...]) -> tuple[str, ...]:
+    """The non-persistent buffers among `missing`. No training would ever mend zeros in them."""
+    names = {
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name in unstored(module)
+    }
+    return tuple(name for name in missing if name in names)
+
+
 def _reset(module: nn.Module) -> None:
     if hasattr(module, "reset_parameters"):
         module.reset_parameters()

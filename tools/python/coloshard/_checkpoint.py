@@ -55,6 +55,11 @@ class Handle:
         with self._lock:
             self._free()
 
+    def cast_dtype(self, tensor: "Tensor", wanted: str) -> str:
+        """The dtype that the tensor needs in a model of the float dtype `wanted`."""
+        number = library().cs_cast_dtype(self.pointer, tensor._index, _abi.DTYPES.index(wanted))
+        return str(_abi.DTYPES[number])
+
     def read(self, requests: Sequence[Request]) -> None:
         def work() -> None:
             wanted = [request.packed() for request in requests if all(request.box)]

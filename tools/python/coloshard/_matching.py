@@ -1,8 +1,9 @@
 """Pairs a model's tensors with a checkpoint's, and names those that have no partner."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,27 @@ class Match(NamedTuple):
     target: torch.Tensor
     stored: Tensor
     rivals: list[Tensor]  # stored apart, under names that the model ties to this one
+
+
+@contextlib.contextmanager
+def _with_own_classes(model: nn.Module) -> Iterator[None]:
+    """`fully_shard` and `replicate` give a module a subclass of their own.
+    transformers finds renamings by class, and has none for a class that it did not define."""
+    wrapped = {
+        module: type(module)
+        for module in model.modules()
+        if type(module).__module__.startswith("torch.distributed.")
+        and hasattr(module, "base_model_prefix")
+    }
+    try:
+        for module, subclass in wrapped.items():
+            module.__class__ = next(
+                it for it in subclass.__mro__ if not it.__module__.startswith("torch.distributed.")
+            )
+        yield
+    finally:
+        for module, subclass in wrapped.items():
+            module.__class__ = subclass
 
 
 class _Names:
@@ -59,7 +81,8 @@ class _Names:
             from transformers import conversion_mapping, core_model_loading
         except ImportError:
             return
-        steps = conversion_mapping.get_model_conversion_mapping(model)
+        with _with_own_classes(model):
+            steps = conversion_mapping.get_model_conversion_mapping(model)
         renamings = [it for it in steps if isinstance(it, core_model_loading.WeightRenaming)]
         converters = [it for it in steps if it not in renamings]
         for name, stored in list(self.stored.items()):

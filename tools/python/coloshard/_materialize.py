@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _buffers, _matching, _shares, _staging, _ties
+from . import _buffers, _dtypes, _matching, _shares, _staging, _ties, _versions
 from ._abi import TieCheck
 from ._arrays import dtype_of, empty_torch
 from ._checkpoint import Checkpoint, Handle, Source, Tensor
@@ -22,6 +22,10 @@ from ._staging import Read
 
 _COMPARED_BYTES = 16 << 20
 _UNTOUCHED = "neither stored nor computable, so uninitialized if to_empty made them: %s"
+_INCOMPUTABLE = (
+    "these buffers are on the meta device, and are neither stored nor computable: %s. Assign them "
+    "their values first, or give their modules a reset_parameters that writes them"
+)
 # As torchrun, DeepSpeed, Open MPI and Slurm tell the number of ranks on this machine.
 _LOCAL_RANKS = (
     "LOCAL_WORLD_SIZE",
@@ -41,14 +45,16 @@ def materialize(
     group: dist.ProcessGroup | None = None,
     threads: int | None = None,
 ) -> Result:
-    """Fills the model's parameters and buffers from `source`, in the dtypes that they have.
+    """Fills the model's parameters and buffers from `source`, in the dtypes that they have,
+    except that what the model keeps in fp32, and the state of quantized weights, is never rounded.
 
     The model may be plain, sharded into DTensors, or built under DeepSpeed's zero.Init. If it is
     sharded, every rank of `group` (by default, all) must call, and if one fails they all raise.
 
     Any disagreement raises MismatchError before the model is changed. Without `strict` it is only
-    logged and returned, and a meta tensor that gets no values is zeroed. `device` is where meta
-    tensors go: by default the mesh's, or the CPU. `rename` maps the model's names to the source's.
+    logged and returned, and a meta tensor that gets no values is zeroed; but a non-persistent
+    buffer that cannot be computed always raises. `device` is where meta tensors go: by default the
+    mesh's, or the CPU. `rename` maps the model's names to the source's.
     """
     for module in _fsdp_modules(model):
         module.reshard()  # after a forward pass, the parameters may be gathered copies
@@ -57,6 +63,7 @@ def materialize(
         group = dist.group.WORLD
     with torch.no_grad(), contextlib.ExitStack() as cleanup:
         with _together(group) as conflicting:
+            _versions.check_transformers(model)
             # Each rank compares its own share of tied tensors, so the library need not.
             handle = Handle(source, TieCheck.TIES_IGNORE, threads or _default_threads())
             checkpoint = cleanup.enter_context(Checkpoint(handle, "torch"))
@@ -65,14 +72,19 @@ def materialize(
             conflicting += [name for match in matches for name in _conflicts(handle, match)]
         result = dataclasses.replace(result, conflicting=tuple(sorted(set(conflicting))))
         with _together(group):
+            if lost := _buffers.incomputable(model, result.missing):
+                raise MismatchError(_INCOMPUTABLE % listed(lost), result)
             if problems := result.problems():
                 message = f"{handle.source} does not match the model:{problems}"
                 if strict:
                     raise MismatchError(message, result)
                 log.warning("%s", message)
+            dtypes = _dtypes.needed(model, handle, matches)
         if result.untouched:
             log.warning(_UNTOUCHED, listed(result.untouched))
         with _together(group):
+            for tensor, dtype in dtypes.items():
+                tensor.data = torch.empty_like(tensor, dtype=dtype)
             hollow = [tensor for tensor in tensors if tensor.is_meta]
             _allocate(model, hollow, torch.device(device or _default_device(tensors)))
             for tensor in {*hollow, *computed} - {match.target for match in matches}:

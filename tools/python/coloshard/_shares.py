@@ -70,20 +70,28 @@ def parts(name: str, tensor: torch.Tensor) -> list[Part]:
     return found
 
 
-def _zero3_range(tensor: torch.Tensor) -> range:
-    size, rank = tensor.ds_tensor.ds_numel, dist.get_rank(tensor.ds_process_group)
-    return range(tensor.ds_numel)[rank * size : (rank + 1) * size]
+def _zero3_partitions(tensor: torch.Tensor) -> Iterator[tuple[range, torch.Tensor]]:
+    """The flat ranges that this rank holds, each with its padded memory. hpZ keeps a second
+    partition, over a smaller group, and gathers from that one."""
+    partitions = [(tensor.ds_tensor, tensor.ds_process_group)]
+    if tensor.ds_secondary_tensor is not None:
+        partitions.append((tensor.ds_secondary_tensor, tensor.ds_zero_param_process_group))
+    for memory, group in partitions:
+        size, rank = memory.ds_numel, dist.get_rank(group)
+        yield range(tensor.ds_numel)[rank * size : (rank + 1) * size], memory.detach()
 
 
 def _zero3_parts(name: str, tensor: torch.Tensor) -> list[Part]:
-    if hasattr(tensor, "_z3_optimizer") or tensor.ds_secondary_tensor is not None:
+    if hasattr(tensor, "_z3_optimizer"):
         raise UnsupportedError(
             f"{name}: DeepSpeed has already copied it; materialize before deepspeed.initialize"
         )
     if tensor.ds_tensor.final_location is not None or hasattr(tensor.ds_tensor, "ds_quant_scale"):
         raise UnsupportedError(f"{name}: cannot fill a partition that is on NVMe or quantized")
-    held = _zero3_range(tensor)
-    found = [Part((held,), local(tensor)[: len(held)], is_flat=True)]
+    found = [
+        Part((held,), memory[: len(held)], is_flat=True)
+        for held, memory in _zero3_partitions(tensor)
+    ]
     if tensor.numel():  # it is gathered just now
         found.append(Part(tuple(map(range, tensor.shape)), tensor.detach()))
     return found
@@ -91,7 +99,8 @@ def _zero3_parts(name: str, tensor: torch.Tensor) -> list[Part]:
 
 def zero_padding(tensor: torch.Tensor) -> None:
     if _is_zero3(tensor):
-        local(tensor)[len(_zero3_range(tensor)) :].zero_()
+        for held, memory in _zero3_partitions(tensor):
+            memory[len(held) :].zero_()
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
