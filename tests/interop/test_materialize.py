@@ -256,7 +256,7 @@ def test_router_biases_and_scales_are_not_rounded_in_any_model():
 def test_old_versions_are_refused_by_name(llama, monkeypatch):
     model = hollow(llama)
     monkeypatch.setattr("transformers.__version__", "4.57.6")
-    with pytest.raises(coloshard.UnsupportedError, match="transformers 5.0 or later.*4.57.6"):
+    with pytest.raises(coloshard.UnsupportedError, match="transformers 5.1 or later.*4.57.6"):
         coloshard.materialize(model, llama, strict=False)
     save_file(nn.Linear(2, 2).state_dict(), "w.safetensors")
     assert coloshard.materialize(nn.Linear(2, 2), "w.safetensors").bytes == 24

@@ -28,4 +28,4 @@ def check_transformers(model: torch.nn.Module) -> None:
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling and any(isinstance(it, modeling.PreTrainedModel) for it in model.modules()):
         because = "to learn a model's rotary frequencies, ties and renamings"
-        _require(sys.modules["transformers"], (5, 0), because)
+        _require(sys.modules["transformers"], (5, 1), because)
