@@ -95,12 +95,17 @@ static bool is_same_file(const struct stat *a, const struct stat *b) {
 }
 
 static bool have_same_bytes(const char *one, const char *other) {
-    cs_text a = {0}, b = {0};
-    bool are_same = cs_file_load(&a, one, 64 * CS_MIB) == CS_OK &&
-                    cs_file_load(&b, other, a.length) == CS_OK && a.length == b.length &&
-                    memcmp(a.data, b.data, a.length) == 0;
-    cs_text_free(&a);
-    cs_text_free(&b);
+    cs_file a = {0}, b = {0};
+    bool are_same =
+        cs_file_open(&a, one) == CS_OK && cs_file_open(&b, other) == CS_OK && a.size == b.size;
+    char of_a[16 * CS_KIB], of_b[sizeof of_a];
+    for (uint64_t done = 0; are_same && done < a.size; done += sizeof of_a) {
+        size_t step = CS_MIN(a.size - done, sizeof of_a);
+        are_same = cs_file_read(&a, done, of_a, step) == CS_OK &&
+                   cs_file_read(&b, done, of_b, step) == CS_OK && memcmp(of_a, of_b, step) == 0;
+    }
+    cs_file_close(&a);
+    cs_file_close(&b);
     return are_same;
 }
 

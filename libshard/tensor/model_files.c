@@ -16,45 +16,65 @@
 #define CODE_CONFIGS                                                                               \
     "@(config|@(tokenizer|processor|?(video_)preprocessor)_config|config_sentence_transformers)"   \
     ".json"
-#define PART_FOLDERS                                                                               \
-    "@(additional_chat_templates|custom_generate|?(*_)tokenizer?(_[0-9])|*_processor|"             \
-    "?([0-9]_)pooling|licen[cs]es)"
+/* A processor or a model loads parts of itself from these, each laid out as a model's folder is. */
+#define PART_FOLDERS "@(?(*_)tokenizer?(_[0-9])|*_processor|?([0-9]_)pooling)"
+/* Of these, only the files that the table below names count. */
+#define PLAIN_FOLDERS                                                                              \
+    "@(?(*/)additional_chat_templates|custom_generate|@(licen[cs]es|LICENSES)|language_model|"     \
+    "speaker_embeddings?(/v2))"
 
+/* A glob with a slash is for the path from the model's top, and any other for the file's name. */
 static const struct {
     const char *glob;
     cs_file_kind kind;
 } known[] = {
     {CODE_CONFIGS, CS_SETTINGS_FILE},
-    {"@(generation|adapter|audio_tokenizer|open_clip|scheduler)_config.json", CS_SETTINGS_FILE},
+    {"@(?(*_)generation|adapter|audio_tokenizer|open_clip)_config.json", CS_SETTINGS_FILE},
     {"@(quant|quantize|quantization|hf_quant)_config.json", CS_SETTINGS_FILE},
     {"@(params|modules|sentence_*_config|router_config).json", CS_SETTINGS_FILE},
     {"chat_template.@(jinja|json)", CS_SETTINGS_FILE},
+    {"?(*/)additional_chat_templates/*.jinja", CS_SETTINGS_FILE},
     {"@(tokenizer*(.+([0-9]))|tekken|special_tokens_map|added_tokens).json", CS_SETTINGS_FILE},
-    {"@(vocab?(-src|-tgt)|entity_vocab|target_vocab).json", CS_SETTINGS_FILE},
+    {"@(vocab?(-src|-tgt)|entity_vocab|target_vocab|alphabet).json", CS_SETTINGS_FILE},
     {"@(byte_maps|emoji|normalizer|word_pronunciation|word_shape).json", CS_SETTINGS_FILE},
     {"@(vocab.txt|merges.txt|dict.txt|bpe.codes|prophetnet.tokenizer)", CS_SETTINGS_FILE},
     {"@(tokenizer|tiktoken|spiece|spm|sentencepiece)*.model?(.v+([0-9])*)", CS_SETTINGS_FILE},
     {"*.@(tiktoken|spm)", CS_SETTINGS_FILE},
+    {"@(spk_dict.pt|speaker_embeddings_path.json)", CS_SETTINGS_FILE},
+    {"speaker_embeddings/*.npy", CS_SETTINGS_FILE},
+    {"language_model/@(attrs.json|unigrams.txt|*gram*.@(bin|binary|arpa)|?(ken)lm.*)",
+     CS_SETTINGS_FILE},
     {"@(configuration|modeling|tokenization|?(image_|video_)processing|feature_extraction)_*.py",
      CS_CODE_FILE},
-    {"@(?(*[-_ ])@(licen[cs]e|notice)?(s)|copying|?(*_)use_policy)?(.md|.txt|.rst|.pdf|.html)",
+    {"custom_generate/@(generate.py|requirements.txt)", CS_CODE_FILE},
+    {"@(?(*[-_ ])@(licen[cs]e|notice)?(s)|copying|patents|?(*_)use_policy|read?([ _])me)"
+     "?(.md|.txt|.rst|.pdf|.html)",
      CS_NOTICE_FILE},
-    {"@(licen[cs]e[-_.]@(model|code|weights|data|mit|apache|bsd|cc)*|read?([ _])me?(.md))",
-     CS_NOTICE_FILE},
-    {"@(?(diffusion_)pytorch_model|?(adapter_)model)?(-+([0-9])-of-+([0-9]))"
-     ".@(safetensors|csz|bin)?(.index.json)",
+    {"licen[cs]e[-_]!(*key*|*.[a-z]*)?(.md|.txt)", CS_NOTICE_FILE},
+    {"licen[cs]es/*.@(md|txt)", CS_NOTICE_FILE},
+    {"?(diffusion_pytorch_|adapter_)model?(-+([0-9])-of-+([0-9])).@(safetensors|csz)?(.index.json)",
+     CS_WEIGHTS_FILE},
+    {"@(?(diffusion_)pytorch|adapter)_model?(-+([0-9])-of-+([0-9])).bin?(.index.json)",
      CS_WEIGHTS_FILE},
 };
 
 static bool matches(const char *glob, const char *name) {
-    return fnmatch(glob, name, FNM_EXTMATCH | FNM_CASEFOLD | FNM_PERIOD) == 0;
+    return fnmatch(glob, name, FNM_EXTMATCH | FNM_PERIOD) == 0;
 }
 
 cs_file_kind cs_file_kind_of(const char *name) {
-    for (size_t i = 0; i < CS_LENGTH(known); i++)
-        if (matches(known[i].glob, cs_path_name(name)))
+    for (size_t i = 0; i < CS_LENGTH(known); i++) {
+        const char *glob = known[i].glob, *subject = strchr(glob, '/') ? name : cs_path_name(name);
+        int any_case = known[i].kind == CS_NOTICE_FILE ? FNM_CASEFOLD : 0;
+        if (fnmatch(glob, subject, FNM_EXTMATCH | FNM_PERIOD | any_case) == 0)
             return known[i].kind;
+    }
     return CS_OTHER_FILE;
+}
+
+/* Whether it is known by its place alone, and not by its name in any folder. */
+static bool is_known_by_place(const char *name) {
+    return cs_file_kind_of(name) != cs_file_kind_of(cs_path_name(name));
 }
 
 /* One folder of a model, which is on disk or else in `files`. */
@@ -111,18 +131,20 @@ static cs_status take_module(const place *here, const char *dotted, size_t lengt
     return take(here, file.text);
 }
 
+/* Takes each word of the list as a module. Those that are not, such as `import`, find no file. */
+static cs_status take_modules(const place *here, const char *list, const char *end) {
+    for (const char *word = list; (word += strcspn(word, WORD)) < end; word += strspn(word, WORD))
+        CS_TRY(take_module(here, word, strspn(word, WORD)));
+    return CS_OK;
+}
+
 /* Follows `from .module import ...` and `from . import module, ...`, as in the folder `here`. */
 static cs_status follow_imports(const place *here, const char *code) {
     for (const char *at = code; (at = strstr(at, "from ."));) {
         at += strlen("from .");
         size_t length = strspn(at, WORD ".");
-        CS_TRY(take_module(here, at, length));
-        for (const char *end = length ? at : at + strcspn(at, "#\n"); at < end; at += length + 1) {
-            length = strspn(at, WORD);
-            CS_TRY(take_module(here, at, length));
-            if (at + length == end)
-                break;
-        }
+        const char *end = at + strcspn(at, cs_starts_with(at, " import (") ? ")" : "#\n");
+        CS_TRY(length > 0 ? take_module(here, at, length) : take_modules(here, at, end));
     }
     return CS_OK;
 }
@@ -233,19 +255,16 @@ static cs_status follow_config(const place *here, const char *entry) {
     return status;
 }
 
-/* In these folders, a file's place says what it is. */
-static bool is_known_by_place(const place *here, const char *entry) {
-    return (matches("?(*/)additional_chat_templates/", here->prefix) &&
-            matches("*.jinja", entry)) ||
-           (matches("custom_generate/", here->prefix) &&
-            matches("@(generate.py|requirements.txt)", entry)) ||
-           (matches("licen[cs]es/", here->prefix) && matches("*.@(txt|md)", entry));
-}
-
 static cs_status take_entry(const place *here, const char *entry, bool may_refer) {
+    cs_path name;
+    CS_TRY(cs_path_printf(&name, "%s%s", here->prefix, entry));
     if (!is_file(here, entry))
-        return matches(PART_FOLDERS, entry) ? take_subfolder(here, entry) : CS_OK;
-    if (cs_file_kind_of(entry) != CS_OTHER_FILE || is_known_by_place(here, entry))
+        return matches(PART_FOLDERS, entry) || matches(PLAIN_FOLDERS, name.text)
+                   ? take_subfolder(here, entry)
+                   : CS_OK;
+    if (matches(PLAIN_FOLDERS "/", here->prefix))
+        return is_known_by_place(name.text) ? take(here, entry) : CS_OK;
+    if (cs_file_kind_of(entry) != CS_OTHER_FILE)
         CS_TRY(take(here, entry));
     return may_refer && matches("@(" CODE_CONFIGS "|modules.json|router_config.json)", entry)
                ? follow_config(here, entry)

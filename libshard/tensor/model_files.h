@@ -13,7 +13,7 @@ typedef enum {
     CS_WEIGHTS_FILE,  /* weights or their index, under a name that loaders look for */
 } cs_file_kind;
 
-/* Goes by the last component of `name` alone. */
+/* `name` is relative to the model's folder. */
 cs_file_kind cs_file_kind_of(const char *name);
 
 /* Adds to the sorted list `own` the names, relative to `folder`, of the model's files apart from

@@ -28,17 +28,31 @@ cs_status cs_output_check_folder(const char *path) {
     return CS_OK;
 }
 
+static bool are_of_one_checkpoint(const char *a, const char *b) {
+    return matches(SHARDED_FILES, a) == matches(SHARDED_FILES, b) &&
+           cs_starts_with(a, "adapter_") == cs_starts_with(b, "adapter_");
+}
+
 static cs_status check_entries(const char *folder, const cs_names *entries) {
-    bool has_weights = false;
+    const char *weights = NULL;
     for (size_t i = 0; i < entries->count; i++) {
-        if (matches(OTHER_TRAINERS_FILES, entries->items[i]))
+        const char *name = entries->items[i];
+        if (matches(OTHER_TRAINERS_FILES, name))
             return cs_fail(CS_REFUSED,
                            "%s holds %s, of another trainer's checkpoint, which --overwrite does "
                            "not replace; name a new folder",
-                           folder, entries->items[i]);
-        has_weights |= is_weights(entries->items[i]);
+                           folder, name);
+        if (!is_weights(name))
+            continue;
+        /* The one that was kept would be loaded with the new one, or in its place. */
+        if (weights && !are_of_one_checkpoint(weights, name))
+            return cs_fail(CS_REFUSED,
+                           "%s holds both %s and %s, and --overwrite replaces only one "
+                           "checkpoint; name a new folder",
+                           folder, weights, name);
+        weights = name;
     }
-    if (entries->count > 0 && !has_weights)
+    if (entries->count > 0 && !weights)
         return cs_fail(CS_REFUSED,
                        "%s is not a checkpoint, so --overwrite has nothing to replace; name a new "
                        "folder",
@@ -59,7 +73,7 @@ cs_status cs_output_check_replaceable(const char *folder) {
     return status;
 }
 
-/* Beside a manifest, only the shards were written here. */
+/* In a sharded checkpoint, whole weights are the user's. */
 static cs_status list_role(cs_names *names, const char *folder, cs_role role, bool only_shards) {
     cs_path role_folder, name;
     cs_names entries = {0};
@@ -97,31 +111,45 @@ static cs_status list_recorded(cs_names *names, const char *folder, const cs_cat
 }
 
 /* An old config or template would change the new model. A model card, a licence or code does not,
- * and may be the user's work. */
+ * and may be the user's work, as may a file or folder whose name people use for their own. */
 static cs_status list_loaded(cs_names *names, const char *folder) {
     cs_names own = {0};
     cs_status status = cs_model_files_find(&own, folder);
     for (size_t i = 0; status == CS_OK && i < own.count; i++) {
         const char *name = own.items[i];
         cs_file_kind kind = cs_file_kind_of(name);
-        if (kind == CS_SETTINGS_FILE || kind == CS_WEIGHTS_FILE || cs_ends_with(name, ".jinja"))
+        if ((kind == CS_SETTINGS_FILE || kind == CS_WEIGHTS_FILE) &&
+            !matches("@(params.json|dict.txt|*_generation_config.json|*@(tokenizer|processor)*/*)",
+                     name))
             status = cs_sorted_names_insert(names, name);
     }
     cs_names_free(&own);
     return status;
 }
 
-cs_status cs_output_list_checkpoint(cs_names *names, const char *folder) {
+static cs_status list_side_files(cs_names *names, const char *folder) {
     cs_catalog manifest;
     cs_catalog_init(&manifest);
     cs_status status = cs_format_read_manifest(&manifest, folder);
-    bool has_manifest = status == CS_OK;
-    if (status != CS_SYSTEM)
-        status =
-            has_manifest ? list_recorded(names, folder, &manifest) : list_loaded(names, folder);
+    if (status == CS_OK)
+        status = list_recorded(names, folder, &manifest);
+    else if (status != CS_SYSTEM) /* There is none, or it is damaged. */
+        status = list_loaded(names, folder);
     cs_catalog_free(&manifest);
-    CS_FOR_EACH_ROLE (role)
-        if (status == CS_OK)
-            status = list_role(names, folder, role, has_manifest);
     return status;
+}
+
+cs_status cs_output_list_checkpoint(cs_names *names, const char *folder) {
+    cs_names entries;
+    CS_TRY(cs_folder_list(&entries, folder));
+    bool has_shards = false, has_others = false;
+    for (size_t i = 0; i < entries.count; i++) {
+        bool is_shard = matches(SHARDED_FILES, entries.items[i]);
+        has_shards |= is_shard;
+        has_others |= !is_shard;
+    }
+    cs_names_free(&entries);
+    CS_FOR_EACH_ROLE (role)
+        CS_TRY(list_role(names, folder, role, has_shards));
+    return has_others ? list_side_files(names, folder) : CS_OK;
 }

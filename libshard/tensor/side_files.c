@@ -81,12 +81,16 @@ static void remove_weights_beside(cs_side_files *files, const char *name) {
     }
 }
 
+void cs_side_files_make_way(cs_side_files *files, const cs_names *names) {
+    for (size_t i = 0; i < names->count; i++)
+        if (cs_file_kind_of(names->items[i]) == CS_WEIGHTS_FILE)
+            remove_weights_beside(files, names->items[i]);
+}
+
 cs_status cs_side_files_add(cs_side_files *files, const char *folder, cs_problems *problems) {
     cs_names own = {0};
     cs_status status = cs_model_files_find(&own, folder);
-    for (size_t i = 0; i < own.count; i++)
-        if (cs_file_kind_of(own.items[i]) == CS_WEIGHTS_FILE)
-            remove_weights_beside(files, own.items[i]);
+    cs_side_files_make_way(files, &own);
     if (status == CS_OK)
         status = cs_side_files_add_listed(files, folder, &own, problems);
     cs_names_free(&own);

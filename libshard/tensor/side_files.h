@@ -16,11 +16,13 @@ typedef struct {
 /* Whether a file of this name stays inside an output, and cannot be taken for its weights. */
 bool cs_is_side_file_name(const char *name);
 
-/* Adds the model's own files in `folder` (see model_files.h), unless one of that name is listed
- * already. The weights in a subfolder instead replace those that are listed for it, since the
- * folder that comes last is the source, and a base has only the untrained ones. */
+/* Removes the weights of each subfolder for which `names` has others. The source's files are added
+ * after a base's, which has only the untrained weights. */
+void cs_side_files_make_way(cs_side_files *files, const cs_names *names);
+/* Makes way for the model's own files in `folder` (see model_files.h), and adds each unless one of
+ * that name is listed already. */
 cs_status cs_side_files_add(cs_side_files *files, const char *folder, cs_problems *problems);
-/* Likewise adds those of `names`, as a manifest lists them, that are in `folder`. */
+/* Adds those of `names`, as a manifest lists them, that are in `folder`. */
 cs_status cs_side_files_add_listed(cs_side_files *files, const char *folder, const cs_names *names,
                                    cs_problems *problems);
 /* Likewise adds one file, under any name. */

@@ -38,6 +38,7 @@ cs_status cs_unpacked_append(cs_unpacked *files, const void *data, size_t size) 
 }
 
 cs_status cs_unpacked_list(cs_side_files *list, const cs_unpacked *files) {
+    cs_side_files_make_way(list, &files->names);
     for (size_t i = 0; i < files->names.count; i++)
         CS_TRY(cs_side_files_put(list, files->names.items[i],
                                  cs_label_printf("/proc/self/fd/%d", files->descriptors[i]).text));

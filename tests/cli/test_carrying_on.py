@@ -37,7 +37,10 @@ def sources(tmp_path_factory):
     weights = {f"layers.{i}.weight": torch.randn(2001, 2503).bfloat16() / 50 for i in range(7)}
     (folder / "plain").mkdir()
     tensors.save(folder / "plain/model.safetensors", tensors.from_torch(weights))
-    (folder / "plain/notes.txt").write_text("a side file")
+    (folder / "plain/LICENSE").write_text("a side file")
+    (folder / "plain/speech_tokenizer").mkdir()
+    part = tensors.from_torch({"w": torch.ones(4)})
+    tensors.save(folder / "plain/speech_tokenizer/model.safetensors", part)
     torch.save(weights, folder / "zip.pt")
     run("distribute", folder / "plain", "--mesh 3 -o", folder / "shards")
     yield folder

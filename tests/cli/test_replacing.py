@@ -23,8 +23,11 @@ from support.command import (
 from support.edits import editing_json, put_files, write_layout
 from support.families import logits
 
-MINE = """notes.txt .env README.md train.py model-q4.gguf optimizer.pt eval/results.csv
-    eval/old/config.json master/notes.txt .git/HEAD""".split()
+MINE = [
+    *["notes.txt", ".env", "README.md", "train.py", "model-q4.gguf", "optimizer.pt"],
+    *["eval/results.csv", "eval/old/config.json", "master/notes.txt", ".git/HEAD"],
+    *["model.bin", "params.json", "my_tokenizer/vocab.txt"],
+]
 WRITERS = ["merge --max-shard-size 20KB", "convert --master", "distribute --mesh 2 --compress"]
 
 
@@ -91,8 +94,10 @@ def test_files_are_kept_where_there_are_no_hard_links(llama, faulty_storage):
     assert after.st_ino != stat.st_ino
 
 
-@pytest.mark.parametrize("name", [".metadata", "mp_rank_00_model_states.pt"])
-def test_another_trainers_state_is_not_replaced(llama, name):
+@pytest.mark.parametrize(
+    "name", [".metadata", "mp_rank_00_model_states.pt", "adapter_model.safetensors"]
+)
+def test_a_second_checkpoint_in_the_folder_is_not_replaced(llama, name):
     put_files(shutil.copytree(llama, "out"), [name])
     refused("merge llama -o out --overwrite", code=COULD_NOT, saying=[name])
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -27,11 +28,18 @@ from support.edits import BAD_DOWNLOADS, editing_json, put_files
 from support.families import logits
 from support.tensors import Tensor
 
-OWN = """LICENSE LICENSE-MODEL NOTICE.txt README.md USE_POLICY.md chat_template.jinja merges.txt
-    additional_chat_templates/tools.jinja qformer_tokenizer/vocab.txt tokenizer.model.v3
-    qwen.tiktoken spiece.model modeling_novel.py""".split()
-PRIVATE = """id_rsa secrets.env .env train.py ds_config.json license.key logs/job-1.out
-    data/train.jsonl data/README.md wandb/config.json qformer_tokenizer/notes.txt""".split()
+OWN = [
+    *["LICENSE", "LICENSE-MODEL", "NOTICE.txt", "README.md", "USE_POLICY.md"],
+    *["chat_template.jinja", "merges.txt", "additional_chat_templates/tools.jinja"],
+    *["qformer_tokenizer/vocab.txt", "tokenizer.model.v3", "qwen.tiktoken", "spiece.model"],
+    *["modeling_novel.py", "custom_generate/generate.py", "LICENSES/MIT.txt"],
+    *["speaker_embeddings/v2/a.npy", "language_model/5gram.bin"],
+]
+PRIVATE = [
+    *["id_rsa", "secrets.env", ".env", "train.py", "ds_config.json", "license.key"],
+    *["logs/job-1.out", "data/train.jsonl", "data/README.md", "wandb/config.json"],
+    *["qformer_tokenizer/notes.txt", "license_key.txt", "language_model/config.json"],
+]
 
 
 def files_in(folder):
@@ -62,6 +70,17 @@ def test_only_a_models_own_files_travel_and_the_rest_are_named(llama, route):
     assert files_in("out") & {*OWN, *PRIVATE} == set(OWN)
     assert_mentions(notes, "id_rsa", ".env", "llama/logs", "tokenizer/notes.txt", "--include")
     assert "LICENSE" not in notes
+
+
+def test_every_file_that_a_tokenizer_of_transformers_reads_travels(llama):
+    names = set()
+    for module in Path(transformers.__file__).parent.rglob("tokenization_*.py"):
+        for table in re.findall(r"VOCAB_FILES_NAMES = \{(.*?)\}", module.read_text(), re.DOTALL):
+            names |= set(re.findall(r': "(.+?)"', table))
+    assert len(names) > 20
+    put_files(llama, names)
+    run("merge llama -o out")
+    assert files_in("out") == files_in(llama)
 
 
 def test_a_step_has_only_the_models_own_files(job):
@@ -152,10 +171,13 @@ def test_a_subfolder_that_the_model_needs_travels_with_its_weights(llama, line):
     assert snapshot("out/2_Dense") == snapshot(llama / "2_Dense")
 
 
-def test_a_base_does_not_replace_the_weights_in_a_subfolder(llama):
+@pytest.mark.parametrize("source", ["llama", pytest.param("a.h5", marks=pytest.mark.hdf5)])
+def test_a_base_does_not_replace_the_weights_in_a_subfolder(llama, source):
     add_dense_module(shutil.copytree(llama, Path("base")), seed=1)
     add_dense_module(llama)
-    run("merge llama --base base -o out")
+    if source != "llama":
+        run("convert llama --format hdf5 -o", source)
+    run("merge", source, "--base base -o out")
     assert snapshot("out/2_Dense") == snapshot(llama / "2_Dense")
 
 
