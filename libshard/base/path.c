@@ -206,8 +206,11 @@ cs_status cs_folder_sync(const char *folder) {
 }
 
 static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk) {
-    (void)info, (void)kind, (void)walk;
-    remove(path);
+    (void)info, (void)kind;
+    cs_path folder; /* A read-only folder inside the tree is opened up, but not the one above it. */
+    if (remove(path) != 0 && errno == EACCES && walk->level > 0 &&
+        cs_path_parent(&folder, path) == CS_OK && chmod(folder.text, S_IRWXU) == 0)
+        remove(path);
     return 0;
 }
 

@@ -70,6 +70,7 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
     CS_TRY(cs_checkpoint_require_values(source));
     CS_TRY(cs_mesh_check_ranks(target->mesh, options->ranks));
     CS_TRY(cs_checkpoint_check_output(source, path, options->overwrite));
+    CS_TRY(cs_plan_check_apart(self->plan, path));
     if (self->plan->adapter)
         CS_TRY(
             cs_checkpoint_check_output(self->plan->adapter->checkpoint, path, options->overwrite));

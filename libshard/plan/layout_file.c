@@ -75,8 +75,8 @@ static cs_status publish(cs_staging *staging, const cs_text *text) {
 cs_status cs_plan_write_layout(const cs_plan *plan, const char *path, bool overwrite) {
     if (cs_path_is_folder(path))
         return cs_fail(CS_REFUSED, "%s is a folder; name a file for the layout", path);
-    CS_TRY(cs_check_apart(path, plan->layout_file));
     CS_TRY(cs_checkpoint_check_output(plan->source, path, overwrite));
+    CS_TRY(cs_plan_check_apart(plan, path));
     cs_json_writer json = {.line_depth = 1};
     cs_json_begin_object(&json, NULL);
     for (size_t i = 0; i < plan->target.count; i++) {

@@ -68,6 +68,8 @@ cs_status cs_plan_layout(cs_plan *plan, const cs_plan_options *options);
 /* Sets the split, and `overridden[i]`, of each tensor that a layout file has a pattern for. */
 cs_status cs_layout_file_apply(cs_catalog *catalog, bool *overridden, const char *path);
 
+/* Fails if writing to `path` would change a side file or the layout file that the plan reads. */
+cs_status cs_plan_check_apart(const cs_plan *plan, const char *path);
 void cs_plan_note_left_out(const cs_plan *plan);
 const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor);
 bool cs_plan_transforms(const cs_plan *plan);

@@ -152,6 +152,13 @@ cs_status cs_plan_side_files(cs_plan *plan, const cs_plan_options *options) {
     return cs_side_files_check(&plan->side_files, source, NULL);
 }
 
+cs_status cs_plan_check_apart(const cs_plan *plan, const char *path) {
+    for (size_t i = 0; i < plan->side_files.paths.count; i++)
+        CS_TRY(cs_check_apart(path, plan->side_files.paths.items[i]));
+    /* Inside an output folder, a layout file is kept like any other file of the user's. */
+    return cs_path_is_folder(path) ? CS_OK : cs_check_apart(path, plan->layout_file);
+}
+
 void cs_plan_note_left_out(const cs_plan *plan) {
     const cs_names *paths = &plan->left_out;
     cs_text list = {0};

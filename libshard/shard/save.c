@@ -13,6 +13,7 @@
 cs_status cs_shard_check_output(const cs_shard *shard, const char *path, bool overwrite) {
     CS_TRY(shard->source ? cs_checkpoint_check_output(shard->source, path, overwrite)
                          : cs_check_destination(path, overwrite));
+    CS_TRY(cs_plan_check_apart(shard->plan, path));
     CS_TRY(cs_output_check_folder(path));
     uint64_t bytes;
     CS_TRY(cs_catalog_bytes_of(&bytes, &shard->plan->target, (cs_ranks){shard->group->rank, 1}));

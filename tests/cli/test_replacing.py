@@ -112,6 +112,24 @@ def test_a_layout_does_not_replace_the_one_that_was_read(llama):
     refused(line, "--overwrite", code=COULD_NOT, saying=["source"])
 
 
+def test_an_output_does_not_replace_an_included_file(llama):
+    run("merge llama/model.safetensors -o llama/export")
+    line = "merge llama/model.safetensors --include export -o llama/export --overwrite"
+    refused(line, code=COULD_NOT, saying=["source"])
+
+
+def test_a_read_only_subfolder_is_kept_and_leaves_nothing_behind(llama):
+    run("merge llama -o out")
+    put_files("out", ["frozen/scores.csv"])
+    Path("out/frozen").chmod(0o555)
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    run("merge llama -o out --overwrite", under=as_a_user)
+    assert Path("out/frozen").stat().st_mode & 0o777 == 0o555
+    Path("out/frozen").chmod(0o755)
+    assert Path("out/frozen/scores.csv").read_text() == "mine"
+    assert sorted(os.listdir()) == ["llama", "out"]
+
+
 def test_an_existing_output_keeps_its_mode_and_group(llama):
     groups = {12345} if os.geteuid() == 0 else set(os.getgroups()) - {os.getegid()}
     group = min(groups, default=os.getegid())
