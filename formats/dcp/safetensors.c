@@ -152,8 +152,17 @@ static cs_status check_steps(const cs_state *state, const char *folder) {
     return CS_OK;
 }
 
-static cs_status read_files(cs_state *state, const char *folder, const cs_names *entries,
+static bool splits_all_rows(const cs_state *state) {
+    for (const cs_leaf *leaf = state->leaves; leaf < state->leaves + state->count; leaf++)
+        if (leaf->shape.ndim == 2 && leaf->shape.dims[0] > 1 && leaf->part_count > 0 &&
+            leaf->parts[0].box.size[0] == leaf->shape.dims[0])
+            return false;
+    return true;
+}
+
+static cs_status read_files(cs_contents *contents, cs_state *state, const cs_names *entries,
                             const cs_reading *reading) {
+    const char *folder = contents->path;
     long last = 0;
     for (size_t i = 0; i < entries->count; i++) {
         const char *name = entries->items[i];
@@ -173,6 +182,8 @@ static cs_status read_files(cs_state *state, const char *folder, const cs_names 
     /* What a reported file would have held is no news. */
     for (size_t i = 0; i < state->count; i++)
         state->leaves[i].is_incomplete = reading->problems && reading->problems->count > 0;
+    contents->ranks_found = (int)CS_MIN(last, CS_MAX_RANKS);
+    contents->splits_all_rows = splits_all_rows(state);
     return CS_OK;
 }
 
@@ -184,7 +195,7 @@ cs_status cs_dcp_safetensors_open(cs_contents *contents, const char *path,
     contents->has_inferred_shapes = true;
     CS_TRY(cs_copy_string(&contents->side_folder, path));
     CS_TRY(cs_folder_list(&entries, path));
-    cs_status status = read_files(state, path, &entries, reading);
+    cs_status status = read_files(contents, state, &entries, reading);
     cs_names_free(&entries);
     CS_TRY(status);
     return cs_state_catalog(contents, reading);

@@ -281,6 +281,7 @@ typedef struct {
     cs_strings rename;       /* "FROM=TO", applied in turn to the first FROM in each name */
     const char *lora;        /* for CS_MERGE: the folder of a PEFT adapter to merge in */
     cs_strings include;      /* globs of files to copy besides the model's own, from its folder */
+    int saved_ranks; /* how many ranks saved a source that does not record it; 0: not known */
 } cs_plan_options;
 
 typedef struct {
@@ -313,7 +314,8 @@ typedef struct {
 
 /* Carries out the plan. `path` appears whole and durable, or stays as it was. An unsharded plan
  * makes a single file if `path` ends in ".safetensors" or ".csz", and a folder otherwise.
- * CS_AS_HDF5 always makes a single file. */
+ * CS_AS_HDF5 always makes a single file. Tensors that are not the model of the source's config are
+ * refused; an excerpt, made by `select` or `rename`, is marked as one or gets no config. */
 cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
                    const cs_write_options *options);
 

@@ -53,6 +53,9 @@ cs_status cs_read_model(cs_checkpoint *checkpoint, const char *config_path) {
     CS_TRY(cs_json_load_object(&config, config_path));
     cs_model_from_config(&checkpoint->model, config);
     cJSON_Delete(config);
+    /* sentence-transformers saves the bare model, often under the config of the whole one. */
+    checkpoint->model.may_lack_head =
+        cs_names_contain(&checkpoint->side_files.names, "modules.json");
     const cs_family *family = checkpoint->model.family;
     checkpoint->contents.catalog.family = family ? family->model_type : NULL;
     return CS_OK;
@@ -130,18 +133,11 @@ static void mark_buffers(cs_checkpoint *checkpoint) {
     }
 }
 
-/* Only the config can show that the last ranks' files are lost. */
-static cs_status check_inferred_shapes(const cs_checkpoint *checkpoint, bool is_verifying) {
+/* A config can show that the last ranks' files are lost. */
+static cs_status check_inferred_shapes(const cs_checkpoint *checkpoint) {
     const cs_contents *contents = &checkpoint->contents;
     const cs_model *model = &checkpoint->model;
-    if (!model->family || model->quantized) {
-        cs_note(&checkpoint->context,
-                "%s does not record how many ranks saved it, and no config.json of a known family "
-                "confirms the shapes; if the last rank's files are lost, the tensors are cut short",
-                contents->path);
-        return CS_OK;
-    }
-    if (is_verifying) /* which compares any format with its config */
+    if (!model->family)
         return CS_OK;
     cs_status status = cs_inventory_check(&contents->catalog, model, contents->path, NULL);
     if (status != CS_OK)
@@ -195,8 +191,9 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
     mark_buffers(checkpoint);
     bool would_fetch_tensors = checkpoint->view && options->ties == CS_TIES_COMPARE;
     CS_TRY(cs_settle_ties(checkpoint, would_fetch_tensors ? CS_TIES_SAMPLE : options->ties));
-    return contents->has_inferred_shapes ? check_inferred_shapes(checkpoint, problems != NULL)
-                                         : CS_OK;
+    bool is_verifying = problems != NULL; /* which compares any format with its config */
+    return contents->has_inferred_shapes && !is_verifying ? check_inferred_shapes(checkpoint)
+                                                          : CS_OK;
 }
 
 cs_status cs_open_tolerantly(cs_checkpoint **checkpoint, const char *path,

@@ -105,8 +105,9 @@ cs_status cs_settle_ties(cs_checkpoint *checkpoint, cs_tie_check check) {
     CS_TRY(status);
     if (self.differ) {
         cs_note(&checkpoint->context,
-                "config.json says that %s and %s are tied, but they differ; keeping both",
+                "config.json says that %s and %s are tied, but they differ; keeping both, untied",
                 embedding.text, head.text);
+        checkpoint->has_broken_tie = true;
         return CS_OK;
     }
     cs_catalog_remove(catalog, self.head);

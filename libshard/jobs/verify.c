@@ -1,5 +1,5 @@
 #include "jobs/open.h"
-#include "models/inventory.h"
+#include "models/check.h"
 #include "stream/engine.h"
 #include "stream/reader.h"
 #include "tensor/side_checks.h"
@@ -35,15 +35,25 @@ static cs_status read_everything(cs_reader *reader, cs_tiling *tiling,
 
 static cs_status check_parameters(const cs_checkpoint *checkpoint, cs_problems *problems) {
     const cs_contents *contents = &checkpoint->contents;
-    const cs_model *model = &checkpoint->model;
+    const cs_catalog *catalog = &contents->catalog;
     /* The tensors of a file that could not be read are no news. */
-    if (!model->family || (contents->catalog.layout == CS_UNSHARDED && problems->count > 0))
+    if (catalog->layout == CS_UNSHARDED && problems->count > 0)
         return CS_OK;
-    if (!model->quantized && !contents->catalog.is_excerpt)
-        return cs_inventory_check(&contents->catalog, model, contents->path, problems);
-    cs_note(&checkpoint->context, "the tensors are not compared with config.json: they are %s",
-            model->quantized ? "quantized" : "selected or renamed");
-    return CS_OK;
+    if (catalog->is_excerpt) {
+        cs_note(&checkpoint->context,
+                "this is an excerpt, made by --select or --rename, and not config.json's model");
+        return CS_OK;
+    }
+    if (!cs_shapes_are_confirmed(checkpoint))
+        cs_note(&checkpoint->context,
+                "%s does not record how many ranks saved it; check that there were %d",
+                contents->path, contents->ranks_found);
+    CS_TRY(cs_model_check(catalog, &checkpoint->model, contents->path, problems));
+    /* From any other format, a writer would put the names right. */
+    if (!cs_is_hub_folder(checkpoint))
+        return CS_OK;
+    return cs_tolerate(problems,
+                       cs_model_check_prefix(catalog, &checkpoint->model, contents->path));
 }
 
 static cs_status check(cs_checkpoint *checkpoint, cs_problems *problems) {

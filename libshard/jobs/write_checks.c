@@ -41,6 +41,18 @@ static cs_status check_ties(const cs_writing *self) {
     return CS_OK;
 }
 
+/* A manifest says that it is of an excerpt. A plain folder cannot, and with a config transformers
+ * would load it, and make up whatever is missing. */
+static void withhold_config(cs_plan *plan, const char *path) {
+    const cs_catalog *target = &plan->target;
+    if (!target->is_excerpt || target->layout != CS_UNSHARDED ||
+        !cs_side_files_config(&plan->side_files))
+        return;
+    cs_side_files_remove(&plan->side_files, CS_CONFIG_NAME);
+    cs_note(&plan->source->context,
+            "%s gets no config.json, since --select or --rename has made it an excerpt", path);
+}
+
 static cs_status check_archive(cs_writing *self, const char *path,
                                const cs_write_options *options) {
     const cs_side_files *side_files = &self->plan->side_files;
@@ -68,6 +80,7 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
     const cs_checkpoint *source = self->plan->source;
     const cs_catalog *target = &self->plan->target;
     CS_TRY(cs_checkpoint_require_values(source));
+    CS_TRY(cs_plan_check_model(self->plan));
     CS_TRY(cs_mesh_check_ranks(target->mesh, options->ranks));
     CS_TRY(cs_checkpoint_check_output(source, path, options->overwrite));
     CS_TRY(cs_plan_check_apart(self->plan, path));
@@ -77,8 +90,10 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
     if (self->is_archive)
         return check_archive(self, path, options);
     CS_TRY(self->single_file ? gather_in_one_file(self->plan, path) : cs_output_check_folder(path));
-    if (!self->single_file)
+    if (!self->single_file) {
         cs_plan_note_left_out(self->plan);
+        withhold_config(self->plan, path);
+    }
     CS_TRY(check_ties(self));
     if (target->layout == CS_UNSHARDED && target->train.present)
         cs_note(&source->context,

@@ -21,6 +21,7 @@ static const cs_rule rules[] = {
     {"final_layer_norm.weight", {HIDDEN}, WHOLE, 0},
     {"final_layer_norm.bias", {HIDDEN}, WHOLE, 0},
     {"embed_out.weight", {VOCAB, HIDDEN}, 0, CS_IS_HEAD},
+    {"lm_head.weight", {VOCAB, HIDDEN}, 0, CS_IS_HEAD | CS_IS_SYNONYM},
     {0},
 };
 

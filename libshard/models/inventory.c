@@ -8,7 +8,8 @@
 #define MAX_LAYERS 65536
 
 static int64_t instances(const cs_model *model, const cs_rule *rule) {
-    bool absent = (rule->traits & CS_IS_BUFFER) || (rule->traits & CS_IF_ANY & ~model->options) ||
+    bool absent = (rule->traits & (CS_IS_BUFFER | CS_IS_SYNONYM)) ||
+                  (rule->traits & CS_IF_ANY & ~model->options) ||
                   ((rule->traits & CS_IS_HEAD) && (model->tied || !model->has_head));
     return absent ? 0 : strchr(rule->name, '#') ? CS_MIN(model->layers, MAX_LAYERS) : 1;
 }
@@ -26,32 +27,67 @@ static cs_label instance_name(const char *prefix, const cs_rule *rule, int64_t l
                            layer, mark + 1);
 }
 
-/* What this checkpoint puts before the family's names. */
-static cs_label prefix_in(const cs_catalog *catalog, const cs_model *model) {
-    for (size_t i = 0; i < catalog->count; i++) {
-        const char *name = catalog->tensors[i].name;
-        int64_t layer;
-        const cs_rule *rule = cs_model_match(model, name, &layer);
-        if (!rule || (rule->traits & CS_IS_HEAD))
-            continue;
-        cs_label tail = instance_name("", rule, layer);
-        if (cs_ends_with(name, tail.text))
-            return cs_label_printf("%.*s", (int)(strlen(name) - strlen(tail.text)), name);
-    }
-    return cs_label_printf("%s", model->family->prefix);
+const char *cs_inventory_bare_prefix(const cs_model *model) {
+    return strchr(model->family->prefix, '.') + 1;
 }
 
-cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, unsigned trait) {
+/* Layers for multi-token prediction have the names of ordinary ones, under a prefix of their own.
+ */
+static bool is_for_prediction(const char *prefix) {
+    return cs_starts_with(prefix, "mtp") || strstr(prefix, ".mtp");
+}
+
+cs_prefix cs_inventory_prefix(const cs_catalog *catalog, const cs_model *model) {
+    cs_prefix found = {cs_label_printf("%s", model->family->prefix), .is_loadable = true};
+    bool has_bare = false, has_other = false;
+    cs_prefix other = {0};
+    for (size_t i = 0, length; i < catalog->count; i++) {
+        const char *name = catalog->tensors[i].name;
+        int64_t layer;
+        const cs_rule *rule = cs_model_match_prefix(&length, model, name, &layer);
+        if (!rule || (layer < 0 && !(rule->traits & CS_IS_EMBEDDING)))
+            continue;
+        cs_label own = cs_label_printf("%.*s", (int)length, name);
+        if (strcmp(own.text, found.name.text) == 0)
+            return found;
+        if (strcmp(own.text, cs_inventory_bare_prefix(model)) == 0) {
+            has_bare = true;
+        } else if (!is_for_prediction(own.text)) {
+            if (!has_other)
+                other.name = own;
+            else if (strcmp(own.text, other.name.text) != 0)
+                other.rival = own;
+            has_other = true;
+        }
+    }
+    if (has_bare)
+        found.name = cs_label_printf("%s", cs_inventory_bare_prefix(model));
+    return has_other && !has_bare ? other : found;
+}
+
+const cs_rule *cs_inventory_rule(const cs_model *model, unsigned trait) {
     const cs_rule *rule = model->family->rules;
     while (!(rule->traits & trait))
         rule++;
-    for (size_t i = 0; i < catalog->count; i++) {
+    return rule;
+}
+
+cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, unsigned trait) {
+    cs_label prefix = cs_inventory_prefix(catalog, model).name;
+    cs_label name = instance_name(prefix.text, cs_inventory_rule(model, trait), 0);
+    size_t longest = 0;
+    /* The head stands beside the rest, so it has only the start of their prefix. */
+    for (size_t i = 0, length; trait == CS_IS_HEAD && i < catalog->count; i++) {
         int64_t layer;
-        const char *name = catalog->tensors[i].name;
-        if (cs_ends_with(name, rule->name) && cs_model_match(model, name, &layer) == rule)
-            return cs_label_printf("%s", name);
+        const char *own = catalog->tensors[i].name;
+        const cs_rule *rule = cs_model_match_prefix(&length, model, own, &layer);
+        if (rule && (rule->traits & CS_IS_HEAD) && length >= longest &&
+            strncmp(own, prefix.text, length) == 0) {
+            name = cs_label_printf("%s", own);
+            longest = length + 1;
+        }
     }
-    return instance_name(prefix_in(catalog, model).text, rule, 0);
+    return name;
 }
 
 cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model) {
@@ -77,19 +113,44 @@ cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model) {
     return CS_OK;
 }
 
-static cs_status check_instance(const cs_catalog *catalog, const char *name, cs_shape expected,
-                                const char *path) {
+/* Whether the module of the weight `name` has tensors besides its weight and its bias, as it does
+ * in every scheme of quantization. */
+static bool is_encoded(const cs_catalog *catalog, const char *name) {
+    cs_label module = cs_label_printf("%.*s", (int)(strrchr(name, '.') + 1 - name), name);
+    size_t low = 0;
+    for (size_t high = catalog->count; low < high;) {
+        size_t middle = (low + high) / 2;
+        if (cs_compare_names(catalog->tensors[middle].name, module.text) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    for (; low < catalog->count && cs_starts_with(catalog->tensors[low].name, module.text); low++) {
+        const char *leaf = catalog->tensors[low].name + strlen(module.text);
+        if (strcmp(leaf, "weight") != 0 && strcmp(leaf, "bias") != 0)
+            return true;
+    }
+    return false;
+}
+
+static cs_status check_instance(const cs_catalog *catalog, const cs_model *model, const char *name,
+                                cs_shape expected, const char *path) {
+    bool may_be_packed = model->quantized && expected.ndim == 2 && strchr(name, '.');
+    if (may_be_packed && is_encoded(catalog, name))
+        return CS_OK;
     size_t index;
     if (!cs_catalog_find(catalog, name, &index))
         return cs_fail(CS_DAMAGED, "%s: the parameter %s is missing; config.json calls for it",
                        path, name);
-    const cs_shape *shape = &catalog->tensors[index].shape;
+    const cs_tensor *tensor = &catalog->tensors[index];
+    if (may_be_packed && !cs_dtype_is_castable(tensor->dtype[CS_WORKING]))
+        return CS_OK;
     for (int d = 0; d < expected.ndim; d++)
         if (expected.dims[d] == 0)
-            expected.dims[d] = shape->dims[d];
-    if (!cs_shape_equal(shape, &expected))
+            expected.dims[d] = tensor->shape.dims[d];
+    if (!cs_shape_equal(&tensor->shape, &expected))
         return cs_fail(CS_DAMAGED, "%s: %s has the shape %s, but config.json calls for %s", path,
-                       name, cs_shape_label(shape).text, cs_shape_label(&expected).text);
+                       name, cs_shape_label(&tensor->shape).text, cs_shape_label(&expected).text);
     return CS_OK;
 }
 
@@ -107,19 +168,64 @@ static cs_label stored_name(const cs_catalog *catalog, const cs_model *model, co
     return cs_catalog_find(catalog, head.text, &index) ? head : name;
 }
 
+/* A config that names no class may be of the bare model, whose names have no prefix. */
+static bool needs_head(const cs_model *model, const char *prefix) {
+    bool is_bare = strcmp(prefix, cs_inventory_bare_prefix(model)) == 0;
+    return !is_bare || (*model->outline.architecture && !model->may_lack_head);
+}
+
+/* Whether transformers would drop this tensor of a layer, and so compute something else than the
+ * model that was saved. What it does not know outside the layers is another task's head. */
+static bool is_surplus(const cs_model *model, const char *prefix, const char *name) {
+    size_t stack;
+    int64_t layer = cs_layer_number(&stack, name), matched;
+    const cs_rule *rule = model->family->rules;
+    while (rule->name && !strchr(rule->name, '#'))
+        rule++;
+    if (layer < 0 || !rule->name)
+        return false;
+    cs_label layers = cs_label_printf("%s%.*s", prefix, (int)strcspn(rule->name, "#"), rule->name);
+    if (!cs_starts_with(name, layers.text))
+        return false;
+    if (model->layers > 0 && layer >= model->layers)
+        return layer >= model->layers + model->outline.prediction_layers;
+    /* Quantizers add tensors, such as biases of zero, and so may a model's own code. */
+    if (model->quantized || model->outline.has_custom_code || model->has_cross_attention)
+        return false;
+    rule = cs_model_match(model, name, &matched);
+    return rule ? (rule->traits & CS_IF_ANY & ~model->options) != 0 : cs_ends_with(name, ".weight");
+}
+
+static cs_status check_surplus(const cs_catalog *catalog, const cs_model *model, const char *prefix,
+                               const char *path) {
+    for (size_t i = 0, stack; i < catalog->count; i++) {
+        const char *name = catalog->tensors[i].name;
+        if (!is_surplus(model, prefix, name))
+            continue;
+        if (cs_layer_number(&stack, name) >= model->layers)
+            return cs_fail(CS_DAMAGED, "%s: %s is beyond the %" PRId64 " layers of config.json",
+                           path, name, model->layers);
+        return cs_fail(CS_DAMAGED, "%s: the %s model of config.json has no place for %s", path,
+                       model->family->model_type, name);
+    }
+    return CS_OK;
+}
+
 cs_status cs_inventory_check(const cs_catalog *catalog, const cs_model *model, const char *path,
                              cs_problems *problems) {
     if (cs_model_check_config(model) != CS_OK)
         return cs_tolerate(problems, cs_blame(CS_DAMAGED, "%s", path));
-    cs_label prefix = prefix_in(catalog, model);
+    cs_label prefix = cs_inventory_prefix(catalog, model).name;
     for (const cs_rule *rule = model->family->rules; rule->name; rule++) {
+        if ((rule->traits & CS_IS_HEAD) && !needs_head(model, prefix.text))
+            continue;
         for (int64_t layer = 0; layer < instances(model, rule); layer++) {
             cs_label name = stored_name(catalog, model, prefix.text, rule, layer);
-            CS_TRY(cs_tolerate(
-                problems, check_instance(catalog, name.text, expected_shape(model, rule), path)));
+            CS_TRY(cs_tolerate(problems, check_instance(catalog, model, name.text,
+                                                        expected_shape(model, rule), path)));
         }
     }
-    return CS_OK;
+    return cs_tolerate(problems, check_surplus(catalog, model, prefix.text, path));
 }
 
 const cs_rule *cs_inventory_match(const cs_model *model, const char *name, int64_t *layer) {

@@ -6,11 +6,25 @@
 
 /* Fills an empty catalog with them, under the names that transformers gives them. */
 cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model);
-/* Reports each that the catalog lacks or has in another shape. */
+/* Reports each that the catalog lacks or has in another shape, under whatever prefix it has, and
+ * the first tensor of a layer for which the model has no place. */
 cs_status cs_inventory_check(const cs_catalog *catalog, const cs_model *model, const char *path,
                              cs_problems *problems);
 
-/* The name of the tensor with a trait such as CS_IS_HEAD: the catalog's own, or else the name that
+/* What a checkpoint puts before the family's names. */
+typedef struct {
+    cs_label name;
+    bool is_loadable; /* by transformers: it is the family's prefix, or the bare model's */
+    cs_label rival;   /* the prefix of a second model, if neither is loadable; else "" */
+} cs_prefix;
+
+cs_prefix cs_inventory_prefix(const cs_catalog *catalog, const cs_model *model);
+/* What is left of the family's prefix in a model that was saved without a head. */
+const char *cs_inventory_bare_prefix(const cs_model *model);
+
+/* The rule for CS_IS_EMBEDDING or CS_IS_HEAD. */
+const cs_rule *cs_inventory_rule(const cs_model *model, unsigned trait);
+/* The name of the tensor with that trait: the catalog's own, or else the name that
  * it would have there. */
 cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, unsigned trait);
 

@@ -87,9 +87,11 @@ void cs_model_from_config(cs_model *model, const cJSON *config) {
     };
     cs_quantization_read_config(&model->quantization, config);
     model->quantized = model->quantization.is_declared;
+    cs_outline_read(&model->outline, config);
     if (!model->family)
         return;
 
+    model->has_cross_attention = cJSON_IsTrue(cs_json_get(config, "add_cross_attention"));
     model->layers = cs_config_size(model, config, "num_hidden_layers", 0);
     model->hidden = cs_config_size(model, config, "hidden_size", 0);
     model->vocab = cs_config_size(model, config, "vocab_size", 0);
@@ -137,18 +139,24 @@ static bool matches_exactly(const char *pattern, const char *name, int64_t *laye
 
 /* Drops one leading segment after another. A number ends the search: what follows it belongs to a
  * layer, and must not be taken for one of the model's own tensors. */
-const cs_rule *cs_model_match(const cs_model *model, const char *name, int64_t *layer) {
+const cs_rule *cs_model_match_prefix(size_t *prefix, const cs_model *model, const char *name,
+                                     int64_t *layer) {
     *layer = -1;
-    while (model->family && !isdigit((unsigned char)*name)) {
+    for (*prefix = 0; model->family && !isdigit((unsigned char)name[*prefix]);) {
         for (const cs_rule *rule = model->family->rules; rule->name; rule++)
-            if (matches_exactly(rule->name, name, layer))
+            if (matches_exactly(rule->name, name + *prefix, layer))
                 return rule;
-        const char *dot = strchr(name, '.');
+        const char *dot = strchr(name + *prefix, '.');
         if (!dot)
             break;
-        name = dot + 1;
+        *prefix = (size_t)(dot + 1 - name);
     }
     return NULL;
+}
+
+const cs_rule *cs_model_match(const cs_model *model, const char *name, int64_t *layer) {
+    size_t prefix;
+    return cs_model_match_prefix(&prefix, model, name, layer);
 }
 
 static void add_section(cs_split *split, int64_t size, bool repeat) {
@@ -200,7 +208,7 @@ cs_status cs_model_split(cs_split *split, const cs_model *model, const char *nam
     else if (tp > 1)
         return cs_fail(CS_INVALID,
                        "%s has the shape %s, which the sizes and heads in config.json do not "
-                       "give; correct the config, or pass --layout storage",
+                       "give; name the model's own config with --base",
                        name, cs_shape_label(shape).text);
     return CS_OK;
 }

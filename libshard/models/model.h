@@ -4,6 +4,7 @@
 #define CS_MODELS_MODEL_H
 
 #include "base/json_read.h"
+#include "models/outline.h"
 #include "models/precision.h"
 #include "models/quantization.h"
 #include "tensor/catalog.h"
@@ -38,6 +39,7 @@ enum {
     CS_IS_HEAD = 1 << 9,
     CS_IS_BUFFER = 1 << 10,          /* may be stored or not, with any shape */
     CS_SHRINKS_WITH_DEPTH = 1 << 11, /* its initial values are divided by sqrt(2 * layers) */
+    CS_IS_SYNONYM = 1 << 12, /* the head's name in transformers' memory, if files have another */
 };
 
 /* The module that a weight or a bias belongs to, in a family that can be trained. */
@@ -107,6 +109,9 @@ struct cs_model {
     cs_dtype dtype;
     const char *bad_key;  /* a size that the config gives wrongly, or NULL */
     const char *bad_flag; /* likewise a flag */
+    cs_outline outline;
+    bool has_cross_attention; /* whose tensors the rules do not list */
+    bool may_lack_head;       /* whatever its architecture says */
 };
 
 /* NULL for a model_type without rules. */
@@ -114,10 +119,14 @@ const cs_family *cs_family_find(const char *model_type);
 /* "gpt2, opt, ..." */
 cs_label cs_family_names(void);
 void cs_model_from_config(cs_model *model, const cJSON *config);
-/* For whatever relies on the sizes. Work that does not, such as merging, goes on without them. */
+/* For whatever relies on the sizes. Work that does not, such as inspecting, goes on without them.
+ */
 cs_status cs_model_check_config(const cs_model *model);
 /* The rule for a tensor under any prefix, or NULL. `*layer` is -1 outside the layers. */
 const cs_rule *cs_model_match(const cs_model *model, const char *name, int64_t *layer);
+/* Likewise, and gives the length of that prefix. */
+const cs_rule *cs_model_match_prefix(size_t *prefix, const cs_model *model, const char *name,
+                                     int64_t *layer);
 /* Tensor parallelism first, then ZeRO-3. Fails if `tp` is above 1 and the tensor's shape is not
  * the config's. Whether `tp` suits the heads is for cs_split_check_heads. */
 cs_status cs_model_split(cs_split *split, const cs_model *model, const char *name,

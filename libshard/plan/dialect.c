@@ -24,8 +24,9 @@ static const struct {
 
 /* transformers 5 stacks every model's experts in memory, but saves only these that way. */
 static bool saves_experts_stacked(const char *config_path) {
-    static const char *const types[] = {"gpt_oss", "inkling",     "mistral4",
-                                        "zaya",    "qwen3_5_moe", "openai_privacy_filter"};
+    static const char *const types[] = {"gpt_oss", "inkling",        "mistral4",
+                                        "zaya",    "qwen3_5_moe",    "openai_privacy_filter",
+                                        "llama4",  "granitemoe_swa", "hy_v4"};
     cJSON *config;
     if (!config_path || cs_json_load_object(&config, config_path) != CS_OK)
         return false;
@@ -53,7 +54,8 @@ static cs_status check_names(const cs_checkpoint *source) {
                            "%s: it has %s, such as %s, which are not translated to "
                            "transformers'; %s",
                            contents->path, dialects[i].form, name, dialects[i].remedy);
-    name = find_name(&contents->catalog, "*.mlp.experts.gate_up_proj");
+    name = contents->has_trainers_names ? find_name(&contents->catalog, "*.experts.gate_up_proj")
+                                        : NULL;
     const char *config = cs_side_files_config(&source->side_files);
     if (!name || saves_experts_stacked(config))
         return CS_OK;
@@ -84,8 +86,11 @@ static cs_status check_frozen(const cs_checkpoint *source) {
 }
 
 cs_status cs_plan_check_dialect(const cs_checkpoint *source, const cs_plan_options *options) {
-    if (!source->contents.has_trainers_names || options->select.count > 0 ||
-        options->rename.count > 0)
+    /* Mistral publishes its own names in safetensors files too, beside transformers' config. */
+    const cs_outline *outline = &source->model.outline;
+    bool is_for_transformers = *outline->model_type && !outline->has_custom_code;
+    if (!(source->contents.has_trainers_names || is_for_transformers) ||
+        options->select.count > 0 || options->rename.count > 0)
         return CS_OK;
     CS_TRY(check_names(source));
     return source->contents.omits_frozen ? check_frozen(source) : CS_OK;

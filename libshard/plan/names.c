@@ -158,5 +158,7 @@ cs_status cs_plan_names(cs_plan *plan, const cs_plan_options *options) {
     cs_text_free(&names.name);
     plan->target.is_excerpt =
         source->is_excerpt || options->rename.count > 0 || plan->target.count < source->count;
-    return status;
+    /* Names that the user has chosen, now or for the source, stay as they are. */
+    bool is_named = source->is_excerpt || options->rename.count > 0;
+    return status == CS_OK && !is_named ? cs_plan_unwrap(plan) : status;
 }

@@ -62,6 +62,7 @@ static cs_status build(cs_plan *plan, const cs_plan_options *options) {
     plan->target.family = source->family;
     plan->target.stem = source->stem;
     plan->target.is_compressed = options->compress;
+    plan->saved_ranks = options->saved_ranks;
     if (options->goal != CS_MERGE && plan->training != CS_TRAIN_AFRESH)
         plan->target.train = source->train;
     for (size_t i = 0; i < source->metadata.keys.count; i++)
@@ -75,8 +76,10 @@ static cs_status build(cs_plan *plan, const cs_plan_options *options) {
         return cs_fail(CS_INVALID, "only a merge takes an adapter");
     if (options->lora)
         CS_TRY(cs_adapter_open(&plan->adapter, options->lora, plan->source));
+    CS_TRY(cs_plan_adapter_files(plan));
     CS_TRY(cs_plan_names(plan, options));
     CS_TRY(cs_plan_choose_transforms(plan, options));
+    cs_plan_settle_config(plan);
     CS_TRY(cs_plan_roles(plan, options));
     for (size_t i = 0; i < plan->side_files.names.count; i++)
         CS_TRY(cs_names_add(&plan->target.side_files, plan->side_files.names.items[i]));

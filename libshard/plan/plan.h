@@ -44,6 +44,7 @@ struct cs_plan {
     cs_names left_out;        /* the paths of the other files and folders beside the source */
     cs_output_access access;
     char *layout_file; /* that was read, or NULL */
+    int saved_ranks;   /* as stated, or 0 */
 };
 
 /* The dtype in which a flow's values travel between ranks: that of its first role. */
@@ -61,8 +62,10 @@ cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_pla
 /* The steps of cs_plan_create, in order. */
 cs_status cs_plan_check_dialect(const cs_checkpoint *source, const cs_plan_options *options);
 cs_status cs_plan_side_files(cs_plan *plan, const cs_plan_options *options);
+cs_status cs_plan_adapter_files(cs_plan *plan);
 cs_status cs_plan_names(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_choose_transforms(cs_plan *plan, const cs_plan_options *options);
+void cs_plan_settle_config(cs_plan *plan);
 cs_status cs_plan_roles(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_layout(cs_plan *plan, const cs_plan_options *options);
 /* Sets the split, and `overridden[i]`, of each tensor that a layout file has a pattern for. */
@@ -71,6 +74,14 @@ cs_status cs_layout_file_apply(cs_catalog *catalog, bool *overridden, const char
 /* Fails if writing to `path` would change a side file or the layout file that the plan reads. */
 cs_status cs_plan_check_apart(const cs_plan *plan, const char *path);
 void cs_plan_note_left_out(const cs_plan *plan);
+/* Gives the target the names that transformers loads, if a wrapper has put a prefix on them. */
+cs_status cs_plan_unwrap(cs_plan *plan);
+/* Fails if the target has several models side by side, as a policy and its reference. */
+cs_status cs_plan_check_one_model(const cs_plan *plan);
+/* What every writer asks first: fails unless the target is the model that its config describes, or
+ * makes no claim to be. */
+cs_status cs_plan_check_model(const cs_plan *plan);
+
 const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor);
 bool cs_plan_transforms(const cs_plan *plan);
 /* The dtype in which `role` of the tensor's origin arrives. */

@@ -14,6 +14,10 @@ const char *cs_stem_of(const char *file_name) {
     return cs_stems[0];
 }
 
+bool cs_catalog_is_adapter(const cs_catalog *catalog) {
+    return strcmp(catalog->stem, "adapter_model") == 0;
+}
+
 cs_status cs_pairs_add(cs_pairs *pairs, const char *key, const char *value) {
     CS_TRY(cs_names_add(&pairs->values, value));
     return cs_names_add(&pairs->keys, key);

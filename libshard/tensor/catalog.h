@@ -90,5 +90,7 @@ void cs_catalog_weigh_ranks(uint64_t *bytes, const cs_catalog *catalog, const in
 extern const char *const cs_stems[];
 /* The stem that `file_name` starts with; "model" for any other name. */
 const char *cs_stem_of(const char *file_name);
+/* Whether it is of a PEFT adapter's files, and so no model. */
+bool cs_catalog_is_adapter(const cs_catalog *catalog);
 
 #endif

@@ -29,6 +29,19 @@ const cs_catalog *cs_checkpoint_catalog(const cs_checkpoint *checkpoint) {
     return &checkpoint->contents.catalog;
 }
 
+bool cs_is_hub_folder(const cs_checkpoint *checkpoint) {
+    return !checkpoint->base && strcmp(checkpoint->contents.format, "huggingface") == 0;
+}
+
+/* If every rank has rows of every matrix, then the last rank has the embedding's last rows. */
+bool cs_shapes_are_confirmed(const cs_checkpoint *checkpoint) {
+    const cs_contents *contents = &checkpoint->contents;
+    const cs_model *model = &checkpoint->model;
+    return !contents->has_inferred_shapes || (model->family && !model->quantized) ||
+           (contents->splits_all_rows &&
+            cs_outline_confirms_embedding(&contents->catalog, &model->outline));
+}
+
 cs_status cs_checkpoint_require_values(const cs_checkpoint *checkpoint) {
     const cs_contents *contents = &checkpoint->contents;
     if (!contents->store)

@@ -16,6 +16,8 @@ typedef struct {
     cs_names absent;    /* the records of ranks that were asked for and are not in the folder */
     /* The format records no shapes, so a lost last rank leaves tensors that look whole. */
     bool has_inferred_shapes;
+    int ranks_found;      /* in such a format, the ranks whose files are there */
+    bool splits_all_rows; /* and whether each matrix is divided by rows, as FSDP divides them */
     /* It is a state dict as a trainer saved it, so its names may not be transformers'. */
     bool has_trainers_names;
     bool omits_frozen; /* the trainer was told to leave out any weights that it did not train */

@@ -72,11 +72,6 @@ cs_status cs_adapter_untie(cs_adapter *self) {
 
 static cs_status read_base_config(cs_adapter *self) {
     const cs_checkpoint *base = self->base;
-    if (cs_names_contain(&base->side_files.names, CS_LORA_CONFIG_NAME))
-        return cs_fail(CS_REFUSED,
-                       "%s: has an " CS_LORA_CONFIG_NAME " of its own, which would be copied and "
-                       "applied again on loading; move the adapter to another folder",
-                       base->contents.path);
     const char *path = cs_side_files_config(&base->side_files);
     if (!path)
         return CS_OK;
@@ -128,7 +123,13 @@ cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_che
     CS_TRY(cs_hub_locate(&folder, NULL, source, CS_HUB_ADAPTER, &base->context));
     CS_TRY(cs_path_join(&config, folder.text, CS_LORA_CONFIG_NAME));
     CS_TRY(cs_lora_config_read(&self->config, config.text));
+    const char *trained_on =
+        cs_json_string(cs_json_get(self->config.json, "base_model_name_or_path"));
+    if (trained_on && *trained_on)
+        cs_note(&base->context, "the adapter was trained on %s; merging it into %s", trained_on,
+                base->contents.path);
     CS_TRY(open_weights(self, folder.text));
+    CS_TRY(cs_side_files_add(&self->side_files, folder.text, NULL));
     CS_TRY(read_base_config(self));
     CS_TRY(list_unchanged(self));
     cs_status status = cs_adapter_match(self);
@@ -144,6 +145,7 @@ void cs_adapter_free(cs_adapter *adapter) {
         free(adapter->changes[i].module);
     free(adapter->changes);
     cs_lora_config_free(&adapter->config);
+    cs_side_files_free(&adapter->side_files);
     cs_close(adapter->checkpoint);
     free(adapter);
 }

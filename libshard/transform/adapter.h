@@ -20,6 +20,7 @@ typedef struct cs_change {
 typedef struct {
     cs_checkpoint *checkpoint;
     cs_lora_config config;
+    cs_side_files side_files; /* those in its folder */
     const cs_checkpoint *base;
     cs_label model_type;
     bool may_hide_tie;  /* the base has no rules, and its config does not rule a tie out */

@@ -133,6 +133,59 @@ static cs_status settle(const cs_adapter *self, cs_change *change) {
     return change->module ? settle_factors(self, change, shape) : CS_OK;
 }
 
+/* The layers that transformers builds of a stack, which leaves out those for multi-token
+ * prediction. Its experts are stacked there too, and so are no modules. */
+static bool is_module_in_memory(const cs_adapter *self, const char *name, int64_t layer) {
+    const cs_outline *outline = &self->base->model.outline;
+    bool is_built = outline->depth_count == 0;
+    for (int i = 0; i < outline->depth_count; i++)
+        is_built |= layer < outline->depths[i].layers;
+    return is_built && !strstr(name, ".experts.");
+}
+
+/* PEFT adapts every module that its config targets. If the base has more of them in the stack of
+ * layers that `example` is in, then it is not the model that the adapter was trained on. */
+static cs_status check_stack(const cs_adapter *self, const cs_change *example) {
+    size_t stack, own_stack, length;
+    cs_layer_number(&stack, example->name);
+    cs_layer_number(&own_stack, example->module);
+    for (size_t i = 0; i < self->change_count; i++) {
+        const cs_change *change = &self->changes[i];
+        int64_t layer = cs_layer_number(&length, change->name);
+        if (change->a || change->replacement || length != stack ||
+            strncmp(change->name, example->name, stack) != 0 ||
+            !cs_ends_with(change->name, ".weight") ||
+            self->base->contents.catalog.tensors[change->base].shape.ndim != 2 ||
+            !is_module_in_memory(self, change->name, layer))
+            continue;
+        cs_path module;
+        CS_TRY(cs_path_printf(&module, "%.*s%.*s", (int)own_stack, example->module,
+                              (int)(strlen(change->name) - stack - strlen(".weight")),
+                              change->name + stack));
+        bool is_target;
+        CS_TRY(cs_lora_targets(&is_target, &self->config, module.text));
+        if (is_target)
+            return cs_fail(CS_REFUSED,
+                           "it has nothing for %s, which " CS_LORA_CONFIG_NAME
+                           " targets; name the base that the adapter was trained on",
+                           module.text);
+    }
+    return CS_OK;
+}
+
+static cs_status check_coverage(const cs_adapter *self) {
+    const char *checked = "";
+    for (size_t i = 0, stack; i < self->change_count; i++) {
+        const cs_change *change = &self->changes[i];
+        if (!change->a || cs_layer_number(&stack, change->name) < 0 ||
+            strncmp(change->name, checked, stack) == 0)
+            continue;
+        CS_TRY(check_stack(self, change));
+        checked = change->name;
+    }
+    return CS_OK;
+}
+
 cs_status cs_adapter_match(cs_adapter *self) {
     const cs_catalog *own = &self->checkpoint->contents.catalog;
     for (size_t i = 0; i < own->count; i++)
@@ -145,7 +198,8 @@ cs_status cs_adapter_match(cs_adapter *self) {
         CS_TRY(settle(self, &self->changes[i]));
         has_factors |= self->changes[i].a != NULL;
     }
-    return has_factors ? CS_OK
-                       : cs_fail(CS_REFUSED, "the adapter is empty: it has no lora_A and lora_B. "
-                                             "Save it again, with its weights gathered");
+    if (!has_factors)
+        return cs_fail(CS_REFUSED, "the adapter is empty: it has no lora_A and lora_B. Save it "
+                                   "again, with its weights gathered");
+    return check_coverage(self);
 }

@@ -1,7 +1,7 @@
 #include "transform/lora_config.h"
 
-#include "base/json_read.h"
 #include "base/memory.h"
+#include "models/outline.h"
 
 #include <math.h>
 #include <string.h>
@@ -20,10 +20,10 @@ struct cs_lora_exception {
 static const char *const known_keys[] = {
     /* read here */
     "peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out",
-    "ensure_weight_tying", "init_lora_weights",
-    /* which tensors there are, as the adapter's file shows */
-    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias",
-    "modules_to_save", "modules_to_tie", "target_modules_to_tie",
+    "ensure_weight_tying", "init_lora_weights", "target_modules", "exclude_modules",
+    "layers_to_transform", "layers_pattern",
+    /* which other tensors there are, as the adapter's file shows */
+    "bias", "modules_to_save", "modules_to_tie", "target_modules_to_tie",
     /* for training or for the record, or of use only with a variant */
     "lora_dropout", "inference_mode", "eva_config", "runtime_config", "task_type", "auto_mapping",
     "base_model_name_or_path", "revision", "peft_version", "megatron_core", "qalora_group_size",
@@ -70,10 +70,11 @@ static cs_status read_number(double *value, const cJSON *item) {
     return CS_OK;
 }
 
-/* A key is a regular expression for the whole name, or for all that follows one of its dots. */
-static cs_status compile(pcre2_code **pattern, const char *key) {
+/* Makes `key` a regular expression for the whole name or, if `is_suffix`, also for all that follows
+ * one of its dots. */
+static cs_status compile(pcre2_code **pattern, const char *key, bool is_suffix) {
     cs_text source = {0};
-    cs_text_printf(&source, "(.*\\.)?(%s)$", key);
+    cs_text_printf(&source, "%s(%s)$", is_suffix ? "(.*\\.)?" : "", key);
     cs_status status = cs_text_status(&source);
     int error;
     PCRE2_SIZE offset;
@@ -100,7 +101,7 @@ static cs_status read_setting(cs_lora_setting *setting, const cJSON *json, const
         struct cs_lora_exception *added = &setting->exceptions[setting->count];
         cs_status status = read_number(&added->value, item);
         if (status == CS_OK)
-            status = compile(&added->pattern, item->string);
+            status = compile(&added->pattern, item->string, true);
         CS_TRY(cs_blame(status, "%s", pattern_key));
         setting->count++;
     }
@@ -124,10 +125,8 @@ static cs_status read_all(cs_lora_config *config, const cJSON *json) {
 
 cs_status cs_lora_config_read(cs_lora_config *config, const char *path) {
     *config = (cs_lora_config){0};
-    cJSON *json;
-    CS_TRY(cs_json_load_object(&json, path));
-    cs_status status = read_all(config, json);
-    cJSON_Delete(json);
+    CS_TRY(cs_json_load_object(&config->json, path));
+    cs_status status = read_all(config, config->json);
     return cs_blame(status, "%s", path);
 }
 
@@ -140,23 +139,83 @@ static void free_setting(cs_lora_setting *setting) {
 void cs_lora_config_free(cs_lora_config *config) {
     free_setting(&config->rank);
     free_setting(&config->alpha);
+    cJSON_Delete(config->json);
+}
+
+static cs_status match(bool *matches, const pcre2_code *pattern, const char *module) {
+    pcre2_match_data *data = pcre2_match_data_create(1, NULL);
+    if (!data)
+        return cs_out_of_memory();
+    int result = pcre2_match(pattern, (PCRE2_SPTR)module, PCRE2_ZERO_TERMINATED, 0, 0, data, NULL);
+    pcre2_match_data_free(data);
+    *matches = result >= 0;
+    if (result < PCRE2_ERROR_NOMATCH)
+        return cs_fail(CS_DAMAGED,
+                       "a pattern in " CS_LORA_CONFIG_NAME " is too costly to match with %s",
+                       module);
+    return CS_OK;
 }
 
 cs_status cs_lora_setting_for(double *value, const cs_lora_setting *setting, const char *module) {
-    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
-    if (!match)
-        return cs_out_of_memory();
-    int result = PCRE2_ERROR_NOMATCH;
+    bool matches = false;
     *value = setting->usual;
-    for (size_t i = 0; i < setting->count && result == PCRE2_ERROR_NOMATCH; i++) {
-        result = pcre2_match(setting->exceptions[i].pattern, (PCRE2_SPTR)module,
-                             PCRE2_ZERO_TERMINATED, 0, 0, match, NULL);
-        if (result >= 0)
+    for (size_t i = 0; i < setting->count && !matches; i++) {
+        CS_TRY(match(&matches, setting->exceptions[i].pattern, module));
+        if (matches)
             *value = setting->exceptions[i].value;
     }
-    pcre2_match_data_free(match);
-    if (result < PCRE2_ERROR_NOMATCH)
-        return cs_fail(CS_DAMAGED, "rank_pattern or alpha_pattern is too costly to match with %s",
-                       module);
+    return CS_OK;
+}
+
+/* `modules` is one regular expression, or a list of names and of their last segments. */
+static cs_status is_named(bool *named, const cJSON *modules, const char *module) {
+    *named = false;
+    if (cJSON_IsString(modules)) {
+        pcre2_code *pattern;
+        CS_TRY(compile(&pattern, modules->valuestring, false));
+        cs_status status = match(named, pattern, module);
+        pcre2_code_free(pattern);
+        return status;
+    }
+    for (const cJSON *item = modules ? modules->child : NULL; item && !*named; item = item->next) {
+        const char *end = cs_json_string(item);
+        if (end && cs_ends_with(module, end)) {
+            size_t start = strlen(module) - strlen(end);
+            *named = start == 0 || module[start - 1] == '.';
+        }
+    }
+    return CS_OK;
+}
+
+/* `choice` is one value or a list, and leaves nothing out if it is empty. */
+static bool is_chosen(const cJSON *choice, const cJSON *value) {
+    if (is_off(choice) || (cJSON_IsString(choice) && !*choice->valuestring))
+        return true;
+    for (const cJSON *item = choice->child; item; item = item->next)
+        if (cJSON_Compare(item, value, true))
+            return true;
+    return cJSON_Compare(choice, value, true);
+}
+
+static bool is_in_chosen_layer(const cJSON *json, const char *module) {
+    const cJSON *layers = cs_json_get(json, "layers_to_transform");
+    size_t length;
+    cJSON layer = {.type = cJSON_Number, .valuedouble = (double)cs_layer_number(&length, module)};
+    cs_label stack = cs_label_printf("%.*s", length > 0 ? (int)length - 1 : 0, module);
+    char *dot = strrchr(stack.text, '.');
+    cJSON word = {.type = cJSON_String, .valuestring = dot ? dot + 1 : stack.text};
+    /* Without a pattern, PEFT finds a layer's number only after two segments. */
+    const cJSON *words = cs_json_get(json, "layers_pattern");
+    return is_off(layers) ||
+           (is_chosen(layers, &layer) && is_chosen(words, &word) && (dot || !is_off(words)));
+}
+
+cs_status cs_lora_targets(bool *is_target, const cs_lora_config *config, const char *module) {
+    const cJSON *targets = cs_json_get(config->json, "target_modules");
+    bool is_excluded;
+    CS_TRY(is_named(&is_excluded, cs_json_get(config->json, "exclude_modules"), module));
+    CS_TRY(is_named(is_target, targets, module));
+    *is_target &=
+        !is_excluded && (cJSON_IsString(targets) || is_in_chosen_layer(config->json, module));
     return CS_OK;
 }

@@ -1,5 +1,7 @@
 """Tied weights, buffers, wrapper prefixes, --select and --rename."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -63,8 +65,8 @@ def test_a_tie_that_is_neither_true_nor_false_is_named_and_drops_nothing(gpt2, s
     with editing_json(gpt2 / "config.json") as config:
         config["tie_word_embeddings"] = spelling
     assert_mentions("\n".join(problems(gpt2)), "tie_word_embeddings", "neither true nor false")
-    run("merge gpt2 -o out")
-    assert tensors.load_folder("out") == weights
+    assert listed("inspect gpt2").keys() == weights.keys()
+    refused("merge gpt2 -o out", code=CHECK_FAILED, saying=["tie_word_embeddings"])
 
 
 def test_an_unknown_family_keeps_and_counts_every_tensor(gpt2):
@@ -80,8 +82,10 @@ def test_an_unknown_family_keeps_and_counts_every_tensor(gpt2):
 def test_verify_names_an_absent_untied_head_in_shards_too(llama):
     with editing_weights(llama) as weights:
         del weights[HEAD]
+    config = (llama / "config.json").rename("config.json")
     run("distribute llama --mesh 2 -o out")
     for checkpoint in [llama, "out"]:
+        shutil.copy(config, checkpoint)
         assert_mentions("\n".join(problems(checkpoint)), HEAD)
 
 

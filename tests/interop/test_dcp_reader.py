@@ -200,7 +200,7 @@ def test_safetensors_without_the_last_rank_disagree_with_the_config(saved):
         refused(command, "shards -o out", **outcome)
     os.remove("shards/config.json")
     refused("merge shards -o out --base", saved / "2/plain", **outcome)
-    assert_mentions(run("merge shards -o out").stderr, "last rank", "cut short")
+    refused("merge shards -o out", code=COULD_NOT, saying=["last rank", "cut short"])
 
 
 def test_safetensors_without_the_last_rank_lack_some_of_adams_steps(saved):

@@ -91,10 +91,10 @@ def test_a_written_layout_reproduces_the_rules(tiny_model, name):
 
 
 def write_one_weight(name, rows, **config):
-    """Row i holds i."""
+    """Row i holds i. Selecting it from the two tensors makes an excerpt, which may be split."""
     Path("model").mkdir()
     weight = torch.arange(float(rows))[:, None].repeat(1, config["hidden_size"])
-    save_file({name: weight}, "model/model.safetensors")
+    save_file({name: weight, "other": torch.ones(1)}, "model/model.safetensors")
     Path("model/config.json").write_text(json.dumps(config))
 
 
@@ -107,7 +107,7 @@ def test_two_kv_heads_are_repeated_on_the_ranks_that_use_them():
     name = "model.layers.0.self_attn.k_proj.weight"
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
     write_one_weight(name, 8, model_type="llama", hidden_size=32, **heads)
-    run("distribute model --mesh 1x4 -o out")
+    run("distribute model --mesh 1x4 -o out --select", name)
     rows = [rows_held("out", rank, name) for rank in range(4)]
     assert rows == [[0, 1, 2, 3], [0, 1, 2, 3], [4, 5, 6, 7], [4, 5, 6, 7]]
 
@@ -131,7 +131,7 @@ def test_fused_qkv_splits_by_block_or_by_head_as_it_is_stored(tiny_model):
 def test_four_fused_heads_of_size_two(model_type, name, rows):
     name = {"phi3": "model.layers", "bloom": "transformer.h"}[model_type] + f".0.{name}.weight"
     write_one_weight(name, 24, model_type=model_type, hidden_size=8, num_attention_heads=4)
-    run("distribute model --mesh 1x2 -o out")
+    run("distribute model --mesh 1x2 -o out --select", name)
     assert rows_held("out", 0, name) == rows
 
 

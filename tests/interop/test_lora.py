@@ -8,13 +8,16 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from support.command import (
     CHECK_FAILED,
     COULD_NOT,
     MEASURED,
     SANITIZED,
+    assert_mentions,
     assert_verifies,
     refused,
     run,
@@ -239,11 +242,40 @@ def test_a_tie_that_no_rules_describe_is_refused():
     run("merge base --lora adapter -o out")
 
 
-def test_the_adapter_is_neither_overwritten_nor_copied(ones, llama):
+def test_the_adapter_is_not_overwritten(ones):
     command = "merge base.safetensors --lora adapter -o adapter --overwrite"
     refused(command, code=COULD_NOT, saying=["replace the source"])
-    shutil.copy("adapter/adapter_config.json", llama)
-    refused("merge llama --lora adapter -o out", code=COULD_NOT, saying=["applied again"])
+
+
+def test_an_adapter_in_the_models_folder_is_merged_or_left_out_whole(llama):
+    plain = load(llama)(TOKENS).logits
+    adapted = train_adapter(llama, target_modules=MLP)
+    shutil.copytree("adapter", llama, dirs_exist_ok=True)
+    assert_mentions(run("merge llama -o plain").stderr, "adapter_config.json", "--lora")
+    run("merge llama --lora llama -o adapted")
+    for folder, logits in [("plain", plain), ("adapted", adapted)]:
+        assert not list(Path(folder).glob("adapter*"))
+        torch.testing.assert_close(load(folder)(TOKENS).logits, logits, rtol=1e-4, atol=1e-5)
+
+
+def save_tokenizer(folder, word, template, **options):
+    words = Tokenizer(WordLevel({"<unk>": 0, word: 1}, "<unk>"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    tokenizer.save_pretrained(folder, **options)
+
+
+@pytest.mark.parametrize("template_has_own_file", [True, False])
+def test_the_adapters_tokenizer_and_template_win(llama, template_has_own_file):
+    train_adapter(llama, target_modules=MLP)
+    save_tokenizer(llama, "old", "the base's")
+    (llama / "added_tokens.json").write_text('{"stale": 2}')
+    (llama / "README.md").write_text("The base's card")
+    save_tokenizer("adapter", "new", "the adapter's", save_jinja_files=template_has_own_file)
+    run("merge llama --lora adapter -o out")
+    tokenizer = PreTrainedTokenizerFast.from_pretrained("out")
+    assert tokenizer.get_vocab() == {"<unk>": 0, "new": 1}
+    assert tokenizer.chat_template == "the adapter's"
+    assert Path("out/README.md").read_text() == "The base's card"
 
 
 def test_a_damaged_base_is_refused(ones):
@@ -262,3 +294,31 @@ def test_an_fp8_base_needs_a_dtype(ones):
     run(ones, "--dtype bf16")
     merged = load_file("out/model.safetensors")
     assert {name: t.tolist() for name, t in merged.items()} == {"w.weight": [[11] * 3] * 2}
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], r".*\.mlp\.up_proj"])
+def test_a_base_with_layers_that_the_adapter_lacks_is_refused(llama, targets):
+    train_adapter(llama, target_modules=targets)
+    config = load(llama).config
+    config.num_hidden_layers = 3
+    AutoModelForCausalLM.from_config(config).save_pretrained("deeper")
+    saying = ["model.layers.2.", "trained on llama"]
+    refused("merge deeper --lora adapter -o out", code=COULD_NOT, saying=saying)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"layers_to_transform": 1},
+        {"layers_to_transform": [0], "layers_pattern": "layers"},
+        {"exclude_modules": ["0.mlp.up_proj"]},
+        {"exclude_modules": r".*\.1\..*"},
+        {"target_modules": r".*\.0\.mlp\.up_proj"},
+        {"modules_to_save": ["down_proj"]},
+    ],
+    ids=str,
+)
+def test_an_adapter_may_leave_out_what_its_config_does(llama, settings):
+    logits = train_adapter(llama, **{"target_modules": MLP} | settings)
+    run("merge llama --lora adapter -o out")
+    torch.testing.assert_close(load("out")(TOKENS).logits, logits, rtol=1e-4, atol=1e-5)

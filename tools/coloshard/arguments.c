@@ -111,6 +111,8 @@ static const option options[] = {
      "take the weights under this key of a state dict, such as ema"},
     {"--include", "GLOB", WRITERS, parse_list_item, FIELD(plan.include),
      "also copy these files from beside SRC; may be repeated"},
+    {"--saved-ranks", "N", WRITERS, parse_rank_count, FIELD(plan.saved_ranks),
+     "how many ranks saved SRC, if its format does not record that"},
     {"--lora", "DIR", MERGE, parse_text, FIELD(plan.lora),
      "merge this PEFT adapter into the weights"},
     {"--role", "ROLE", DIFF, parse_role, FIELD(diff.roles),

@@ -1,0 +1,106 @@
+#include "models/check.h"
+
+#include "base/memory.h"
+#include "models/inventory.h"
+
+#include <string.h>
+
+/* ZeRO-3 leaves a tensor of the shape [0] in place of each parameter that it has partitioned. */
+static cs_status check_gathered(const cs_catalog *catalog, const char *path) {
+    for (const cs_tensor *tensor = catalog->tensors; tensor < catalog->tensors + catalog->count;
+         tensor++)
+        if (tensor->shape.ndim == 1 && tensor->shape.dims[0] == 0 &&
+            cs_ends_with(tensor->name, ".weight"))
+            return cs_fail(CS_DAMAGED,
+                           "%s: %s is empty, as in a ZeRO-3 model that was saved without gathering "
+                           "its weights; DeepSpeed's own checkpoint, in global_stepN, has them",
+                           path, tensor->name);
+    return CS_OK;
+}
+
+static cs_status check_adapter(const cs_catalog *catalog, const cs_model *model, const char *path) {
+    for (size_t i = 0; !model->outline.has_custom_code && i < catalog->count; i++) {
+        const char *name = catalog->tensors[i].name;
+        if (strstr(name, ".lora_A.") || strstr(name, ".lora_embedding_A"))
+            return cs_fail(
+                CS_DAMAGED,
+                "%s: %s belongs to a PEFT adapter, which is not merged; have PEFT's "
+                "save_pretrained write it, and run `coloshard merge BASE --lora ADAPTER`",
+                path, name);
+    }
+    return CS_OK;
+}
+
+/* transformers would take such weights for plain numbers, or not find them at all. */
+static cs_status check_declared(const cs_catalog *catalog, const cs_model *model,
+                                const char *path) {
+    for (size_t i = 0; !model->quantized && !model->outline.has_custom_code && i < catalog->count;
+         i++) {
+        const char *name = catalog->tensors[i].name;
+        if (cs_ends_with(name, ".weight_scale_inv") || cs_ends_with(name, ".weight_scale") ||
+            cs_ends_with(name, ".qweight") || cs_ends_with(name, ".weight.absmax"))
+            return cs_fail(
+                CS_DAMAGED,
+                "%s: %s belongs to a quantized weight, but config.json declares no quantization",
+                path, name);
+    }
+    return CS_OK;
+}
+
+/* The rules leave out the heads of other tasks, whose sizes and splits nothing depends on. */
+static cs_status check_task_head(const cs_catalog *catalog, const cs_model *model,
+                                 const char *path) {
+    static const struct {
+        const char *task, *names[2];
+    } heads[] = {
+        {"ForSequenceClassification", {"score.weight", "score.weight"}},
+        {"ForTokenClassification", {"score.weight", "classifier.weight"}},
+        {"ForQuestionAnswering", {"qa_outputs.weight", "qa_outputs.weight"}},
+    };
+    for (size_t h = 0; !model->outline.has_custom_code && h < CS_LENGTH(heads); h++) {
+        bool is_there = !cs_ends_with(model->outline.architecture, heads[h].task);
+        for (size_t i = 0; !is_there && i < catalog->count; i++)
+            is_there = cs_ends_with(catalog->tensors[i].name, heads[h].names[0]) ||
+                       cs_ends_with(catalog->tensors[i].name, heads[h].names[1]);
+        if (!is_there)
+            return cs_fail(CS_DAMAGED, "%s: the head of config.json's %s is missing", path,
+                           model->outline.architecture);
+    }
+    return CS_OK;
+}
+
+/* Each of these faults explains all the others that would follow from it. */
+static cs_status check_kind(const cs_catalog *catalog, const cs_model *model, const char *path) {
+    CS_TRY(check_gathered(catalog, path));
+    if (!*model->outline.model_type)
+        return CS_OK;
+    CS_TRY(check_adapter(catalog, model, path));
+    return check_declared(catalog, model, path);
+}
+
+cs_status cs_model_check(const cs_catalog *catalog, const cs_model *model, const char *path,
+                         cs_problems *problems) {
+    /* An adapter's folder may hold its base's config. */
+    if (cs_catalog_is_adapter(catalog))
+        return cs_tolerate(problems, check_gathered(catalog, path));
+    cs_status status = check_kind(catalog, model, path);
+    if (status != CS_OK)
+        return cs_tolerate(problems, status);
+    if (!model->family)
+        return cs_outline_check(catalog, &model->outline, model->quantized, path, problems);
+    CS_TRY(cs_inventory_check(catalog, model, path, problems));
+    return cs_tolerate(problems, check_task_head(catalog, model, path));
+}
+
+cs_status cs_model_check_prefix(const cs_catalog *catalog, const cs_model *model,
+                                const char *path) {
+    if (!model->family || cs_catalog_is_adapter(catalog))
+        return CS_OK;
+    cs_prefix prefix = cs_inventory_prefix(catalog, model);
+    if (!prefix.is_loadable)
+        return cs_fail(CS_DAMAGED,
+                       "%s: the names start with %s where transformers looks for %s; "
+                       "`coloshard merge` without --rename puts that right",
+                       path, prefix.name.text, model->family->prefix);
+    return CS_OK;
+}
