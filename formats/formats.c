@@ -48,13 +48,20 @@ static bool is_config(const char *path) {
     return cs_path_is_folder(path) ? lacks_weights(path, CS_CONFIG_NAME) : is_config_file(path);
 }
 
+/* Whatever else lies there, such as an earlier export, is not what the folder stands for. */
 static bool is_run(const char *path) {
-    return cs_run_latest(path, INT64_MAX) != CS_NO_STEP && lacks_weights(path, NULL);
+    return cs_run_latest(path, INT64_MAX) != CS_NO_STEP;
+}
+
+static bool is_other_trainers_run(const char *path) {
+    return cs_run_latest_by_name(path, INT64_MAX) != CS_NO_STEP && lacks_weights(path, NULL);
 }
 
 static cs_status open_run(cs_contents *contents, const char *path, const cs_reading *reading) {
     cs_path step;
-    CS_TRY(cs_run_step_path(&step, path, cs_run_latest(path, INT64_MAX)));
+    CS_TRY(cs_run_step_path(&step, path,
+                            is_run(path) ? cs_run_latest(path, INT64_MAX)
+                                         : cs_run_latest_by_name(path, INT64_MAX)));
     cs_note(reading->context, "using %s, the run's last step", step.text);
     return cs_format_open(contents, step.text, reading);
 }
@@ -90,12 +97,13 @@ static const struct {
     bool (*recognises)(const char *path);
     cs_status (*open)(cs_contents *contents, const char *path, const cs_reading *reading);
 } readers[] = {
+    {is_run, open_run},
     {is_sharded, cs_sharded_open},
     {cs_deepspeed_recognises, cs_deepspeed_open}, /* its files are torch.save's too */
     {cs_is_dcp, cs_dcp_open},
     {cs_is_dcp_safetensors, cs_dcp_safetensors_open},
     {cs_is_torch, cs_torch_open},
-    {is_run, open_run},
+    {is_other_trainers_run, open_run},
     {is_colossalai, open_colossalai},
     {is_config, open_config},
     {cs_hdf5_recognises, cs_hdf5_open},
@@ -149,6 +157,10 @@ bool cs_format_claims(const char *name) {
 
 bool cs_format_writes(const char *name) {
     return cs_is_tensor_file_name(name) || cs_sharded_claims(name) || cs_ends_with(name, ".h5");
+}
+
+bool cs_format_is_sharded_name(const char *name) {
+    return cs_sharded_claims(name);
 }
 
 const char *cs_tensor_file_suffix(bool is_compressed) {

@@ -2,6 +2,23 @@
 
 #include <math.h>
 
+static void write_record(cs_json_writer *manifest, const cs_run_record *record) {
+    cs_json_begin_object(manifest, "run");
+    for (const char *key = NULL; (key = cs_run_record_next(record, key));)
+        cs_json_put_string(manifest, key, cs_run_record_get(record, key));
+    cs_json_end_object(manifest);
+}
+
+static bool read_record(cs_run_record *record, const cJSON *run) {
+    if (!cJSON_IsObject(run))
+        return run == NULL;
+    for (const cJSON *entry = run->child; entry; entry = entry->next)
+        if (!cJSON_IsString(entry) ||
+            cs_run_record_add(record, entry->string, entry->valuestring) != CS_OK)
+            return false;
+    return true;
+}
+
 void cs_train_state_write(cs_json_writer *manifest, const cs_train_state *state) {
     if (!state->present)
         return;
@@ -17,6 +34,8 @@ void cs_train_state_write(cs_json_writer *manifest, const cs_train_state *state)
     cs_json_put_hex(manifest, "order", state->order);
     cs_json_put_count(manifest, "global_batch", (uint64_t)state->global_batch);
     cs_json_put_real(manifest, "lr", state->lr);
+    if (state->run.length > 0)
+        write_record(manifest, &state->run);
     cs_json_end_object(manifest);
 }
 
@@ -44,5 +63,6 @@ bool cs_train_state_read(cs_train_state *state, const cJSON *manifest) {
            cs_json_count(cs_json_get(train, "clean_steps"), &state->clean_steps) &&
            cs_json_count(cs_json_get(train, "samples"), &state->samples) &&
            cs_json_hex(cs_json_get(train, "data"), &state->data) &&
-           cs_json_hex(cs_json_get(train, "order"), &state->order);
+           cs_json_hex(cs_json_get(train, "order"), &state->order) &&
+           read_record(&state->run, cs_json_get(train, "run"));
 }

@@ -47,6 +47,19 @@ void cs_text_printf(cs_text *text, const char *format, ...) {
     va_end(arguments);
 }
 
+void cs_text_add_shell_path(cs_text *text, const char *path) {
+    static const char plain[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@";
+    const char *quote = path[strspn(path, plain)] ? "'" : "";
+    cs_text_printf(text, "%s%s", quote, *path == '-' ? "./" : "");
+    for (; *path; path++) {
+        if (*path == '\'')
+            cs_text_add(text, "'\\'");
+        cs_text_append(text, path, 1);
+    }
+    cs_text_add(text, quote);
+}
+
 cs_status cs_text_status(const cs_text *text) {
     return text->failed ? cs_out_of_memory() : CS_OK;
 }

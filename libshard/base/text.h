@@ -15,6 +15,8 @@ typedef struct {
 void cs_text_append(cs_text *text, const void *data, size_t length);
 void cs_text_add(cs_text *text, const char *string);
 void cs_text_printf(cs_text *text, const char *format, ...) CS_PRINTF(2, 3);
+/* Adds a path as one word of a command that can be pasted into a shell. */
+void cs_text_add_shell_path(cs_text *text, const char *path);
 cs_status cs_text_status(const cs_text *text);
 void cs_text_free(cs_text *text);
 

@@ -52,12 +52,12 @@ typedef struct {
 
 /* Start from cs_train_defaults. The strings must outlive the trainer. */
 typedef struct {
-    const char *model; /* any checkpoint; may be NULL if `resume` names one */
+    const char *model; /* any checkpoint; with `resume`, NULL or the one that the run began with */
     bool init;         /* start from new weights for its config, by `seed`; see cs_init */
     const char *data, *eval_data;
     const char *out;    /* the run's folder, which is created */
     const char *resume; /* NULL; a step or a run; or CS_RESUME_AUTO: `out`, if it has a step */
-    bool overwrite;     /* let the first save discard later steps that `out` already has */
+    bool overwrite;     /* let the first save discard the later steps in `out`, of any run */
     bool no_save;       /* there will be no save, so do not insist on room for one */
     int64_t save_every; /* the steps between the background saves to plan for; 0: none */
     int keep_last;      /* steps to keep in `out`; 0: all */
@@ -68,9 +68,15 @@ typedef struct {
     double dropout; /* negative: the config's */
     uint64_t seed;
     bool no_shuffle;
+    int64_t eval_every; /* only recorded, for the caller that resumes the run; 0: none */
 } cs_train_options;
 
 cs_train_options cs_train_defaults(void);
+/* A step records its run's options. If `resume` finds such a step, this sets every option to its
+ * recorded value, except `model`, `init`, `out`, `resume`, `overwrite`, `no_save` and the mesh.
+ * Set those that are to change afterwards: the trainer notes each difference. `group` may be NULL.
+ * `*strings` holds the paths; free() it after the trainer, even if this fails. */
+cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *group);
 /* The mesh that the options stand for, as this process sees the files, for starting the ranks.
  * Fails as cs_trainer_create would on options that are wrong in themselves. */
 cs_status cs_train_mesh(cs_mesh *mesh, const cs_train_options *options);
@@ -156,6 +162,7 @@ typedef struct {
     int64_t first_step;       /* the steps that were done before this trainer */
     const char *resumed_from; /* or NULL */
     int64_t samples;          /* in one pass over the data */
+    bool continues_run; /* it resumes the run that `out` holds, and does not start one there */
 } cs_train_setup;
 
 typedef struct {
@@ -196,9 +203,10 @@ void cs_trainer_request_stop(cs_trainer *trainer);
 /* Over all of `eval_data`. Cancelling it leaves the trainer usable. */
 cs_status cs_trainer_evaluate(cs_trainer *trainer, cs_evaluation *evaluation);
 
-/* Saves the state as OUT/step-N, unless that is done already, and then prunes by `keep_last`.
- * With `in_background`, and memory for a copy of the state, it returns once the copy is made; a
- * later step or save completes it. Otherwise the checkpoint is on disk when it returns. */
+/* Saves the state as OUT/step-N, unless that is done already, and then prunes the run's own steps
+ * by `keep_last`. It refuses a state that is not finite, and prunes nothing after a loss that is
+ * not. With `in_background`, and memory for a copy of the state, it returns once the copy is made;
+ * a later step or save completes it. Otherwise the checkpoint is on disk when it returns. */
 cs_status cs_trainer_save(cs_trainer *trainer, bool in_background);
 
 #pragma GCC visibility pop

@@ -2,6 +2,7 @@
 #include "shard/save.h"
 
 #include "base/crc32c.h"
+#include "base/finite.h"
 #include "base/memory.h"
 #include "comm/relay.h"
 #include "stream/engine.h"
@@ -66,6 +67,13 @@ static cs_status write_tile(void *state, cs_tile *tile) {
         return CS_OK;
     if (self->snapshot)
         slab.data = in_snapshot(self, tile->item, tile->range);
+    if (self->requires_finite && !tensor->is_buffer &&
+        !cs_all_finite(slab.data, slab.dtype, cs_range_length(slab.range)))
+        return cs_fail(
+            CS_REFUSED,
+            "%s is not saved, because %s (%s) is not finite; resume from an earlier step, or "
+            "start again, with a lower --lr",
+            self->staging.destination.text, tensor->name, cs_role_name(role));
 
     cs_piece pieces[CS_MAX_SECTIONS];
     int count =

@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "layout/split.h"
+#include "tensor/run_record.h"
 
 typedef struct {
     char *name;
@@ -40,9 +41,9 @@ typedef struct {
     int64_t clean_steps;  /* since the scale last changed */
     int64_t samples;      /* the position in the data */
     uint32_t data, order; /* fingerprints: of the samples, and of the seed that shuffles them */
-    /* Of the run, or 0 if unknown. They only tell a resumed one that it differs. */
-    int64_t global_batch;
+    int64_t global_batch; /* 0 from another trainer, as is the rate */
     double lr;
+    cs_run_record run; /* empty from another trainer, and from coloshard 0.1.0 */
 } cs_train_state;
 
 struct cs_catalog {

@@ -57,6 +57,8 @@ bool cs_format_claims(const char *name);
 /* Whether the writers here may give this name to a file of weights, or to one that describes them.
  */
 bool cs_format_writes(const char *name);
+/* Whether it is the manifest of a sharded checkpoint, or one of its ranks' files. */
+bool cs_format_is_sharded_name(const char *name);
 /* How the files that cs_format_create makes end: ".safetensors", or ".csz" if compressed. */
 const char *cs_tensor_file_suffix(bool is_compressed);
 bool cs_is_tensor_file_name(const char *name);

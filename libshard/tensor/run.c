@@ -2,11 +2,13 @@
 
 #include "base/memory.h"
 #include "base/staging.h"
-#include "tensor/checkpoint.h"
+#include "tensor/format.h"
+#include "tensor/output.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #define PREFIX "step-"
 #define PRUNED ".pruned-step"
@@ -21,7 +23,7 @@ static int64_t step_of(const char *run, const char *name) {
     return is_step ? step : CS_NO_STEP;
 }
 
-int64_t cs_run_latest(const char *run, int64_t limit) {
+int64_t cs_run_latest_by_name(const char *run, int64_t limit) {
     cs_names entries;
     int64_t latest = CS_NO_STEP;
     if (!cs_path_is_folder(run) || cs_folder_list(&entries, run) != CS_OK)
@@ -39,10 +41,97 @@ cs_status cs_run_step_path(cs_path *path, const char *run, int64_t step) {
     return cs_path_join(path, run, cs_label_printf(PREFIX "%" PRId64, step).text);
 }
 
-cs_status cs_run_check_removable(const char *run, int64_t step) {
+/* A step that has lost its manifest, or cannot be listed, is still one: to pass over it would
+ * silently give an older model. */
+static bool is_step(const char *run, int64_t step) {
+    cs_path path;
+    cs_names entries;
+    if (cs_run_step_path(&path, run, step) != CS_OK || cs_folder_list(&entries, path.text) != CS_OK)
+        return true;
+    bool found = false;
+    for (size_t i = 0; i < entries.count; i++)
+        found |= cs_format_is_sharded_name(entries.items[i]);
+    cs_names_free(&entries);
+    return found;
+}
+
+int64_t cs_run_latest(const char *run, int64_t limit) {
+    int64_t step = cs_run_latest_by_name(run, limit);
+    while (step != CS_NO_STEP && !is_step(run, step))
+        step = cs_run_latest_by_name(run, step - 1);
+    return step;
+}
+
+bool cs_run_owns(const char *run, int64_t step, const char *id) {
+    cs_path path;
+    cs_catalog manifest;
+    cs_catalog_init(&manifest);
+    bool owns = cs_run_step_path(&path, run, step) == CS_OK &&
+                cs_format_read_manifest(&manifest, path.text) == CS_OK && manifest.train.present;
+    const char *found = cs_run_record_get(&manifest.train.run, CS_RUN_ID);
+    owns &= found && id ? strcmp(found, id) == 0 : found == id;
+    cs_catalog_free(&manifest);
+    return owns;
+}
+
+/* Without a sound manifest, `written` has all weights in the folder, and so an export too. */
+static bool is_written(const cs_names *written, const char *name) {
+    bool is_export = cs_format_claims(name) && !cs_format_is_sharded_name(name) &&
+                     !cs_starts_with(cs_path_name(name), "rank-");
+    return !is_export && cs_sorted_names_contain(written, name);
+}
+
+/* Looks below `name` in the step's folder for a file that no save wrote. `other` is empty until one
+ * is found. */
+static cs_status find_other_below(cs_path *other, const char *step, const char *name,
+                                  const cs_names *written) {
+    cs_path path;
+    struct stat facts;
+    CS_TRY(cs_path_join(&path, step, name));
+    if (lstat(path.text, &facts) != 0)
+        return cs_fail_errno("%s", path.text);
+    if (*name && !S_ISDIR(facts.st_mode)) {
+        if (!is_written(written, name))
+            *other = path;
+        return CS_OK;
+    }
+    cs_names entries;
+    CS_TRY(cs_folder_list(&entries, path.text));
+    cs_status status = CS_OK;
+    for (size_t i = 0; status == CS_OK && !other->text[0] && i < entries.count; i++) {
+        status = cs_path_printf(&path, "%s%s%s", name, *name ? "/" : "", entries.items[i]);
+        if (status == CS_OK)
+            status = find_other_below(other, step, path.text, written);
+    }
+    cs_names_free(&entries);
+    return status;
+}
+
+/* Sets `other` to a file in the step's folder that no save wrote, or leaves it empty. */
+static cs_status find_other(cs_path *other, const char *run, int64_t step) {
     cs_path path;
     CS_TRY(cs_run_step_path(&path, run, step));
-    return cs_check_destination(path.text, true);
+    cs_names written = {0};
+    other->text[0] = '\0';
+    cs_status status = is_step(run, step) ? cs_output_list_checkpoint(&written, path.text) : CS_OK;
+    if (status == CS_OK)
+        status = find_other_below(other, path.text, "", &written);
+    cs_names_free(&written);
+    return status;
+}
+
+cs_status cs_run_check_room(const char *run, int64_t start) {
+    for (int64_t step = INT64_MAX; (step = cs_run_latest_by_name(run, step - 1)) > start;) {
+        cs_path other;
+        CS_TRY(find_other(&other, run, step));
+        if (other.text[0])
+            return cs_fail(
+                CS_REFUSED,
+                "%s is not a file that colotrain wrote, and lies where this run may save a "
+                "step; move it, or name another --out",
+                other.text);
+    }
+    return CS_OK;
 }
 
 /* A step whose save was killed may never be saved again. */
@@ -60,20 +149,39 @@ static void clear_unfinished(const char *run) {
     cs_names_free(&entries);
 }
 
-void cs_run_prune(const char *run, int64_t previous, int64_t newest, int keep) {
-    cs_path pruned, path;
+/* Replacing a checkpoint keeps the user's files, and so does replacing it with nothing. */
+static void leave_only_others(const char *path) {
+    cs_staging nothing = {0};
+    if (cs_staging_begin(&nothing, path, true, cs_staging_new_job()) == CS_OK)
+        cs_staging_commit(&nothing, cs_output_list_checkpoint);
+    cs_staging_end(&nothing);
+}
+
+static void remove_step(const char *run, int64_t step, const char *pruned) {
+    cs_path path, other;
+    if (cs_run_step_path(&path, run, step) != CS_OK || find_other(&other, run, step) != CS_OK)
+        return;
+    if (other.text[0])
+        leave_only_others(path.text);
+    else if (rename(path.text, pruned) == 0 && cs_folder_sync(run) == CS_OK)
+        cs_path_remove(pruned);
+}
+
+void cs_run_prune(const char *run, const cs_pruning *pruning) {
+    cs_path pruned;
     if (cs_path_join(&pruned, run, PRUNED) != CS_OK)
         return;
     cs_path_remove(pruned.text);
     clear_unfinished(run);
-    int kept = 0;
-    for (int64_t step = cs_run_latest(run, INT64_MAX); step > previous || (keep > 0 && step >= 0);
-         step = cs_run_latest(run, step - 1)) {
-        bool is_own = step == newest || step <= previous;
-        if ((is_own && (keep == 0 || kept++ < keep)) || cs_run_check_removable(run, step) != CS_OK)
+    int kept = 1; /* the newest */
+    int64_t oldest = pruning->keep > 0 ? 0 : pruning->previous + 1;
+    for (int64_t step = INT64_MAX; (step = cs_run_latest(run, step - 1)) >= oldest;) {
+        if (step == pruning->newest)
             continue;
-        if (cs_run_step_path(&path, run, step) == CS_OK && rename(path.text, pruned.text) == 0 &&
-            cs_folder_sync(run) == CS_OK)
-            cs_path_remove(pruned.text);
+        bool goes = step > pruning->previous
+                        ? pruning->discards_other_runs || cs_run_owns(run, step, pruning->id)
+                        : cs_run_owns(run, step, pruning->id) && kept++ >= pruning->keep;
+        if (goes)
+            remove_step(run, step, pruned.text);
     }
 }

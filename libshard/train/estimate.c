@@ -56,6 +56,8 @@ static cs_status estimate_with(cs_estimate *estimate, cs_workload *workload,
                    : strategy->mesh.dp   ? strategy->mesh
                                          : options->tenants[0].source->contents.catalog.mesh;
     CS_TRY(cs_mesh_make(&strategy->mesh, mesh.dp, mesh.tp));
+    if (train->resume)
+        cs_strategy_yield_batch(strategy, &options->tenants[0].source->contents.catalog.train);
     if (strategy->precision == CS_NO_DTYPE)
         strategy->precision = options->device == CS_CUDA ? CS_BF16 : CS_F32;
     workload->ranks_per_node = options->ranks_per_node;

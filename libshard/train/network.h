@@ -13,6 +13,7 @@ typedef struct {
     cs_range own;   /* this rank's, without padding */
     int64_t offset; /* of its share among those of all parameters; dp times that, of its whole */
     bool decays;
+    bool is_frozen;  /* it is not updated, and its gradient does not count */
     bool is_replica; /* another tp rank counts it towards the gradient's norm */
     int sharers;     /* the tp ranks that each compute a part of its gradient */
 } cs_parameter;

@@ -74,11 +74,13 @@ static cs_status update_all(cs_state *state, cs_adamw *step, float shrink) {
         cs_state_discard(state, &weights_discarded, CS_WORKING, NULL, 0);
     for (size_t i = 0; i < network->parameter_count; i++) {
         const cs_parameter *parameter = &network->parameters[i];
+        if (parameter->is_frozen && policy->storage[CS_MASTER] == CS_WORKING)
+            continue; /* there are no other working weights to cast anew */
         if (step)
             step->shrink = parameter->decays ? shrink : 1;
         for (cs_range left = updated_range(state, parameter); left.begin < left.end;) {
             cs_state_discard(state, &gradients_discarded, CS_GRADIENT, parameter, left.begin);
-            CS_TRY(update_span(state, parameter, &left, step));
+            CS_TRY(update_span(state, parameter, &left, parameter->is_frozen ? NULL : step));
         }
     }
     cs_state_discard(state, &gradients_discarded, CS_GRADIENT, NULL, 0);

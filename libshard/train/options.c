@@ -52,7 +52,7 @@ static cs_status check_strategy(const cs_strategy *strategy) {
 cs_status cs_train_check_options(const cs_train_options *options) {
     const cs_optimizer_options *optimizer = &options->optimizer;
     CS_TRY(require(options->model || options->resume, "give a model with --model"));
-    CS_TRY(require(options->data, "give the training data with --data"));
+    CS_TRY(require(options->data || options->resume, "give the training data with --data"));
     CS_TRY(require(options->out, "give the run's folder with --out"));
     CS_TRY(cs_path_check_local(options->out));
     if (options->strategy.offload_dir)
@@ -66,6 +66,8 @@ cs_status cs_train_check_options(const cs_train_options *options) {
                    "--betas are from 0 up to, but not, 1"));
     CS_TRY(require(is_amount(optimizer->loss_scale) && optimizer->loss_scale >= 1,
                    "--loss-scale is at least 1"));
+    CS_TRY(require(optimizer->schedule <= CS_COSINE && options->strategy.offload <= CS_OFFLOAD_AUTO,
+                   "--schedule or --offload is unknown"));
     CS_TRY(require((float)options->dropout < 1, "--dropout is below 1"));
     return require(options->steps >= 0 && optimizer->warmup >= 0 && options->keep_last >= 0,
                    "--steps, --warmup and --keep-last are not negative");
@@ -89,9 +91,7 @@ cs_status cs_train_mesh(cs_mesh *mesh, const cs_train_options *options) {
     cs_origin origin;
     CS_TRY(cs_origin_find(&origin, options, NULL));
     cs_checkpoint *source;
-    cs_open_options headers = {
-        .ties = CS_TIES_IGNORE, .allow_config = true, .init = origin.init, .no_download = true};
-    CS_TRY(cs_open(&source, origin.path.text, &headers, NULL));
+    CS_TRY(cs_origin_open(&source, &origin, NULL));
     *mesh = source->contents.catalog.mesh;
     cs_close(source);
     return CS_OK;
@@ -120,6 +120,15 @@ cs_status cs_train_read_model(cs_network *network, const cs_checkpoint *source) 
     if (network->architecture.rope.kind == CS_NO_ROPE && network->architecture.length < 1)
         return cs_fail(CS_DAMAGED, "%s: it does not give the number of positions", config);
     return CS_OK;
+}
+
+bool cs_strategy_yield_batch(cs_strategy *strategy, const cs_train_state *saved) {
+    int64_t batch = strategy->global_batch, dp = strategy->mesh.dp;
+    if (batch != saved->global_batch || !cs_run_record_get(&saved->run, CS_DEFAULT_BATCH))
+        return false;
+    if (batch % dp != 0 || batch / dp % CS_MAX(strategy->micro_batch, 1) != 0)
+        strategy->global_batch = 0;
+    return true;
 }
 
 cs_status cs_strategy_settle(cs_strategy *strategy, const cs_network *network) {

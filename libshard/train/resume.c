@@ -4,6 +4,7 @@
 #include "layout/box.h"
 #include "tensor/checkpoint.h"
 #include "tensor/run.h"
+#include "train/settings.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -57,6 +58,12 @@ static cs_status find_base(cs_path *base, const char *resumed, const char *model
     return is_file ? cs_path_parent(base, model) : cs_path_printf(base, "%s", model);
 }
 
+static bool is_same_folder(const char *a, const char *b) {
+    cs_path first, second;
+    return cs_path_resolve(&first, a) == CS_OK && cs_path_resolve(&second, b) == CS_OK &&
+           strcmp(first.text, second.text) == 0;
+}
+
 cs_status cs_origin_find(cs_origin *origin, const cs_train_options *options, cs_group *group) {
     const char *run = is_automatic(options) ? options->out : options->resume;
     int64_t step = CS_NO_STEP;
@@ -65,6 +72,9 @@ cs_status cs_origin_find(cs_origin *origin, const cs_train_options *options, cs_
     origin->resumes = step != CS_NO_STEP || (run && !is_automatic(options));
     origin->init = (cs_init){options->init && !origin->resumes, options->seed};
     origin->base.text[0] = '\0';
+    origin->run = step != CS_NO_STEP ? run : NULL;
+    origin->step = step;
+    origin->is_in_out = origin->run && options->out && is_same_folder(run, options->out);
     if (step != CS_NO_STEP)
         return cs_run_step_path(&origin->path, run, step);
     if (origin->resumes)
@@ -74,15 +84,80 @@ cs_status cs_origin_find(cs_origin *origin, const cs_train_options *options, cs_
     return cs_path_printf(&origin->path, "%s", origin->resumes ? run : options->model);
 }
 
-cs_status cs_check_later_steps(const cs_train_options *options, int64_t step) {
-    int64_t latest = cs_run_latest(options->out, INT64_MAX);
-    bool may_discard = options->overwrite || (is_automatic(options) && step != CS_NO_STEP);
-    if (latest > step && !may_discard)
-        return cs_fail(CS_REFUSED,
-                       "%s already has step-%" PRId64 "; pass --resume auto to carry on from it, "
-                       "name another --out, or pass --overwrite to discard it",
-                       options->out, latest);
-    for (; latest > step; latest = cs_run_latest(options->out, latest - 1))
-        CS_TRY(cs_run_check_removable(options->out, latest));
-    return CS_OK;
+/* The latest step before the origin whose headers are sound. */
+static bool find_earlier_step(cs_path *path, const cs_origin *origin) {
+    for (int64_t step = origin->step;
+         (step = cs_run_latest(origin->run, step - 1)) != CS_NO_STEP;) {
+        cs_checkpoint *earlier;
+        if (cs_run_step_path(path, origin->run, step) == CS_OK &&
+            cs_open(&earlier, path->text, NULL, NULL) == CS_OK) {
+            cs_close(earlier);
+            return true;
+        }
+    }
+    return false;
+}
+
+cs_status cs_origin_advise(cs_status status, const cs_origin *origin) {
+    if (status != CS_DAMAGED || !origin->run)
+        return status;
+    cs_text message = {0};
+    cs_text_add(&message, cs_last_error());
+    cs_path earlier;
+    if (find_earlier_step(&earlier, origin)) {
+        cs_text_printf(&message,
+                       ". To go on from %s instead, change --resume in this command to: --resume ",
+                       cs_path_name(earlier.text));
+        cs_text_add_shell_path(&message, earlier.text);
+        if (origin->is_in_out)
+            cs_text_add(&message, " --overwrite");
+    }
+    if (cs_text_status(&message) == CS_OK)
+        cs_set_error("%s", message.data);
+    cs_text_free(&message);
+    return status;
+}
+
+cs_status cs_origin_open(cs_checkpoint **checkpoint, const cs_origin *origin,
+                         const cs_context *context) {
+    cs_open_options headers = {.ties = CS_TIES_IGNORE,
+                               .base = cs_origin_base(origin),
+                               .allow_config = true,
+                               .init = origin->init,
+                               .no_download = true};
+    cs_context quiet = context ? *context : (cs_context){0};
+    quiet.note = NULL;
+    return cs_origin_advise(cs_open(checkpoint, origin->path.text, &headers, &quiet), origin);
+}
+
+static cs_status read_record(cs_run_record *record, const cs_origin *origin,
+                             const cs_context *context) {
+    cs_checkpoint *step;
+    CS_TRY(cs_origin_open(&step, origin, context));
+    cs_status status = cs_settings_of(record, &step->contents.catalog);
+    cs_close(step);
+    return status;
+}
+
+cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *group) {
+    *strings = NULL;
+    if (!options->resume || (is_automatic(options) && !options->out))
+        return CS_OK;
+    cs_origin origin;
+    CS_TRY(cs_origin_find(&origin, options, group));
+    if (!origin.resumes)
+        return CS_OK;
+    cs_run_record *record;
+    cs_status status = CS_NEW(record, 1);
+    *strings = record;
+    if (status == CS_OK && (!group || group->rank == 0))
+        status = read_record(record, &origin, group ? &group->context : NULL);
+    CS_TRY(group ? cs_group_agree_with_root(group, status) : status);
+    CS_TRY(status);
+    if (group)
+        CS_TRY(cs_group_broadcast(group, record, sizeof *record, 0));
+    status = cs_settings_apply(options, record);
+    if (options->no_save)
+        options->save_every = options->keep_last = 0;
+    return cs_origin_advise(cs_blame(status, "%s", origin.path.text), &origin);
 }

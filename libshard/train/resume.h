@@ -10,7 +10,10 @@ typedef struct {
     cs_path path;
     bool resumes;
     cs_init init;
-    cs_path base; /* unless empty, the folder with the config and tokenizer that `path` lacks */
+    cs_path base;    /* unless empty, the folder with the config and tokenizer that `path` lacks */
+    const char *run; /* the folder whose newest step `path` is, or NULL */
+    int64_t step;    /* that step */
+    bool is_in_out;  /* that folder is the one that the run writes to */
 } cs_origin;
 
 static inline const char *cs_origin_base(const cs_origin *origin) {
@@ -19,8 +22,11 @@ static inline const char *cs_origin_base(const cs_origin *origin) {
 
 /* Of a run, the newest step that every rank has. Collective, unless `group` is NULL. */
 cs_status cs_origin_find(cs_origin *origin, const cs_train_options *options, cs_group *group);
-/* Fails if the run's folder has steps after `step` that the options do not let it discard. A fresh
- * run passes CS_NO_STEP. */
-cs_status cs_check_later_steps(const cs_train_options *options, int64_t step);
+/* Opens it for its headers alone, and downloads nothing. */
+cs_status cs_origin_open(cs_checkpoint **checkpoint, const cs_origin *origin,
+                         const cs_context *context);
+/* Returns `status`, which came of reading the origin. If it says that a run's newest step is
+ * damaged, the message gains the way to go on from the step before. */
+cs_status cs_origin_advise(cs_status status, const cs_origin *origin);
 
 #endif

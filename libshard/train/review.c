@@ -2,18 +2,18 @@
 #include "train/trainer.h"
 
 #include "base/context.h"
+#include "base/crc32c.h"
 #include "base/memory.h"
 #include "base/staging.h"
+#include "layout/mesh.h"
 #include "models/inventory.h"
-#include "tensor/run.h"
+#include "train/identity.h"
 #include "train/options.h"
+#include "train/settings.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <malloc.h>
 #include <string.h>
-#include <sys/file.h>
 
 static void note_untrained(const cs_trainer *self, const cs_catalog *catalog) {
     size_t count = 0;
@@ -44,8 +44,8 @@ static void note_frozen(const cs_trainer *self, const cs_catalog *catalog) {
     }
     if (count > 0)
         cs_note(&self->group->context,
-                "%zu parameters, such as %s, were frozen and have no optimizer state; they are "
-                "trained from here on",
+                "%zu parameters, such as %s, were frozen and have no optimizer state; they "
+                "stay frozen",
                 count, example);
 }
 
@@ -82,30 +82,6 @@ static void override_dropout(cs_architecture *architecture, double rate) {
     for (size_t i = 0; rate >= 0 && i < CS_LENGTH(rates); i++)
         if (*rates[i] != CS_NO_DROPOUT)
             *rates[i] = (float)rate;
-}
-
-static cs_status claim_run_folder(cs_trainer *self, const cs_checkpoint *source) {
-    const char *out = self->options.out;
-    CS_TRY(cs_check_later_steps(&self->options,
-                                self->origin.resumes ? self->progress.step : CS_NO_STEP));
-    cs_path run, model;
-    CS_TRY(cs_path_resolve(&run, out));
-    CS_TRY(cs_path_resolve(&model, source->contents.path));
-    if (cs_path_within(run.text, model.text))
-        return cs_fail(CS_REFUSED, "%s: lies inside the source %s; name an output elsewhere", out,
-                       source->contents.path);
-    if (!self->origin.resumes && cs_path_within(model.text, run.text) &&
-        cs_starts_with(model.text + strlen(run.text), "/step-"))
-        return cs_fail(CS_REFUSED,
-                       "%s: saving there could replace the source %s; name another output", out,
-                       source->contents.path);
-    CS_TRY(cs_folder_establish(run.text));
-    self->run_lock = open(run.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (self->run_lock < 0)
-        return cs_fail_errno("%s", out);
-    if (flock(self->run_lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return cs_fail(CS_REFUSED, "%s: another trainer is using this folder", out);
-    return cs_folder_sync(run.text); /* a killed run may have left its last step unsynced */
 }
 
 /* A position means nothing in other data, so there a resumed run starts at the beginning.
@@ -149,10 +125,11 @@ static cs_status unpack_tokenizer(cs_path *folder, cs_staging *scratch, const ch
 
 /* The steps of a run from a lone config have no tokenizer, so it stays the one beside that file. */
 static cs_status find_tokenizer(cs_path *folder, cs_staging *scratch,
-                                const cs_train_options *options, const cs_checkpoint *source) {
-    const char *model = options->model;
-    if (options->init && model && cs_path_exists(model) && !cs_path_is_folder(model))
-        return cs_path_parent(folder, model);
+                                const cs_train_options *options, const cs_run_record *run,
+                                const cs_checkpoint *source) {
+    const char *config = cs_identity_lone_config(run, options);
+    if (config)
+        return cs_path_parent(folder, config);
     if (source->base)
         return cs_path_printf(folder, "%s", source->base);
     if (source->contents.is_archive)
@@ -165,7 +142,7 @@ static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_check
     const cs_context *context = &self->group->context;
     cs_train_setup *setup = &self->setup;
     cs_path tokenizer;
-    CS_TRY(find_tokenizer(&tokenizer, scratch, options, source));
+    CS_TRY(find_tokenizer(&tokenizer, scratch, options, &self->progress.run, source));
     cs_dataset_options reading = {.seq_len = setup->strategy.seq_len,
                                   .vocab = self->network.model.vocab,
                                   .model_folder = tokenizer.text,
@@ -197,10 +174,16 @@ cs_status cs_trainer_review(cs_keeper *keeper, cs_plan_options *plan, const cs_c
     if (strategy->precision == CS_NO_DTYPE)
         strategy->precision = self->group->device->fastest_dtype;
     plan->dtype = strategy->precision;
+    self->has_default_batch = strategy->global_batch == 0 ||
+                              (self->origin.resumes &&
+                               cs_strategy_yield_batch(strategy, &source->contents.catalog.train));
     CS_TRY(cs_strategy_settle(strategy, &self->network));
     CS_TRY(review_progress(self, source));
     cs_train_state *progress = &self->progress;
-    if (strategy->precision != CS_F16 || progress->loss_scale == 0) {
+    const char *first_scale = cs_run_record_get(&progress->run, "--loss-scale");
+    bool has_new_scale =
+        first_scale && strtod(first_scale, NULL) != self->options.optimizer.loss_scale;
+    if (strategy->precision != CS_F16 || progress->loss_scale == 0 || has_new_scale) {
         progress->loss_scale =
             strategy->precision == CS_F16 ? self->options.optimizer.loss_scale : 0;
         progress->clean_steps = 0;
@@ -208,15 +191,72 @@ cs_status cs_trainer_review(cs_keeper *keeper, cs_plan_options *plan, const cs_c
     return CS_OK;
 }
 
-cs_status cs_trainer_open_run(cs_trainer *trainer, const cs_checkpoint *source) {
-    CS_TRY(claim_run_folder(trainer, source));
+/* A run that starts in a folder gets an id of its own, even if it branches from another's step. The
+ * id is not random, so that the same command writes the same bytes. */
+static cs_status add_id(cs_run_record *record, const cs_trainer *self) {
+    const cs_train_state *progress = &self->progress;
+    const char *earlier = cs_run_record_get(&progress->run, CS_RUN_ID);
+    if (self->setup.continues_run)
+        return earlier ? cs_run_record_add(record, CS_RUN_ID, earlier) : CS_OK;
+    cs_path out;
+    CS_TRY(cs_path_resolve(&out, self->options.out));
+    uint32_t place = cs_crc32c(out.text, strlen(out.text)) ^ (uint32_t)progress->step;
+    uint32_t work = cs_crc32c(record->strings, record->length) ^ progress->data;
+    return cs_run_record_add(record, CS_RUN_ID,
+                             cs_label_printf("%08" PRIx32 "%08" PRIx32, place, work).text);
+}
+
+static cs_status note_changes(const cs_trainer *self, const cs_catalog *saved,
+                              const cs_run_record *record) {
+    const cs_context *context = &self->group->context;
+    const char *step = self->origin.path.text;
+    cs_run_record before;
+    CS_TRY(cs_settings_of(&before, saved));
+    cs_settings_note_changes(&before, record, step, context);
+    if (saved->train.run.length == 0)
+        cs_note(
+            context, "%s does not record %s, so those that are left out have their defaults", step,
+            before.length > 0 ? "its options beyond the batch, rate and precision" : "its options");
+    return CS_OK;
+}
+
+static cs_status make_record(cs_trainer *self, cs_checkpoint *source) {
+    cs_train_state *progress = &self->progress;
+    cs_train_options settled = self->options;
+    settled.strategy = self->setup.strategy;
+    settled.strategy.offload_dir =
+        self->options.strategy.offload_dir; /* by default it moves with the run */
+    settled.steps = self->setup.steps;
+    cs_run_record record = {0};
+    CS_TRY(progress->run.length > 0
+               ? cs_identity_copy(&record, &progress->run)
+               : cs_identity_record(&record, source, &settled, self->origin.resumes));
+    CS_TRY(cs_settings_record(&record, &settled));
+    if (self->has_default_batch)
+        CS_TRY(cs_run_record_add(&record, CS_DEFAULT_BATCH, "yes"));
+    /* These two are only reported when they change, since they follow the machines. */
+    CS_TRY(cs_run_record_add(&record, "--mesh", cs_mesh_label(settled.strategy.mesh).text));
+    CS_TRY(cs_run_record_add(&record, "--device", self->setup.device == CS_CUDA ? "cuda" : "cpu"));
+    CS_TRY(add_id(&record, self));
+    if (self->origin.resumes)
+        CS_TRY(note_changes(self, &source->contents.catalog, &record));
+    progress->run = record;
+    progress->global_batch = settled.strategy.global_batch;
+    progress->lr = settled.optimizer.lr;
+    return CS_OK;
+}
+
+cs_status cs_trainer_open_run(cs_trainer *trainer, cs_checkpoint *source) {
+    if (trainer->origin.resumes)
+        CS_TRY(cs_identity_check(source, &trainer->options, &trainer->group->context));
+    CS_TRY(cs_trainer_claim_folder(trainer, source));
     cs_staging scratch = {0};
     cs_status status = open_data(trainer, &scratch, source);
     cs_staging_end(&scratch);
+    if (status == CS_OK)
+        status = make_record(trainer, source);
     malloc_trim(0); /* the tokenizer's memory is not in the plan */
     CS_TRY(status);
-    cs_trainer_note_options(trainer, source);
-    trainer->progress.global_batch = trainer->setup.strategy.global_batch;
-    trainer->progress.lr = trainer->options.optimizer.lr;
+    cs_trainer_note_options(trainer);
     return CS_OK;
 }

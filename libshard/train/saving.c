@@ -21,6 +21,15 @@ static cs_status adopt_side_files(cs_trainer *self) {
                                     &plan->target.side_files, NULL);
 }
 
+static void prune(const cs_trainer *self) {
+    cs_run_prune(self->options.out,
+                 &(cs_pruning){.id = cs_run_record_get(&self->progress.run, CS_RUN_ID),
+                               .previous = self->safe_step,
+                               .newest = self->saved_step,
+                               .keep = self->save_prunes ? self->options.keep_last : 0,
+                               .discards_other_runs = self->options.overwrite});
+}
+
 cs_status cs_trainer_complete_save(cs_trainer *trainer) {
     cs_save *save = &trainer->save;
     if (!save->shard)
@@ -29,8 +38,7 @@ cs_status cs_trainer_complete_save(cs_trainer *trainer) {
     if (status == CS_OK)
         status = cs_group_agree(trainer->group, adopt_side_files(trainer));
     if (status == CS_OK && save->staging.is_owner)
-        cs_run_prune(trainer->options.out, trainer->safe_step, trainer->saved_step,
-                     trainer->options.keep_last);
+        prune(trainer);
     if (status == CS_OK)
         trainer->safe_step = trainer->saved_step;
     else
@@ -44,6 +52,10 @@ static cs_status begin_save(cs_trainer *self, const char *path, bool in_backgrou
     /* The start has made sure that later steps may go, but not the one that it resumed at. */
     bool replaces = self->options.overwrite || self->progress.step > self->setup.first_step;
     CS_TRY(cs_save_begin(&self->save, self->shard, path, replaces));
+    self->save.requires_finite = true;
+    /* Finite weights can be so large that no loss is, and then the earlier steps are the good ones.
+     */
+    self->save_prunes = !self->has_diverged;
     uint64_t short_of_room = !in_background || !has_room_for_copy(self);
     CS_TRY(cs_group_sum(self->group, &short_of_room, 1));
     return short_of_room ? CS_OK : cs_group_agree(self->group, cs_save_detach(&self->save));

@@ -23,6 +23,7 @@ static cs_status share_data_findings(cs_trainer *self) {
     int64_t *counts[] = {&self->setup.samples, &self->setup.steps, &self->eval_samples};
     for (size_t i = 0; i < CS_LENGTH(counts); i++)
         CS_TRY(cs_group_broadcast(self->group, counts[i], sizeof *counts[i], 0));
+    CS_TRY(cs_group_broadcast(self->group, &self->setup.continues_run, sizeof(bool), 0));
     return cs_group_broadcast(self->group, &self->progress, sizeof self->progress, 0);
 }
 
@@ -84,8 +85,10 @@ static cs_status reserve(cs_keeper *keeper, cs_shard *shard) {
     if (group->kind == CS_CUDA) /* before the state is allocated, so that it adds to no peak */
         CS_TRY(cs_group_agree(group, cs_trainer_check_gpu(self)));
     shard->budget = self->placement.streaming;
-    CS_TRY(cs_group_agree_with_root(
-        group, group->rank == 0 ? cs_trainer_open_run(self, shard->source) : CS_OK));
+    cs_status status = cs_group_agree_with_root(
+        group, group->rank == 0 ? cs_trainer_open_run(self, shard->source) : CS_OK);
+    self->is_origin_blameless = status != CS_OK;
+    CS_TRY(status);
     CS_TRY(share_data_findings(self));
     CS_TRY(cs_group_agree(group, check_room_to_save(self, shard)));
     CS_TRY(cs_group_break_on(group, cs_teams_form(&self->teams, group, &self->network)));
@@ -94,6 +97,24 @@ static cs_status reserve(cs_keeper *keeper, cs_shard *shard) {
                                                    group->context.timeout)));
     cs_trainer_connect_keeper(self);
     return CS_OK;
+}
+
+/* A parameter without moments was frozen by the trainer that saved it. It stays so, and is saved
+ * without them again, which tells the next resume. */
+static void keep_frozen(cs_trainer *self) {
+    cs_plan *plan = self->shard->plan;
+    cs_network *network = &self->network;
+    cs_parameter *end = network->parameters + network->parameter_count;
+    for (cs_parameter *parameter = network->parameters; parameter < end; parameter++)
+        parameter->is_frozen = true;
+    for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++)
+        if (flow->source_role == CS_EXP_AVG && network->by_tensor[flow->tensor])
+            network->by_tensor[flow->tensor]->is_frozen = false;
+    for (cs_parameter *parameter = network->parameters; parameter < end; parameter++) {
+        cs_dtype *dtypes = plan->target.tensors[parameter->tensor].dtype;
+        if (parameter->is_frozen)
+            dtypes[CS_EXP_AVG] = dtypes[CS_EXP_AVG_SQ] = CS_NO_DTYPE;
+    }
 }
 
 static cs_status find_mesh(cs_trainer *self) {
@@ -110,6 +131,8 @@ static cs_status start(cs_trainer *self) {
     cs_train_setup *setup = &self->setup;
     CS_TRY(cs_group_agree(group, cs_train_check_options(&self->options)));
     CS_TRY(cs_origin_find(&self->origin, &self->options, group));
+    if (!self->options.data)
+        return cs_fail(CS_INVALID, "give the training data with --data");
     CS_TRY(cs_group_agree_with_root(group, group->rank == 0 ? find_mesh(self) : CS_OK));
     if (setup->strategy.offload == CS_OFFLOAD_DISK && !setup->strategy.offload_dir)
         setup->strategy.offload_dir = self->options.out;
@@ -121,8 +144,11 @@ static cs_status start(cs_trainer *self) {
                                .init = self->origin.init,
                                .base = cs_origin_base(&self->origin)};
     cs_report report;
-    CS_TRY(cs_shard_load_for(&self->keeper, &self->shard, &report, group, self->origin.path.text,
-                             &loading));
+    cs_status status = cs_shard_load_for(&self->keeper, &self->shard, &report, group,
+                                         self->origin.path.text, &loading);
+    CS_TRY(self->is_origin_blameless ? status : cs_origin_advise(status, &self->origin));
+    if (self->origin.resumes)
+        keep_frozen(self);
     CS_TRY(cs_group_agree(group, allocate_for_passes(self)));
     setup->first_step = self->progress.step;
     self->safe_step = self->origin.resumes ? setup->first_step : CS_NO_STEP;

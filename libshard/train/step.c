@@ -66,6 +66,8 @@ static cs_status compute(cs_trainer *self, totals *sum, int64_t passes, bool tra
     CS_TRY(cs_group_break_on(self->group, run_passes(self, passes, training)));
     *sum = (totals){.loss = cs_batch_loss(&self->batch, passes), .culprit = -1};
     for (size_t i = 0; training && i < self->network.parameter_count; i++) {
+        if (self->network.parameters[i].is_frozen)
+            continue;
         if (!self->network.parameters[i].is_replica)
             sum->squares += self->squares[i];
         if (!isfinite(self->squares[i])) /* backward comes to the last one first */
@@ -126,7 +128,9 @@ static cs_status conclude(cs_trainer *self, cs_step_metrics *metrics, double sta
     metrics->peak_device = largest[DEVICE];
     metrics->peak_host = largest[HOST];
     metrics->stop_requested = largest[STOP];
-    return largest[WRITING] ? CS_OK : cs_trainer_complete_save(self);
+    /* After the last step there is nothing to go on with, and the caller may not save again. */
+    bool goes_on = self->progress.step < self->setup.steps;
+    return largest[WRITING] && goes_on ? CS_OK : cs_trainer_complete_save(self);
 }
 
 /* Data that fails leaves the model whole, so the steps taken are saved before the run ends. */
@@ -160,6 +164,7 @@ cs_status cs_trainer_step(cs_trainer *trainer, cs_step_metrics *metrics) {
                                  .loss_scale = loss_scale_of(trainer),
                                  .skipped = sum.culprit >= 0,
                                  .tokens = strategy->global_batch * strategy->seq_len};
+    trainer->has_diverged = !isfinite(metrics->loss);
     if (progress->loss_scale > 0 ? !cs_rescale_loss(progress, metrics->skipped)
                                  : metrics->skipped) {
         CS_TRY(cs_trainer_complete_save(trainer)); /* it may be the last good state */

@@ -1,5 +1,5 @@
-/* A trainer's parts. start.c makes them, with review.c, site.c and keeper.c; step.c trains and
- * evaluates; and saving.c saves. */
+/* A trainer's parts. start.c makes them, with review.c, folder.c, site.c and keeper.c; step.c
+ * trains and evaluates; and saving.c saves. */
 #ifndef CS_TRAIN_TRAINER_H
 #define CS_TRAIN_TRAINER_H
 
@@ -18,7 +18,9 @@ struct cs_trainer {
     cs_train_options options;
     cs_train_setup setup;
     cs_origin origin;
-    int run_lock; /* a descriptor, or -1 */
+    bool has_default_batch;   /* on rank 0 */
+    bool is_origin_blameless; /* the start has failed on other input */
+    int run_lock;             /* a descriptor, or -1 */
 
     cs_dataset *data, *eval_data; /* on rank 0 */
     int64_t eval_samples;
@@ -34,20 +36,24 @@ struct cs_trainer {
     double *squares; /* the pinned twin of the zero's */
 
     cs_train_state progress;
+    bool has_diverged; /* the latest loss was not finite */
     atomic_bool stop_requested;
 
-    cs_save save;       /* under way if it has a shard */
+    cs_save save; /* under way if it has a shard */
+    bool save_prunes;
     int64_t saved_step; /* the latest whose save has begun, or CS_NO_STEP */
     int64_t safe_step;  /* the latest that was resumed from or saved in full, or CS_NO_STEP */
 };
 
 /* On rank 0: settles the strategy and the progress by the source, or refuses it. */
 cs_status cs_trainer_review(cs_keeper *keeper, cs_plan_options *plan, const cs_checkpoint *source);
-/* On rank 0: locks the run's folder, opens the data, and finds the place in it. */
-cs_status cs_trainer_open_run(cs_trainer *trainer, const cs_checkpoint *source);
+/* On rank 0: claims the run's folder, opens the data, and makes the run's record. */
+cs_status cs_trainer_open_run(cs_trainer *trainer, cs_checkpoint *source);
+/* On rank 0: locks the run's folder, unless the run would replace what is not its own there. */
+cs_status cs_trainer_claim_folder(cs_trainer *trainer, const cs_checkpoint *source);
 
 /* On rank 0, once it knows the number of steps. */
-void cs_trainer_note_options(const cs_trainer *trainer, const cs_checkpoint *source);
+void cs_trainer_note_options(const cs_trainer *trainer);
 
 /* Collective. Starts the device's math, and fills in the site. */
 cs_status cs_trainer_survey(cs_trainer *trainer);

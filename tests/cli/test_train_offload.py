@@ -184,6 +184,7 @@ def test_loading_saving_and_steps_move_little_more_than_they_must(mesh):
     state = 7 * weights
 
     def moved(*flags):
+        shutil.rmtree("run", ignore_errors=True)
         usages = measured(setup, *flags)
         return np.array([sum(u[key] for u in usages) for key in ("bytes_read", "bytes_written")])
 
@@ -212,7 +213,7 @@ def test_the_report_shows_each_tier_and_the_wait():
         sum(8 / s["tokens_per_s"] for s in steps),
     )
     assert outcome["disk_wait_share"] == pytest.approx(waited / seconds)
-    text = train(JOB, flags).stdout
+    text = train(JOB, flags, "--overwrite").stdout
     assert_mentions(text, "to disk, in chunks of", "\ndevice ", "\nhost ", "\ndisk ", "\nwaited ")
 
 

@@ -11,10 +11,12 @@ import pytest
 
 from support.command import (
     COLOTRAIN,
+    COULD_NOT,
     assert_mentions,
     assert_verifies,
     metrics,
     mpirun,
+    refused,
     report,
     run,
     snapshot,
@@ -92,11 +94,11 @@ def test_ranks_give_one_json_object(job, under):
 
 
 def test_the_fields_of_a_step_and_of_a_skipped_one(job):
-    train(job, "--steps 2 --precision fp16 --loss-scale 1e12 --no-save")
+    train(job, "--steps 2 --precision fp16 --loss-scale 1e12 --no-save", code=COULD_NOT)
     skipped = metrics("run")[0]
     assert (skipped["skipped"], skipped["grad_norm"], skipped["loss_scale"]) == (True, None, 1e12)
 
-    train(job, "--steps 3 --lr 0.0012345678901234567 --schedule constant")
+    train(job, "--steps 3 --lr 0.0012345678901234567 --schedule constant --overwrite")
     assert steps() == [1, 2, 3]
     for line in metrics("run"):
         assert list(line) == FIELDS
@@ -125,7 +127,7 @@ def test_a_resume_drops_later_and_torn_lines(job):
     log = Path("run/metrics.jsonl")
     before = log.read_text().splitlines(keepends=True)
     log.write_text("".join([before[0], "\0\0\0\n", *before[1:], '{"step":6,"lo']))
-    result = train(job, EVALUATED, "--steps 4 --resume run/step-2 --overwrite")
+    result = train(job, EVALUATED, "--steps 4 --resume run/step-2 --overwrite --eval-every 0")
     assert_mentions(result.stdout, "after step 2", "run/step-2")
     assert log.read_text().startswith("".join(before[:2]))
     assert steps() == [1, 2, 3, 4]
@@ -142,9 +144,12 @@ def test_a_finished_run_resumes_to_no_change(job):
     assert snapshot() == before
 
 
-def test_a_fresh_run_forgets_the_old_record(job):
+@pytest.mark.parametrize("leave", ["--overwrite", "--resume auto"])
+def test_a_fresh_run_forgets_the_old_record_only_on_request(job, leave):
     train(job, EVALUATED, "--steps 4 --no-save")
-    train(job, "--steps 1 --no-save")
+    saying = ["run/metrics.jsonl", "earlier run", "--overwrite"]
+    refused(job, "--steps 1 --no-save", program=COLOTRAIN, code=COULD_NOT, saying=saying)
+    train(job, "--steps 1 --no-save", leave)
     assert steps() == [1]
     assert sorted(os.listdir("run")) == ["loss.svg", "metrics.jsonl"]
     assert len(curve("training")) == 1

@@ -167,6 +167,10 @@ def test_options_that_may_not_be_meant_get_a_note(llama):
     command = "--model llama --data tokens.bin --out run --seq-len 8 --resume auto"
     first = train(command, "--steps 1 --precision bf16 --global-batch 2 --lr 0.5")
     assert "note" not in first.stderr
-    resumed = train(command, "--steps 2 --warmup 3 --loss-scale 8 --offload-dir scratch")
-    changes = "--global-batch 2; this run has 1", "--lr 0.5", "bfloat16"
+    resumed = train(
+        command,
+        "--steps 2 --warmup 3 --loss-scale 8 --offload-dir scratch",
+        "--global-batch 1 --lr 0.1 --precision fp32",
+    )
+    changes = "--global-batch 2; this run has 1", "--lr 0.5", "--precision bf16"
     assert_mentions(resumed.stderr, *changes, "--warmup", "--loss-scale", "--offload-dir")

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from support import parity, reference, shards, tensors
-from support.command import metrics, run, snapshot, train
+from support.command import metrics, run, saved_state, snapshot, train
 from support.dcp import dcp_load
 from support.families import VARIANTS
 from support.parity import assert_steps_match, assert_weights_match, colotrain, on_ranks
@@ -60,9 +62,9 @@ def test_a_slow_save_in_the_background_holds_the_state_of_its_own_step(faulty_st
     train(parity.job(out="five"), *constant, "--steps 5")
     slow = faulty_storage("write", "pause")
     train(parity.job(out="ten"), *constant, "--steps 10 --save-every 5", env=slow)
-    assert snapshot("ten/step-5") == snapshot("five/step-5")
+    assert saved_state("ten/step-5") == saved_state("five/step-5")
     train(parity.job(out="five"), *constant, "--steps 10 --resume auto")
-    assert snapshot("five/step-10") == snapshot("ten/step-10")
+    assert saved_state("five/step-10") == saved_state("ten/step-10")
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +96,8 @@ def test_a_resume_on_another_mesh_or_stage(four_ranks, reshard, options):
     if reshard:
         run("reshard", step, reshard, "-o resharded")
         step = "resharded"
-    steps = colotrain(recipe, "--data", folder / "tokens.bin", "--resume", step, options)
+    job = parity.job(folder / "model", folder / "tokens.bin")
+    steps = colotrain(recipe, job, "--resume", step, options)
     assert_steps_match(steps, expected.steps[3:])
     assert_weights_match("run", expected)
 
@@ -150,6 +153,42 @@ def test_pytorch_loads_the_moments_and_they_are_adamws(variant, options):
         assert stored.keys() == wanted.keys()
         for name, tensor in wanted.items():
             assert (stored[name] - tensor).abs().max() <= 1e-4 * tensor.abs().max(), (role, name)
+
+
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        ("fp32", ""),
+        ("bf16", "--micro-batch 6 --offload disk"),
+        on_ranks("fp32", "--mesh 2x2 --zero 1"),
+    ],
+)
+def test_what_another_trainer_had_frozen_stays_frozen(precision, options):
+    """The reference is torch's own run, of which the first two steps are saved."""
+    recipe = Recipe(steps=5, weight_decay=0)
+    batches = torch.tensor(parity.write_tokens()).view(-1, recipe.global_batch, 2, recipe.seq_len)
+    model = reference.load(parity.save_model("llama"), dropout=0)
+    frozen = {
+        name: p.requires_grad_(False) for name, p in model.named_parameters() if ".0." in name
+    }
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer, expected = torch.optim.AdamW(trained, recipe.lr, weight_decay=0), []
+    for step, batch in enumerate(batches[: recipe.steps], 1):
+        logits = model(batch[:, 0]).logits.flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(logits, batch[:, 1].flatten())
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, recipe.clip).item()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append({"step": step, "lr": recipe.lr, "loss": loss.item(), "grad_norm": norm})
+        if step == 2:
+            weights, moments = get_state_dict(model, optimizer)
+            dcp.save({"model": weights, "optimizer": moments}, checkpoint_id="theirs", no_dist=True)
+    colotrain(replace(recipe, steps=3), f"--resume theirs --precision {precision}", options)
+    train("--resume auto --out run --device cpu --steps 5")
+    assert_steps_match(metrics("run"), expected[2:], precision)
+    weights = parity.merged_weights("run")
+    assert all(torch.equal(weights[name], tensor) for name, tensor in frozen.items())
 
 
 def test_a_step_given_as_the_model_starts_a_new_optimizer():

@@ -23,6 +23,7 @@ from support.command import (
     problems,
     refused,
     run,
+    saved_state,
     shell,
     snapshot,
     train,
@@ -63,7 +64,7 @@ def test_keep_last_may_prune_the_step_that_was_resumed(ranks):
     train(*job, "--steps 12 --resume auto --keep-last 1")
     assert steps_in() == [12]
     assert not list(Path("run").glob(".*"))
-    assert snapshot("run/step-12") == snapshot("whole/step-12")
+    assert saved_state("run/step-12") == saved_state("whole/step-12")
     run("merge run -o merged")
     assert {name: Path("merged", name).read_bytes() for name in side_files} == side_files
 
@@ -103,14 +104,22 @@ def test_a_step_from_elsewhere_does_not_replace_its_namesake():
     assert snapshot("run/step-2") == before
 
 
-def test_a_step_that_holds_other_work_is_never_removed():
+def test_other_work_in_a_step_is_never_removed():
     train(JOB, "--steps 2 --save-every 1")
     run("merge run/step-1 -o export")
-    shutil.move("export", "run/step-1/export")
+    shutil.copytree("export", "theirs/export")
+    shutil.copy("export/model.safetensors", "theirs")
+    Path("theirs/exp_avg").mkdir()
+    for name in ["README.md", ".scores", "exp_avg/norms.csv"]:
+        Path("theirs", name).write_text("mine")
+    shutil.copytree("theirs", "run/step-1", dirs_exist_ok=True)
     args = [JOB, "--steps 3 --overwrite"]
-    refused(*args, program=COLOTRAIN, code=COULD_NOT, saying=["step-1", "other folders"])
+    refused(*args, program=COLOTRAIN, code=COULD_NOT, saying=["run/step-1/", "move it"])
     train(JOB, "--steps 3 --resume auto --keep-last 1")
     assert steps_in() == [1, 3]
+    assert snapshot("run/step-1") == snapshot("theirs")
+    assert not list(Path("run").glob(".*"))
+    refused(*args, program=COLOTRAIN, code=COULD_NOT, saying=["run/step-1/", "move it"])
 
 
 @pytest.mark.parametrize("ranks", ["", on_ranks("--mesh 2")])
@@ -147,7 +156,7 @@ def test_the_only_good_step_survives_a_fault_anywhere_in_a_save(faulty_storage, 
         failures += result.returncode != 0
         assert_verifies(f"run/step-{steps_in()[-1]}")
         train(*args)
-        assert snapshot("run/step-3") == snapshot("whole/step-3"), at
+        assert saved_state("run/step-3") == saved_state("whole/step-3"), at
         assert losses() == losses("whole"), at
     assert failures >= 3
 
@@ -193,7 +202,7 @@ def test_hosts_that_share_no_disk_resume_from_the_newest_step_that_all_have():
     for host in ["host-0", "host-1"]:
         assert steps_in(f"{host}/run") == [4, 6]
         shutil.copytree(f"{host}/run/step-6", "gathered", dirs_exist_ok=True)
-    assert snapshot("gathered") == snapshot("run/step-6")
+    assert saved_state("gathered") == saved_state("run/step-6")
 
 
 @pytest.mark.mpi

@@ -93,6 +93,15 @@ def snapshot(folder="."):
     return {str(path.relative_to(folder)): content(path) for path in Path(folder).rglob("*")}
 
 
+def saved_state(step):
+    """A step's snapshot without the record of its run, which differs between any two runs. Of
+    the ranks' records, which hold the manifest's checksum, only the names stay."""
+    manifest = json.loads(Path(step, "coloshard.json").read_text())
+    del manifest["train"]["run"]
+    records = {path.name: "record" for path in Path(step).glob("rank-*.json")}
+    return snapshot(step) | records | {"coloshard.json": manifest}
+
+
 def assert_mentions(text, *words):
     """Each word occurs in `text`, in any case. "a|b" accepts either."""
     for word in words:

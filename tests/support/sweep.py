@@ -18,6 +18,7 @@ from support.command import (
     attempt,
     mpirun,
     run,
+    saved_state,
     snapshot,
 )
 from support.edits import put_files
@@ -112,6 +113,13 @@ def contents(path):
     return snapshot(path) if path.is_dir() else path.read_bytes() if path.exists() else None
 
 
+def step_contents(step):
+    """The steps are learnt with another --keep-last, which they record. So the manifest and the
+    ranks' records are checked by opening the step, and not by their bytes."""
+    run("inspect", step)
+    return saved_state(step)
+
+
 def stamps(folder):
     """Any write, rename or change of mode moves a file's ctime."""
     return {path: path.lstat().st_ctime_ns for path in Path(folder).rglob("*")}
@@ -148,7 +156,7 @@ class Trials:
 
     def learn_steps(self):
         self.reset()
-        run(self.job.line.replace("--keep-last 1", ""), program=COLOTRAIN)
+        run(self.job.line.replace("--keep-last 1", "--keep-last all"), program=COLOTRAIN)
         self.steps = self.versions()
 
     def leave_remnant(self):
@@ -178,7 +186,7 @@ class Trials:
 
     def versions(self):
         if self.job.trains:
-            return {path.name: contents(path) for path in Path("run").glob("step-*")}
+            return {path.name: step_contents(path) for path in Path("run").glob("step-*")}
         return contents(self.job.output)
 
     def attempt(self, call, fault, at, rank=0):

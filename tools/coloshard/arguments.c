@@ -146,7 +146,6 @@ static const option_group groups[] = {
     /* From here on, each option makes a plan one of training. */
     {site_options, 0, PLAN},
     {strategy_options, FIELD(training.train.strategy), PLAN},
-    {interval_options, FIELD(training.every), PLAN},
     {job_options, FIELD(training.train), PLAN},
     {run_options, FIELD(training.train), PLAN},
     {optimizer_options, FIELD(training.train.optimizer), PLAN},
@@ -199,6 +198,16 @@ static cs_status check_complete(const arguments *parsed, command_id command) {
     return CS_OK;
 }
 
+/* As in colotrain, the options that are left out are those of the step to resume. */
+static cs_status recall_options(arguments *parsed, const grammar *syntax) {
+    arguments again = {.training.train = parsed->training.train};
+    CS_TRY(cs_train_recall(&again.training.train, &parsed->training.recalled_strings, NULL));
+    cs_status status = parse_options(&again, syntax, parsed->words);
+    parsed->training.train = again.training.train;
+    free_arguments(&again);
+    return status;
+}
+
 cs_status parse_arguments(arguments *parsed, command_id command, char *const *words) {
     *parsed =
         (arguments){words, .common = common_defaults(words), .training.train = cs_train_defaults()};
@@ -206,7 +215,10 @@ cs_status parse_arguments(arguments *parsed, command_id command, char *const *wo
     CS_TRY(parse_options(parsed, &syntax, words));
     parsed->training.is_wanted = command == PLAN && (parsed->training.mesh_is_auto ||
                                                      gives_any_option(&training_syntax, words));
-    return parsed->common.help ? CS_OK : check_complete(parsed, command);
+    if (parsed->common.help)
+        return CS_OK;
+    CS_TRY(check_complete(parsed, command));
+    return parsed->training.train.resume ? recall_options(parsed, &syntax) : CS_OK;
 }
 
 void free_arguments(arguments *parsed) {
@@ -214,6 +226,7 @@ void free_arguments(arguments *parsed) {
     free((void *)parsed->plan.include.items);
     free((void *)parsed->plan.select.items);
     free((void *)parsed->plan.rename.items);
+    free(parsed->training.recalled_strings);
     free((void *)parsed->training.trained.items);
     free((void *)parsed->training.frozen.items);
 }

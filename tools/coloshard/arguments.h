@@ -19,7 +19,7 @@ typedef enum {
 typedef struct {
     bool is_wanted; /* some option of these was given */
     cs_train_options train;
-    intervals every;
+    void *recalled_strings; /* see cs_train_recall */
     device_choice device;
     bool mesh_is_auto;
     int gpus, ranks_per_node;

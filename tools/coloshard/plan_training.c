@@ -65,7 +65,6 @@ cs_status plan_training(training_plan *plan, const arguments *parsed) {
     if (train.model && parsed->sources[0])
         return cs_fail(CS_INVALID, "give the model once: as SRC, or with --model");
     train.model = train.model ? train.model : parsed->sources[0];
-    train.save_every = given->every.save;
     train.strategy.mesh = parsed->plan.mesh;
     if (train.strategy.precision == CS_NO_DTYPE)
         train.strategy.precision = parsed->plan.dtype;

@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include <string.h>
+
 #define FIELD(member) offsetof(arguments, member)
 
 static cs_status parse_mesh(void *field, const char *text) {
@@ -16,7 +18,7 @@ static const option rank_options[] = {
 
 static const option own_options[] = {
     {"--overwrite", NULL, ANY, NULL, FIELD(train.overwrite),
-     "let this run replace the later steps that RUN already has"},
+     "let this run replace the logs and later steps that RUN already has"},
     {"--threads", "N", ANY, parse_threads, FIELD(common.context.threads),
      "threads of each rank (default: its share of the cores)"},
     {"--version", NULL, ANY, NULL, FIELD(version), "show the version"},
@@ -28,7 +30,6 @@ static const option_group groups[] = {
     {rank_options, 0, ANY},
     {strategy_options, FIELD(train.strategy), ANY},
     {optimizer_options, FIELD(train.optimizer), ANY},
-    {interval_options, FIELD(every), ANY},
     {run_options, FIELD(train), ANY},
     {own_options, 0, ANY},
     {common_options, FIELD(common), ANY},
@@ -37,27 +38,49 @@ static const option_group groups[] = {
 
 static const grammar syntax = {groups, ANY, NULL};
 
-static cs_status check_complete(const arguments *parsed) {
-    const cs_train_options *train = &parsed->train;
+/* Until `is_final`, the step to resume may still supply what is left out. */
+static cs_status check_complete(const cs_train_options *train, bool is_final) {
     if (!train->model && !train->resume)
         return cs_fail(CS_INVALID, "give a checkpoint with --model SRC");
-    if (!train->data)
+    if (is_final && !train->data)
         return cs_fail(CS_INVALID, "give the training data with --data FILE");
     if (!train->out)
         return cs_fail(CS_INVALID, "give a folder for the run with --out RUN");
-    if (train->no_save && (parsed->every.save || train->keep_last))
+    if (train->no_save && (train->save_every || train->keep_last))
         return cs_fail(CS_INVALID, "--no-save conflicts with %s",
-                       parsed->every.save ? "--save-every" : "--keep-last");
-    if (parsed->every.eval && !train->eval_data)
+                       train->save_every ? "--save-every" : "--keep-last");
+    if (is_final && train->eval_every && !train->eval_data)
         return cs_fail(CS_INVALID, "--eval-every needs --eval-data FILE");
     return CS_OK;
 }
 
-cs_status parse_arguments(arguments *parsed, char *const *words) {
-    *parsed = (arguments){.common = common_defaults(words), .train = cs_train_defaults()};
+static cs_status parse_over(arguments *parsed, const cs_train_options *defaults,
+                            char *const *words) {
+    *parsed = (arguments){words, .common = common_defaults(words), .train = *defaults};
     CS_TRY(parse_options(parsed, &syntax, words));
-    parsed->train.save_every = parsed->every.save;
-    return parsed->common.help || parsed->version ? CS_OK : check_complete(parsed);
+    cs_train_options *train = &parsed->train;
+    if (train->eval_data && strcmp(train->eval_data, "none") == 0) {
+        train->eval_data = NULL;
+        train->eval_every = 0;
+    }
+    return CS_OK;
+}
+
+cs_status parse_arguments(arguments *parsed, char *const *words) {
+    cs_train_options defaults = cs_train_defaults();
+    CS_TRY(parse_over(parsed, &defaults, words));
+    return parsed->common.help || parsed->version
+               ? CS_OK
+               : check_complete(&parsed->train, !parsed->train.resume);
+}
+
+cs_status recall_options(arguments *parsed, void **strings, cs_group *group) {
+    cs_train_options recorded = parsed->train;
+    CS_TRY(cs_train_recall(&recorded, strings, group));
+    arguments again;
+    CS_TRY(parse_over(&again, &recorded, parsed->words));
+    parsed->train = again.train;
+    return check_complete(&parsed->train, true);
 }
 
 void print_help(FILE *stream) {

@@ -5,15 +5,18 @@
 #include "common/training.h"
 
 typedef struct {
+    char *const *words;
     common_arguments common;
     bool version;
     cs_train_options train;
     device_choice device;
-    intervals every;
 } arguments;
 
 /* `words` follow the program's name, and end with NULL. */
 cs_status parse_arguments(arguments *parsed, char *const *words);
+/* Collective. Gives the options that were left out the values that the step to resume has recorded.
+ * `*strings` is as for cs_train_recall. */
+cs_status recall_options(arguments *parsed, void **strings, cs_group *group);
 void print_help(FILE *stream);
 
 #endif

@@ -152,9 +152,8 @@ void draw_curves(cs_text *svg, const curve *training, const curve *held_out) {
     cs_text_printf(
         svg,
         "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%d' viewBox='0 0 %d %d' "
-        "font-family='sans-serif' font-size='13' fill='#374151'>\n"
-        "<title>Loss by step</title>\n<rect width='100%%' height='100%%' fill='white'/>\n",
-        WIDTH, HEIGHT, WIDTH, HEIGHT);
+        "font-family='sans-serif' font-size='13' fill='#374151'>\n%s",
+        WIDTH, HEIGHT, WIDTH, HEIGHT, CURVE_TITLE);
     draw_axes(svg, &view);
     draw_series(svg, &view, training, "training", TRAINING_COLOUR, training->count == 1);
     draw_legend(svg, LEFT, training, "training", TRAINING_COLOUR);

@@ -5,6 +5,8 @@
 #include "base/text.h"
 
 #define CURVE_POINTS 512
+/* It follows the opening tag of every picture. */
+#define CURVE_TITLE "<title>Loss by step</title>\n<rect width='100%' height='100%' fill='white'/>\n"
 
 /* Stands for `count` neighbouring losses. */
 typedef struct {

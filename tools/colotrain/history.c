@@ -1,12 +1,22 @@
 #include "history.h"
 
 #include "base/json_read.h"
+#include "ownership.h"
 #include "report.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
+
+#define STEPS_FILE "metrics.jsonl"
+#define EVALUATIONS_FILE "eval.jsonl"
+
+/* The members of each line. Other trainers' logs have the same names, and some of these. */
+static const char *const step_keys[] = {"step",       "loss",    "grad_norm", "loss_scale",
+                                        "peak_bytes", "skipped", NULL};
+static const char *const evaluation_keys[] = {"step", "loss", "perplexity", "tokens", NULL};
 
 /* A file that takes the place of another only once it is whole. */
 typedef struct {
@@ -71,9 +81,7 @@ static cs_status remove_file(const char *path) {
     return unlink(path) == 0 || errno == ENOENT ? CS_OK : cs_fail_errno("cannot replace %s", path);
 }
 
-static cs_status open_log(step_log *log, const char *folder, const char *name, int64_t steps_done) {
-    *log = (step_log){.last_step = -1};
-    CS_TRY(cs_path_join(&log->path, folder, name));
+static cs_status open_log(step_log *log, int64_t steps_done) {
     if (steps_done == 0)
         return remove_file(log->path.text);
     FILE *old = fopen(log->path.text, "re");
@@ -87,10 +95,58 @@ static cs_status open_log(step_log *log, const char *folder, const char *name, i
     return status;
 }
 
-cs_status history_open(history *record, const char *folder, int64_t steps_done) {
-    CS_TRY(open_log(&record->steps, folder, "metrics.jsonl", steps_done));
-    CS_TRY(open_log(&record->evaluations, folder, "eval.jsonl", steps_done));
-    CS_TRY(cs_path_join(&record->picture, folder, CURVE_FILE));
+/* The paths of a run's record, and whose files are there. */
+typedef struct {
+    cs_path steps, evaluations, picture;
+    owner of_steps, of_evaluations, of_picture;
+} holdings;
+
+static cs_status refuse_other(const cs_path *path, owner found) {
+    if (found != SOMEONE_ELSE)
+        return CS_OK;
+    return cs_fail(
+        CS_REFUSED,
+        "%s is not a file that colotrain wrote, and this run would write there; move it, "
+        "or name another --out",
+        path->text);
+}
+
+static cs_status survey(holdings *found, const cs_train_options *options) {
+    CS_TRY(cs_path_join(&found->steps, options->out, STEPS_FILE));
+    CS_TRY(cs_path_join(&found->evaluations, options->out, EVALUATIONS_FILE));
+    CS_TRY(cs_path_join(&found->picture, options->out, CURVE_FILE));
+    CS_TRY(find_log_owner(&found->of_steps, found->steps.text, step_keys));
+    CS_TRY(find_log_owner(&found->of_evaluations, found->evaluations.text, evaluation_keys));
+    CS_TRY(find_picture_owner(&found->of_picture, found->picture.text));
+    CS_TRY(refuse_other(&found->steps, found->of_steps));
+    CS_TRY(refuse_other(&found->picture, found->of_picture));
+    return options->eval_data ? refuse_other(&found->evaluations, found->of_evaluations) : CS_OK;
+}
+
+cs_status history_check(const cs_train_options *options) {
+    holdings found;
+    return survey(&found, options);
+}
+
+cs_status history_open(history *record, const cs_train_options *options,
+                       const cs_train_setup *setup) {
+    holdings found;
+    CS_TRY(survey(&found, options));
+    /* With --resume auto, a run that has saved no step yet starts again over its own lines. */
+    bool is_own =
+        setup->continues_run || (options->resume && strcmp(options->resume, CS_RESUME_AUTO) == 0);
+    if (found.of_steps == COLOTRAIN && !is_own && !options->overwrite)
+        return cs_fail(CS_REFUSED,
+                       "%s is the log of an earlier run; name another --out, or pass --overwrite "
+                       "to replace it",
+                       found.steps.text);
+    *record = (history){.steps = {.path = found.steps, .last_step = -1},
+                        .evaluations = {.path = found.evaluations, .last_step = -1},
+                        .picture = found.picture};
+    int64_t steps_done = setup->continues_run ? setup->first_step : 0;
+    CS_TRY(open_log(&record->steps, steps_done));
+    if (found.of_evaluations != SOMEONE_ELSE)
+        CS_TRY(open_log(&record->evaluations, steps_done));
     return steps_done == 0 ? remove_file(record->picture.text) : CS_OK;
 }
 

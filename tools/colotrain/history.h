@@ -20,8 +20,12 @@ typedef struct {
     cs_path picture;
 } history;
 
-/* Keeps what the folder records of the first `steps_done` steps, and nothing if that is 0. */
-cs_status history_open(history *record, const char *folder, int64_t steps_done);
+/* Fails if a file that the run would write is there already, and is not of colotrain's making. */
+cs_status history_check(const cs_train_options *options);
+/* A run that continues keeps its lines up to its first step. Any other starts the record anew, and
+ * needs the options' leave to replace that of an earlier run. */
+cs_status history_open(history *record, const cs_train_options *options,
+                       const cs_train_setup *setup);
 cs_status history_add_step(history *record, const cs_step_metrics *metrics);
 /* Does nothing for a step that has its line already. */
 cs_status history_add_evaluation(history *record, int64_t step, const cs_evaluation *evaluation);

@@ -7,7 +7,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <string.h>
 
 static cs_label count_label(int64_t count) {
     return cs_count_label((uint64_t)count);
@@ -137,23 +136,9 @@ static exit_code show_json(const arguments *parsed, const progress *so_far, bool
     return print_json(&json);
 }
 
-/* So that the command can be pasted into a shell. */
-static void add_shell_word(cs_text *command, const char *word) {
-    static const char plain[] =
-        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@";
-    const char *quote = word[strspn(word, plain)] ? "'" : "";
-    cs_text_printf(command, "%s%s", quote, *word == '-' ? "./" : "");
-    for (; *word; word++) {
-        if (*word == '\'')
-            cs_text_add(command, "'\\'");
-        cs_text_append(command, word, 1);
-    }
-    cs_text_add(command, quote);
-}
-
 static void suggest_merge(const char *run) {
     cs_text folder = {0};
-    add_shell_word(&folder, run);
+    cs_text_add_shell_path(&folder, run);
     if (cs_text_status(&folder) == CS_OK)
         print_news("next      coloshard merge %s -o merged", folder.data);
     cs_text_free(&folder);

@@ -8,8 +8,13 @@
 #include "report.h"
 #include "stop.h"
 
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
 typedef struct {
-    const arguments *parsed;
+    arguments *parsed;
+    void *recalled_strings;
     cs_group *group;
     cs_trainer *trainer;
     progress so_far;
@@ -63,15 +68,15 @@ static cs_status evaluate_or_stop(run *self) {
 /* Up to the first step. Until then there is nothing to lose, and a signal cancels. */
 static cs_status prepare(run *self) {
     const cs_train_options *options = &self->parsed->train;
+    CS_TRY(recall_options(self->parsed, &self->recalled_strings, self->group));
+    CS_TRY(cs_group_agree_with_root(self->group, self->speaks ? history_check(options) : CS_OK));
     CS_TRY(cs_trainer_create(&self->trainer, self->group, options));
     const cs_train_setup *setup = cs_trainer_setup(self->trainer);
     self->so_far = progress_begin(setup);
-    cs_status status = CS_OK;
-    if (self->speaks) {
+    CS_TRY(cs_group_agree_with_root(
+        self->group, self->speaks ? history_open(&self->record, options, setup) : CS_OK));
+    if (self->speaks)
         report_setup(setup);
-        status = history_open(&self->record, options->out, setup->first_step);
-    }
-    CS_TRY(cs_group_agree(self->group, status));
     return setup->first_step == 0 ? evaluate(self) : CS_OK;
 }
 
@@ -97,6 +102,27 @@ static bool is_due(int64_t step, int64_t every) {
     return every > 0 && step % every == 0;
 }
 
+static cs_status check_trained(const progress *so_far) {
+    if (so_far->skipped == 0 || so_far->skipped < steps_taken(so_far))
+        return CS_OK;
+    return cs_fail(
+        CS_REFUSED,
+        "nothing was trained: the gradients of every step overflowed fp16, down to a loss "
+        "scale of %g; give a lower --loss-scale, or use --precision bf16",
+        so_far->last.loss_scale);
+}
+
+/* The state is saved, since one odd batch can do this to a sound model. */
+static cs_status check_last_loss(const cs_step_metrics *last) {
+    if (isfinite(last->loss))
+        return CS_OK;
+    return cs_fail(
+        CS_REFUSED,
+        "the loss of the last step, %" PRId64 ", is not finite, so the model may have "
+        "diverged; resume from an earlier step with a lower --lr, or use --precision bf16",
+        last->step);
+}
+
 static cs_status train(run *self) {
     const arguments *parsed = self->parsed;
     const cs_step_metrics *last = &self->so_far.last;
@@ -106,14 +132,19 @@ static cs_status train(run *self) {
         if (last->step == steps)
             break;
         self->stopped = last->stop_requested;
-        if (!self->stopped && is_due(last->step, parsed->every.save))
+        if (!self->stopped && is_due(last->step, parsed->train.save_every))
             CS_TRY(save_and_go_on(self));
-        if (!self->stopped && is_due(last->step, parsed->every.eval))
+        if (!self->stopped && is_due(last->step, parsed->train.eval_every))
             CS_TRY(evaluate_or_stop(self));
     }
+    if (!self->stopped)
+        CS_TRY(check_trained(&self->so_far));
     if (!parsed->train.no_save)
         CS_TRY(cs_trainer_save(self->trainer, false));
-    return self->stopped ? CS_OK : evaluate_or_stop(self);
+    if (self->stopped)
+        return CS_OK;
+    CS_TRY(check_last_loss(last));
+    return evaluate_or_stop(self);
 }
 
 static exit_code fail(const run *self, cs_status status) {
@@ -152,7 +183,7 @@ static exit_code carry_out(run *self) {
     return status == CS_OK ? code : conclude(status);
 }
 
-exit_code run_as_rank(const arguments *parsed) {
+exit_code run_as_rank(arguments *parsed) {
     cs_launch launch;
     cs_status status = cs_launch_detect(&launch);
     run self = {.parsed = parsed, .speaks = launch.rank == 0};
@@ -165,5 +196,6 @@ exit_code run_as_rank(const arguments *parsed) {
     exit_code code = carry_out(&self);
     fflush(stdout);
     cs_trainer_free(self.trainer);
+    free(self.recalled_strings);
     return leave_ranks(self.group, code);
 }

@@ -5,6 +5,6 @@
 #include "arguments.h"
 #include "common/console.h"
 
-exit_code run_as_rank(const arguments *parsed);
+exit_code run_as_rank(arguments *parsed);
 
 #endif

@@ -69,7 +69,9 @@ static cs_status parse_option(void *parsed, cs_pairs *paths, const grammar *synt
     void *field = (char *)parsed + offset;
     if (!found->value) {
         *(bool *)field = true;
-        return equals ? cs_fail(CS_INVALID, "%s takes no value", found->name) : CS_OK;
+        if (equals)
+            return cs_fail(CS_INVALID, "%s takes no value", found->name);
+        return found->parse ? found->parse(field, "") : CS_OK;
     }
     const char *value = equals ? equals + 1 : (*words)[1];
     if (!value || (!equals && cs_starts_with(value, "--")))

@@ -10,8 +10,9 @@
 #define ANY (~0)
 
 typedef struct {
-    const char *name;  /* NULL ends a table */
-    const char *value; /* NULL for a switch, whose field is a bool */
+    const char *name; /* NULL ends a table */
+    const char
+        *value; /* NULL for a switch, whose field is a bool that it sets, or its parser does */
     int commands;
     value_parser *parse;
     size_t field; /* its offset in the struct that the table fills */

@@ -24,6 +24,7 @@ const option strategy_options[] = {
      "tokens a sample (default 512, or the model's limit if lower)"},
     {"--recompute", NULL, ANY, NULL, FIELD(recompute),
      "keep only each layer's input for backward: less memory, more time"},
+    {"--no-recompute", NULL, ANY, parse_off, FIELD(recompute), "undo --recompute in a resumed run"},
     {"--offload", "WHERE", ANY, parse_offload, FIELD(offload),
      "keep the model's state on: none (default), cpu, disk, or auto"},
     {"--offload-dir", "DIR", ANY, parse_text, FIELD(offload_dir),

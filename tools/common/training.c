@@ -32,7 +32,8 @@ static cs_status parse_probability(void *field, const char *text) {
 }
 
 static cs_status parse_kept_steps(void *field, const char *text) {
-    return parse_int_within(field, text, 1, INT_MAX);
+    *(int *)field = 0;
+    return strcmp(text, "all") == 0 ? CS_OK : parse_int_within(field, text, 1, INT_MAX);
 }
 
 const option job_options[] = {
@@ -67,20 +68,17 @@ const option run_options[] = {
      "every dropout rate (default: the config's)"},
     {"--seed", "N", ANY, parse_seed, FIELD(seed), "for the order of the data, dropout and --init"},
     {"--no-shuffle", NULL, ANY, NULL, FIELD(no_shuffle), "take the samples in order"},
+    {"--shuffle", NULL, ANY, parse_off, FIELD(no_shuffle), "undo --no-shuffle in a resumed run"},
     {"--eval-data", "FILE", ANY, parse_text, FIELD(eval_data),
-     "held-out data, evaluated at the start and the end"},
+     "held-out data, evaluated at the start and the end; or none"},
     {"--keep-last", "N", ANY, parse_kept_steps, FIELD(keep_last),
-     "keep only the newest N checkpoints"},
+     "keep only the newest N checkpoints, or all (default)"},
     {"--no-save", NULL, ANY, NULL, FIELD(no_save), "write no checkpoint"},
     {"--resume", "auto|DIR", ANY, parse_text, FIELD(resume),
-     "carry on from a step or a run; auto: from RUN, if it has a step"},
-    {0},
-};
-
-const option interval_options[] = {
-    {"--save-every", "N", ANY, parse_positive_count, offsetof(intervals, save),
-     "save every N steps, besides the last"},
-    {"--eval-every", "N", ANY, parse_positive_count, offsetof(intervals, eval),
-     "also evaluate every N steps"},
+     "go on from a step or a run, with its options; auto: from RUN"},
+    {"--save-every", "N", ANY, parse_count, FIELD(save_every),
+     "save every N steps, besides the last; 0 is off"},
+    {"--eval-every", "N", ANY, parse_count, FIELD(eval_every),
+     "also evaluate every N steps; 0 is off"},
     {0},
 };

@@ -13,15 +13,9 @@ typedef struct {
 
 value_parser parse_device_choice;
 
-/* In steps; 0: only at the end. */
-typedef struct {
-    int64_t save, eval;
-} intervals;
-
 extern const option job_options[], run_options[]; /* fill a cs_train_options */
 extern const option strategy_options[];           /* a cs_strategy */
 extern const option optimizer_options[];          /* a cs_optimizer_options */
-extern const option interval_options[];           /* intervals */
 
 static inline const char *device_word(cs_device_kind kind) {
     return kind == CS_CUDA ? "cuda" : "cpu";

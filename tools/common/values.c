@@ -46,6 +46,12 @@ cs_status parse_text(void *field, const char *text) {
     return *text ? CS_OK : cs_fail(CS_INVALID, "the value is empty");
 }
 
+cs_status parse_off(void *field, const char *text) {
+    (void)text;
+    *(bool *)field = false;
+    return CS_OK;
+}
+
 cs_status parse_list_item(void *field, const char *text) {
     cs_strings *list = field;
     const char **items = (const char **)list->items;

@@ -7,6 +7,7 @@
 typedef cs_status value_parser(void *field, const char *text);
 
 value_parser parse_text;           /* const char *: an input or an output, so given only once */
+value_parser parse_off;            /* bool: for a switch that undoes another */
 value_parser parse_list_item;      /* cs_strings, which grows by one */
 value_parser parse_count;          /* int64_t, from 0 */
 value_parser parse_positive_count; /* int64_t, from 1 */

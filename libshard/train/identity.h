@@ -1,0 +1,20 @@
+/* Which model a run began with, and whether another checkpoint is that model. */
+#ifndef CS_TRAIN_IDENTITY_H
+#define CS_TRAIN_IDENTITY_H
+
+#include "base/path.h"
+#include "colotrain.h"
+#include "tensor/checkpoint.h"
+
+/* Adds where a run begins, which is at `source`: its model, or a checkpoint with no record. */
+cs_status cs_identity_record(cs_run_record *record, cs_checkpoint *source,
+                             const cs_train_options *options, bool resumes);
+/* Adds where the run of `earlier` began. */
+cs_status cs_identity_copy(cs_run_record *record, const cs_run_record *earlier);
+/* Fails if the options name a model, and the run of `step` began with another. */
+cs_status cs_identity_check(const cs_checkpoint *step, const cs_train_options *options,
+                            const cs_context *context);
+/* If the run began with new weights for a config file, that file; otherwise NULL. */
+const char *cs_identity_lone_config(const cs_run_record *record, const cs_train_options *options);
+
+#endif

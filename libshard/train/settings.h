@@ -1,0 +1,23 @@
+/* A run's options in its record, under the names and in the words of the command line. */
+#ifndef CS_TRAIN_SETTINGS_H
+#define CS_TRAIN_SETTINGS_H
+
+#include "base/path.h"
+#include "colotrain.h"
+#include "tensor/catalog.h"
+
+/* Adds the options, whose defaults must have been filled in. */
+cs_status cs_settings_record(cs_run_record *record, const cs_train_options *options);
+/* The record of a checkpoint. One from before there were records still tells a few options. */
+cs_status cs_settings_of(cs_run_record *record, const cs_catalog *catalog);
+/* Sets the options that the record has. Their strings then point into it. */
+cs_status cs_settings_apply(cs_train_options *options, const cs_run_record *record);
+/* Notes each option that `step` has recorded with another value than this run has. */
+void cs_settings_note_changes(const cs_run_record *before, const cs_run_record *now,
+                              const char *step, const cs_context *context);
+
+/* A path that holds from any working folder. A link keeps its own name, since a data file's name
+ * tells its form. */
+cs_status cs_lasting_path(cs_path *lasting, const char *path);
+
+#endif
