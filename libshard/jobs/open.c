@@ -100,7 +100,7 @@ static cs_status read_side_files(cs_checkpoint *checkpoint, cs_problems *problem
     return find_quantization(checkpoint);
 }
 
-/* They are the user's to edit or replace, so only a check of the whole folder insists on them. */
+/* The weights can be read without them. A writer has its own check, cs_plan_check_side_files. */
 static cs_status find_lost_side_files(const cs_checkpoint *checkpoint, cs_problems *problems) {
     const cs_names *expected = &checkpoint->contents.catalog.side_files;
     for (size_t i = 0; i < expected->count; i++) {

@@ -87,6 +87,8 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
     if (self->plan->adapter)
         CS_TRY(
             cs_checkpoint_check_output(self->plan->adapter->checkpoint, path, options->overwrite));
+    if (!self->single_file)
+        CS_TRY(cs_plan_check_side_files(self->plan));
     if (self->is_archive)
         return check_archive(self, path, options);
     CS_TRY(self->single_file ? gather_in_one_file(self->plan, path) : cs_output_check_folder(path));

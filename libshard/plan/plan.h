@@ -71,6 +71,8 @@ cs_status cs_plan_layout(cs_plan *plan, const cs_plan_options *options);
 /* Sets the split, and `overridden[i]`, of each tensor that a layout file has a pattern for. */
 cs_status cs_layout_file_apply(cs_catalog *catalog, bool *overridden, const char *path);
 
+/* Fails if a side file that the output needs is lost or damaged. */
+cs_status cs_plan_check_side_files(const cs_plan *plan);
 /* Fails if writing to `path` would change a side file or the layout file that the plan reads. */
 cs_status cs_plan_check_apart(const cs_plan *plan, const char *path);
 void cs_plan_note_left_out(const cs_plan *plan);

@@ -149,6 +149,27 @@ cs_status cs_plan_side_files(cs_plan *plan, const cs_plan_options *options) {
     const char *path = source->contents.path;
     plan->access = (cs_output_access){cs_path_is_folder(path) ? cs_path_mode(path) : ACCESSPERMS,
                                       access_to_weights(source)};
+    return CS_OK;
+}
+
+/* Loaders make do without most of these files, and then give another model. Without its config a
+ * folder does not load at all, so that is how to get the bare weights. */
+static bool is_needed(const char *name) {
+    cs_file_kind kind = cs_file_kind_of(name);
+    return (kind == CS_SETTINGS_FILE || kind == CS_WEIGHTS_FILE) &&
+           strcmp(name, CS_CONFIG_NAME) != 0;
+}
+
+cs_status cs_plan_check_side_files(const cs_plan *plan) {
+    const cs_checkpoint *source = plan->source;
+    const cs_names *listed = &source->contents.catalog.side_files;
+    for (size_t i = 0; !source->base && i < listed->count; i++)
+        if (is_needed(listed->items[i]) &&
+            !cs_side_files_find(&source->side_files, listed->items[i]))
+            return cs_fail(CS_DAMAGED,
+                           "%s/%s: this side file has gone missing; copy it from the original "
+                           "model, or give coloshard the files to use with --base",
+                           source->contents.path, listed->items[i]);
     return cs_side_files_check(&plan->side_files, source, NULL);
 }
 

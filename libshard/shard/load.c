@@ -85,6 +85,7 @@ static cs_status plan_on_root(cs_shard *shard, const char *source, const cs_load
     CS_TRY(cs_plan_create_for(&shard->plan, shard->source, &settled,
                               keeper ? keeper->training : CS_NO_TRAINING));
     CS_TRY(cs_plan_check_model(shard->plan));
+    CS_TRY(cs_plan_check_side_files(shard->plan));
     shard->budget = cs_budget_make(&shard->source->context, 1);
     bool has_own = options->init.enabled || cs_plan_keeps_layout(shard->plan);
     shard->mode = options->root_reads ? CS_ROOT_READ : has_own ? CS_OWN_READ : CS_SHARED_READ;

@@ -237,6 +237,18 @@ def test_a_side_file_that_was_cut_short_is_found_and_not_passed_on(llama, name):
     refused("merge s -o out --dry-run", code=CHECK_FAILED, saying=[name])
 
 
+@pytest.mark.parametrize("under", [[], pytest.param(mpirun(2), marks=pytest.mark.mpi)])
+def test_a_lost_template_is_refused_unless_a_base_says_what_to_use(llama, under):
+    put_files(llama, ["chat_template.jinja"])
+    run("distribute llama --mesh 2 -o s")
+    Path("s/chat_template.jinja").unlink()
+    line = "distribute s --mesh 2 -o out"
+    refused(line, under=under, code=CHECK_FAILED, saying=["chat_template.jinja", "--base"])
+    run(line, "--base s", under=under)
+    assert_verifies("out")
+    run("merge s -o weights.safetensors")
+
+
 def test_an_edit_fails_verify_until_convert_has_recorded_it(llama):
     run("distribute llama --mesh 2 -o s")
     with editing_json("s/generation_config.json") as settings:
