@@ -142,8 +142,8 @@ static cs_status check_inferred_shapes(const cs_checkpoint *checkpoint) {
     cs_status status = cs_inventory_check(&contents->catalog, model, contents->path, NULL);
     if (status != CS_OK)
         return cs_fail(status,
-                       "%s. The last rank's files may be missing: copy them here, or else correct "
-                       "the config",
+                       "%s. The last rank's files may be missing: copy them here, unless the "
+                       "config is another model's",
                        cs_last_error());
     return CS_OK;
 }

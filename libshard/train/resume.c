@@ -32,7 +32,7 @@ static cs_status find_common_step(int64_t *step, const char *run, cs_group *grou
     if (*step == CS_NO_STEP && newest != CS_NO_STEP)
         return cs_fail(CS_DAMAGED,
                        "%s: some ranks see step-%" PRId64 " there, but no step is on all of them; "
-                       "copy the hosts' folders together, or remove it to start again",
+                       "copy the hosts' folders together, or name another --out to start again",
                        run, newest);
     return CS_OK;
 }
