@@ -137,6 +137,21 @@ static void find_by_outline(unwrapping *self, const cs_plan *plan) {
     self->wrapper = self->from = cs_label_printf("%.*s", (int)length, first);
 }
 
+/* Without a config, only a trainer's state dict is judged, and only by its language model's head,
+ * which transformers has at the top. What all names share in front of that is a wrapper's. */
+static void find_by_head(unwrapping *self, const cs_catalog *catalog) {
+    static const char head[] = "lm_head.weight";
+    const char *first = catalog->tensors[0].name, *last = catalog->tensors[catalog->count - 1].name;
+    for (size_t i = 0; catalog->count > 1 && i < catalog->count; i++) {
+        const char *name = catalog->tensors[i].name;
+        if (!cs_ends_with(name, cs_label_printf(".%s", head).text))
+            continue;
+        cs_label prefix = cs_label_printf("%.*s", (int)(strlen(name) - strlen(head)), name);
+        if (cs_starts_with(first, prefix.text) && cs_starts_with(last, prefix.text))
+            self->wrapper = self->from = prefix;
+    }
+}
+
 static cs_status unwrap_name(char **name, const unwrapping *self) {
     cs_text renamed = {0};
     if (self->new_head && strcmp(*name, self->head.text) == 0)
@@ -160,13 +175,15 @@ cs_status cs_plan_unwrap(cs_plan *plan) {
     const cs_checkpoint *source = plan->source;
     const cs_model *model = &source->model;
     cs_catalog *target = &plan->target;
-    if (!*model->outline.model_type || target->count == 0 || cs_catalog_is_adapter(target))
+    if (target->count == 0 || cs_catalog_is_adapter(target))
         return CS_OK;
     unwrapping names = {0};
     if (model->family)
         find_by_rules(&names, target, model);
-    else
+    else if (*model->outline.model_type)
         find_by_outline(&names, plan);
+    else if (source->contents.has_trainers_names && target->count == source->contents.catalog.count)
+        find_by_head(&names, target);
     for (size_t i = 0; i < target->count; i++)
         CS_TRY(unwrap_name(&target->tensors[i].name, &names));
     for (size_t t = 0; t < target->ties.keys.count; t++) {

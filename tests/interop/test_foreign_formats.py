@@ -122,6 +122,19 @@ def test_stacked_experts_pass_only_where_transformers_saves_them_so(kind):
         assert_refused_safely("merge last.pt --base base", saying=["stacked", "transformers 5"])
 
 
+@pytest.mark.parametrize("prefix", ["model.", "_forward_module.net."])
+def test_lightnings_attribute_is_dropped_without_a_config(llama, prefix):
+    weights = load_file(llama / "model.safetensors")
+    state = {prefix + name: tensor for name, tensor in weights.items()}
+    torch.save({"state_dict": state}, "last.ckpt")
+    run("merge last.ckpt -o out")
+    assert load_file("out/model.safetensors").keys() == weights.keys()
+    state["scorer.weight"] = torch.ones(2)
+    torch.save({"state_dict": state}, "last.ckpt")
+    run("merge last.ckpt -o both")
+    assert load_file("both/model.safetensors").keys() == state.keys()
+
+
 def test_the_folders_above_a_checkpoint(llama):
     shutil.copytree(llama, "colossalai/modeling")
     save("colossalai/optimizer/pytorch_optim-00001.bin")
