@@ -124,8 +124,8 @@ cs_status cs_train_read_model(cs_network *network, const cs_checkpoint *source) 
 
 bool cs_strategy_yield_batch(cs_strategy *strategy, const cs_train_state *saved) {
     int64_t batch = strategy->global_batch, dp = strategy->mesh.dp;
-    if (batch != saved->global_batch || !cs_run_record_get(&saved->run, CS_DEFAULT_BATCH))
-        return false;
+    if (!saved || batch != saved->global_batch || !cs_run_record_get(&saved->run, CS_DEFAULT_BATCH))
+        return batch == 0;
     if (batch % dp != 0 || batch / dp % CS_MAX(strategy->micro_batch, 1) != 0)
         strategy->global_batch = 0;
     return true;

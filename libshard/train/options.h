@@ -14,8 +14,9 @@ int64_t cs_checkpoints_at_once(const cs_train_options *options);
 cs_status cs_train_read_model(cs_network *network, const cs_checkpoint *source);
 /* The key in a run's record that says that it was never given a --global-batch. */
 #define CS_DEFAULT_BATCH "default_batch"
-/* Whether the batch is one that `saved` had by default. A resume keeps such a batch where it can,
- * but if the mesh or the micro-batch does not divide it, this sets it back to the default. */
+/* Whether the batch is the default, or one that `saved`, which may be NULL, had by default. A
+ * resume keeps such a batch, unless the mesh or the micro-batch does not divide it: then this
+ * unsets it. */
 bool cs_strategy_yield_batch(cs_strategy *strategy, const cs_train_state *saved);
 /* For a strategy that has its mesh and precision: fills in the rest, and checks it. */
 cs_status cs_strategy_settle(cs_strategy *strategy, const cs_network *network);

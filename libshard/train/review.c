@@ -174,9 +174,8 @@ cs_status cs_trainer_review(cs_keeper *keeper, cs_plan_options *plan, const cs_c
     if (strategy->precision == CS_NO_DTYPE)
         strategy->precision = self->group->device->fastest_dtype;
     plan->dtype = strategy->precision;
-    self->has_default_batch = strategy->global_batch == 0 ||
-                              (self->origin.resumes &&
-                               cs_strategy_yield_batch(strategy, &source->contents.catalog.train));
+    self->has_default_batch = cs_strategy_yield_batch(
+        strategy, self->origin.resumes ? &source->contents.catalog.train : NULL);
     CS_TRY(cs_strategy_settle(strategy, &self->network));
     CS_TRY(review_progress(self, source));
     cs_train_state *progress = &self->progress;

@@ -122,6 +122,14 @@ def test_weights_that_are_not_finite_are_not_saved(job, saving, ranks):
     assert_verifies("run")
 
 
+@pytest.mark.parametrize("options", ["--precision fp32", "--precision bf16 --offload disk"])
+def test_nor_are_they_in_the_wider_precisions(job, options):
+    train(job, PRUNING, options, "--steps 1")
+    result = train(job, PRUNING, options, "--steps 2 --lr 1e39", code=COULD_NOT)
+    assert_mentions(result.stderr, "step-2 is not saved", "not finite")
+    assert steps_in() == [1]
+
+
 def test_finite_weights_whose_loss_is_not_prune_nothing(job):
     line = [job, PRUNING, "--precision fp16 --loss-scale 64"]
     train(*line, "--steps 2")

@@ -28,17 +28,17 @@ RESUME = "--out run --resume auto --device cpu"
 # Each differs from its default, and from the value in CHANGES.
 OPTIONS = {
     "--steps": 6, "--zero": 2, "--precision": "fp16", "--global-batch": 4, "--micro-batch": 2,
-    "--seq-len": 6, "--offload": "cpu", "--device-memory": 900_000_000, "--host-memory": 990_000_000,
-    "--lr": 0.01, "--schedule": "linear", "--warmup": 2, "--weight-decay": 0.5,
-    "--betas": "0.5,0.9", "--eps": 0.001, "--clip": 0.1, "--loss-scale": 8, "--dropout": 0.2,
-    "--seed": 2**64 - 1, "--eval-every": 2, "--save-every": 3, "--keep-last": 2,
+    "--seq-len": 6, "--offload": "cpu", "--device-memory": 900_000_000,
+    "--host-memory": 990_000_000, "--lr": 0.01, "--schedule": "linear", "--warmup": 2,
+    "--weight-decay": 0.5, "--betas": "0.5,0.9", "--eps": 0.001, "--clip": 0.1, "--loss-scale": 8,
+    "--dropout": 0.2, "--seed": 2**64 - 1, "--eval-every": 2, "--save-every": 3, "--keep-last": 2,
 }  # fmt: skip
 CHANGES = {
     "--steps": 4, "--zero": 1, "--precision": "bf16", "--global-batch": 2, "--micro-batch": 1,
-    "--seq-len": 7, "--offload": "none", "--device-memory": 800_000_000, "--host-memory": 890_000_000,
-    "--lr": 0.02, "--schedule": "constant", "--warmup": 0, "--weight-decay": 0,
-    "--betas": "0.9,0.999", "--eps": 1e-08, "--clip": 1, "--loss-scale": 65536, "--dropout": 0,
-    "--seed": 0, "--eval-every": 0, "--save-every": 0, "--keep-last": "all",
+    "--seq-len": 7, "--offload": "none", "--device-memory": 800_000_000,
+    "--host-memory": 890_000_000, "--lr": 0.02, "--schedule": "constant", "--warmup": 0,
+    "--weight-decay": 0, "--betas": "0.9,0.999", "--eps": 1e-08, "--clip": 1, "--loss-scale": 65536,
+    "--dropout": 0, "--seed": 0, "--eval-every": 0, "--save-every": 0, "--keep-last": "all",
 }  # fmt: skip
 
 
@@ -61,7 +61,8 @@ def new_model(out, seed):
 
 def test_every_option_of_the_help_is_recorded_or_is_about_one_command(job):
     with_every_option(job)
-    of_one_command = "--out --resume --overwrite --no-save --threads --timeout --max-memory --json --quiet --help --version"
+    of_one_command = "--out --resume --overwrite --no-save --threads --timeout --max-memory"
+    of_one_command += " --json --quiet --help --version"
     under_another_name = "--model --init --shuffle --no-recompute"
     listed = {line.split()[0] for line in train("--help").stdout.splitlines() if line[:4] == "  --"}
     assert listed - record("run/step-6").keys() == {

@@ -24,6 +24,7 @@ from support.command import (
     refused,
     report,
     run,
+    saved_state,
     snapshot,
     train,
 )
@@ -125,7 +126,11 @@ def test_training_starts_and_resumes_from_it(options):
     train(parity.job("a.h5", "text.txt", "started"), flags)
     train(parity.job("a.h5", "text.txt", "resumed"), flags, "--resume step.h5")
     assert [step["step"] for step in metrics("resumed")] == [3, 4]
-    assert snapshot("started/step-4") == snapshot("resumed/step-4") == snapshot("plain/step-4")
+    assert (
+        saved_state("started/step-4")
+        == saved_state("resumed/step-4")
+        == saved_state("plain/step-4")
+    )
     assert not list(Path("started").glob(".*"))
 
 
