@@ -77,6 +77,11 @@ cs_status cs_plan_check_model(const cs_plan *plan) {
     const cs_checkpoint *source = plan->source;
     const cs_catalog *target = &plan->target;
     CS_TRY(check_rank_count(plan));
+    if (source->base && cs_catalog_is_adapter(target))
+        return cs_fail(CS_INVALID,
+                       "%s is an adapter, and --base would only put a model's config beside it; to "
+                       "merge it, run `coloshard merge BASE --lora ADAPTER`",
+                       source->contents.path);
     /* --base asks for a folder that is that model, so there an excerpt is a mistake. */
     if (target->is_excerpt && !(source->base && target->layout == CS_UNSHARDED))
         return CS_OK;

@@ -30,7 +30,7 @@ static cs_change *find_exactly(const cs_adapter *self, const char *name) {
 }
 
 /* A model with a head has a prefix that a bare one lacks, and transformers loads either's files. */
-static cs_change *find(const cs_adapter *self, const char *name) {
+static cs_change *find_by_prefix(const cs_adapter *self, const char *name) {
     const char *const prefixes[] = {"model", "transformer", self->model_type.text};
     cs_change *found = find_exactly(self, name);
     for (size_t i = 0; !found && i < CS_LENGTH(prefixes); i++) {
@@ -40,6 +40,28 @@ static cs_change *find(const cs_adapter *self, const char *name) {
             found = find_exactly(self, name + length + 1);
         if (!found && cs_path_printf(&longer, "%s.%s", prefixes[i], name) == CS_OK)
             found = find_exactly(self, longer.text);
+    }
+    return found;
+}
+
+/* PEFT saves the names that transformers has in memory, and some models' files have older ones. */
+static cs_change *find(const cs_adapter *self, const char *name) {
+    static const struct {
+        const char *in_memory, *in_files;
+    } renamings[] = {
+        {"model.language_model.", "language_model.model."}, /* LLaVA, Gemma 3, Mistral 3 */
+        {"lm_head.", "language_model.lm_head."},
+        {"model.vision_tower.", "vision_tower.vision_model."},
+        {"model.language_model.", "model."}, /* Qwen2-VL and Qwen2.5-VL */
+        {"lm_head.", "embed_out."},          /* GPT-NeoX */
+    };
+    cs_change *found = find_by_prefix(self, name);
+    for (size_t i = 0; !found && i < CS_LENGTH(renamings); i++) {
+        cs_path renamed;
+        if (cs_starts_with(name, renamings[i].in_memory) &&
+            cs_path_printf(&renamed, "%s%s", renamings[i].in_files,
+                           name + strlen(renamings[i].in_memory)) == CS_OK)
+            found = find_exactly(self, renamed.text);
     }
     return found;
 }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
@@ -17,6 +18,7 @@ from support.command import (
     COULD_NOT,
     MEASURED,
     SANITIZED,
+    WRONG_USAGE,
     assert_mentions,
     assert_verifies,
     refused,
@@ -322,3 +324,33 @@ def test_an_adapter_may_leave_out_what_its_config_does(llama, settings):
     logits = train_adapter(llama, **{"target_modules": MLP} | settings)
     run("merge llama --lora adapter -o out")
     torch.testing.assert_close(load("out")(TOKENS).logits, logits, rtol=1e-4, atol=1e-5)
+
+
+def test_an_adapter_under_its_bases_config_is_not_taken_for_the_model(llama):
+    train_adapter(llama, target_modules=MLP)
+    refused("merge adapter --base llama -o out", code=WRONG_USAGE, saying=["--lora"])
+
+
+def test_gpt_neoxs_head_matches_by_its_name_in_memory(tiny_model):
+    logits = train_adapter(tiny_model("neox"), target_modules=["lm_head", "dense"])
+    run("merge", tiny_model("neox"), "--lora adapter -o out")
+    torch.testing.assert_close(load("out")(TOKENS).logits, logits, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "qwen2_5_vl"])
+def test_a_vision_language_model_matches_by_its_names_in_memory(model_type):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "head_dim": 8}
+    vision = sizes | {"depth": 2, "num_heads": 4, "out_hidden_size": 32}
+    if model_type != "qwen2_5_vl":
+        vision = sizes | {"image_size": 32, "patch_size": 2}
+    text = sizes | {"vocab_size": 101, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    models = transformers.AutoModelForImageTextToText
+    models.from_config(config).save_pretrained("base")
+    settings = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    adapted = get_peft_model(models.from_pretrained("base"), settings)
+    adapted.save_pretrained("adapter")
+    run("merge base --lora adapter -o out")
+    expected = adapted.merge_and_unload().state_dict()
+    torch.testing.assert_close(models.from_pretrained("out").state_dict(), expected)
