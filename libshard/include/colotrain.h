@@ -69,6 +69,7 @@ typedef struct {
     uint64_t seed;
     bool no_shuffle;
     int64_t eval_every; /* only recorded, for the caller that resumes the run; 0: none */
+    cs_strings include; /* as in cs_plan_options; a resumed run keeps the files of its step */
 } cs_train_options;
 
 cs_train_options cs_train_defaults(void);

@@ -143,6 +143,8 @@ static cs_status start(cs_trainer *self) {
     cs_load_options loading = {.plan = {.goal = CS_DISTRIBUTE, .mesh = setup->strategy.mesh},
                                .init = self->origin.init,
                                .base = cs_origin_base(&self->origin)};
+    if (!self->origin.resumes)
+        loading.plan.include = self->options.include;
     cs_report report;
     cs_status status = cs_shard_load_for(&self->keeper, &self->shard, &report, group,
                                          self->origin.path.text, &loading);

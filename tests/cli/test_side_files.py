@@ -85,10 +85,10 @@ def test_every_file_that_a_tokenizer_of_transformers_reads_travels(llama):
 
 def test_a_step_has_only_the_models_own_files(job):
     put_files("gpt2", OWN + PRIVATE)
-    train(job, "--steps 1")
+    train(job, "--steps 1 --include train.py")
     put_files("run/step-1", ["scores.json"])
-    train(job, "--steps 3 --save-every 1 --resume auto")
-    assert files_in("run/step-3") & {*OWN, *PRIVATE, "scores.json"} == set(OWN)
+    train(job, "--steps 3 --save-every 1 --resume auto --include train.py")
+    assert files_in("run/step-3") & {*OWN, *PRIVATE, "scores.json"} == {*OWN, "train.py"}
     assert_verifies("run/step-3")
 
 

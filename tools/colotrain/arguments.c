@@ -1,5 +1,6 @@
 #include "arguments.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define FIELD(member) offsetof(arguments, member)
@@ -19,6 +20,8 @@ static const option rank_options[] = {
 static const option own_options[] = {
     {"--overwrite", NULL, ANY, NULL, FIELD(train.overwrite),
      "let this run replace the logs and later steps that RUN already has"},
+    {"--include", "GLOB", ANY, parse_list_item, FIELD(train.include),
+     "also copy these files from beside SRC into each step; may be repeated"},
     {"--threads", "N", ANY, parse_threads, FIELD(common.context.threads),
      "threads of each rank (default: its share of the cores)"},
     {"--version", NULL, ANY, NULL, FIELD(version), "show the version"},
@@ -74,11 +77,19 @@ cs_status parse_arguments(arguments *parsed, char *const *words) {
                : check_complete(&parsed->train, !parsed->train.resume);
 }
 
+void free_arguments(arguments *parsed) {
+    free((void *)parsed->train.include.items);
+}
+
 cs_status recall_options(arguments *parsed, void **strings, cs_group *group) {
     cs_train_options recorded = parsed->train;
     CS_TRY(cs_train_recall(&recorded, strings, group));
+    recorded.include = (cs_strings){0};
     arguments again;
-    CS_TRY(parse_over(&again, &recorded, parsed->words));
+    cs_status status = parse_over(&again, &recorded, parsed->words);
+    free_arguments(&again); /* The first reading has the same list. */
+    again.train.include = parsed->train.include;
+    CS_TRY(status);
     parsed->train = again.train;
     return check_complete(&parsed->train, true);
 }

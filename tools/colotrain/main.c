@@ -89,15 +89,17 @@ static exit_code dispatch(char *const *words) {
     arguments parsed;
     status = parse_arguments(&parsed, words);
     console_open(&parsed.common);
+    exit_code code = EXIT_DONE;
     if (status != CS_OK)
-        return conclude(cs_fail(status, "%s; see `colotrain --help`", cs_last_error()));
-    if (parsed.common.help)
+        code = conclude(cs_fail(status, "%s; see `colotrain --help`", cs_last_error()));
+    else if (parsed.common.help)
         print_help(stdout);
     else if (parsed.version)
         print_line("colotrain " CS_VERSION);
     else
-        return has_parent ? run_as_cpu_rank(&parsed) : start(&parsed, words);
-    return EXIT_DONE;
+        code = has_parent ? run_as_cpu_rank(&parsed) : start(&parsed, words);
+    free_arguments(&parsed);
+    return code;
 }
 
 int main(int argc, char **argv) {
