@@ -63,7 +63,7 @@ def test_every_option_of_the_help_is_recorded_or_is_about_one_command(job):
     with_every_option(job)
     of_one_command = "--out --resume --overwrite --no-save --threads --timeout --max-memory"
     of_one_command += " --json --quiet --help --version"
-    under_another_name = "--model --init --shuffle --no-recompute"
+    under_another_name = "--model --init --shuffle --no-recompute --include"
     listed = {line.split()[0] for line in train("--help").stdout.splitlines() if line[:4] == "  --"}
     assert listed - record("run/step-6").keys() == {
         *of_one_command.split(),
@@ -99,7 +99,7 @@ def test_each_option_that_changes_is_reported_and_kept(job):
 def test_the_record_goes_through_resharding_and_plan_reads_it(job):
     with_every_option(job)
     run("convert run/step-3 --compress -o packed")
-    planned = report("plan --resume packed --device cpu --micro-batch 4")
+    planned = report("plan --resume packed --include a --include b --device cpu --micro-batch 4")
     done = report(
         "--resume packed --out next --device cpu --micro-batch 4 --no-save", program=COLOTRAIN
     )

@@ -201,9 +201,12 @@ static cs_status check_complete(const arguments *parsed, command_id command) {
 /* As in colotrain, the options that are left out are those of the step to resume. */
 static cs_status recall_options(arguments *parsed, const grammar *syntax) {
     arguments again = {.training.train = parsed->training.train};
+    again.training.train.include = (cs_strings){0};
     CS_TRY(cs_train_recall(&again.training.train, &parsed->training.recalled_strings, NULL));
     cs_status status = parse_options(&again, syntax, parsed->words);
+    cs_train_options first = parsed->training.train;
     parsed->training.train = again.training.train;
+    again.training.train = first; /* so that each list is freed once */
     free_arguments(&again);
     return status;
 }
@@ -227,6 +230,7 @@ void free_arguments(arguments *parsed) {
     free((void *)parsed->plan.select.items);
     free((void *)parsed->plan.rename.items);
     free(parsed->training.recalled_strings);
+    free((void *)parsed->training.train.include.items);
     free((void *)parsed->training.trained.items);
     free((void *)parsed->training.frozen.items);
 }

@@ -20,8 +20,6 @@ static const option rank_options[] = {
 static const option own_options[] = {
     {"--overwrite", NULL, ANY, NULL, FIELD(train.overwrite),
      "let this run replace the logs and later steps that RUN already has"},
-    {"--include", "GLOB", ANY, parse_list_item, FIELD(train.include),
-     "also copy these files from beside SRC into each step; may be repeated"},
     {"--threads", "N", ANY, parse_threads, FIELD(common.context.threads),
      "threads of each rank (default: its share of the cores)"},
     {"--version", NULL, ANY, NULL, FIELD(version), "show the version"},

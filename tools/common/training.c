@@ -73,6 +73,8 @@ const option run_options[] = {
      "held-out data, evaluated at the start and the end; or none"},
     {"--keep-last", "N", ANY, parse_kept_steps, FIELD(keep_last),
      "keep only the newest N checkpoints, or all (default)"},
+    {"--include", "GLOB", ANY, parse_list_item, FIELD(include),
+     "also copy these files from beside SRC into each step; may be repeated"},
     {"--no-save", NULL, ANY, NULL, FIELD(no_save), "write no checkpoint"},
     {"--resume", "auto|DIR", ANY, parse_text, FIELD(resume),
      "go on from a step or a run, with its options; auto: from RUN"},
