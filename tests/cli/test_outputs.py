@@ -185,7 +185,7 @@ def test_overwrite_spares_the_steps_in_a_model_folder(llama):
     shutil.copytree(llama, "run/checkpoint-500")
     run("merge llama --dtype fp16 -o run --overwrite")
     assert snapshot("run/checkpoint-500") == snapshot(llama)
-    os.rename("run/checkpoint-500", "run/step-500")
+    run("distribute llama --mesh 1 -o run/step-500")
     refused("merge llama -o run --overwrite", code=COULD_NOT, saying=["training run"])
 
 
