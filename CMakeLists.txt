@@ -73,10 +73,13 @@ target_link_libraries(shard PUBLIC
   -Wl,--push-state,--as-needed ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY} -Wl,--pop-state)
 
 # libcoloshard.so: the same code, of which only what libshard/include declares is visible.
+# Raise `abi` when a public struct changes its size, so that no program gets a library which reads
+# past the end of its options.
+set(abi 1)
 add_library(coloshard_shared SHARED $<TARGET_OBJECTS:shard>)
 target_link_libraries(coloshard_shared PRIVATE shard)
 set_target_properties(coloshard_shared PROPERTIES OUTPUT_NAME coloshard
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+  VERSION ${abi}.${PROJECT_VERSION} SOVERSION ${abi}
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 add_subdirectory(libshard/comm/mpi)

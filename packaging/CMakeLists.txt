@@ -17,7 +17,7 @@ if(SKBUILD)
   set(data_folder ${SKBUILD_DATA_DIR}/share)
   set(CMAKE_INSTALL_MANDIR ${data_folder}/man)
   # A wheel holds no links, so the file itself bears the soname.
-  set_target_properties(coloshard_shared PROPERTIES VERSION ${PROJECT_VERSION_MAJOR})
+  set_target_properties(coloshard_shared PROPERTIES VERSION ${abi})
 endif()
 
 install(TARGETS ${programs} RUNTIME COMPONENT runtime)
@@ -76,7 +76,7 @@ set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 file(CONFIGURE OUTPUT shlibs
-  CONTENT "libcoloshard ${PROJECT_VERSION_MAJOR} coloshard (>= ${PROJECT_VERSION})\n")
+  CONTENT "libcoloshard ${abi} coloshard (>= ${PROJECT_VERSION})\n")
 file(CONFIGURE OUTPUT triggers CONTENT "activate-noawait ldconfig\n")
 set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${CMAKE_CURRENT_SOURCE_DIR}/prerm
   ${CMAKE_CURRENT_BINARY_DIR}/shlibs ${CMAKE_CURRENT_BINARY_DIR}/triggers)

@@ -13,7 +13,7 @@ from support.command import BUILD
 from support.sweep import fault_environment
 
 # The Python package, here and in the processes that tests start, uses this build's library.
-os.environ["COLOSHARD_LIBRARY"] = str(BUILD / "lib" / "libcoloshard.so.0")
+os.environ["COLOSHARD_LIBRARY"] = str(BUILD / "lib" / "libcoloshard.so.1")
 
 
 def pytest_runtest_setup(item):

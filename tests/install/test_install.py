@@ -42,7 +42,7 @@ def prefix(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def library(prefix):
-    (found,) = prefix.glob("lib*/**/libcoloshard.so.0")
+    (found,) = prefix.glob("lib*/**/libcoloshard.so.1")
     return found
 
 
@@ -138,7 +138,7 @@ def test_main_job_from_a_moved_prefix(prefix, gpt2):
 def test_main_job_from_the_deb(deb, gpt2):
     call("dpkg-deb", "--extract", deb, "root")
     usr = Path("root/usr").absolute()
-    (library,) = usr.glob("lib*/**/libcoloshard.so.0")
+    (library,) = usr.glob("lib*/**/libcoloshard.so.1")
     paths = {"PYTHONPATH": usr / "lib/python3/dist-packages", "LD_LIBRARY_PATH": library.parent}
     run_main_job(usr / "bin", sys.executable, **paths)
 
@@ -173,7 +173,7 @@ def test_the_library_exports_exactly_the_public_api(prefix, library):
     exported = call("nm", "--dynamic", "--defined-only", "--format=just-symbols", library)
     assert {"cs_open", "cs_trainer_step"} <= declared
     assert set(exported.split()) == declared
-    assert "soname: [libcoloshard.so.0]" in call("readelf", "--dynamic", library)
+    assert "soname: [libcoloshard.so.1]" in call("readelf", "--dynamic", library)
 
 
 def assert_example_runs(program, source, env=None):

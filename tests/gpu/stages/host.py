@@ -46,7 +46,7 @@ def prepare_environment() -> None:
     ]
     os.environ["LD_LIBRARY_PATH"] = ":".join(str(folder) for folder in folders if folder)
     os.environ["COLOSHARD_MODULES"] = HARNESS or str(BUILD / "lib" / "coloshard")
-    os.environ["COLOSHARD_LIBRARY"] = str(BUILD / "lib" / "libcoloshard.so.0")
+    os.environ["COLOSHARD_LIBRARY"] = str(BUILD / "lib" / "libcoloshard.so.1")
     os.environ["HARNESS_MEMORY"] = str(4 << 30)
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     # Stdout holds results. NCCL opens this anew, which would empty a file but not a rank's pipe.

@@ -13,7 +13,7 @@ from ._abi import Status
 
 log = logging.getLogger("coloshard")
 
-_SONAME = "libcoloshard.so.0"
+_SONAME = "libcoloshard.so.1"
 _ERRORS: dict[int, type[_errors.Error]] = {
     Status.DAMAGED: _errors.DamagedError,
     Status.INVALID: _errors.InvalidError,
