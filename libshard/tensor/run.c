@@ -161,7 +161,10 @@ static void remove_step(const char *run, int64_t step, const char *pruned) {
     cs_path path, other;
     if (cs_run_step_path(&path, run, step) != CS_OK || find_other(&other, run, step) != CS_OK)
         return;
-    if (other.text[0])
+    /* What a link leads to is a copy that the user has put elsewhere, so only the link goes. */
+    struct stat facts;
+    bool is_link = lstat(path.text, &facts) == 0 && S_ISLNK(facts.st_mode);
+    if (other.text[0] && !is_link)
         leave_only_others(path.text);
     else if (rename(path.text, pruned) == 0 && cs_folder_sync(run) == CS_OK)
         cs_path_remove(pruned);

@@ -146,3 +146,14 @@ def test_a_run_whose_every_step_overflowed_fails_and_the_advice_helps(job):
     assert steps_in() == [2]
     train(*line, "--loss-scale 8")
     assert [step["skipped"] for step in metrics("run")] == [True, True, False]
+
+
+def test_pruning_does_not_follow_a_link_to_a_step_that_was_moved_away(job):
+    train(job, "--steps 1", PRUNING)
+    Path("run/step-1").rename("archived")
+    put("archived/notes.txt")
+    Path("run/step-1").symlink_to("../archived")
+    before = snapshot("archived")
+    train(job, "--steps 2", PRUNING)
+    assert steps_in() == [2]
+    assert snapshot("archived") == before
