@@ -80,6 +80,8 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
     const cs_checkpoint *source = self->plan->source;
     const cs_catalog *target = &self->plan->target;
     CS_TRY(cs_checkpoint_require_values(source));
+    if (!self->single_file) /* A model may be cast one file at a time. */
+        CS_TRY(cs_plan_check_whole_source(self->plan));
     CS_TRY(cs_plan_check_model(self->plan));
     CS_TRY(cs_mesh_check_ranks(target->mesh, options->ranks));
     CS_TRY(cs_checkpoint_check_output(source, path, options->overwrite));

@@ -63,6 +63,17 @@ static cs_status check_rank_count(const cs_plan *plan) {
     return CS_OK;
 }
 
+cs_status cs_plan_check_whole_source(const cs_plan *plan) {
+    const char *path = plan->source->contents.path;
+    if (plan->is_selected || !cs_format_is_part(path))
+        return CS_OK;
+    return cs_fail(
+        CS_DAMAGED,
+        "%s is only one of the files that make up a model; give the folder that has them "
+        "all",
+        path);
+}
+
 static const char *remedy(const cs_plan *plan) {
     if (plan->target.is_excerpt)
         return ". --select or --rename has made an excerpt; to write it as one, without a config, "

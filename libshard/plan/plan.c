@@ -63,6 +63,7 @@ static cs_status build(cs_plan *plan, const cs_plan_options *options) {
     plan->target.stem = source->stem;
     plan->target.is_compressed = options->compress;
     plan->saved_ranks = options->saved_ranks;
+    plan->is_selected = options->select.count > 0;
     if (options->goal != CS_MERGE && plan->training != CS_TRAIN_AFRESH)
         plan->target.train = source->train;
     for (size_t i = 0; i < source->metadata.keys.count; i++)

@@ -45,6 +45,7 @@ struct cs_plan {
     cs_output_access access;
     char *layout_file; /* that was read, or NULL */
     int saved_ranks;   /* as stated, or 0 */
+    bool is_selected;  /* the user has said which tensors to take */
 };
 
 /* The dtype in which a flow's values travel between ranks: that of its first role. */
@@ -80,6 +81,8 @@ void cs_plan_note_left_out(const cs_plan *plan);
 cs_status cs_plan_unwrap(cs_plan *plan);
 /* Fails if the target has several models side by side, as a policy and its reference. */
 cs_status cs_plan_check_one_model(const cs_plan *plan);
+/* Fails if the source is one of a model's several files, unless its tensors were selected. */
+cs_status cs_plan_check_whole_source(const cs_plan *plan);
 /* What every writer asks first: fails unless the target is the model that its config describes, or
  * makes no claim to be. */
 cs_status cs_plan_check_model(const cs_plan *plan);

@@ -84,6 +84,7 @@ static cs_status plan_on_root(cs_shard *shard, const char *source, const cs_load
         CS_TRY(keeper->review(keeper, &settled, shard->source));
     CS_TRY(cs_plan_create_for(&shard->plan, shard->source, &settled,
                               keeper ? keeper->training : CS_NO_TRAINING));
+    CS_TRY(cs_plan_check_whole_source(shard->plan));
     CS_TRY(cs_plan_check_model(shard->plan));
     CS_TRY(cs_plan_check_side_files(shard->plan));
     shard->budget = cs_budget_make(&shard->source->context, 1);

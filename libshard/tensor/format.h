@@ -54,6 +54,9 @@ cs_status cs_format_read_manifest(cs_catalog *catalog, const char *folder);
 
 /* Whether a file of this name holds or describes weights, in any format, read here or not. */
 bool cs_format_claims(const char *name);
+/* Whether `path` is one of several files that make up a model, by its name or by an index beside
+ * it. */
+bool cs_format_is_part(const char *path);
 /* Whether the writers here may give this name to a file of weights, or to one that describes them.
  */
 bool cs_format_writes(const char *name);

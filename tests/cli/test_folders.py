@@ -13,6 +13,7 @@ from support.command import (
     COULD_NOT,
     WRONG_USAGE,
     assert_mentions,
+    mpirun,
     problems,
     refused,
     report,
@@ -242,3 +243,19 @@ def test_an_unknown_family_is_sharded_for_storage_only(llama):
     assert_mentions(result.stdout + result.stderr, "storage")
     assert report("plan llama --mesh 2x4")["layout"] == "storage"
     refused("plan llama --mesh dp=2,tp=4", code=WRONG_USAGE, saying=["storage"])
+
+
+def test_one_of_a_models_files_is_not_written_as_the_model(parts):
+    Path("alone").mkdir()
+    known_by_name = shutil.copy(parts[0], "alone")
+    with editing_json(INDEX) as index:
+        for name, file in index["weight_map"].items():
+            index["weight_map"][name] = file.replace(parts[0].name, "first.safetensors")
+    known_by_index = parts[0].rename("indexed/first.safetensors")
+    saying = ["one of the files", "folder"]
+    for part in [known_by_name, known_by_index]:
+        for line in ["merge", "convert --format hdf5", "distribute --mesh 2"]:
+            refused(line, part, "-o out", code=CHECK_FAILED, saying=saying)
+        run("convert", part, "--dtype bf16 -o cast.safetensors --overwrite")
+        run("merge", part, "--select * -o excerpt --overwrite")
+    refused("distribute --mesh 2 -o out", part, under=mpirun(2), code=CHECK_FAILED, saying=saying)
