@@ -2,8 +2,48 @@
 #include "jobs/write.h"
 
 #include "base/context.h"
+#include "base/json_read.h"
 #include "base/staging.h"
+#include "models/check.h"
+#include "tensor/model_files.h"
 #include "tensor/output.h"
+
+static cs_status check_against(const cs_catalog *target, const char *config_path,
+                               const char *path) {
+    cJSON *config;
+    cs_model model;
+    CS_TRY(cs_json_load_object(&config, config_path));
+    cs_model_from_config(&model, config);
+    cJSON_Delete(config);
+    CS_TRY(cs_model_check_prefix(target, &model, path));
+    if (model.family && !model.tied && target->ties.keys.count > 0)
+        return cs_fail(CS_DAMAGED, "%s: would have no %s, which config.json does not tie", path,
+                       cs_catalog_tie(target, 0).alias);
+    return cs_model_check(target, &model, path, NULL);
+}
+
+/* A file takes no config with it, but under a standard name it is loaded with what lies beside it.
+ */
+static cs_status check_new_neighbours(const cs_plan *plan, const char *path) {
+    if (cs_format_is_part(path))
+        return !cs_path_exists(path) || cs_format_is_part(plan->source->contents.path)
+                   ? CS_OK
+                   : cs_fail(CS_REFUSED,
+                             "%s is one of the files that make up a model; to replace that model, "
+                             "name its folder",
+                             path);
+    cs_path folder, config;
+    CS_TRY(cs_path_parent(&folder, path));
+    CS_TRY(cs_path_join(&config, folder.text, CS_CONFIG_NAME));
+    if (cs_file_kind_of(cs_path_name(path)) != CS_WEIGHTS_FILE || !cs_path_exists(config.text))
+        return CS_OK;
+    cs_status status = check_against(&plan->target, config.text, path);
+    return status == CS_OK ? CS_OK
+                           : cs_fail(status,
+                                     "%s. It would be loaded with %s; name a folder as the output, "
+                                     "or give the file another name",
+                                     cs_last_error(), config.text);
+}
 
 static cs_status gather_in_one_file(cs_plan *plan, const char *path) {
     if (cs_path_is_folder(path))
@@ -17,6 +57,7 @@ static cs_status gather_in_one_file(cs_plan *plan, const char *path) {
         if (role != CS_WORKING && cs_catalog_has_role(&plan->target, role))
             return cs_fail(CS_INVALID, "%s: a single file has no room for %s/; name a folder", path,
                            cs_role_name(role));
+    CS_TRY(check_new_neighbours(plan, path));
     for (size_t i = 0; i < plan->target.count; i++)
         plan->target.tensors[i].file = 0;
     if (plan->side_files.names.count > 0)

@@ -259,3 +259,14 @@ def test_one_of_a_models_files_is_not_written_as_the_model(parts):
         run("convert", part, "--dtype bf16 -o cast.safetensors --overwrite")
         run("merge", part, "--select * -o excerpt --overwrite")
     refused("distribute --mesh 2 -o out", part, under=mpirun(2), code=CHECK_FAILED, saying=saying)
+
+
+def test_a_single_file_must_suit_the_folder_in_which_it_is_the_model(llama, gpt2, parts):
+    shutil.copytree(llama, "out")
+    line, saying = "-o out/model.safetensors --overwrite", ["out/config.json"]
+    refused("merge gpt2", line, code=CHECK_FAILED, saying=saying)
+    refused("merge llama --select *layers.0.*", line, code=CHECK_FAILED, saying=saying)
+    refused("merge llama --overwrite -o", parts[0], code=COULD_NOT, saying=["one of the files"])
+    run("merge gpt2 -o out/other.safetensors")
+    run("merge llama --dtype bf16", line)
+    run("verify out")
