@@ -138,6 +138,7 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
     if (!self->single_file) {
         cs_plan_note_left_out(self->plan);
         withhold_config(self->plan, path);
+        CS_TRY(cs_plan_check_replacing(self->plan, path));
     }
     CS_TRY(check_ties(self));
     if (target->layout == CS_UNSHARDED && target->train.present)

@@ -76,6 +76,9 @@ cs_status cs_layout_file_apply(cs_catalog *catalog, bool *overridden, const char
 cs_status cs_plan_check_side_files(const cs_plan *plan);
 /* Fails if writing to `path` would change a side file or the layout file that the plan reads. */
 cs_status cs_plan_check_apart(const cs_plan *plan, const char *path);
+/* Fails if replacing the checkpoint in the folder `path` would leave a model that does not load, or
+ * that loads with files of another. */
+cs_status cs_plan_check_replacing(const cs_plan *plan, const char *path);
 void cs_plan_note_left_out(const cs_plan *plan);
 /* Gives the target the names that transformers loads, if a wrapper has put a prefix on them. */
 cs_status cs_plan_unwrap(cs_plan *plan);

@@ -4,6 +4,7 @@
 #include "base/context.h"
 #include "base/memory.h"
 #include "tensor/model_files.h"
+#include "tensor/output.h"
 #include "tensor/side_checks.h"
 
 #include <fnmatch.h>
@@ -178,6 +179,20 @@ cs_status cs_plan_check_apart(const cs_plan *plan, const char *path) {
         CS_TRY(cs_check_apart(path, plan->side_files.paths.items[i]));
     /* Inside an output folder, a layout file is kept like any other file of the user's. */
     return cs_path_is_folder(path) ? CS_OK : cs_check_apart(path, plan->layout_file);
+}
+
+cs_status cs_plan_check_replacing(const cs_plan *plan, const char *path) {
+    if (!plan->source || !cs_path_is_folder(path))
+        return CS_OK;
+    cs_path config;
+    CS_TRY(cs_path_join(&config, path, CS_CONFIG_NAME));
+    /* Whoever put a config beside these weights before may have no other copy of it. */
+    if (!cs_names_contain(&plan->target.side_files, CS_CONFIG_NAME) && cs_path_exists(config.text))
+        return cs_fail(CS_REFUSED,
+                       "%s would lose its config.json and tokenizer, since %s has none to replace "
+                       "them; give a folder that has them with --base, or name a new folder",
+                       path, plan->source->contents.path);
+    return cs_output_check_kept(path, &plan->side_files.names, plan->target.layout != CS_UNSHARDED);
 }
 
 void cs_plan_note_left_out(const cs_plan *plan) {

@@ -16,6 +16,8 @@ cs_status cs_shard_check_output(const cs_shard *shard, const char *path, bool ov
                          : cs_check_destination(path, overwrite));
     CS_TRY(cs_plan_check_apart(shard->plan, path));
     CS_TRY(cs_output_check_folder(path));
+    if (shard->group->rank == 0) /* Only the rank that made the plan knows its side files. */
+        CS_TRY(cs_plan_check_replacing(shard->plan, path));
     uint64_t bytes;
     CS_TRY(cs_catalog_bytes_of(&bytes, &shard->plan->target, (cs_ranks){shard->group->rank, 1}));
     return cs_staging_check_space(path, bytes);

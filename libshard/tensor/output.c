@@ -153,3 +153,45 @@ cs_status cs_output_list_checkpoint(cs_names *names, const char *folder) {
         CS_TRY(list_role(names, folder, role, has_shards));
     return has_others ? list_side_files(names, folder) : CS_OK;
 }
+
+static cs_status check_kept(const char *folder, const cs_names *loaded, const cs_names *replaced,
+                            const cs_names *names) {
+    for (size_t i = 0; i < loaded->count; i++) {
+        const char *name = loaded->items[i];
+        if (!cs_sorted_names_contain(replaced, name) && !cs_names_contain(names, name))
+            return cs_fail(
+                CS_REFUSED,
+                "%s/%s is your own file, which --overwrite keeps, but it would be loaded "
+                "with the new checkpoint; move it, or name a new folder",
+                folder, name);
+    }
+    return CS_OK;
+}
+
+/* PyTorch takes every safetensors file beside the shards for one of them. */
+static cs_status list_safetensors(cs_names *names, const char *folder) {
+    cs_names entries;
+    CS_TRY(cs_folder_list(&entries, folder));
+    cs_status status = CS_OK;
+    for (size_t i = 0; status == CS_OK && i < entries.count; i++)
+        if (cs_ends_with(entries.items[i], cs_tensor_file_suffix(false)))
+            status = cs_sorted_names_insert(names, entries.items[i]);
+    cs_names_free(&entries);
+    return status;
+}
+
+cs_status cs_output_check_kept(const char *folder, const cs_names *names, bool is_sharded) {
+    if (!cs_path_is_folder(folder))
+        return CS_OK;
+    cs_names loaded = {0}, replaced = {0};
+    cs_status status = list_loaded(&loaded, folder);
+    if (status == CS_OK && is_sharded)
+        status = list_safetensors(&loaded, folder);
+    if (status == CS_OK)
+        status = cs_output_list_checkpoint(&replaced, folder);
+    if (status == CS_OK)
+        status = check_kept(folder, &loaded, &replaced, names);
+    cs_names_free(&loaded);
+    cs_names_free(&replaced);
+    return status;
+}

@@ -12,5 +12,8 @@ cs_status cs_output_check_replaceable(const char *folder);
  * is the user's. Where a manifest tells what was written, a side file that has been edited since is
  * the user's too. Without one, the checkpoint is what a loader would read, apart from code. */
 cs_status cs_output_list_checkpoint(cs_names *names, const char *folder);
+/* Fails if replacing the checkpoint in `folder` would keep a file that loaders take for part of the
+ * new one, which has the side files `names`. */
+cs_status cs_output_check_kept(const char *folder, const cs_names *names, bool is_sharded);
 
 #endif

@@ -15,6 +15,7 @@ from support.command import (
     WRONG_USAGE,
     assert_verifies,
     command_line,
+    mpirun,
     refused,
     run,
     shell,
@@ -182,3 +183,27 @@ def test_no_output_goes_to_a_local_folder_that_was_not_meant(job, place):
 def test_an_odd_local_name_is_allowed(llama, place):
     run("merge llama -o", place)
     assert_verifies(place)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "backup.safetensors"])
+def test_no_file_is_kept_that_would_be_loaded_with_the_new_checkpoint(llama, gpt2, name):
+    run("distribute gpt2 --mesh 2 -o out")
+    put_files("out", [name])
+    for under in [(), mpirun(2)]:
+        line = "distribute llama --mesh 2 -o out --overwrite"
+        refused(line, under=under, code=COULD_NOT, saying=[name, "move it"])
+
+
+def test_an_edited_config_does_not_stay_with_an_excerpt(llama):
+    run("distribute llama --mesh 2 -o out")
+    with editing_json("out/config.json") as config:
+        config["edited"] = True
+    line = "merge llama --select *layers.0.* -o out --overwrite"
+    refused(line, code=COULD_NOT, saying=["config.json"])
+
+
+def test_bare_weights_do_not_replace_a_model_and_its_config(llama):
+    run("merge llama -o bare.safetensors")
+    shutil.copytree(llama, "out")
+    refused("merge bare.safetensors -o out --overwrite", code=COULD_NOT, saying=["--base"])
+    run("merge bare.safetensors --base llama -o out --overwrite")
