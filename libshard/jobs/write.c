@@ -11,6 +11,8 @@
 #include "tensor/side_checks.h"
 #include "transform/transformer.h"
 
+#include <sys/stat.h>
+
 /* An interrupted job loses at most two laps: the one under way, and one that is being synced. */
 #define LAPS 24
 
@@ -130,6 +132,10 @@ static cs_status open_output(writing *self) {
     mode_t allowed = plan->access.weights;
     for (size_t i = 0; self->job.is_archive && i < plan->side_files.paths.count; i++)
         allowed &= cs_path_mode(plan->side_files.paths.items[i]);
+    /* A lone file has no folder of its own to shut out those whom the source's does. */
+    if (self->job.is_archive || self->job.single_file)
+        allowed &= (plan->access.folder & S_IXGRP ? S_IRWXG : 0) |
+                   (plan->access.folder & S_IXOTH ? S_IRWXO : 0) | S_IRWXU;
     return cs_store_restrict(self->store, allowed);
 }
 

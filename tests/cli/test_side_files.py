@@ -268,3 +268,12 @@ def test_a_bad_download_of_a_tokenizer_is_found_without_a_manifest(llama, cause)
     (problem,) = problems("llama")
     assert_mentions(problem, "tokenizer.model", cause)
     refused("merge llama -o out", code=CHECK_FAILED, saying=["tokenizer.model", cause])
+
+
+@pytest.mark.parametrize(("folder", "expected"), [(0o700, 0o600), (0o750, 0o640), (0o755, 0o644)])
+def test_a_lone_file_is_as_private_as_the_sources_folder(llama, folder, expected):
+    Path("llama/config.json").chmod(0o644)
+    Path("llama").chmod(folder)
+    for line in ["merge llama -o one.safetensors", "convert llama --format hdf5 -o one.h5"]:
+        run(line, under=shell("umask 022"))
+        assert Path(line.split()[-1]).stat().st_mode & 0o777 == expected
