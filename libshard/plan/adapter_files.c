@@ -1,7 +1,8 @@
-/* What an adapter changes among an output's side files. */
+/* What an adapter or a base changes among an output's side files. */
 #include "plan/plan.h"
 
 #include "base/context.h"
+#include "tensor/model_files.h"
 
 #include <fnmatch.h>
 #include <string.h>
@@ -62,7 +63,27 @@ static cs_status take_adapters_files(cs_side_files *output, const cs_side_files 
     return CS_OK;
 }
 
+/* A base's vocabulary also replaces the source's as a whole, whatever their files are named. */
+static cs_status keep_only_bases_vocabulary(cs_plan *plan) {
+    cs_side_files base = {0}, *output = &plan->side_files;
+    cs_status status = cs_side_files_add(&base, plan->source->base, NULL);
+    bool has_vocabulary = status == CS_OK && has_any(&base, VOCABULARY);
+    for (size_t i = output->names.count; has_vocabulary && i-- > 0;) {
+        const char *name = output->names.items[i];
+        if (!matches(TOKENIZER, name) || cs_side_files_find(&base, name) ||
+            cs_file_kind_of(name) != CS_SETTINGS_FILE)
+            continue;
+        cs_note(&plan->source->context, "leaving out %s, since the tokenizer is that of --base",
+                output->paths.items[i]);
+        cs_side_files_remove(output, name);
+    }
+    cs_side_files_free(&base);
+    return status;
+}
+
 cs_status cs_plan_adapter_files(cs_plan *plan) {
+    if (plan->source->base)
+        CS_TRY(keep_only_bases_vocabulary(plan));
     const char *config = cs_side_files_find(&plan->side_files, CS_LORA_CONFIG_NAME);
     /* Beside a model, that config makes transformers look for the adapter's weights. */
     if (config && !cs_catalog_is_adapter(&plan->target)) {

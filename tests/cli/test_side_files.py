@@ -277,3 +277,11 @@ def test_a_lone_file_is_as_private_as_the_sources_folder(llama, folder, expected
     for line in ["merge llama -o one.safetensors", "convert llama --format hdf5 -o one.h5"]:
         run(line, under=shell("umask 022"))
         assert Path(line.split()[-1]).stat().st_mode & 0o777 == expected
+
+
+def test_a_bases_vocabulary_is_not_mixed_with_the_sources(llama):
+    shutil.copytree("llama", "base")
+    put_files("base", ["tokenizer.model"])
+    put_files("llama", ["tokenizer.json", "added_tokens.json"], "{}")
+    assert_mentions(run("merge llama --base base -o out").stderr, "llama/tokenizer.json")
+    assert [path.name for path in Path("out").glob("*token*")] == ["tokenizer.model"]
