@@ -135,8 +135,10 @@ cs_status cs_weight_files_note_others(const cs_weight_files *weights, const char
             return cs_fail(CS_UNSUPPORTED,
                            "%s: has no weights under a known name, only files such as %s", folder,
                            name);
-        cs_note(context, "ignoring %s in %s: it is not one of the weight files in use", name,
-                folder);
+        cs_note(
+            context,
+            "ignoring %s in %s as a source of tensors: it is not one of the weight files in use",
+            name, folder);
     }
     return CS_OK;
 }

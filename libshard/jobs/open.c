@@ -3,6 +3,7 @@
 #include "base/context.h"
 #include "base/memory.h"
 #include "models/inventory.h"
+#include "tensor/model_files.h"
 #include "transform/fp8.h"
 
 #include <string.h>
@@ -106,9 +107,14 @@ static cs_status find_lost_side_files(const cs_checkpoint *checkpoint, cs_proble
     for (size_t i = 0; i < expected->count; i++) {
         if (cs_names_contain(&checkpoint->side_files.names, expected->items[i]))
             continue;
-        cs_status lost = cs_fail(
-            CS_DAMAGED, "%s/%s: this side file has gone missing; copy it from the original model",
-            checkpoint->contents.path, expected->items[i]);
+        /* Earlier releases copied every small file, so this may be a key that had to go. */
+        bool is_known = cs_file_kind_of(expected->items[i]) != CS_OTHER_FILE;
+        cs_status lost =
+            cs_fail(CS_DAMAGED, "%s/%s: this side file has gone missing; %s",
+                    checkpoint->contents.path, expected->items[i],
+                    is_known ? "copy it from the original model"
+                             : "if you removed it, `coloshard convert` writes a checkpoint without "
+                               "it, and if not, copy it from the original model");
         if (problems)
             CS_TRY(cs_tolerate(problems, lost));
         else

@@ -137,6 +137,15 @@ static cs_status find_tokenizer(cs_path *folder, cs_staging *scratch,
     return cs_path_printf(folder, "%s", source->contents.side_folder);
 }
 
+/* A resume may have taken the path from its step, so the user has not seen which option it is. */
+static cs_status advise_on_data(cs_status status, const cs_trainer *self, const char *path,
+                                const char *option) {
+    if (status == CS_OK || !self->origin.resumes || cs_path_exists(path))
+        return status;
+    return cs_fail(status, "%s. If it has moved, give its new path with %s", cs_last_error(),
+                   option);
+}
+
 static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_checkpoint *source) {
     const cs_train_options *options = &self->options;
     const cs_context *context = &self->group->context;
@@ -149,7 +158,8 @@ static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_check
                                   .scratch_folder = options->out,
                                   .shuffle = !options->no_shuffle,
                                   .seed = options->seed};
-    CS_TRY(cs_dataset_open(&self->data, options->data, &reading, context));
+    cs_status status = cs_dataset_open(&self->data, options->data, &reading, context);
+    CS_TRY(advise_on_data(status, self, options->data, "--data"));
     setup->samples = cs_dataset_samples(self->data);
     setup->steps = options->steps > 0 ? options->steps
                                       : CS_MAX(setup->samples / setup->strategy.global_batch, 1);
@@ -160,7 +170,8 @@ static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_check
     if (!options->eval_data)
         return CS_OK;
     reading.shuffle = false;
-    CS_TRY(cs_dataset_open(&self->eval_data, options->eval_data, &reading, context));
+    status = cs_dataset_open(&self->eval_data, options->eval_data, &reading, context);
+    CS_TRY(advise_on_data(status, self, options->eval_data, "--eval-data"));
     self->eval_samples = cs_dataset_samples(self->eval_data);
     return CS_OK;
 }

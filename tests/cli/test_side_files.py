@@ -285,3 +285,12 @@ def test_a_bases_vocabulary_is_not_mixed_with_the_sources(llama):
     put_files("llama", ["tokenizer.json", "added_tokens.json"], "{}")
     assert_mentions(run("merge llama --base base -o out").stderr, "llama/tokenizer.json")
     assert [path.name for path in Path("out").glob("*token*")] == ["tokenizer.model"]
+
+
+def test_a_file_that_is_not_the_models_may_be_removed_for_good(llama):
+    put_files("llama", ["id_rsa"])
+    run("distribute llama --mesh 2 --include id_rsa -o sharded")
+    Path("sharded/id_rsa").unlink()
+    assert_mentions(problems("sharded")[0], "id_rsa", "coloshard convert")
+    run("convert sharded -o clean")
+    assert_verifies("clean")

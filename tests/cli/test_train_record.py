@@ -196,3 +196,13 @@ def test_damaged_data_is_not_blamed_on_the_step(job):
     train(job, "--steps 2 --save-every 1")
     Path("tokens.bin").write_bytes(b"\xff" * 100)
     assert "step-1" not in train(RESUME, "--steps 3", code=CHECK_FAILED).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "option"), [("tokens.bin", "--data"), ("held-out.bin", "--eval-data")]
+)
+def test_a_resume_says_how_to_name_data_that_has_moved(job, name, option):
+    train(job, "--steps 1 --eval-data held-out.bin")
+    os.rename(name, "moved.bin")
+    refused(RESUME, "--steps 2", program=COLOTRAIN, code=CHECK_FAILED, saying=[name, option])
+    train(RESUME, "--steps 2", option, "moved.bin")
