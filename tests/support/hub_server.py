@@ -92,9 +92,12 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": hub.commit}
         if data is None:
             return self.answer(404, headers={**headers, "X-Error-Code": "EntryNotFound"})
-        if self.record.at_store or not is_large(name):
+        if not is_large(name):
             return self.send_file(data, fault, {**headers, "ETag": f'"{git_sha1(data)}"'})
+        # The store is on the Hub's host here, so huggingface_hub names the blob by its answer.
         headers["X-Linked-Etag"] = f'"{hashlib.sha256(data).hexdigest()}"'
+        if self.record.at_store:
+            return self.send_file(data, fault, headers)
         headers["X-Linked-Size"] = len(data)
         headers["Location"] = f"{hub.store_url}/{model}/resolve/main/{quote(name)}"
         return self.answer(302, headers=headers)
@@ -106,7 +109,9 @@ class Handler(BaseHTTPRequestHandler):
             at_store, url.path, self.headers["Authorization"], self.headers["Range"]
         )
         hub.requests.append(self.record)
-        fault = hub.next_fault(url.path) if at_store or not is_large(url.path) else None
+        # huggingface_hub follows a HEAD to the store, and that must not use up a download's fault.
+        is_download = at_store and self.command == "GET"
+        fault = hub.next_fault(url.path) if is_download or not is_large(url.path) else None
         if isinstance(fault, tuple):
             return self.answer(fault[0], headers=fault[1])
         words = [unquote(word) for word in url.path.removeprefix("/api/models").split("/")[1:]]
