@@ -44,6 +44,6 @@ static inline void cs_use_slot_for(cs_tile *tile, int buffer) {
 /* Both are collective, and add what they deliver to `sent`. When they return, the device's later
  * work finds every piece in its place. */
 cs_status cs_fill_from_own_files(cs_filling *self);
-cs_status cs_fill_by_exchange(cs_filling *self);
+cs_status cs_fill_by_exchange(cs_filling *filling);
 
 #endif

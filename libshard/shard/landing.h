@@ -43,17 +43,17 @@ static inline uint32_t cs_fold(uint32_t remainder, size_t flow) {
 }
 
 /* A zeroed landing may be freed. */
-cs_status cs_landing_begin(cs_landing *landing, cs_shard *shard, cs_report *report,
+cs_status cs_landing_begin(cs_landing *self, cs_shard *shard, cs_report *report,
                            const cs_load_buffers *buffers);
-void cs_landing_free(cs_landing *landing);
+void cs_landing_free(cs_landing *self);
 
 /* Gives the device address to which the caller is about to bring a piece. An inbox holds one piece
  * from each reader, so it must be checked before that reader's next. */
-void *cs_landing_expect(cs_landing *landing, cs_local_piece piece, int reader);
+void *cs_landing_expect(cs_landing *self, cs_local_piece piece, int reader);
 /* Starts the checks that were due when `expected` had this value. Those pieces must arrive before
  * the device's later work starts. An inbox is empty again when this returns. */
-cs_status cs_landing_check(cs_landing *landing, size_t expected);
+cs_status cs_landing_check(cs_landing *self, size_t expected);
 /* Completes the checks, when all pieces are there. Fails unless their sum is `sent`. */
-cs_status cs_landing_end(cs_landing *landing, uint32_t sent);
+cs_status cs_landing_end(cs_landing *self, uint32_t sent);
 
 #endif
