@@ -258,7 +258,12 @@ def test_one_of_a_models_files_is_not_written_as_the_model(parts):
             refused(line, part, "-o out", code=CHECK_FAILED, saying=saying)
         run("convert", part, "--dtype bf16 -o cast.safetensors --overwrite")
         run("merge", part, "--select * -o excerpt --overwrite")
-    refused("distribute --mesh 2 -o out", part, under=mpirun(2), code=CHECK_FAILED, saying=saying)
+
+
+@pytest.mark.mpi
+def test_ranks_do_not_write_one_of_a_models_files_either(parts):
+    line, saying = "distribute --mesh 2 -o out", ["one of the files", "folder"]
+    refused(line, parts[0], under=mpirun(2), code=CHECK_FAILED, saying=saying)
 
 
 def test_a_single_file_must_suit_the_folder_in_which_it_is_the_model(llama, gpt2, parts):

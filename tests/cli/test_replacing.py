@@ -186,12 +186,12 @@ def test_an_odd_local_name_is_allowed(llama, place):
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "backup.safetensors"])
-def test_no_file_is_kept_that_would_be_loaded_with_the_new_checkpoint(llama, gpt2, name):
+@pytest.mark.parametrize("under", [(), pytest.param(mpirun(2), marks=pytest.mark.mpi)])
+def test_no_file_is_kept_that_would_be_loaded_with_the_new_checkpoint(llama, gpt2, name, under):
     run("distribute gpt2 --mesh 2 -o out")
     put_files("out", [name])
-    for under in [(), mpirun(2)]:
-        line = "distribute llama --mesh 2 -o out --overwrite"
-        refused(line, under=under, code=COULD_NOT, saying=[name, "move it"])
+    line = "distribute llama --mesh 2 -o out --overwrite"
+    refused(line, under=under, code=COULD_NOT, saying=[name, "move it"])
 
 
 def test_an_edited_config_does_not_stay_with_an_excerpt(llama):
