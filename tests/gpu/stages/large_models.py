@@ -45,7 +45,7 @@ CONFIGS = {
     "llama-7b-cut": _llama(4096, 2, 32, 32, 11008, 32000),
     "llama-135m": _llama(576, 30, 9, 3, 1536, 49152),
 }
-TINY = {"opt": _opt(32, 2, 2, 101), "llama": _llama(48, 2, 3, 3, 66, 101)}
+TINY = {"opt": _opt(32, 2, 2, 101), "llama": _llama(48, 2, 6, 6, 66, 101)}
 
 
 def config_of(name: str) -> dict:
