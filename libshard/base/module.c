@@ -41,11 +41,16 @@ static cs_status module_folder(cs_path *modules) {
     return CS_OK;
 }
 
+static cs_status module_path(cs_path *path, const char *name) {
+    cs_path folder;
+    CS_TRY(module_folder(&folder));
+    return cs_path_printf(path, "%s/%s.so", folder.text, name);
+}
+
 cs_status cs_module_find(const void **table, const char *name, const char *symbol,
                          cs_module_scope scope) {
-    cs_path folder, path;
-    CS_TRY(module_folder(&folder));
-    CS_TRY(cs_path_printf(&path, "%s/%s.so", folder.text, name));
+    cs_path path;
+    CS_TRY(module_path(&path, name));
     if (!cs_path_exists(path.text))
         return cs_fail(CS_UNSUPPORTED,
                        "this build has no %s back end (%s is absent); install its development "
@@ -63,8 +68,6 @@ cs_status cs_module_find(const void **table, const char *name, const char *symbo
 }
 
 bool cs_module_exists(const char *name) {
-    cs_path folder, path;
-    return module_folder(&folder) == CS_OK &&
-           cs_path_printf(&path, "%s/%s.so", folder.text, name) == CS_OK &&
-           cs_path_exists(path.text);
+    cs_path path;
+    return module_path(&path, name) == CS_OK && cs_path_exists(path.text);
 }

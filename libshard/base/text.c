@@ -130,6 +130,12 @@ void cs_names_free(cs_names *names) {
     *names = (cs_names){0};
 }
 
+bool cs_is_among(const char *word, const char *const *words) {
+    while (word && *words && strcmp(word, *words) != 0)
+        words++;
+    return word && *words;
+}
+
 bool cs_starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }

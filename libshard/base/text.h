@@ -34,6 +34,8 @@ bool cs_sorted_names_contain(const cs_names *names, const char *name);
 cs_status cs_sorted_names_insert(cs_names *names, const char *name);
 void cs_names_free(cs_names *names);
 
+/* `words` ends in NULL. A `word` that is NULL is not among them. */
+bool cs_is_among(const char *word, const char *const *words);
 bool cs_starts_with(const char *text, const char *prefix);
 bool cs_ends_with(const char *text, const char *suffix);
 /* What follows the last dot of a tensor's name: "weight". */

@@ -4,12 +4,6 @@
 
 #include <string.h>
 
-static bool is_among(const char *word, const char *const *words) {
-    while (word && *words && strcmp(word, *words) != 0)
-        words++;
-    return word && *words;
-}
-
 /* Only "quantization_config" always means it. compressed-tensors once wrote "compression_config",
  * and MLX and Mistral write "quantization", but models use those words for other things too. */
 bool cs_declares_quantization(const char *key, const cJSON *value) {
@@ -19,8 +13,9 @@ bool cs_declares_quantization(const char *key, const cJSON *value) {
         "qformat_weight", "sparsity_config", NULL};
     if (!key || !cJSON_IsObject(value))
         return false;
-    for (const cJSON *member = value->child; member && is_among(key, keys); member = member->next)
-        if (is_among(member->string, signs))
+    for (const cJSON *member = value->child; member && cs_is_among(key, keys);
+         member = member->next)
+        if (cs_is_among(member->string, signs))
             return true;
     return strcmp(key, "quantization_config") == 0;
 }
@@ -29,7 +24,7 @@ bool cs_declares_quantization(const char *key, const cJSON *value) {
 bool cs_is_quantization_file(const char *name) {
     static const char *const names[] = {"quantize_config.json", "quant_config.json",
                                         "quantization_config.json", "hf_quant_config.json", NULL};
-    return is_among(name, names);
+    return cs_is_among(name, names);
 }
 
 static void add_block(cs_quantization *self, cs_scale_block block) {
@@ -57,7 +52,7 @@ static bool has_online_transform(const cJSON *transforms) {
     const cJSON *scheme, *use;
     cJSON_ArrayForEach (scheme, cs_json_get(transforms, "config_groups")) {
         cJSON_ArrayForEach (use, cs_json_get(scheme, "apply")) {
-            if (!is_among(cs_json_string(cs_json_get(use, "location")), folded))
+            if (!cs_is_among(cs_json_string(cs_json_get(use, "location")), folded))
                 return true;
         }
     }
@@ -68,7 +63,7 @@ void cs_quantization_declare(cs_quantization *quantization, const cJSON *setting
     static const char *const fp8_methods[] = {"fp8", "fbgemm_fp8", "compressed-tensors", NULL};
     const char *method = cs_json_string(cs_json_get(settings, "quant_method"));
     quantization->is_declared = true;
-    quantization->has_other_method |= method && !is_among(method, fp8_methods);
+    quantization->has_other_method |= method && !cs_is_among(method, fp8_methods);
     quantization->acts_at_run_time |=
         has_online_transform(cs_json_get(settings, "transform_config")) ||
         cJSON_GetArraySize(cs_json_get(settings, "moe_sparsity_config")) > 0;
@@ -100,7 +95,7 @@ bool cs_is_packed_weight(const cs_tensor *tensor) {
     cs_dtype dtype = tensor->dtype[CS_WORKING];
     bool is_integer = !cs_dtype_is_castable(dtype) && !cs_dtype_is_quantized_float(dtype) &&
                       dtype != CS_BOOL && dtype != CS_C64;
-    return is_among(leaf, packed) || (is_integer && strcmp(leaf, "weight") == 0) ||
+    return cs_is_among(leaf, packed) || (is_integer && strcmp(leaf, "weight") == 0) ||
            (dtype == CS_U8 && cs_ends_with(leaf, "blocks")); /* MXFP4 */
 }
 

@@ -32,12 +32,6 @@ static const char *const known_keys[] = {
 /* The other ways to start also change the base's weights, or the forward pass. */
 static const char *const plain_starts[] = {"gaussian", "eva", "orthogonal", NULL};
 
-static bool is_among(const char *const *words, const char *word) {
-    while (*words && strcmp(*words, word) != 0)
-        words++;
-    return *words != NULL;
-}
-
 static bool is_off(const cJSON *item) {
     return !item || cJSON_IsNull(item) || cJSON_IsFalse(item) ||
            ((cJSON_IsArray(item) || cJSON_IsObject(item)) && !item->child);
@@ -49,13 +43,13 @@ static cs_status check_variant(const cJSON *json) {
         return cs_fail(CS_UNSUPPORTED, "peft_type is %s, but only LORA can be merged here",
                        type ? type : "missing");
     const char *start = cs_json_string(cs_json_get(json, "init_lora_weights"));
-    if (start && !is_among(plain_starts, start))
+    if (start && !cs_is_among(start, plain_starts))
         return cs_fail(CS_UNSUPPORTED,
                        "init_lora_weights is \"%s\", so the adapter may belong to changed base "
                        "weights; have PEFT save it as plain LoRA, or merge it there",
                        start);
     for (const cJSON *item = json->child; item; item = item->next)
-        if (!is_among(known_keys, item->string) && !is_off(item))
+        if (!cs_is_among(item->string, known_keys) && !is_off(item))
             return cs_fail(CS_UNSUPPORTED,
                            "%s is set, which is a variant of LoRA that cannot be merged here; "
                            "merge it with PEFT",
