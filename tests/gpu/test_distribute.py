@@ -123,7 +123,9 @@ def test_too_few_gpus(llama, gpus, saying):
 
 def test_a_rank_that_never_comes_times_the_others_out(llama):
     line = command_line("distribute llama --mesh 3 --device cuda --timeout 1 -o out")
-    for result in harness.run_ranks(line, 2, harness.environment() | {"WORLD_SIZE": "3"}):
+    results = harness.run_ranks(line, 2, harness.environment() | {"WORLD_SIZE": "3"})
+    assert_mentions(results[0].stderr, "timed out")
+    for result in results:  # rank 1 may see rank 0 give up before its own deadline
         assert result.returncode == COULD_NOT
         assert_mentions(result.stderr, "timed out|rank 0 left", "waiting for rank 2", "127.0.0.1")
     assert not Path("out").exists()
