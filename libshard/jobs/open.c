@@ -197,6 +197,10 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
     mark_buffers(checkpoint);
     bool would_fetch_tensors = checkpoint->view && options->ties == CS_TIES_COMPARE;
     CS_TRY(cs_settle_ties(checkpoint, would_fetch_tensors ? CS_TIES_SAMPLE : options->ties));
+    if (!cs_shapes_are_confirmed(checkpoint))
+        cs_note(&checkpoint->context,
+                "%s does not record how many ranks saved it; check that there were %d",
+                contents->path, contents->ranks_found);
     bool is_verifying = problems != NULL; /* which compares any format with its config */
     return contents->has_inferred_shapes && !is_verifying ? check_inferred_shapes(checkpoint)
                                                           : CS_OK;

@@ -44,10 +44,6 @@ static cs_status check_parameters(const cs_checkpoint *checkpoint, cs_problems *
                 "this is an excerpt, made by --select or --rename, and not config.json's model");
         return CS_OK;
     }
-    if (!cs_shapes_are_confirmed(checkpoint))
-        cs_note(&checkpoint->context,
-                "%s does not record how many ranks saved it; check that there were %d",
-                contents->path, contents->ranks_found);
     CS_TRY(cs_model_check(catalog, &checkpoint->model, contents->path, problems));
     /* From any other format, a writer would put the names right. */
     if (!cs_is_hub_folder(checkpoint))

@@ -386,6 +386,7 @@ def test_shapes_that_nothing_records_need_a_config_or_the_number_of_ranks():
     model = saved("olmo")
     save_by_ranks(weights_of("model"), 4)
     refused("merge shards -o out", code=COULD_NOT, saying=["--base", "--saved-ranks"])
+    assert_mentions(run("inspect shards").stderr, "how many ranks", "there were 4")
     run("merge shards --base model -o confirmed")
     assert_loads_as("confirmed", model)
     run("merge shards --saved-ranks 4 -o counted")
