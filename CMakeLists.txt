@@ -31,7 +31,8 @@ target_compile_definitions(coloshard_settings INTERFACE
   $<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE> _FILE_OFFSET_BITS=64)
 set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes
   -Wmissing-prototypes -Wformat=2 -Wvla $<$<BOOL:${COLOSHARD_WERROR}>:-Werror>)
-target_compile_options(coloshard_settings INTERFACE "$<$<COMPILE_LANGUAGE:C>:${warnings}>")
+# Assertions stay in every build: a broken invariant must stop a job, and not corrupt its output.
+target_compile_options(coloshard_settings INTERFACE "$<$<COMPILE_LANGUAGE:C>:${warnings};-UNDEBUG>")
 if(COLOSHARD_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   target_compile_options(coloshard_settings INTERFACE "$<$<COMPILE_LANGUAGE:C>:${sanitizers}>")
@@ -55,7 +56,9 @@ endfunction()
 find_package(Threads REQUIRED)
 include(packaging/libraries.cmake)
 
-file(GLOB library_sources CONFIGURE_DEPENDS libshard/*/*.c kernels/cpu/*.c formats/*.c formats/*/*.c)
+file(GLOB library_sources CONFIGURE_DEPENDS libshard/*/*.c libshard/*/*/*.c kernels/cpu/*.c
+  formats/*.c formats/*/*.c)
+list(FILTER library_sources EXCLUDE REGEX "/module/[^/]*$")
 # The programs and tests link this statically, since they use its internal functions too.
 add_library(shard STATIC ${library_sources})
 target_include_directories(shard PUBLIC formats)
@@ -82,12 +85,12 @@ set_target_properties(coloshard_shared PROPERTIES OUTPUT_NAME coloshard
   VERSION ${abi}.${PROJECT_VERSION} SOVERSION ${abi}
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-add_subdirectory(libshard/comm/mpi)
+add_subdirectory(libshard/ranks/comm/mpi)
 add_subdirectory(formats/hdf5/module)
 add_subdirectory(libshard/hub/module)
 add_subdirectory(kernels/cpu)
 add_subdirectory(kernels/cuda)
-add_subdirectory(libshard/comm/nccl)
+add_subdirectory(libshard/ranks/comm/nccl)
 
 file(GLOB common_tool_sources CONFIGURE_DEPENDS tools/common/*.c)
 add_library(tools_common STATIC ${common_tool_sources})

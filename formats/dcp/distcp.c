@@ -2,9 +2,9 @@
  * piece is a torch.save archive of its own. */
 #include "dcp/dcp.h"
 
-#include "base/bad_download.h"
 #include "base/input_limits.h"
 #include "base/memory.h"
+#include "storage/bad_download.h"
 #include "torch/torch.h"
 
 #include <fnmatch.h>

@@ -1,10 +1,10 @@
 #include "deepspeed/folder.h"
 
 #include "base/context.h"
-#include "base/file.h"
 #include "base/input_limits.h"
 #include "base/memory.h"
 #include "deepspeed/deepspeed.h"
+#include "storage/file.h"
 
 #include <fnmatch.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef CS_FORMATS_DEEPSPEED_FOLDER_H
 #define CS_FORMATS_DEEPSPEED_FOLDER_H
 
-#include "base/path.h"
+#include "storage/path.h"
 
 typedef struct {
     cs_path path;       /* of the tag's folder */

@@ -4,7 +4,7 @@
 #define CS_FORMATS_HUGGINGFACE_H
 
 #include "base/json_read.h"
-#include "base/path.h"
+#include "storage/path.h"
 #include "tensor/format.h"
 
 #define CS_INDEX_SUFFIX ".index.json" /* follows that of the files */

@@ -5,7 +5,7 @@
 #ifndef CS_FORMATS_PICKLE_H
 #define CS_FORMATS_PICKLE_H
 
-#include "base/file.h"
+#include "storage/file.h"
 
 typedef enum {
     CS_PY_NONE,

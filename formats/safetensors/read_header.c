@@ -1,8 +1,8 @@
 #include "safetensors/header.h"
 
-#include "base/bad_download.h"
 #include "base/json_read.h"
 #include "base/memory.h"
+#include "storage/bad_download.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,11 +1,11 @@
 /* coloshard.json: a catalog as text. */
 #include "sharded/sharded.h"
 
-#include "base/bad_download.h"
 #include "base/crc32c.h"
 #include "base/encoding.h"
 #include "base/memory.h"
 #include "layout/split_json.h"
+#include "storage/bad_download.h"
 
 #include <inttypes.h>
 #include <string.h>

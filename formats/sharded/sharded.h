@@ -4,7 +4,7 @@
 
 #include "base/json_read.h"
 #include "base/json_write.h"
-#include "base/path.h"
+#include "storage/path.h"
 #include "tensor/format.h"
 
 #define CS_MANIFEST_NAME "coloshard.json"

@@ -1,7 +1,7 @@
 #include "torch/archive.h"
 
-#include "base/bad_download.h"
 #include "base/memory.h"
+#include "storage/bad_download.h"
 #include "torch/zip.h"
 
 #include <string.h>

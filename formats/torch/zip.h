@@ -3,7 +3,7 @@
 #ifndef CS_FORMATS_TORCH_ZIP_H
 #define CS_FORMATS_TORCH_ZIP_H
 
-#include "base/file.h"
+#include "storage/file.h"
 
 #define CS_ZIP_SIGNATURE "PK\x03\x04"
 

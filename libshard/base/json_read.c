@@ -1,9 +1,9 @@
 #include "base/json_read.h"
 
-#include "base/bad_download.h"
 #include "base/encoding.h"
-#include "base/file.h"
 #include "base/memory.h"
+#include "storage/bad_download.h"
+#include "storage/file.h"
 
 #include <string.h>
 #include <strings.h>

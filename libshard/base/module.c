@@ -1,6 +1,6 @@
 #include "base/module.h"
 
-#include "base/path.h"
+#include "storage/path.h"
 
 #include <dlfcn.h>
 #include <link.h>

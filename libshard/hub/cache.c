@@ -1,9 +1,9 @@
 #include "hub/repository.h"
 
 #include "base/context.h"
-#include "base/file.h"
 #include "base/memory.h"
-#include "base/staging.h"
+#include "storage/file.h"
+#include "storage/staging.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -3,9 +3,9 @@
 
 #include "base/clock.h"
 #include "base/context.h"
-#include "base/file.h"
 #include "base/memory.h"
-#include "base/staging.h"
+#include "storage/file.h"
+#include "storage/staging.h"
 
 #include <errno.h>
 #include <fcntl.h>

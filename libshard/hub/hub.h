@@ -3,7 +3,7 @@
 #ifndef CS_HUB_HUB_H
 #define CS_HUB_HUB_H
 
-#include "base/path.h"
+#include "storage/path.h"
 
 typedef enum {
     CS_HUB_SIDE_FILES, /* config, tokenizer and the like */

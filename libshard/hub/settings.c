@@ -1,6 +1,6 @@
 #include "hub/settings.h"
 
-#include "base/file.h"
+#include "storage/file.h"
 
 #include <pwd.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef CS_HUB_SETTINGS_H
 #define CS_HUB_SETTINGS_H
 
-#include "base/path.h"
+#include "storage/path.h"
 
 typedef struct {
     cs_path cache;

@@ -2,8 +2,8 @@
  * stand-ins for the rest. */
 #include "hub/repository.h"
 
-#include "base/file.h"
 #include "base/memory.h"
+#include "storage/file.h"
 
 #include <string.h>
 #include <unistd.h>

@@ -3,7 +3,7 @@
 #include "base/context.h"
 #include "base/crc32c.h"
 #include "base/memory.h"
-#include "base/stall.h"
+#include "storage/stall.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,8 +1,8 @@
-#include "jobs/open.h"
 #include "models/check.h"
+#include "source/open.h"
+#include "source/side_checks.h"
 #include "stream/engine.h"
 #include "stream/reader.h"
-#include "tensor/side_checks.h"
 
 static cs_status read_tile(void *state, cs_tile *tile) {
     cs_slab slab;

@@ -3,12 +3,12 @@
 
 #include "base/crc32c.h"
 #include "base/memory.h"
-#include "base/staging.h"
 #include "jobs/journal.h"
+#include "source/side_checks.h"
+#include "storage/staging.h"
 #include "stream/engine.h"
 #include "stream/reader.h"
 #include "tensor/output.h"
-#include "tensor/side_checks.h"
 #include "transform/transformer.h"
 
 #include <sys/stat.h>

@@ -3,8 +3,8 @@
 
 #include "base/context.h"
 #include "base/json_read.h"
-#include "base/staging.h"
 #include "models/check.h"
+#include "storage/staging.h"
 #include "tensor/model_files.h"
 #include "tensor/output.h"
 

@@ -2,8 +2,8 @@
 #include "plan/plan.h"
 
 #include "base/memory.h"
-#include "base/staging.h"
 #include "layout/split_json.h"
+#include "storage/staging.h"
 
 #include <string.h>
 

@@ -3,8 +3,8 @@
 #define CS_PLAN_PLAN_H
 
 #include "kernels.h"
+#include "source/checkpoint.h"
 #include "stream/slab.h"
-#include "tensor/checkpoint.h"
 #include "transform/adapter.h"
 
 /* One role of one source tensor, read once, and the one or two roles that are made from it. */

@@ -3,9 +3,9 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "source/side_checks.h"
 #include "tensor/model_files.h"
 #include "tensor/output.h"
-#include "tensor/side_checks.h"
 
 #include <fnmatch.h>
 #include <string.h>

@@ -3,9 +3,9 @@
 #ifndef CS_STREAM_READER_H
 #define CS_STREAM_READER_H
 
+#include "source/checkpoint.h"
 #include "stream/compare.h"
 #include "stream/slab.h"
-#include "tensor/checkpoint.h"
 
 typedef struct {
     uint32_t remainder;

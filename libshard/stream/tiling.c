@@ -2,7 +2,7 @@
 
 #include "base/dtype.h"
 #include "base/memory.h"
-#include "compress/blocks.h"
+#include "tensor/compress/blocks.h"
 
 /* Below the first, threads are given up instead; above the second, storage gets no faster. */
 #define GOOD_TILE_SIZE CS_MIB

@@ -6,8 +6,8 @@
 #ifndef CS_TENSOR_DATA_FILE_H
 #define CS_TENSOR_DATA_FILE_H
 
-#include "base/file.h"
-#include "compress/container.h"
+#include "storage/file.h"
+#include "tensor/compress/container.h"
 #include "tensor/members.h"
 
 #define CS_BLOCK_SIZE ((uint64_t)1 << 20)

@@ -2,7 +2,7 @@
 #ifndef CS_TENSOR_FORMAT_H
 #define CS_TENSOR_FORMAT_H
 
-#include "base/path.h"
+#include "storage/path.h"
 #include "tensor/store.h"
 #include "tensor/unpacked.h"
 

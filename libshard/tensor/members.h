@@ -5,8 +5,8 @@
 #ifndef CS_TENSOR_MEMBERS_H
 #define CS_TENSOR_MEMBERS_H
 
-#include "base/file.h"
 #include "base/memo.h"
+#include "storage/file.h"
 
 /* Starts zeroed. */
 typedef struct {

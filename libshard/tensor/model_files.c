@@ -1,9 +1,9 @@
 #include "tensor/model_files.h"
 
 #include "base/dtype.h"
-#include "base/file.h"
 #include "base/json_read.h"
 #include "base/memory.h"
+#include "storage/file.h"
 
 #include <fnmatch.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 #include "tensor/output.h"
 
+#include "source/side_checks.h"
 #include "tensor/model_files.h"
 #include "tensor/run.h"
-#include "tensor/side_checks.h"
 
 #include <fnmatch.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef CS_TENSOR_OUTPUT_H
 #define CS_TENSOR_OUTPUT_H
 
-#include "base/path.h"
+#include "storage/path.h"
 
 /* Fails if `path`, where a folder is to go, is a file. */
 cs_status cs_output_check_folder(const char *path);

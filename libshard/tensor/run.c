@@ -1,7 +1,7 @@
 #include "tensor/run.h"
 
 #include "base/memory.h"
-#include "base/staging.h"
+#include "storage/staging.h"
 #include "tensor/format.h"
 #include "tensor/output.h"
 

@@ -2,7 +2,7 @@
 #ifndef CS_TENSOR_RUN_H
 #define CS_TENSOR_RUN_H
 
-#include "base/path.h"
+#include "storage/path.h"
 
 #define CS_NO_STEP (-1)
 

@@ -2,7 +2,7 @@
 #ifndef CS_TENSOR_SIDE_FILES_H
 #define CS_TENSOR_SIDE_FILES_H
 
-#include "base/path.h"
+#include "storage/path.h"
 
 #define CS_CONFIG_NAME "config.json"
 #define CS_MISTRAL_CONFIG_NAME "params.json"

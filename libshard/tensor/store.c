@@ -2,8 +2,8 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "base/path.h"
 #include "layout/zones.h"
+#include "storage/path.h"
 
 int cs_store_next_holder(const cs_store *store, size_t index, int holder, bool must_be_here) {
     const cs_tensor *tensor = &store->catalog->tensors[index];

@@ -2,9 +2,9 @@
 #ifndef CS_TRAIN_BATCH_H
 #define CS_TRAIN_BATCH_H
 
-#include "comm/group.h"
-#include "data/dataset.h"
+#include "ranks/comm/group.h"
 #include "train/activations.h"
+#include "train/data/dataset.h"
 
 /* Pass p takes micro-batch p * dp + dp index. The arrays are in pinned host memory. */
 typedef struct {

@@ -5,7 +5,7 @@
 #include "base/context.h"
 #include "base/memory.h"
 #include "layout/mesh.h"
-#include "tensor/checkpoint.h"
+#include "source/checkpoint.h"
 
 #include <string.h>
 

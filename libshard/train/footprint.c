@@ -3,12 +3,12 @@
 #include "train/placement.h"
 
 #include "base/memory.h"
-#include "comm/group.h"
 #include "cpu/footprint.h"
-#include "offload/trace.h"
-#include "shard/buffers.h"
-#include "shard/shard.h"
+#include "ranks/comm/group.h"
+#include "ranks/shard/buffers.h"
+#include "ranks/shard/shard.h"
 #include "train/batch.h"
+#include "train/offload/trace.h"
 #include "workspace.h"
 
 /* Estimates of what is not ours to count, for each rank. */

@@ -2,7 +2,7 @@
  * shape. A driver, a compiler or a GPU that gets one wrong would otherwise spoil a run unseen. */
 #include "train/trainer.h"
 
-#include "check/kernels.h"
+#include "ranks/check/kernels.h"
 
 static cs_model_shape shape_of(const cs_network *network, const cs_strategy *strategy) {
     const cs_architecture *architecture = &network->architecture;

@@ -2,9 +2,9 @@
 #ifndef CS_TRAIN_IDENTITY_H
 #define CS_TRAIN_IDENTITY_H
 
-#include "base/path.h"
 #include "colotrain.h"
-#include "tensor/checkpoint.h"
+#include "source/checkpoint.h"
+#include "storage/path.h"
 
 /* Adds where a run begins, which is at `source`: its model, or a checkpoint with no record. */
 cs_status cs_identity_record(cs_run_record *record, cs_checkpoint *source,

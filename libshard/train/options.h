@@ -3,7 +3,7 @@
 #define CS_TRAIN_OPTIONS_H
 
 #include "colotrain.h"
-#include "tensor/checkpoint.h"
+#include "source/checkpoint.h"
 #include "train/network.h"
 
 /* What can be told without opening anything. */

@@ -1,7 +1,7 @@
 #include "train/placement.h"
 
 #include "base/memory.h"
-#include "offload/swap.h"
+#include "train/offload/swap.h"
 
 #define MAX_CHUNK_SIZE (32 * CS_MIB)
 #define MAX_CHUNKS 16384 /* of one part; more would cost more to keep track of than to move */

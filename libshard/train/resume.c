@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "layout/box.h"
-#include "tensor/checkpoint.h"
+#include "source/checkpoint.h"
 #include "tensor/run.h"
 #include "train/settings.h"
 

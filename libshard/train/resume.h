@@ -2,9 +2,9 @@
 #ifndef CS_TRAIN_RESUME_H
 #define CS_TRAIN_RESUME_H
 
-#include "base/path.h"
 #include "colotrain.h"
-#include "comm/group.h"
+#include "ranks/comm/group.h"
+#include "storage/path.h"
 
 typedef struct {
     cs_path path;

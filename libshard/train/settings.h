@@ -2,8 +2,8 @@
 #ifndef CS_TRAIN_SETTINGS_H
 #define CS_TRAIN_SETTINGS_H
 
-#include "base/path.h"
 #include "colotrain.h"
+#include "storage/path.h"
 #include "tensor/catalog.h"
 
 /* Adds the options, whose defaults must have been filled in. */

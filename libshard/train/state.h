@@ -4,7 +4,7 @@
 #ifndef CS_TRAIN_STATE_H
 #define CS_TRAIN_STATE_H
 
-#include "offload/chunks.h"
+#include "train/offload/chunks.h"
 #include "train/placement.h"
 
 typedef struct {

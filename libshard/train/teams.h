@@ -2,7 +2,7 @@
 #ifndef CS_TRAIN_TEAMS_H
 #define CS_TRAIN_TEAMS_H
 
-#include "comm/group.h"
+#include "ranks/comm/group.h"
 #include "train/network.h"
 
 /* A team that would have only this rank is NULL. */

@@ -3,7 +3,7 @@
 #ifndef CS_TRAIN_TRAINER_H
 #define CS_TRAIN_TRAINER_H
 
-#include "shard/save.h"
+#include "ranks/shard/save.h"
 #include "train/batch.h"
 #include "train/resume.h"
 #include "train/zero.h"

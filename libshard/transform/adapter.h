@@ -2,7 +2,7 @@
 #ifndef CS_TRANSFORM_ADAPTER_H
 #define CS_TRANSFORM_ADAPTER_H
 
-#include "tensor/checkpoint.h"
+#include "source/checkpoint.h"
 #include "transform/lora_config.h"
 
 /* A tensor becomes (its replacement, or else itself) + scale * B A. */

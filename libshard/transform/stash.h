@@ -3,7 +3,7 @@
 #ifndef CS_TRANSFORM_STASH_H
 #define CS_TRANSFORM_STASH_H
 
-#include "tensor/checkpoint.h"
+#include "source/checkpoint.h"
 
 typedef struct {
     const cs_checkpoint *checkpoint;

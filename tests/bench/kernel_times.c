@@ -4,8 +4,8 @@
  * AdamW, COUNT fp32 values. Each is the best of a few rounds. */
 #include "base/clock.h"
 #include "base/memory.h"
-#include "comm/group.h"
 #include "operations.h"
+#include "ranks/comm/group.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 #include "bundle.h"
 
-#include "base/file.h"
-#include "base/path.h"
+#include "storage/file.h"
+#include "storage/path.h"
 
 #include <string.h>
 

@@ -3,9 +3,9 @@
 
 #include "base/crc32c.h"
 #include "base/memory.h"
-#include "base/path.h"
 #include "models/architecture.h"
-#include "tensor/checkpoint.h"
+#include "source/checkpoint.h"
+#include "storage/path.h"
 
 /* A few bytes can rightly describe more than this, as an expanded view or a config does. Such an
  * input is planned, but its values are not read. */

@@ -5,8 +5,8 @@
 #include "mutate.h"
 #include "targets.h"
 
-#include "base/file.h"
 #include "base/memory.h"
+#include "storage/file.h"
 
 #include <stdio.h>
 #include <string.h>

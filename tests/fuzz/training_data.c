@@ -2,9 +2,9 @@
 #include "targets.h"
 
 #include "base/memory.h"
-#include "base/path.h"
-#include "data/dataset.h"
-#include "tokenizer/tokenizer.h"
+#include "storage/path.h"
+#include "train/data/dataset.h"
+#include "train/tokenizer/tokenizer.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
  * cs_status. Usage: data_probe FILE MODEL SCRATCH [NAME=NUMBER...], with the names in `main`. */
 #include "base/memory.h"
 #include "base/text.h"
-#include "data/dataset.h"
+#include "train/data/dataset.h"
 
 #include <inttypes.h>
 #include <stdio.h>

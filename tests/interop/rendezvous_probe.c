@@ -3,7 +3,7 @@
  * Takes part in the rendezvous of GPU ranks with the NCCL module, which is as far as a rank gets
  * without a GPU. Then runs COMMAND with the rank, the size, the id in hexadecimal and the interface
  * as further arguments. NCCL's listener lives in rank 0 until that ends. */
-#include "comm/rendezvous.h"
+#include "ranks/comm/rendezvous.h"
 
 #include "base/memory.h"
 #include "base/text.h"

@@ -3,7 +3,7 @@
  * the special tokens, and then for each text the ids of each of its pieces. With a WINDOW, a text
  * is read that many bytes at a time and cut wherever the tokenizer allows. */
 #include "base/memory.h"
-#include "tokenizer/tokenizer.h"
+#include "train/tokenizer/tokenizer.h"
 
 #include <stdio.h>
 

@@ -2,7 +2,7 @@
 #ifndef CS_TESTS_SUPPORT_H
 #define CS_TESTS_SUPPORT_H
 
-#include "base/path.h"
+#include "storage/path.h"
 
 #include <criterion/criterion.h>
 

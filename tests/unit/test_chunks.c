@@ -1,6 +1,6 @@
 #include "base/memory.h"
-#include "offload/pager.h"
 #include "support.h"
+#include "train/offload/pager.h"
 
 #include <fcntl.h>
 #include <signal.h>

@@ -1,4 +1,4 @@
-#include "base/file.h"
+#include "storage/file.h"
 #include "support.h"
 
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 /* A process's way into a group on the CPU. */
 #include "base/memory.h"
 #include "base/text.h"
-#include "comm/group.h"
-#include "comm/rendezvous.h"
+#include "ranks/comm/group.h"
+#include "ranks/comm/rendezvous.h"
 #include "support.h"
 
 #include <stdio.h>

@@ -1,8 +1,8 @@
 #include "base/encoding.h"
-#include "base/file.h"
 #include "base/json_read.h"
 #include "base/json_write.h"
 #include "base/memory.h"
+#include "storage/file.h"
 #include "support.h"
 
 #include <math.h>

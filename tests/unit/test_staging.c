@@ -1,5 +1,5 @@
-#include "base/file.h"
-#include "base/staging.h"
+#include "storage/file.h"
+#include "storage/staging.h"
 #include "support.h"
 
 #include <signal.h>

@@ -1,11 +1,11 @@
 /* distribute: alone, or as one of a job's ranks. */
 #include "base/clock.h"
-#include "base/path.h"
 #include "commands.h"
 #include "common/interrupts.h"
 #include "common/launcher.h"
 #include "common/watchdog.h"
 #include "layout/mesh.h"
+#include "storage/path.h"
 #include "tensor/format.h"
 
 #include <string.h>

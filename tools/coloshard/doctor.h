@@ -4,7 +4,7 @@
 
 #include "commands.h"
 
-#include "check/links.h"
+#include "ranks/check/links.h"
 
 /* What a rank of a launcher's job tells rank 0 of its own checks. */
 typedef struct {

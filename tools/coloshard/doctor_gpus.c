@@ -5,8 +5,8 @@
 #include "base/dtype.h"
 #include "base/gpu_presence.h"
 #include "base/memory.h"
-#include "check/kernels.h"
 #include "isolate.h"
+#include "ranks/check/kernels.h"
 
 #include <string.h>
 

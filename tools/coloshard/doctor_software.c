@@ -3,12 +3,12 @@
 
 #include "base/machine.h"
 #include "base/memory.h"
-#include "base/path.h"
 #include "cpu/blas.h"
 #include "cpu/paths.h"
 #include "hdf5/library.h"
 #include "hub/library.h"
 #include "isolate.h"
+#include "storage/path.h"
 
 #include <fnmatch.h>
 #include <string.h>

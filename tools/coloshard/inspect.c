@@ -1,10 +1,10 @@
 #include "base/context.h"
 #include "base/dtype.h"
 #include "base/memory.h"
-#include "base/path.h"
 #include "commands.h"
 #include "common/interrupts.h"
 #include "describe.h"
+#include "storage/path.h"
 
 #include <string.h>
 

@@ -3,8 +3,8 @@
 #ifndef COLOSHARD_PLAN_H
 #define COLOSHARD_PLAN_H
 
-#include "base/path.h"
 #include "commands.h"
+#include "storage/path.h"
 
 typedef struct {
     cs_estimate_options options;

@@ -2,9 +2,9 @@
 #ifndef COLOTRAIN_HISTORY_H
 #define COLOTRAIN_HISTORY_H
 
-#include "base/path.h"
 #include "colotrain.h"
 #include "curve.h"
+#include "storage/path.h"
 
 #define CURVE_FILE "loss.svg"
 

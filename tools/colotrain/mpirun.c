@@ -1,12 +1,12 @@
 #include "mpirun.h"
 
 #include "base/memory.h"
-#include "base/path.h"
 #include "common/interrupts.h"
 #include "common/stopped.h"
 #include "common/watchdog.h"
 #include "lifeline.h"
 #include "stop.h"
+#include "storage/path.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,9 +1,9 @@
 #include "report.h"
 
 #include "base/clock.h"
-#include "base/path.h"
 #include "history.h"
 #include "layout/mesh.h"
+#include "storage/path.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,10 +1,10 @@
 #include "run.h"
 
 #include "base/clock.h"
-#include "comm/group.h"
 #include "common/interrupts.h"
 #include "common/watchdog.h"
 #include "history.h"
+#include "ranks/comm/group.h"
 #include "report.h"
 #include "stop.h"
 

@@ -1,7 +1,7 @@
 #include "common/stopped.h"
 
 #include "base/memory.h"
-#include "base/path.h"
+#include "storage/path.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -2,9 +2,9 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "base/stall.h"
-#include "comm/group.h"
 #include "common/stopped.h"
+#include "ranks/comm/group.h"
+#include "storage/stall.h"
 
 #include <poll.h>
 #include <signal.h>

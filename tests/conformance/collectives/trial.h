@@ -3,7 +3,7 @@
 #ifndef CS_TESTS_COLLECTIVES_TRIAL_H
 #define CS_TESTS_COLLECTIVES_TRIAL_H
 
-#include "comm/group.h"
+#include "ranks/comm/group.h"
 
 #define MAX_ARRAYS 150
 

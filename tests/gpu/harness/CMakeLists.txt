@@ -31,7 +31,7 @@ function(add_harness_kernels target)
 endfunction()
 
 set(cuda ${PROJECT_SOURCE_DIR}/kernels/cuda)
-file(GLOB host_sources CONFIGURE_DEPENDS ${cuda}/*.c ${PROJECT_SOURCE_DIR}/libshard/comm/nccl/*.c)
+file(GLOB host_sources CONFIGURE_DEPENDS ${cuda}/*.c ${PROJECT_SOURCE_DIR}/libshard/ranks/comm/nccl/*.c)
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${cuda}/*.cu)
 add_library(harness_cuda MODULE ${host_sources})
 add_harness_kernels(harness_cuda ${kernel_sources})

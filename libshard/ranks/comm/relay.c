@@ -1,0 +1,63 @@
+#include "ranks/comm/relay.h"
+
+#include "base/memory.h"
+#include "storage/file.h"
+#include "storage/path.h"
+
+static cs_status open_in(cs_file *file, const char *folder, const char *name) {
+    cs_path path;
+    CS_TRY(cs_path_join(&path, folder, name));
+    return cs_file_open(file, path.text);
+}
+
+/* What the other ranks need to know of a file before its bytes come. */
+typedef struct {
+    uint64_t size;
+    mode_t mode, folder_mode;
+} description;
+
+static description describe(const cs_file *file) {
+    cs_path folder;
+    bool has_folder = cs_path_parent(&folder, file->path) == CS_OK;
+    return (description){file->size, file->opened.st_mode,
+                         has_folder ? cs_path_mode(folder.text) : 0};
+}
+
+static cs_status create_in(cs_file *file, const char *folder, const char *name, description like) {
+    cs_path path, parent;
+    CS_TRY(cs_path_join(&path, folder, name));
+    CS_TRY(cs_path_parent(&parent, path.text));
+    CS_TRY(cs_file_create(file, path.text, like.size));
+    CS_TRY(cs_path_restrict(parent.text, like.folder_mode));
+    return cs_path_restrict(path.text, like.mode);
+}
+
+/* A rank's own failure waits until the end, so that it goes on taking part in the broadcasts. */
+static cs_status relay(cs_group *group, cs_file *file, const char *name, const char *folder) {
+    bool sends = group->rank == 0, receives = !sends && folder;
+    CS_TRY(cs_group_agree(group, sends ? open_in(file, folder, name) : CS_OK));
+    description like = sends ? describe(file) : (description){0};
+    CS_TRY(cs_group_broadcast(group, &like, sizeof like, 0));
+    cs_status status = receives ? create_in(file, folder, name, like) : CS_OK;
+
+    char buffer[64 * CS_KIB] = "";
+    for (uint64_t done = 0; done < like.size; done += sizeof buffer) {
+        size_t step = CS_MIN(like.size - done, sizeof buffer);
+        if (sends && status == CS_OK)
+            status = cs_file_read(file, done, buffer, step);
+        CS_TRY(cs_group_broadcast(group, buffer, step, 0));
+        if (receives && status == CS_OK)
+            status = cs_file_write(file, done, buffer, step);
+    }
+    return cs_group_agree(group, receives && status == CS_OK ? cs_file_sync(file) : status);
+}
+
+cs_status cs_relay_files(cs_group *group, const cs_names *names, const char *folder) {
+    for (size_t i = 0; i < names->count; i++) {
+        cs_file file = {0};
+        cs_status status = relay(group, &file, names->items[i], folder);
+        cs_file_close(&file);
+        CS_TRY(status);
+    }
+    return CS_OK;
+}

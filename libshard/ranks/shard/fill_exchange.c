@@ -1,0 +1,227 @@
+/* The tiles are dealt out to the readers in contiguous shares, and sent in rounds of a few tiles
+ * from each. All ranks work out the same schedule, so nothing but tensor data has to be sent.
+ *
+ * A reader uploads its own portion of a tile straight to its place, and the other ranks' portions
+ * to one half of its outbox. While round r is exchanged from there, round r + 1 is uploaded to the
+ * other half, the workers read further ahead, and the device checks what round r - 1 completed. */
+#include "ranks/shard/fill.h"
+
+#include "base/memory.h"
+
+typedef struct {
+    cs_filling *filling;
+    cs_group *group;
+    int readers;
+    int64_t next_tile, round;
+    bool stopped; /* all ranks have learnt of a failure */
+    void *outbox;
+    cs_message *sends, *receives;
+    size_t send_count, receive_count;
+    size_t exchanged;     /* the landing's `expected` when the last exchange started */
+    uint32_t *remainders; /* of the source, by flow */
+} exchange;
+
+static cs_range share_of(const exchange *self, int rank) {
+    if (rank >= self->readers)
+        return (cs_range){0, 0};
+    int64_t tiles = self->filling->tiling.tiles;
+    return (cs_range){CS_CEIL_DIV(tiles * rank, self->readers),
+                      CS_CEIL_DIV(tiles * (rank + 1), self->readers)};
+}
+
+/* The tiles that a reader sends in this round; perhaps none. */
+static cs_range round_of(const exchange *self, int reader) {
+    cs_range share = share_of(self, reader);
+    int64_t length = self->filling->buffers.round_tiles;
+    int64_t begin = CS_MIN(share.begin + self->round * length, share.end);
+    return (cs_range){begin, CS_MIN(begin + length, share.end)};
+}
+
+/* What this rank holds of a tile; perhaps nothing. */
+static cs_local_piece own_piece(const exchange *self, int64_t tile) {
+    const cs_plan *plan = self->filling->plan;
+    cs_local_piece piece;
+    cs_range range = cs_tiling_find(&piece.flow, &self->filling->tiling, tile);
+    size_t index = plan->flows[piece.flow].tensor;
+    cs_holding holding;
+    cs_catalog_holding(&holding, &plan->target, index, self->group->rank);
+    piece.range = cs_holding_overlap(&holding, &plan->target.tensors[index].shape, range);
+    return piece;
+}
+
+static cs_status read_parcel(void *state, cs_tile *tile) {
+    cs_filling *self = ((exchange *)state)->filling;
+    const cs_plan *plan = self->plan;
+    const cs_flow *flow = &plan->flows[tile->item];
+    const cs_tensor *tensor = &plan->target.tensors[flow->tensor];
+    cs_slab slab = {&tensor->shape, tile->range, cs_flow_dtype(plan, flow), tile->buffers[0]};
+    bool packs = cs_parcel_needs_packing(&slab, tensor, plan->target.mesh);
+    cs_use_slot_for(tile, packs                       ? CS_PACK_BUFFER
+                          : cs_flow_casts(plan, flow) ? CS_CAST_BUFFER
+                                                      : CS_READ_BUFFER);
+    CS_TRY(cs_transformer_fill(&slab, &self->transformer, &self->reader, tile));
+    CS_TRY(cs_plan_cast(&slab, self->report, plan, flow, flow->roles[0],
+                        tile->buffers[CS_CAST_BUFFER]));
+    cs_parcel_make(&self->parcels[tile->slot], &slab, tensor, plan->target.mesh,
+                   packs ? tile->buffers[CS_PACK_BUFFER] : NULL);
+    return CS_OK;
+}
+
+/* Uploads what the other ranks get of a parcel, and lists the sends. That lies before the rank's
+ * own portion and after it, unless another rank holds some of the same values. */
+static cs_status upload_to_outbox(exchange *self, const cs_parcel *parcel, char *outbox) {
+    cs_portion own = parcel->portions[self->group->rank];
+    size_t gap_begin = own.offset, gap_end = own.offset + own.size;
+    for (int rank = 0; rank < self->group->size; rank++) {
+        cs_portion portion = parcel->portions[rank];
+        if (rank == self->group->rank || portion.size == 0)
+            continue;
+        self->sends[self->send_count++] = (cs_message){rank, outbox + portion.offset, portion.size};
+        if (portion.offset < gap_end && gap_begin < portion.offset + portion.size)
+            gap_begin = gap_end = 0;
+    }
+    cs_uploader *uploader = &self->filling->uploader;
+    CS_TRY(cs_uploader_add(uploader, outbox, parcel->data, gap_begin));
+    return cs_uploader_add(uploader, outbox + gap_end, parcel->data + gap_end,
+                           parcel->size - gap_end);
+}
+
+static cs_status upload_parcel(exchange *self, const cs_tile *tile, int64_t number) {
+    cs_filling *filling = self->filling;
+    const cs_load_buffers *buffers = &filling->buffers;
+    const cs_parcel *parcel = &filling->parcels[tile->slot];
+    int own_rank = self->group->rank;
+    for (int rank = 0; rank < self->group->size; rank++)
+        filling->sent[rank] ^= cs_fold(parcel->portions[rank].remainder, tile->item);
+
+    cs_portion own = parcel->portions[own_rank];
+    if (own.size > 0) {
+        void *place = cs_landing_expect(&filling->landing, own_piece(self, number), own_rank);
+        CS_TRY(cs_uploader_add(&filling->uploader, place, parcel->data + own.offset, own.size));
+    }
+    if (self->group->size > 1) {
+        int64_t place =
+            (number - share_of(self, own_rank).begin) % (2 * (int64_t)buffers->round_tiles);
+        CS_TRY(upload_to_outbox(self, parcel,
+                                (char *)self->outbox + (size_t)place * buffers->budget.tile_size));
+    }
+    return cs_uploader_end_tile(&filling->uploader);
+}
+
+static void list_receives(exchange *self, int reader) {
+    const cs_plan *plan = self->filling->plan;
+    for (cs_range tiles = round_of(self, reader); tiles.begin < tiles.end; tiles.begin++) {
+        cs_local_piece piece = own_piece(self, tiles.begin);
+        size_t size = cs_dtype_bytes(cs_flow_dtype(plan, &plan->flows[piece.flow]),
+                                     cs_range_length(piece.range));
+        if (size > 0)
+            self->receives[self->receive_count++] = (cs_message){
+                reader, cs_landing_expect(&self->filling->landing, piece, reader), size};
+    }
+}
+
+/* The agreement keeps any rank from waiting for the data of one that has failed. It also waits for
+ * the exchange before, which frees that half of the outbox. */
+static cs_status start_exchange(exchange *self, cs_status own) {
+    cs_group *group = self->group;
+    CS_TRY(cs_group_agree(group, own));
+    for (int reader = 0; reader < self->readers; reader++)
+        if (reader != group->rank)
+            list_receives(self, reader);
+    CS_TRY(cs_group_break_on(group, cs_uploader_follow(&self->filling->uploader)));
+    return cs_group_start_exchange(group, self->sends, self->send_count, self->receives,
+                                   self->receive_count);
+}
+
+/* `own` is how this rank has fared since the last round. Unless the result comes with `stopped`,
+ * the other ranks have yet to learn of it. */
+static cs_status end_round(exchange *self, cs_status own) {
+    cs_landing *landing = &self->filling->landing;
+    cs_status status = start_exchange(self, own);
+    if (status == CS_OK && landing->inbox) /* it has no room for another round */
+        status = cs_group_wait(self->group);
+    self->stopped = status != CS_OK;
+    CS_TRY(status);
+
+    size_t arrived = landing->inbox ? landing->expected : self->exchanged;
+    self->exchanged = landing->expected;
+    self->send_count = self->receive_count = 0;
+    self->round++;
+    return cs_landing_check(landing, arrived);
+}
+
+static cs_status send_parcel(void *state, cs_tile *tile) {
+    exchange *self = state;
+    CS_TRY(upload_parcel(self, tile, self->next_tile++));
+    return self->next_tile == round_of(self, self->group->rank).end ? end_round(self, CS_OK)
+                                                                    : CS_OK;
+}
+
+static cs_status check_fingerprints(exchange *self) {
+    const cs_plan *plan = self->filling->plan;
+    const cs_reader *reader = &self->filling->reader;
+    for (size_t i = 0; plan->source && i < plan->flow_count; i++)
+        self->remainders[i] =
+            reader->tallies[plan->flows[i].source_tensor][plan->flows[i].source_role].remainder;
+    CS_TRY(cs_group_xor(self->group, self->remainders, plan->flow_count));
+    cs_status status = CS_OK;
+    for (size_t i = 0; plan->source && status == CS_OK && i < plan->flow_count; i++)
+        status = cs_reader_check_fingerprint(reader, plan->flows[i].source_tensor,
+                                             plan->flows[i].source_role, self->remainders[i]);
+    return cs_group_agree(self->group, status);
+}
+
+static cs_status prepare(exchange *self) {
+    const cs_load_buffers *buffers = &self->filling->buffers;
+    size_t messages = (size_t)buffers->round_tiles * (size_t)self->group->size;
+    CS_TRY(CS_NEW(self->sends, messages));
+    CS_TRY(CS_NEW(self->receives, messages));
+    CS_TRY(CS_NEW(self->remainders, self->filling->plan->flow_count));
+    cs_device *device = self->group->device;
+    return device->kernels->alloc(device, &self->outbox, buffers->outbox_size);
+}
+
+static cs_status run(exchange *self) {
+    cs_filling *filling = self->filling;
+    cs_group *group = self->group;
+    CS_TRY(cs_group_agree(group, prepare(self)));
+    cs_range share = share_of(self, group->rank);
+    int64_t round_tiles = filling->buffers.round_tiles, longest = share_of(self, 0).end;
+    self->next_tile = share.begin;
+    cs_job job = {.activity = "loading",
+                  .tiling = &filling->tiling,
+                  .share = &share,
+                  .ring = &filling->uploader.ring,
+                  .state = self,
+                  .work = read_parcel,
+                  .in_turn = send_parcel};
+    cs_status status = cs_stream(&job, &group->context);
+    while (!self->stopped && self->round * round_tiles < longest) {
+        if (status == CS_OK)
+            status =
+                cs_progress(&group->context, "receiving",
+                            cs_tiling_bytes_before(&filling->tiling, self->round * round_tiles),
+                            cs_tiling_bytes_before(&filling->tiling, longest));
+        status = end_round(self, status);
+    }
+    if (!self->stopped && status == CS_OK && filling->plan->source)
+        status = cs_reader_end(&filling->reader);
+    if (!self->stopped)
+        status = cs_group_agree(group, status);
+    if (!cs_group_is_broken(group)) /* even after a failure, since the group may be used again */
+        CS_TRY(cs_group_end_exchange(group));
+    return status == CS_OK ? check_fingerprints(self) : status;
+}
+
+cs_status cs_fill_by_exchange(cs_filling *filling) {
+    exchange self = {filling, filling->group, .readers = filling->shard->readers};
+    if (filling->landing.inbox)
+        self.readers = CS_MIN(self.readers, CS_MAX_PAGED_READERS);
+    cs_status status = run(&self);
+    cs_device *device = filling->group->device;
+    device->kernels->free(device, self.outbox);
+    free(self.sends);
+    free(self.receives);
+    free(self.remainders);
+    return status;
+}

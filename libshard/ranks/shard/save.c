@@ -1,0 +1,294 @@
+/* From the ranks' memory into their files, on one file system or on each host's own. */
+#include "ranks/shard/save.h"
+
+#include "base/crc32c.h"
+#include "base/finite.h"
+#include "base/memory.h"
+#include "ranks/comm/relay.h"
+#include "source/side_checks.h"
+#include "stream/engine.h"
+#include "tensor/output.h"
+
+#include <sys/mman.h>
+
+cs_status cs_shard_check_output(const cs_shard *shard, const char *path, bool overwrite) {
+    CS_TRY(shard->source ? cs_checkpoint_check_output(shard->source, path, overwrite)
+                         : cs_check_destination(path, overwrite));
+    CS_TRY(cs_plan_check_apart(shard->plan, path));
+    CS_TRY(cs_output_check_folder(path));
+    if (shard->group->rank == 0) /* Only the rank that made the plan knows its side files. */
+        CS_TRY(cs_plan_check_replacing(shard->plan, path));
+    uint64_t bytes;
+    CS_TRY(cs_catalog_bytes_of(&bytes, &shard->plan->target, (cs_ranks){shard->group->rank, 1}));
+    return cs_staging_check_space(path, bytes);
+}
+
+/* Compressed blocks follow the stripes of the whole tensor, so a compressed save tiles that. A
+ * local tensor keeps the global order: the rank's share of any range is a range too. */
+static cs_range local_range(const cs_save *self, size_t item, cs_range range) {
+    const cs_catalog *catalog = &self->shard->plan->target;
+    if (!catalog->is_compressed)
+        return range;
+    const cs_shape *shape = &catalog->tensors[cs_item_index(item)].shape;
+    cs_holding holding;
+    cs_catalog_holding(&holding, catalog, cs_item_index(item), self->shard->group->rank);
+    cs_range local = {0, 0};
+    for (const cs_held_box *box = holding.boxes; box < holding.boxes + holding.count; box++) {
+        cs_range part = cs_box_overlap(&box->global, shape, range);
+        local = (cs_range){local.begin + part.begin, local.end + part.end};
+    }
+    return local;
+}
+
+static cs_status download(void *host, const cs_save *self, size_t item, cs_range range) {
+    cs_range local = local_range(self, item, range);
+    return cs_range_length(local) == 0 ? CS_OK
+                                       : cs_shard_download(host, self->shard, cs_item_index(item),
+                                                           cs_item_role(item), local);
+}
+
+static char *in_snapshot(const cs_save *self, size_t item, cs_range range) {
+    const cs_tensor *tensor = &self->shard->plan->target.tensors[cs_item_index(item)];
+    return self->snapshot + self->offsets[item] +
+           cs_dtype_bytes(tensor->dtype[cs_item_role(item)], local_range(self, item, range).begin);
+}
+
+static cs_status download_tile(void *state, cs_tile *tile) {
+    return download(tile->buffers[0], state, tile->item, tile->range);
+}
+
+static cs_status write_tile(void *state, cs_tile *tile) {
+    cs_save *self = state;
+    size_t index = cs_item_index(tile->item);
+    cs_role role = cs_item_role(tile->item);
+    const cs_tensor *tensor = &self->shard->plan->target.tensors[index];
+    cs_shape local = cs_shard_local_shape(self->shard, index);
+    cs_slab slab = {&local, local_range(self, tile->item, tile->range), tensor->dtype[role],
+                    tile->buffers[0]};
+    if (cs_range_length(slab.range) == 0)
+        return CS_OK;
+    if (self->snapshot)
+        slab.data = in_snapshot(self, tile->item, tile->range);
+    if (self->requires_finite && !tensor->is_buffer &&
+        !cs_all_finite(slab.data, slab.dtype, cs_range_length(slab.range)))
+        return cs_fail(
+            CS_REFUSED,
+            "%s is not saved, because %s (%s) is not finite; resume from an earlier step, or "
+            "start again, with a lower --lr",
+            self->staging.destination.text, tensor->name, cs_role_name(role));
+
+    cs_piece pieces[CS_MAX_SECTIONS];
+    int count =
+        self->store->ops->pieces(pieces, self->store, index, role, self->shard->group->rank);
+    for (const cs_piece *piece = pieces; piece < pieces + count; piece++) {
+        cs_slice slice;
+        if (cs_slab_slice(&slice, &slab, &piece->local))
+            CS_TRY(cs_slice_write(&slice, &slab, piece, &tensor->shape, tile->buffers[1]));
+    }
+    cs_census_add(&self->census, tile->item, index, &slab, tile->buffers[1]);
+    return CS_OK;
+}
+
+static void abandon(void *state) {
+    cs_store_abandon(((cs_save *)state)->store);
+}
+
+/* From a snapshot, this touches neither the device nor the other ranks. */
+static cs_status write_own_files(void *state, const cs_context *context) {
+    cs_save *self = state;
+    const cs_group *group = self->shard->group;
+    CS_TRY(cs_format_create(&self->store, &self->shard->plan->target, self->staging.folder.text,
+                            (cs_ranks){group->rank, 1}));
+    CS_TRY(cs_store_restrict(self->store, self->shard->plan->access.weights));
+    cs_job job = {.activity = "writing",
+                  .tiling = &self->tiling,
+                  .device = self->snapshot ? NULL : group->device,
+                  .state = self,
+                  .in_turn = self->snapshot ? NULL : download_tile,
+                  .after_turn = write_tile,
+                  .abandon = abandon};
+    CS_TRY(cs_stream(&job, context));
+    return cs_store_sync(self->store, context);
+}
+
+static cs_status combine_fingerprints(cs_save *self) {
+    cs_catalog *catalog = &self->shard->plan->target;
+    CS_TRY(cs_census_combine(&self->census));
+    for (size_t i = 0; i < catalog->count; i++) {
+        cs_tensor *tensor = &catalog->tensors[i];
+        CS_FOR_EACH_ROLE (role) {
+            size_t item = cs_item_of(i, role);
+            CS_TRY(cs_census_check(&self->census, item, i, role));
+            tensor->fingerprint[role] =
+                cs_crc_finish(self->census.entries[item].remainder, cs_tensor_bytes(tensor, role));
+        }
+    }
+    catalog->has_fingerprints = true;
+    return CS_OK;
+}
+
+/* Rank 0 copies the files. The others need their checksums, since each works out the manifest. */
+static cs_status write_side_files(cs_save *self) {
+    cs_plan *plan = self->shard->plan;
+    cs_catalog *target = &plan->target;
+    const char *folder = self->staging.folder.text;
+    if (self->shard->group->rank != 0)
+        return target->side_checksums ? CS_OK
+                                      : CS_NEW(target->side_checksums, target->side_files.count);
+    cs_plan_note_left_out(plan);
+    cs_names_free(&plan->left_out); /* A trainer saves many times. */
+    CS_TRY(cs_side_files_write(&plan->side_files, folder, plan->dtype, plan->config_edits));
+    return cs_side_files_record(target, folder);
+}
+
+/* The owner makes the roles' folders too, so that the ranks do not race to. */
+static cs_status begin_staging(cs_save *self, const char *path, bool overwrite, uint64_t job) {
+    const cs_plan *plan = self->shard->plan;
+    CS_TRY(cs_staging_begin(&self->staging, path, overwrite, job));
+    if (!self->staging.is_owner)
+        return CS_OK;
+    CS_TRY(cs_path_restrict(self->staging.folder.text, plan->access.folder));
+    CS_FOR_EACH_ROLE (role) {
+        cs_path folder;
+        CS_TRY(cs_role_folder(&folder, self->staging.folder.text, role));
+        if (cs_catalog_has_role(&plan->target, role))
+            CS_TRY(cs_folder_create(folder.text));
+    }
+    return CS_OK;
+}
+
+static cs_status check_shared_space(const cs_save *self, const char *path) {
+    uint64_t bytes;
+    CS_TRY(cs_catalog_bytes_of(&bytes, &self->shard->plan->target,
+                               (cs_ranks){0, self->shard->group->size}));
+    return cs_staging_check_space(path, bytes);
+}
+
+/* Rank 0 goes first, so that it owns its folder. Elsewhere, whoever comes first does. */
+static cs_status set_up_folders(cs_save *self, const char *path, bool overwrite) {
+    cs_group *group = self->shard->group;
+    cs_plan *plan = self->shard->plan;
+    bool is_root = group->rank == 0;
+    uint64_t job = cs_staging_new_job();
+    CS_TRY(cs_group_broadcast(group, &job, sizeof job, 0));
+    CS_TRY(cs_group_broadcast(group, &plan->access, sizeof plan->access, 0));
+    CS_TRY(cs_group_agree(group, is_root ? begin_staging(self, path, overwrite, job) : CS_OK));
+    CS_TRY(cs_group_agree(group, is_root ? CS_OK : begin_staging(self, path, overwrite, job)));
+    uint64_t folders = self->staging.is_owner;
+    CS_TRY(cs_group_sum(group, &folders, 1));
+    CS_TRY(cs_group_agree(group, is_root && folders == 1 ? check_shared_space(self, path) : CS_OK));
+    CS_TRY(cs_group_agree(group, write_side_files(self)));
+    size_t size = plan->target.side_files.count * sizeof *plan->target.side_checksums;
+    if (size > 0)
+        CS_TRY(cs_group_broadcast(group, plan->target.side_checksums, size, 0));
+    if (folders == 1)
+        return CS_OK;
+    if (is_root)
+        cs_note(&group->context,
+                "the ranks see %s as %zu separate folders, each of which gets its own "
+                "ranks' files; copying them together completes it",
+                path, (size_t)folders);
+    return cs_relay_files(group, &plan->target.side_files,
+                          self->staging.is_owner ? self->staging.folder.text : NULL);
+}
+
+static size_t position_of_item(const void *state, size_t item) {
+    const cs_keeper *keeper = state;
+    return keeper->position(keeper, cs_item_index(item), cs_item_role(item));
+}
+
+static cs_status prepare(cs_save *self, const char *path, bool overwrite) {
+    cs_group *group = self->shard->group;
+    const cs_catalog *catalog = &self->shard->plan->target;
+    CS_TRY(cs_shard_check_output(self->shard, path, overwrite));
+    CS_TRY(cs_census_begin(&self->census, group, catalog, catalog->count * CS_ROLE_COUNT));
+    if (catalog->is_compressed) /* its files are written from start to end */
+        return cs_tiling_add_catalog(&self->tiling, catalog, CS_WHOLE_TENSORS);
+    CS_TRY(cs_tiling_add_catalog(&self->tiling, catalog, group->rank));
+    if (cs_shard_is_paged(self->shard))
+        cs_tiling_sort(&self->tiling, position_of_item, self->shard->keeper);
+    return CS_OK;
+}
+
+cs_status cs_save_begin(cs_save *save, cs_shard *shard, const char *path, bool overwrite) {
+    *save = (cs_save){.shard = shard, .tiling.budget = shard->budget};
+    CS_TRY(cs_group_agree(shard->group, prepare(save, path, overwrite)));
+    return set_up_folders(save, path, overwrite);
+}
+
+static cs_status map_snapshot(cs_shard *shard, size_t size) {
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+        return cs_fail_errno("no room for a copy of %s", cs_size_label(size).text);
+    madvise(memory, size, MADV_HUGEPAGE);
+    shard->snapshot = memory;
+    shard->snapshot_size = size;
+    return CS_OK;
+}
+
+static cs_status copy_tile(void *state, cs_tile *tile) {
+    return download(in_snapshot(state, tile->item, tile->range), state, tile->item, tile->range);
+}
+
+/* A device and a paged shard serve the calling thread only. */
+static cs_status take_snapshot(cs_save *self) {
+    const cs_tiling *tiling = &self->tiling;
+    if (self->shard->group->kind == CS_CPU && !cs_shard_is_paged(self->shard))
+        return cs_stream(
+            &(cs_job){.activity = "copying", .tiling = tiling, .state = self, .work = copy_tile},
+            &(cs_context){0});
+    for (const cs_tiled_item *item = tiling->items; item < tiling->items + tiling->count; item++)
+        CS_TRY(copy_tile(self, &(cs_tile){.item = item->item, .range = item->range}));
+    return CS_OK;
+}
+
+cs_status cs_save_detach(cs_save *save) {
+    const cs_tiling *tiling = &save->tiling;
+    CS_TRY(CS_NEW(save->offsets, save->census.count));
+    for (size_t i = 0; i < tiling->count; i++)
+        save->offsets[tiling->items[i].item] = tiling->items[i].bytes_before;
+    if (!save->shard->snapshot)
+        CS_TRY(map_snapshot(save->shard, CS_MAX(tiling->bytes, 1)));
+    save->snapshot = save->shard->snapshot;
+    CS_TRY(take_snapshot(save));
+    return cs_background_start(&save->background, write_own_files, save,
+                               &save->shard->group->caller);
+}
+
+bool cs_save_is_writing(const cs_save *save) {
+    return save->background && cs_background_is_running(save->background);
+}
+
+cs_status cs_save_complete(cs_save *save) {
+    cs_group *group = save->shard->group;
+    cs_staging *staging = &save->staging;
+    CS_TRY(cs_group_agree(group, save->background
+                                     ? cs_background_await(save->background, &group->context)
+                                     : write_own_files(save, &group->context)));
+    CS_TRY(combine_fingerprints(save));
+    CS_TRY(cs_group_agree(
+        group, save->store->ops->seal(save->store, staging->folder.text, staging->is_owner)));
+    return cs_group_agree(
+        group, staging->is_owner ? cs_staging_commit(staging, cs_output_list_checkpoint) : CS_OK);
+}
+
+void cs_save_free(cs_save *save) {
+    cs_background_free(save->background);
+    cs_store_free(save->store);
+    cs_staging_end(&save->staging);
+    if (save->snapshot) /* the system may take it back if it runs short */
+        madvise(save->snapshot, save->shard->snapshot_size, MADV_FREE);
+    free(save->offsets);
+    cs_tiling_free(&save->tiling);
+    cs_census_free(&save->census);
+    *save = (cs_save){0};
+}
+
+cs_status cs_shard_save(cs_shard *shard, const char *path, bool overwrite) {
+    cs_save save;
+    cs_status status = cs_save_begin(&save, shard, path, overwrite);
+    if (status == CS_OK)
+        status = cs_save_complete(&save);
+    cs_save_free(&save);
+    return status;
+}

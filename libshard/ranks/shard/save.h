@@ -1,0 +1,36 @@
+/* A save in steps, so that the writing can go on beside other work:
+ *
+ *     cs_save_begin -> [cs_save_detach] -> cs_save_complete -> cs_save_free */
+#ifndef CS_SHARD_SAVE_H
+#define CS_SHARD_SAVE_H
+
+#include "base/background.h"
+#include "ranks/shard/census.h"
+#include "ranks/shard/shard.h"
+#include "storage/staging.h"
+
+typedef struct {
+    cs_shard *shard;
+    cs_staging staging;
+    cs_store *store;
+    cs_tiling tiling;
+    cs_census census;
+    char *snapshot;    /* a copy of the shard in host memory, or NULL */
+    uint64_t *offsets; /* in it, by item */
+    cs_background *background;
+    bool
+        requires_finite; /* set after cs_save_begin: fail if a parameter has a NaN or an infinity */
+} cs_save;
+
+/* Collective. Free `save` even after a failure. The shard's catalog must not change until then. */
+cs_status cs_save_begin(cs_save *save, cs_shard *shard, const char *path, bool overwrite);
+/* Copies the shard, which takes `tiling.bytes`, and writes the copy on another thread. The shard's
+ * values may then change. */
+cs_status cs_save_detach(cs_save *save);
+/* Whether a detached save would keep cs_save_complete waiting. */
+bool cs_save_is_writing(const cs_save *save);
+/* Collective. */
+cs_status cs_save_complete(cs_save *save);
+void cs_save_free(cs_save *save);
+
+#endif

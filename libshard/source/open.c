@@ -1,0 +1,227 @@
+#include "source/open.h"
+
+#include "base/context.h"
+#include "base/memory.h"
+#include "models/inventory.h"
+#include "tensor/model_files.h"
+#include "transform/fp8.h"
+
+#include <string.h>
+
+static void cut(char *text, size_t length) {
+    memmove(text, text + length, strlen(text + length) + 1);
+}
+
+static void strip_segments(char *name) {
+    static const char *const wrappers[] = {"_orig_mod.", "_checkpoint_wrapped_module."};
+    for (char *segment = name; segment;) {
+        size_t i = 0;
+        while (i < CS_LENGTH(wrappers) && !cs_starts_with(segment, wrappers[i]))
+            i++;
+        if (i < CS_LENGTH(wrappers))
+            cut(segment, strlen(wrappers[i]));
+        else if ((segment = strchr(segment, '.')))
+            segment++;
+    }
+}
+
+static bool all_start_with(const cs_catalog *catalog, const char *prefix) {
+    for (size_t i = 0; i < catalog->count; i++)
+        if (!cs_starts_with(catalog->tensors[i].name, prefix))
+            return false;
+    return catalog->count > 0;
+}
+
+/* Removes what torch.compile, activation checkpointing and DistributedDataParallel add. */
+static cs_status strip_wrappers(cs_contents *contents) {
+    cs_catalog *catalog = &contents->catalog;
+    for (size_t i = 0; i < catalog->count; i++)
+        strip_segments(catalog->tensors[i].name);
+    while (all_start_with(catalog, "module."))
+        for (size_t i = 0; i < catalog->count; i++)
+            cut(catalog->tensors[i].name, strlen("module."));
+    size_t twice;
+    if (!cs_catalog_sort(catalog, &twice))
+        return cs_fail(CS_DAMAGED,
+                       "%s: two tensors collide as %s once wrappers such as _orig_mod. are removed "
+                       "from their names; save the model with only one of them",
+                       contents->path, catalog->tensors[twice].name);
+    return CS_OK;
+}
+
+cs_status cs_read_model(cs_checkpoint *checkpoint, const char *config_path) {
+    cJSON *config;
+    CS_TRY(cs_json_load_object(&config, config_path));
+    cs_model_from_config(&checkpoint->model, config);
+    cJSON_Delete(config);
+    /* sentence-transformers saves the bare model, often under the config of the whole one. */
+    checkpoint->model.may_lack_head =
+        cs_names_contain(&checkpoint->side_files.names, "modules.json");
+    const cs_family *family = checkpoint->model.family;
+    checkpoint->contents.catalog.family = family ? family->model_type : NULL;
+    return CS_OK;
+}
+
+/* Some quantizers leave config.json as it was, and declare their work in another file. Such a file
+ * beside plain weights is a leftover. */
+static cs_status find_quantization(cs_checkpoint *checkpoint) {
+    const cs_side_files *files = &checkpoint->side_files;
+    cs_quantization *quantization = &checkpoint->model.quantization;
+    const cs_catalog *catalog = &checkpoint->contents.catalog;
+    for (size_t i = 0, scale; i < catalog->count && !quantization->is_evident; i++)
+        quantization->is_evident =
+            cs_is_quantized_weight(&catalog->tensors[i]) || cs_fp8_find_scale(&scale, catalog, i);
+    for (size_t i = 0; quantization->is_evident && i < files->names.count; i++) {
+        bool is_config = strcmp(files->names.items[i], CS_MISTRAL_CONFIG_NAME) == 0;
+        if (!is_config && !cs_is_quantization_file(files->names.items[i]))
+            continue;
+        cJSON *settings;
+        CS_TRY(cs_json_load_object(&settings, files->paths.items[i]));
+        (is_config ? cs_quantization_read_config : cs_quantization_declare)(quantization, settings);
+        cJSON_Delete(settings);
+    }
+    checkpoint->model.quantized = quantization->is_declared;
+    return CS_OK;
+}
+
+static cs_status read_side_files(cs_checkpoint *checkpoint, cs_problems *problems) {
+    cs_side_files *files = &checkpoint->side_files;
+    if (checkpoint->base)
+        CS_TRY(cs_side_files_add(files, checkpoint->base, problems));
+    CS_TRY(cs_unpacked_list(files, &checkpoint->contents.unpacked));
+    const char *folder = checkpoint->contents.side_folder;
+    if (folder) {
+        CS_TRY(cs_side_files_add(files, folder, problems));
+        const cs_names *listed = &checkpoint->contents.catalog.side_files;
+        CS_TRY(cs_side_files_add_listed(files, folder, listed, problems));
+    }
+    const char *config = cs_side_files_config(files);
+    if (config)
+        CS_TRY(cs_read_model(checkpoint, config));
+    return find_quantization(checkpoint);
+}
+
+/* The weights can be read without them. A writer has its own check, cs_plan_check_side_files. */
+static cs_status find_lost_side_files(const cs_checkpoint *checkpoint, cs_problems *problems) {
+    const cs_names *expected = &checkpoint->contents.catalog.side_files;
+    for (size_t i = 0; i < expected->count; i++) {
+        if (cs_names_contain(&checkpoint->side_files.names, expected->items[i]))
+            continue;
+        /* Earlier releases copied every small file, so this may be a key that had to go. */
+        bool is_known = cs_file_kind_of(expected->items[i]) != CS_OTHER_FILE;
+        cs_status lost =
+            cs_fail(CS_DAMAGED, "%s/%s: this side file has gone missing; %s",
+                    checkpoint->contents.path, expected->items[i],
+                    is_known ? "copy it from the original model"
+                             : "if you removed it, `coloshard convert` writes a checkpoint without "
+                               "it, and if not, copy it from the original model");
+        if (problems)
+            CS_TRY(cs_tolerate(problems, lost));
+        else
+            cs_note(&checkpoint->context, "%s", cs_last_error());
+    }
+    return CS_OK;
+}
+
+static cs_status list_from_config(cs_checkpoint *checkpoint) {
+    cs_contents *contents = &checkpoint->contents;
+    CS_TRY(cs_read_model(checkpoint, contents->path));
+    cs_status status = cs_inventory_fill(&contents->catalog, &checkpoint->model);
+    return cs_blame(status, "%s", contents->path);
+}
+
+static void mark_buffers(cs_checkpoint *checkpoint) {
+    cs_catalog *catalog = &checkpoint->contents.catalog;
+    for (size_t i = 0; i < catalog->count; i++) {
+        int64_t layer;
+        const cs_rule *rule = cs_model_match(&checkpoint->model, catalog->tensors[i].name, &layer);
+        catalog->tensors[i].is_buffer |= rule && (rule->traits & CS_IS_BUFFER);
+    }
+}
+
+/* A config can show that the last ranks' files are lost. */
+static cs_status check_inferred_shapes(const cs_checkpoint *checkpoint) {
+    const cs_contents *contents = &checkpoint->contents;
+    const cs_model *model = &checkpoint->model;
+    if (!model->family)
+        return CS_OK;
+    cs_status status = cs_inventory_check(&contents->catalog, model, contents->path, NULL);
+    if (status != CS_OK)
+        return cs_fail(status,
+                       "%s. The last rank's files may be missing: copy them here, unless the "
+                       "config is another model's",
+                       cs_last_error());
+    return CS_OK;
+}
+
+static cs_status locate_base(cs_checkpoint *checkpoint, const char *base) {
+    cs_path folder;
+    CS_TRY(cs_hub_locate(&folder, NULL, base, CS_HUB_SIDE_FILES, &checkpoint->context));
+    return cs_copy_string(&checkpoint->base, folder.text);
+}
+
+static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
+                           const cs_open_options *options, cs_problems *problems) {
+    cs_contents *contents = &checkpoint->contents;
+    cs_path located;
+    CS_TRY(cs_hub_locate(&located, options->no_download ? &checkpoint->view : NULL, source,
+                         options->init.enabled ? CS_HUB_SIDE_FILES : CS_HUB_MODEL,
+                         &checkpoint->context));
+    const char *path = located.text;
+    checkpoint->init = options->init;
+    if (options->init.enabled) {
+        CS_TRY(cs_open_new(checkpoint, path));
+        return cs_settle_ties(checkpoint, options->ties);
+    }
+    if (options->base)
+        CS_TRY(locate_base(checkpoint, options->base));
+    CS_TRY(cs_format_open(
+        contents, path,
+        &(cs_reading){&checkpoint->context, options->ranks, problems, options->entry}));
+    checkpoint->context.max_memory -= contents->memory;
+    if (contents->store)
+        CS_TRY(cs_tolerate(problems, read_side_files(checkpoint, problems)));
+    else
+        CS_TRY(options->allow_config ? list_from_config(checkpoint)
+                                     : cs_checkpoint_require_values(checkpoint));
+
+    cs_status status = cs_catalog_check_limits(&contents->catalog);
+    CS_TRY(cs_blame(status, "%s", contents->path));
+
+    /* A manifest has the outcome of the rest. */
+    if (contents->catalog.layout != CS_UNSHARDED || contents->is_archive)
+        return find_lost_side_files(checkpoint, options->ranks.count > 0 ? NULL : problems);
+    if (options->ranks.count > 0)
+        return cs_fail(CS_INVALID, "%s: not a sharded checkpoint, so it has no ranks", path);
+    CS_TRY(strip_wrappers(contents));
+    mark_buffers(checkpoint);
+    bool would_fetch_tensors = checkpoint->view && options->ties == CS_TIES_COMPARE;
+    CS_TRY(cs_settle_ties(checkpoint, would_fetch_tensors ? CS_TIES_SAMPLE : options->ties));
+    if (!cs_shapes_are_confirmed(checkpoint))
+        cs_note(&checkpoint->context,
+                "%s does not record how many ranks saved it; check that there were %d",
+                contents->path, contents->ranks_found);
+    bool is_verifying = problems != NULL; /* which compares any format with its config */
+    return contents->has_inferred_shapes && !is_verifying ? check_inferred_shapes(checkpoint)
+                                                          : CS_OK;
+}
+
+cs_status cs_open_tolerantly(cs_checkpoint **checkpoint, const char *path,
+                             const cs_open_options *options, const cs_context *context,
+                             cs_problems *problems) {
+    CS_TRY(CS_NEW(*checkpoint, 1));
+    (*checkpoint)->context = cs_context_resolve(context);
+    cs_catalog_init(&(*checkpoint)->contents.catalog);
+    cs_status status =
+        open_into(*checkpoint, path, options ? options : &(cs_open_options){0}, problems);
+    if (status != CS_OK) {
+        cs_close(*checkpoint);
+        *checkpoint = NULL;
+    }
+    return status;
+}
+
+cs_status cs_open(cs_checkpoint **checkpoint, const char *path, const cs_open_options *options,
+                  const cs_context *context) {
+    return cs_open_tolerantly(checkpoint, path, options, context, NULL);
+}

@@ -1,0 +1,61 @@
+/* Files that many threads read or write by position. All of the library's data I/O is here.
+ * Descriptors are kept only while the process has some to spare, so any number can be "open". */
+#ifndef CS_STORAGE_FILE_H
+#define CS_STORAGE_FILE_H
+
+#include "base/text.h"
+#include "storage/stand_in.h"
+
+#include <stdatomic.h>
+#include <sys/stat.h>
+
+typedef struct {
+    char *path;
+    uint64_t size;
+    bool writable, is_scratch;
+    struct stat opened; /* tells whether a file being read has been replaced or changed */
+    atomic_int fd;
+    cs_stand_in *stand_in; /* NULL for an ordinary file */
+} cs_file;
+
+/* A zeroed cs_file, and one that failed to open, may be closed. */
+cs_status cs_file_open(cs_file *file, const char *path);
+/* Creates a new file and its folder, and reserves its space unless it is large and in tmpfs. */
+cs_status cs_file_create(cs_file *file, const char *path, uint64_t size);
+/* Likewise, but a file that is there keeps its contents, and `opened` tells what it was. */
+cs_status cs_file_take_over(cs_file *file, const char *path, uint64_t size);
+/* A descriptor for reading and writing a new file without a name in `folder`, or -1. */
+int cs_open_unnamed(const char *folder);
+/* Such a file with its space reserved, which can also be read. */
+cs_status cs_file_create_temporary(cs_file *file, const char *folder, uint64_t size);
+/* Likewise, but where it can, it bypasses the page cache: offsets, sizes and addresses must be
+ * multiples of 4096. */
+cs_status cs_file_create_scratch(cs_file *file, const char *folder, uint64_t size);
+void cs_file_close(cs_file *file);
+
+/* Both move all `size` bytes or fail. */
+cs_status cs_file_read(cs_file *file, uint64_t offset, void *data, size_t size);
+cs_status cs_file_write(cs_file *file, uint64_t offset, const void *data, size_t size);
+/* The CRC remainder (see crc32c.h) of a stretch of any length. */
+cs_status cs_file_remainder(uint32_t *remainder, cs_file *file, uint64_t offset, uint64_t size);
+/* Fails as this thread's last read did, if one has failed since the call before. It is for a caller
+ * of code that takes a file that it cannot read for one of another kind. */
+cs_status cs_file_recall_failure(void);
+cs_status cs_file_sync(cs_file *file);
+cs_status cs_file_check_unchanged(const cs_file *file);
+
+/* Equal only for the very same file, unchanged. It leaves out the device number, since each host
+ * has its own for a network file system. */
+typedef struct {
+    int64_t facts[6];
+} cs_file_identity;
+
+cs_file_identity cs_file_identify(const cs_file *file);
+
+/* Whole small files. Loading refuses one above `limit`; saving creates a new one and syncs it. */
+cs_status cs_file_load(cs_text *content, const char *path, uint64_t limit);
+cs_status cs_file_save(const char *path, const cs_text *content);
+/* Creates a synced copy that is open to nobody whom the original shuts out. */
+cs_status cs_file_copy(const char *to, const char *from);
+
+#endif

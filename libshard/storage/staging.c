@@ -1,0 +1,352 @@
+#include "storage/staging.h"
+
+#include "storage/keep.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <time.h>
+#include <unistd.h>
+
+static cs_status refuse_existing(const char *destination) {
+    return cs_fail(CS_REFUSED, "%s already exists; pass --overwrite to replace it", destination);
+}
+
+cs_status cs_staging_check(const char *destination, bool overwrite) {
+    cs_path resolved, parent, current;
+    CS_TRY(cs_path_check_local(destination));
+    CS_TRY(cs_path_resolve(&resolved, destination));
+    CS_TRY(cs_path_parent(&parent, resolved.text));
+    struct stat own, above;
+    if (lstat(resolved.text, &own) != 0)
+        return CS_OK;
+    if (!S_ISDIR(own.st_mode) && !S_ISREG(own.st_mode))
+        return cs_fail(CS_REFUSED, "%s is neither a file nor a folder", destination);
+    if (cs_path_resolve(&current, ".") == CS_OK && cs_path_within(current.text, resolved.text))
+        return cs_fail(CS_REFUSED, "%s holds the current folder; name a new folder", destination);
+    if (S_ISDIR(own.st_mode) && stat(parent.text, &above) == 0 && above.st_dev != own.st_dev)
+        return cs_fail(CS_REFUSED, "%s is a mount point; name a folder inside it", destination);
+    if (S_ISDIR(own.st_mode) && access(resolved.text, W_OK) != 0)
+        return cs_fail(CS_REFUSED, "%s is read-only; name a new folder", destination);
+    return overwrite || cs_folder_is_empty(resolved.text) ? CS_OK : refuse_existing(destination);
+}
+
+uint64_t cs_staging_new_job(void) {
+    uint64_t job;
+    if (getrandom(&job, sizeof job, 0) != sizeof job)
+        job = (uint64_t)time(NULL) << 32 | (uint64_t)getpid();
+    return job;
+}
+
+static int open_folder(const char *folder) {
+    return open(folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+}
+
+/* What the paths of all staging folders for a destination start with. */
+static cs_status staging_stem(cs_path *stem, const char *resolved) {
+    const char *name = cs_path_name(resolved);
+    return cs_path_printf(stem, "%.*s.%.180s.partial-", (int)(name - resolved), resolved, name);
+}
+
+bool cs_staging_would_clear(const char *destination, const char *path) {
+    cs_path stem;
+    return staging_stem(&stem, destination) == CS_OK && cs_starts_with(path, stem.text);
+}
+
+/* `lock` is closed afterwards, unless the visitor takes it and leaves -1. */
+typedef void visitor(void *state, const char *folder, int *lock);
+
+/* A staging folder that nobody has locked is a dead job's. */
+static void visit_abandoned(const char *destination, visitor *visit, void *state) {
+    cs_path resolved, parent, stem, folder;
+    cs_names entries;
+    if (cs_path_resolve(&resolved, destination) != CS_OK ||
+        cs_path_parent(&parent, resolved.text) != CS_OK ||
+        staging_stem(&stem, resolved.text) != CS_OK ||
+        cs_folder_list(&entries, parent.text) != CS_OK)
+        return;
+    for (size_t i = 0; i < entries.count; i++) {
+        if (!cs_starts_with(entries.items[i], cs_path_name(stem.text)) ||
+            cs_path_join(&folder, parent.text, entries.items[i]) != CS_OK)
+            continue;
+        int lock = open_folder(folder.text);
+        if (lock >= 0 && flock(lock, LOCK_EX | LOCK_NB) == 0)
+            visit(state, folder.text, &lock);
+        if (lock >= 0)
+            close(lock);
+    }
+    cs_names_free(&entries);
+}
+
+static void add_usage(void *bytes, const char *folder, int *lock) {
+    (void)lock;
+    *(uint64_t *)bytes += cs_path_usage(folder);
+}
+
+cs_status cs_staging_check_space(const char *destination, uint64_t bytes) {
+    cs_path place;
+    CS_TRY(cs_path_nearest_folder(&place, destination));
+    struct statvfs disk;
+    if (statvfs(place.text, &disk) != 0 || disk.f_blocks == 0)
+        return CS_OK; /* the file system does not say; a write will */
+    uint64_t available = (uint64_t)disk.f_bavail * disk.f_frsize;
+    if (available < bytes)
+        visit_abandoned(destination, add_usage, &available);
+    if (available >= bytes)
+        return CS_OK;
+    return cs_fail(CS_SYSTEM, "%s: not enough free space: needs %s, has %s, %s short", destination,
+                   cs_size_label(bytes).text, cs_size_label(available).text,
+                   cs_size_label(bytes - available).text);
+}
+
+/* It is renamed before it is emptied: where locks do not reach other hosts, a live job then fails
+ * instead of committing a remnant. It may hold an old output, whose successor is not yet synced. */
+static void clear_away(void *state, const char *folder, int *lock) {
+    const cs_staging *own = state;
+    const char *successor = own->destination.text;
+    cs_path doomed, parent;
+    (void)lock;
+    if (strcmp(folder, own->folder.text) != 0 && cs_path_printf(&doomed, "%s~", folder) == CS_OK &&
+        rename(folder, doomed.text) == 0 && cs_path_parent(&parent, folder) == CS_OK &&
+        cs_folder_sync(parent.text) == CS_OK &&
+        (!cs_path_is_folder(successor) || cs_folder_sync(successor) == CS_OK))
+        cs_path_remove(doomed.text);
+}
+
+void cs_staging_clear(const char *destination) {
+    cs_staging none = {0};
+    if (cs_path_resolve(&none.destination, destination) == CS_OK)
+        visit_abandoned(destination, clear_away, &none);
+}
+
+/* Where the old output waits, under a name that is never cleared away, while the job that writes in
+ * `folder` replaces it in two renames. */
+static cs_status name_aside(cs_path *aside, const char *destination, const char *folder) {
+    return cs_path_printf(aside, "%s.replaced%s", destination, strrchr(folder, '-'));
+}
+
+typedef struct {
+    const char *destination;
+    cs_status status;
+} recovery;
+
+/* Undoes the first of those renames for a job that died before the second, so that the user's
+ * files in the old output reach the new one. */
+static void put_back(void *state, const char *folder, int *lock) {
+    recovery *self = state;
+    cs_path aside;
+    (void)lock;
+    if (!cs_path_exists(self->destination) &&
+        name_aside(&aside, self->destination, folder) == CS_OK && cs_path_exists(aside.text) &&
+        rename(aside.text, self->destination) != 0)
+        self->status = cs_fail_errno("cannot put %s back", aside.text);
+}
+
+static cs_status name_folder(cs_staging *staging, const char *destination, bool overwrite,
+                             uint64_t job) {
+    *staging = (cs_staging){.overwrite = overwrite, .lock = -1};
+    cs_path parent, stem;
+    CS_TRY(cs_path_resolve(&staging->destination, destination));
+    CS_TRY(cs_path_parent(&parent, staging->destination.text));
+    CS_TRY(cs_folder_establish(parent.text));
+    recovery recovered = {staging->destination.text, CS_OK};
+    if (overwrite)
+        visit_abandoned(destination, put_back, &recovered);
+    CS_TRY(recovered.status);
+    CS_TRY(staging_stem(&stem, staging->destination.text));
+    return cs_path_printf(&staging->folder, "%s%016" PRIx64, stem.text, job);
+}
+
+static cs_status make_folder(cs_staging *staging, const char *destination) {
+    if (mkdir(staging->folder.text, 0777) != 0)
+        return errno == EEXIST ? CS_OK : cs_fail_errno("cannot write beside %s", destination);
+    staging->is_owner = true;
+    staging->lock = open_folder(staging->folder.text);
+    if (staging->lock < 0)
+        return cs_fail_errno("%s", staging->folder.text);
+    flock(staging->lock, LOCK_EX | LOCK_NB); /* where there are no locks, nothing is cleared away */
+    /* What is written then gets the group, and is as private, as in the destination itself. */
+    return cs_path_is_folder(staging->destination.text)
+               ? cs_keep_access(staging->folder.text, staging->destination.text, false)
+               : CS_OK;
+}
+
+cs_status cs_staging_begin(cs_staging *staging, const char *destination, bool overwrite,
+                           uint64_t job) {
+    CS_TRY(name_folder(staging, destination, overwrite, job));
+    CS_TRY(make_folder(staging, destination));
+    if (staging->is_owner)
+        visit_abandoned(destination, clear_away, staging);
+    return CS_OK;
+}
+
+typedef struct {
+    cs_staging *staging;
+    const char *mark;
+} adoption;
+
+/* One whose name ends in a tilde was being emptied. */
+static void adopt(void *state, const char *folder, int *lock) {
+    const adoption *self = state;
+    cs_staging *staging = self->staging;
+    struct stat found;
+    if (staging->is_owner || cs_ends_with(folder, "~") || fstat(*lock, &found) != 0 ||
+        found.st_uid != geteuid() || faccessat(*lock, self->mark, F_OK, 0) != 0 ||
+        rename(folder, staging->folder.text) != 0)
+        return;
+    staging->is_owner = true;
+    staging->lock = *lock;
+    *lock = -1;
+}
+
+cs_status cs_staging_resume(cs_staging *staging, const char *destination, bool overwrite,
+                            const char *mark) {
+    CS_TRY(name_folder(staging, destination, overwrite, cs_staging_new_job()));
+    visit_abandoned(destination, adopt, &(adoption){staging, mark});
+    if (!staging->is_owner)
+        CS_TRY(make_folder(staging, destination));
+    visit_abandoned(destination, clear_away, staging);
+    return CS_OK;
+}
+
+/* Leaves the old output at `from`. Where the file system cannot swap, the old output steps aside,
+ * so a kill between the renames loses neither. */
+static cs_status replace(const cs_staging *staging, const char *from) {
+    const char *to = staging->destination.text;
+    if (renameat2(AT_FDCWD, from, AT_FDCWD, to, RENAME_EXCHANGE) == 0)
+        return CS_OK;
+    if (!cs_errno_is_unsupported())
+        return cs_fail_errno("cannot replace %s", to);
+    cs_path aside;
+    CS_TRY(name_aside(&aside, to, staging->folder.text));
+    if (rename(to, aside.text) != 0)
+        return cs_fail_errno("cannot replace %s", to);
+    if (rename(from, to) != 0) {
+        cs_status status = cs_fail_errno("cannot replace %s", to);
+        rename(aside.text, to);
+        return status;
+    }
+    rename(aside.text, from);
+    return CS_OK;
+}
+
+static bool is_same_entry(const char *path, const struct stat *then) {
+    struct stat now;
+    return lstat(path, &now) == 0 && now.st_ino == then->st_ino;
+}
+
+/* Only `old` may be replaced, since it is its files that have been kept. It is zeroed if there was
+ * none. */
+static cs_status publish(const cs_staging *staging, const char *from, const struct stat *old) {
+    const char *to = staging->destination.text;
+    if (renameat2(AT_FDCWD, from, AT_FDCWD, to, RENAME_NOREPLACE) == 0)
+        return CS_OK;
+    if (errno != EEXIST && !cs_errno_is_unsupported())
+        return cs_fail_errno("cannot create %s", to);
+    if (!cs_path_exists(to) || cs_folder_is_empty(to))
+        return rename(from, to) == 0 ? CS_OK : cs_fail_errno("cannot create %s", to);
+    if (!staging->overwrite)
+        return refuse_existing(to);
+    if (!is_same_entry(to, old))
+        return cs_fail(CS_REFUSED, "%s: another job has just written it; run the command again",
+                       to);
+    return replace(staging, from);
+}
+
+/* While the disk may have either output under the name, neither is removed. */
+static void withdraw(cs_staging *staging, const char *from, const char *parent) {
+    if (cs_path_exists(from))
+        replace(staging, from);
+    else
+        rename(staging->destination.text, from);
+    if (cs_folder_sync(parent) != CS_OK)
+        cs_staging_abandon(staging);
+}
+
+/* Writing a file makes its folder again, so the name alone proves nothing. */
+static cs_status check_not_removed(const cs_staging *staging) {
+    struct stat made, found;
+    if (fstat(staging->lock, &made) == 0 && stat(staging->folder.text, &found) == 0 &&
+        made.st_ino == found.st_ino)
+        return CS_OK;
+    return cs_fail(
+        CS_SYSTEM,
+        "%s was removed while it was being written; is another job writing the same output?",
+        staging->folder.text);
+}
+
+static cs_status commit(cs_staging *staging, const char *from, const struct stat *old) {
+    cs_path parent;
+    CS_TRY(cs_path_parent(&parent, staging->destination.text));
+    CS_TRY(cs_folder_sync_tree(staging->folder.text));
+    CS_TRY(check_not_removed(staging));
+    CS_TRY(publish(staging, from, old));
+    cs_status status = cs_folder_sync(parent.text);
+    if (status != CS_OK) /* the new name may not last, so the old output must stay */
+        withdraw(staging, from, parent.text);
+    return status;
+}
+
+/* Looks at what is under the destination's name now, which must be of the kind `type`. */
+static cs_status find_old(struct stat *old, const cs_staging *staging, mode_t type) {
+    const char *path = staging->destination.text;
+    if (lstat(path, old) != 0)
+        *old = (struct stat){0};
+    else if ((old->st_mode & S_IFMT) != type)
+        return cs_fail(CS_REFUSED, "%s is not a %s; name another output", path,
+                       type == S_IFDIR ? "folder" : "file");
+    return CS_OK;
+}
+
+static cs_status commit_over(cs_staging *staging, const struct stat *old, cs_names *outdated) {
+    const char *folder = staging->folder.text, *destination = staging->destination.text;
+    if (staging->overwrite)
+        CS_TRY(cs_keep_others(folder, destination, outdated));
+    CS_TRY(cs_keep_access(folder, destination, true));
+    CS_TRY(commit(staging, folder, old));
+    /* The output is in place by now. If this fails, the old folder is only left for later. */
+    if (is_same_entry(folder, old) && cs_keep_originals(destination, folder, outdated) != CS_OK)
+        cs_staging_abandon(staging);
+    return CS_OK;
+}
+
+cs_status cs_staging_commit(cs_staging *staging, cs_output_lister *list) {
+    struct stat old;
+    CS_TRY(find_old(&old, staging, S_IFDIR));
+    if (!old.st_mode)
+        return commit(staging, staging->folder.text, &old);
+    cs_names outdated = {0};
+    cs_status status = staging->overwrite ? list(&outdated, staging->destination.text) : CS_OK;
+    if (status == CS_OK)
+        status = commit_over(staging, &old, &outdated);
+    cs_names_free(&outdated);
+    return status;
+}
+
+cs_status cs_staging_commit_file(cs_staging *staging, const char *member) {
+    cs_path file;
+    struct stat old;
+    CS_TRY(cs_path_join(&file, staging->folder.text, member));
+    CS_TRY(find_old(&old, staging, S_IFREG));
+    if (old.st_mode)
+        CS_TRY(cs_keep_access(file.text, staging->destination.text, true));
+    return commit(staging, file.text, &old);
+}
+
+void cs_staging_abandon(cs_staging *staging) {
+    if (staging->is_owner && staging->lock >= 0)
+        close(staging->lock);
+    staging->is_owner = false;
+}
+
+void cs_staging_end(cs_staging *staging) {
+    if (staging->is_owner)
+        cs_path_remove(staging->folder.text);
+    cs_staging_abandon(staging);
+}

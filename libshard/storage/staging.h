@@ -1,0 +1,49 @@
+/* Output that appears whole or not at all: built in a hidden folder beside its destination, then
+ * renamed. Each job has its own staging folder, so two jobs never mix their files. */
+#ifndef CS_STORAGE_STAGING_H
+#define CS_STORAGE_STAGING_H
+
+#include "storage/path.h"
+
+typedef struct {
+    cs_path destination;
+    cs_path folder; /* write here */
+    bool overwrite;
+    /* Of the processes of a job that share a file system, exactly one owns the folder. */
+    bool is_owner;
+    int lock;
+} cs_staging;
+
+/* Fails if `destination` is taken and may not be replaced. An empty folder is not taken. */
+cs_status cs_staging_check(const char *destination, bool overwrite);
+/* Fails, giving the shortfall, unless `bytes` fit beside `destination`. What dead jobs left there
+ * counts as free. */
+cs_status cs_staging_check_space(const char *destination, uint64_t bytes);
+
+/* Whether `path` is in a staging folder of `destination`. Both must be resolved. */
+bool cs_staging_would_clear(const char *destination, const char *path);
+
+/* Removes what killed jobs left for `destination`. */
+void cs_staging_clear(const char *destination);
+
+uint64_t cs_staging_new_job(void);
+/* Also clears away what killed jobs left for the same destination. Call cs_staging_end after. */
+cs_status cs_staging_begin(cs_staging *staging, const char *destination, bool overwrite,
+                           uint64_t job);
+/* Likewise for one process, but takes over a dead job's folder that holds the file `mark`. */
+cs_status cs_staging_resume(cs_staging *staging, const char *destination, bool overwrite,
+                            const char *mark);
+/* Adds to the sorted list `names` the files in `folder`, at any depth, that make up the output. */
+typedef cs_status cs_output_lister(cs_names *names, const char *folder);
+
+/* For the owner, once every file is synced. The folder becomes the destination, and takes on the
+ * owner, group and mode of one that is there. All that `list` does not find in that one is kept. */
+cs_status cs_staging_commit(cs_staging *staging, cs_output_lister *list);
+/* Instead, one file in the folder becomes the destination. */
+cs_status cs_staging_commit_file(cs_staging *staging, const char *member);
+/* Removes what is left: unfinished output, or the old output that a commit replaced. */
+void cs_staging_end(cs_staging *staging);
+/* Instead leaves the folder as a killed job would. */
+void cs_staging_abandon(cs_staging *staging);
+
+#endif

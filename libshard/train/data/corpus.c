@@ -1,0 +1,200 @@
+/* The calling thread cuts the text into passages and deals them round a ring of lanes, each of
+ * which encodes on a thread of its own. Collecting them in the same order keeps the tokens, the
+ * notes and the first error the same however many lanes there are. */
+#include "train/data/corpus.h"
+
+#include "base/memory.h"
+#include "train/data/meter.h"
+#include "train/data/text_reader.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+
+#define PASSAGE_SIZE (128 * CS_KIB)
+#define MAX_PASSAGE_SIZE (64 * CS_MIB)
+
+typedef struct {
+    cs_passage passage;
+    uint64_t end_offset;
+    enum { IDLE, RUNNING, FAILED_TO_START } state;
+    pthread_t thread;
+    cs_status status;
+    char message[CS_MESSAGE_SIZE];
+} lane;
+
+typedef struct {
+    cs_corpus *corpus;
+    cs_tokenizer *tokenizer;
+    cs_text_rules rules;
+    cs_meter meter;
+    lane *lanes;
+    size_t lane_count;
+
+    cs_text_reader reader;
+    cs_text pending; /* read, but in no passage yet */
+    int64_t pending_line;
+    bool started, exhausted;
+} tokenising;
+
+/* Where the pending text may be cut, or 0. */
+static size_t find_cut(const tokenising *self) {
+    const cs_text *text = &self->pending;
+    if (!self->rules.is_jsonl)
+        return cs_tokenizer_cut(self->tokenizer, text->data, text->length);
+    const char *newline = memrchr(text->data, '\n', text->length);
+    return newline ? (size_t)(newline - text->data) + 1 : 0;
+}
+
+static cs_status read_to_cut(tokenising *self, size_t *cut) {
+    for (size_t wanted = PASSAGE_SIZE; wanted <= MAX_PASSAGE_SIZE; wanted *= 2) {
+        while (self->pending.length < wanted && !cs_text_reader_at_end(&self->reader))
+            CS_TRY(cs_text_reader_append(&self->pending, &self->reader));
+        self->exhausted = cs_text_reader_at_end(&self->reader);
+        *cut = self->exhausted ? self->pending.length : find_cut(self);
+        if (*cut > 0 || self->exhausted)
+            return CS_OK;
+    }
+    return cs_fail(CS_UNSUPPORTED, "%s: line %" PRId64 ": more than %" PRIu64 " MiB %s",
+                   self->reader.file->path, self->pending_line, MAX_PASSAGE_SIZE / CS_MIB,
+                   self->rules.is_jsonl ? "in one line; each line must be one record"
+                                        : "of text in which the tokenizer has no place to pause; "
+                                          "split it into the records of a .jsonl");
+}
+
+static cs_status take_passage(cs_passage *passage, tokenising *self) {
+    size_t cut;
+    CS_TRY(read_to_cut(self, &cut));
+    passage->first_line = self->pending_line;
+    passage->is_first = !self->started;
+    passage->is_last = self->exhausted;
+    self->started = true;
+
+    cs_text_free(&passage->text);
+    passage->text = self->pending;
+    self->pending = (cs_text){0};
+    cs_text_append(&self->pending, passage->text.data + cut, passage->text.length - cut);
+    passage->text.data[cut] = '\0';
+    passage->text.length = cut;
+
+    self->pending_line = self->reader.line;
+    for (size_t i = 0; i < self->pending.length; i++)
+        self->pending_line -= self->pending.data[i] == '\n';
+    return cs_text_status(&self->pending);
+}
+
+static void keep_outcome(lane *self, cs_status status) {
+    self->status = status;
+    if (status != CS_OK)
+        snprintf(self->message, sizeof self->message, "%s", cs_last_error());
+}
+
+static void *encode(void *argument) {
+    lane *self = argument;
+    keep_outcome(self, cs_passage_encode(&self->passage));
+    return NULL;
+}
+
+static cs_status start(lane *next, tokenising *self) {
+    CS_TRY(take_passage(&next->passage, self));
+    next->end_offset = self->reader.offset;
+    next->passage.rules = &self->rules;
+    if (!next->passage.encoder)
+        CS_TRY(cs_encoder_create(&next->passage.encoder, self->tokenizer));
+    errno = pthread_create(&next->thread, NULL, encode, next);
+    return errno == 0 ? CS_OK : cs_fail_errno("cannot start a thread");
+}
+
+static cs_status store(cs_corpus *corpus, cs_passage *passage) {
+    for (cs_remark remark = 0; remark < CS_REMARK_COUNT; remark++)
+        cs_tally_add(&corpus->remarks[remark], passage->remarks[remark]);
+    for (size_t i = 0; i < passage->pair_count; i++)
+        passage->pairs[i].first += (int64_t)(corpus->pair_ids.size / sizeof(int32_t));
+    CS_TRY(cs_spool_append(&corpus->documents, passage->documents.ids,
+                           passage->documents.count * sizeof(int32_t)));
+    CS_TRY(cs_spool_append(&corpus->pair_ids, passage->pair_ids.ids,
+                           passage->pair_ids.count * sizeof(int32_t)));
+    return cs_spool_append(&corpus->pairs, passage->pairs, passage->pair_count * sizeof(cs_pair));
+}
+
+static cs_status collect(tokenising *self, lane *oldest) {
+    if (oldest->state == FAILED_TO_START)
+        return cs_fail(oldest->status, "%s", oldest->message);
+    pthread_join(oldest->thread, NULL);
+    oldest->state = IDLE;
+    if (oldest->status != CS_OK)
+        return cs_fail(oldest->status, "%s: %s", self->reader.file->path, oldest->message);
+    CS_TRY(store(self->corpus, &oldest->passage));
+    return cs_meter_show(&self->meter, oldest->end_offset);
+}
+
+static cs_status run_lanes(tokenising *self) {
+    for (size_t turn = 0, busy = 0; busy > 0 || !self->exhausted; turn++) {
+        lane *current = &self->lanes[turn % self->lane_count];
+        if (current->state != IDLE) {
+            CS_TRY(collect(self, current));
+            busy--;
+        }
+        if (self->exhausted)
+            continue;
+        cs_status status = start(current, self);
+        current->state = status == CS_OK ? RUNNING : FAILED_TO_START;
+        busy++;
+        if (status != CS_OK) { /* it waits for its turn, behind any earlier fault */
+            keep_outcome(current, status);
+            self->exhausted = true;
+        }
+    }
+    return CS_OK;
+}
+
+static cs_status tokenise(tokenising *self, cs_file *file, const char *model_folder) {
+    if (!model_folder)
+        return cs_fail(CS_INVALID, "%s: text needs a model folder with a tokenizer", file->path);
+    cs_status status = cs_tokenizer_open(&self->tokenizer, model_folder);
+    CS_TRY(cs_blame(status, "cannot tokenise %s", file->path));
+    self->rules.specials = cs_tokenizer_specials(self->tokenizer);
+    if (self->rules.specials.end < 0)
+        cs_note(self->meter.context, "%s: the model names no end token, so none ends a text",
+                file->path);
+    CS_TRY(cs_text_reader_open(&self->reader, file));
+    CS_TRY(CS_NEW(self->lanes, self->lane_count));
+    CS_TRY(cs_meter_show(&self->meter, 0));
+    CS_TRY(run_lanes(self));
+    CS_TRY(cs_file_check_unchanged(file));
+    CS_TRY(cs_spool_finish(&self->corpus->documents));
+    CS_TRY(cs_spool_finish(&self->corpus->pair_ids));
+    return cs_spool_finish(&self->corpus->pairs);
+}
+
+cs_status cs_corpus_create(cs_corpus *corpus, cs_file *file, cs_data_form form,
+                           const cs_dataset_options *options, const cs_context *context) {
+    cs_spool empty = {.folder = options->scratch_folder};
+    *corpus = (cs_corpus){.documents = empty, .pair_ids = empty, .pairs = empty};
+    tokenising self = {
+        .corpus = corpus,
+        .rules = {.is_jsonl = form == CS_DATA_JSONL,
+                  .seq_len = options->seq_len,
+                  .vocab = options->vocab},
+        .meter = {.context = context, .activity = "tokenising", .total = file->size},
+        .lane_count = (size_t)context->threads,
+        .pending_line = 1,
+    };
+    cs_status status = tokenise(&self, file, options->model_folder);
+    for (size_t i = 0; self.lanes && i < self.lane_count; i++) {
+        if (self.lanes[i].state == RUNNING)
+            pthread_join(self.lanes[i].thread, NULL);
+        cs_passage_free(&self.lanes[i].passage);
+    }
+    free(self.lanes);
+    cs_text_free(&self.pending);
+    cs_text_reader_close(&self.reader);
+    cs_tokenizer_free(self.tokenizer);
+    return status;
+}
+
+void cs_corpus_close(cs_corpus *corpus) {
+    cs_spool_close(&corpus->documents);
+    cs_spool_close(&corpus->pair_ids);
+    cs_spool_close(&corpus->pairs);
+}

@@ -1,0 +1,123 @@
+/* Runs the steps depth first, so that each needs one buffer and no list of pieces is kept. */
+#include "train/tokenizer/pipeline.h"
+
+#include "base/memory.h"
+
+struct cs_encoder {
+    const cs_tokenizer *tokenizer;
+    cs_matcher *matcher;
+    cs_merger *merger;
+    cs_text buffers[CS_MAX_STEPS];
+    cs_tokens *tokens; /* this and the next are those of the call in progress */
+    size_t source_length;
+};
+
+/* A split in progress. The part from `start` to `end` may still grow. */
+typedef struct {
+    size_t step;
+    cs_piece whole;
+    size_t start, end;
+    bool ends_in_delimiter;
+} splitting;
+
+static cs_status run_from(cs_encoder *encoder, size_t step, cs_piece piece);
+
+static cs_status pass_on(cs_encoder *encoder, size_t step, cs_piece whole, size_t start,
+                         size_t end) {
+    if (start >= end)
+        return CS_OK;
+    cs_piece part = {{whole.text.data + start, end - start},
+                     start == 0 ? whole.origin : CS_FURTHER_ON};
+    return run_from(encoder, step + 1, part);
+}
+
+static cs_status split_at_added(cs_encoder *encoder, size_t step, cs_piece piece) {
+    const cs_added_set *set = &encoder->tokenizer->steps[step].added;
+    size_t done = 0;
+    for (cs_added_match match = {0}; cs_added_next(&match, set, piece.text); done = match.end) {
+        CS_TRY(pass_on(encoder, step, piece, done, match.start));
+        CS_TRY(cs_tokens_append(encoder->tokens, &match.id, 1));
+    }
+    return pass_on(encoder, step, piece, done, piece.text.length);
+}
+
+static bool joins(cs_split_behavior behavior, bool first_is_delimiter, bool second_is_delimiter) {
+    switch (behavior) {
+    case CS_MERGED_WITH_PREVIOUS: return !first_is_delimiter && second_is_delimiter;
+    case CS_MERGED_WITH_NEXT: return first_is_delimiter && !second_is_delimiter;
+    case CS_CONTIGUOUS: return first_is_delimiter == second_is_delimiter;
+    default: return false;
+    }
+}
+
+/* Takes in the text up to `end`, which is one match or the gap between two. */
+static cs_status advance(cs_encoder *encoder, splitting *split, size_t end, bool matched) {
+    const cs_step *step = &encoder->tokenizer->steps[split->step];
+    bool delimiter = matched != step->invert;
+    if (!joins(step->behavior, split->ends_in_delimiter, delimiter)) {
+        CS_TRY(pass_on(encoder, split->step, split->whole, split->start, split->end));
+        split->start = delimiter && step->behavior == CS_REMOVED ? end : split->end;
+    }
+    split->end = end;
+    split->ends_in_delimiter = delimiter;
+    return CS_OK;
+}
+
+static cs_status split_at_pattern(cs_encoder *encoder, size_t step, cs_piece piece) {
+    const cs_pattern *pattern = encoder->tokenizer->steps[step].pattern;
+    splitting split = {.step = step, .whole = piece};
+    for (cs_match match = {0};;) {
+        CS_TRY(cs_pattern_next(&match, encoder->matcher, pattern, piece.text));
+        size_t gap_end = match.found ? match.start : piece.text.length;
+        if (gap_end > split.end)
+            CS_TRY(advance(encoder, &split, gap_end, false));
+        if (!match.found)
+            return pass_on(encoder, step, piece, split.start, split.end);
+        CS_TRY(advance(encoder, &split, match.end, true));
+    }
+}
+
+static cs_status run_from(cs_encoder *encoder, size_t step, cs_piece piece) {
+    const cs_tokenizer *tokenizer = encoder->tokenizer;
+    for (; piece.text.length > 0; step++) {
+        if (step == tokenizer->step_count)
+            return cs_merge_word(encoder->tokens, encoder->merger, piece.text);
+        if (tokenizer->steps[step].kind == CS_STEP_ADDED)
+            return split_at_added(encoder, step, piece);
+        if (tokenizer->steps[step].kind == CS_STEP_SPLIT)
+            return split_at_pattern(encoder, step, piece);
+        CS_TRY(cs_rewrite(&piece, &encoder->buffers[step], encoder->matcher,
+                          &tokenizer->steps[step], encoder->source_length));
+    }
+    return CS_OK;
+}
+
+cs_status cs_encode(cs_tokens *tokens, cs_encoder *encoder, const char *text, size_t length,
+                    bool continues) {
+    encoder->tokens = tokens;
+    encoder->source_length = length;
+    return run_from(encoder, 0, (cs_piece){{text, length}, continues ? CS_AT_CUT : CS_AT_START});
+}
+
+cs_status cs_encoder_create(cs_encoder **encoder, const cs_tokenizer *tokenizer) {
+    CS_TRY(CS_NEW(*encoder, 1));
+    (*encoder)->tokenizer = tokenizer;
+    cs_status status = cs_matcher_create(&(*encoder)->matcher);
+    if (status == CS_OK)
+        status = cs_merger_create(&(*encoder)->merger, &tokenizer->bpe);
+    if (status != CS_OK) {
+        cs_encoder_free(*encoder);
+        *encoder = NULL;
+    }
+    return status;
+}
+
+void cs_encoder_free(cs_encoder *encoder) {
+    if (!encoder)
+        return;
+    for (size_t step = 0; step < CS_MAX_STEPS; step++)
+        cs_text_free(&encoder->buffers[step]);
+    cs_matcher_free(encoder->matcher);
+    cs_merger_free(encoder->merger);
+    free(encoder);
+}

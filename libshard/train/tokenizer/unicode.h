@@ -1,0 +1,67 @@
+/* Characters as the `tokenizers` library sees them. All text is valid UTF-8. */
+#ifndef CS_TOKENIZER_UNICODE_H
+#define CS_TOKENIZER_UNICODE_H
+
+#include "train/tokenizer/tables.h"
+
+typedef int32_t cs_char;
+
+typedef enum { CS_NFC, CS_NFD, CS_NFKC, CS_NFKD } cs_normal_form;
+
+/* The letters, marks and numbers of Unicode 15 and 16, which `tokenizers` knows and PCRE2 and
+ * utf8proc may not. They are in order, and end in a zeroed entry. */
+typedef struct {
+    cs_char first, last;
+    char category[3];
+} cs_newcomer;
+
+extern const cs_newcomer cs_newcomers[];
+
+static inline bool cs_starts_char(char byte) {
+    return ((uint8_t)byte & 0xc0) != 0x80;
+}
+
+static inline size_t cs_char_length(char first) {
+    uint8_t byte = (uint8_t)first;
+    return byte < 0x80 ? 1 : byte < 0xe0 ? 2 : byte < 0xf0 ? 3 : 4;
+}
+
+static inline cs_char cs_char_at(const char *text) {
+    size_t length = cs_char_length(*text);
+    cs_char code = length == 1 ? (uint8_t)*text : (uint8_t)*text & (0x7f >> length);
+    for (size_t i = 1; i < length; i++)
+        code = code << 6 | (text[i] & 0x3f);
+    return code;
+}
+
+/* The start of the character that ends at `end`. */
+static inline const char *cs_previous_char(const char *end) {
+    while (!cs_starts_char(*--end))
+        continue;
+    return end;
+}
+
+static inline bool cs_is_one_char(cs_span text) {
+    return text.length > 0 && cs_char_length(*text.data) == text.length;
+}
+
+/* Writes up to four bytes, and returns how many. */
+size_t cs_char_write(char *out, cs_char code);
+
+bool cs_is_space(cs_char code);
+bool cs_is_word_char(cs_char code);
+cs_span cs_trim_left(cs_span text);
+cs_span cs_trim_right(cs_span text);
+
+/* These append to `out`. */
+cs_status cs_normalize(cs_text *out, cs_span text, cs_normal_form form);
+void cs_lowercase(cs_text *out, cs_span text);
+/* Gives each byte as the printable character that stands for it in a byte-level vocabulary. */
+void cs_spell_bytes(cs_text *out, cs_span text);
+
+/* Whether the form leaves a character alone, and never joins it to what comes before it. */
+bool cs_is_stable(cs_char code, cs_normal_form form);
+/* -1 where the lower case is several characters. */
+cs_char cs_lower_char(cs_char code);
+
+#endif
