@@ -10,6 +10,7 @@
 #include "huggingface/huggingface.h"
 #include "safetensors/header.h"
 #include "sharded/sharded.h"
+#include "storage/text_file.h"
 #include "tensor/run.h"
 #include "tensor/side_files.h"
 #include "torch/torch.h"

@@ -4,6 +4,7 @@
 #include "base/context.h"
 #include "base/memory.h"
 #include "safetensors/header.h"
+#include "storage/text_file.h"
 
 #include <fnmatch.h>
 #include <string.h>

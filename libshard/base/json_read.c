@@ -2,8 +2,6 @@
 
 #include "base/encoding.h"
 #include "base/memory.h"
-#include "storage/bad_download.h"
-#include "storage/file.h"
 
 #include <string.h>
 #include <strings.h>
@@ -141,7 +139,7 @@ static cs_status parse(cJSON **object, const cs_text *text) {
     return check_keys(*object);
 }
 
-static cs_status parse_object(cJSON **object, const cs_text *text, bool allow_nuls) {
+cs_status cs_json_parse(cJSON **object, const cs_text *text, bool allow_nuls) {
     *object = NULL;
     cs_text patched = {0};
     cs_status status = screen(&patched, text, allow_nuls);
@@ -156,26 +154,7 @@ static cs_status parse_object(cJSON **object, const cs_text *text, bool allow_nu
 }
 
 cs_status cs_json_parse_object(cJSON **object, const cs_text *text) {
-    return parse_object(object, text, false);
-}
-
-static cs_status load_object(cJSON **object, const char *path, bool allow_nuls) {
-    *object = NULL;
-    cs_text content;
-    CS_TRY(cs_file_load(&content, path, CS_MAX_JSON_FILE));
-    cs_status status = cs_text_normalize(&content);
-    if (status == CS_OK)
-        status = parse_object(object, &content, allow_nuls);
-    cs_text_free(&content);
-    return cs_explain_download(cs_blame(status, "%s", path), path);
-}
-
-cs_status cs_json_load_object(cJSON **object, const char *path) {
-    return load_object(object, path, false);
-}
-
-cs_status cs_json_load_with_nuls(cJSON **object, const char *path) {
-    return load_object(object, path, true);
+    return cs_json_parse(object, text, false);
 }
 
 const char *cs_json_member_end(const char *member) {

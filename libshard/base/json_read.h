@@ -13,11 +13,9 @@ bool cs_is_json_name(const char *name);
 /* Also takes Python's NaN and Infinity, as null. Messages give the line; the caller adds the
  * file. Free the result with cJSON_Delete. */
 cs_status cs_json_parse_object(cJSON **object, const cs_text *text);
-/* Reads a file as any editor may have saved it. */
-cs_status cs_json_load_object(cJSON **object, const char *path);
 /* The same, but a string may hold \u0000. It becomes CS_JSON_NUL, which UTF-8 never has. */
 #define CS_JSON_NUL "\xc0\x80"
-cs_status cs_json_load_with_nuls(cJSON **object, const char *path);
+cs_status cs_json_parse(cJSON **object, const cs_text *text, bool allow_nuls);
 
 /* For text that is too large to parse at once. From the start of an object's member, finds the
  * comma or bracket that ends it, or else the end of the text. It checks nothing. */

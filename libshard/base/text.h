@@ -20,6 +20,16 @@ void cs_text_add_shell_path(cs_text *text, const char *path);
 cs_status cs_text_status(const cs_text *text);
 void cs_text_free(cs_text *text);
 
+/* Bytes that belong to someone else. They may hold NULs, and need not end in one. */
+typedef struct {
+    const char *data;
+    size_t length;
+} cs_str;
+
+static inline cs_str cs_str_of(const cs_text *text) {
+    return (cs_str){text->data, text->length};
+}
+
 /* Owns its strings. */
 typedef struct {
     char **items;

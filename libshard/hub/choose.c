@@ -2,6 +2,7 @@
 #include "hub/repository.h"
 
 #include "base/memory.h"
+#include "storage/text_file.h"
 #include "tensor/format.h"
 #include "tensor/model_files.h"
 

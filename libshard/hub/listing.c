@@ -3,6 +3,7 @@
 
 #include "base/json_write.h"
 #include "base/memory.h"
+#include "storage/text_file.h"
 
 #include <stdio.h>
 #include <string.h>

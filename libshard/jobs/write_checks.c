@@ -2,9 +2,9 @@
 #include "jobs/write.h"
 
 #include "base/context.h"
-#include "base/json_read.h"
 #include "models/check.h"
 #include "storage/staging.h"
+#include "storage/text_file.h"
 #include "tensor/model_files.h"
 #include "tensor/output.h"
 

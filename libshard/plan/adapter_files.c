@@ -2,6 +2,7 @@
 #include "plan/plan.h"
 
 #include "base/context.h"
+#include "storage/text_file.h"
 #include "tensor/model_files.h"
 
 #include <fnmatch.h>

@@ -2,9 +2,9 @@
  * compared. It becomes a model only if its tensors are those that transformers saves. */
 #include "plan/plan.h"
 
-#include "base/json_read.h"
 #include "base/memory.h"
 #include "models/inventory.h"
+#include "storage/text_file.h"
 #include "transform/lora_config.h"
 
 #include <fnmatch.h>

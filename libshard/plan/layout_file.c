@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "layout/split_json.h"
 #include "storage/staging.h"
+#include "storage/text_file.h"
 
 #include <string.h>
 

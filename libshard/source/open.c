@@ -3,6 +3,7 @@
 #include "base/context.h"
 #include "base/memory.h"
 #include "models/inventory.h"
+#include "storage/text_file.h"
 #include "tensor/model_files.h"
 #include "transform/fp8.h"
 

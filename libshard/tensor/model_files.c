@@ -1,9 +1,9 @@
 #include "tensor/model_files.h"
 
 #include "base/dtype.h"
-#include "base/json_read.h"
 #include "base/memory.h"
 #include "storage/file.h"
+#include "storage/text_file.h"
 
 #include <fnmatch.h>
 #include <string.h>
@@ -246,8 +246,7 @@ static cs_status follow_config(const place *here, const char *entry) {
     bool is_list = strcmp(entry, "modules.json") == 0;
     if (!locate(&path, &name, here, entry) || !*path.text)
         return CS_OK;
-    cs_status status =
-        is_list ? load_list(&root, path.text) : cs_json_load_with_nuls(&root, path.text);
+    cs_status status = is_list ? load_list(&root, path.text) : cs_json_load(&root, path.text, true);
     if (status != CS_OK)
         return status == CS_DAMAGED ? CS_OK : status;
     status = take_references(here, entry, is_list ? root->child : root);

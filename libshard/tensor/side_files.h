@@ -2,6 +2,7 @@
 #ifndef CS_TENSOR_SIDE_FILES_H
 #define CS_TENSOR_SIDE_FILES_H
 
+#include "models/config_edit.h"
 #include "storage/path.h"
 
 #define CS_CONFIG_NAME "config.json"
@@ -33,11 +34,6 @@ void cs_side_files_remove(cs_side_files *files, const char *name);
 const char *cs_side_files_find(const cs_side_files *files, const char *name);
 const char *cs_side_files_config(const cs_side_files *files);
 void cs_side_files_free(cs_side_files *files);
-
-typedef struct {
-    bool drops_quantization; /* removes its declarations, from Mistral's config too */
-    bool unties;             /* sets tie_word_embeddings to false */
-} cs_config_edits;
 
 /* Copies them into `folder`, durably, and open to nobody whom the originals shut out. The config
  * becomes plain UTF-8 and, unless `dtype` is CS_NO_DTYPE, its dtype field is updated; nothing else

@@ -2,6 +2,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "storage/text_file.h"
 
 #include <string.h>
 

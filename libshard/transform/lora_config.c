@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "models/outline.h"
+#include "storage/text_file.h"
 
 #include <math.h>
 #include <string.h>

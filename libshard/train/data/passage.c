@@ -34,7 +34,7 @@ static cs_status add_opening(size_t *added, cs_tokens *tokens, size_t first,
 
 /* The last id of a text, or -1, leaving out the line end that templates put after the end token.
  * Special tokens are found before anything else is, so the text's tail is enough to see one. */
-static cs_status find_last_id(int32_t *id, cs_passage *self, cs_field text) {
+static cs_status find_last_id(int32_t *id, cs_passage *self, cs_str text) {
     enum { TAIL = 128 };
     while (text.length > 0 && isspace((unsigned char)text.data[text.length - 1]))
         text.length--;
@@ -49,7 +49,7 @@ static cs_status find_last_id(int32_t *id, cs_passage *self, cs_field text) {
 }
 
 /* Follows `text` with `count` ids of what the tokenizer puts after a text, and the end token. */
-static cs_status add_closing(cs_tokens *tokens, cs_passage *self, cs_field text, size_t count) {
+static cs_status add_closing(cs_tokens *tokens, cs_passage *self, cs_str text, size_t count) {
     const cs_special_tokens *specials = &self->rules->specials;
     int32_t last;
     CS_TRY(find_last_id(&last, self, text));
@@ -72,7 +72,7 @@ static cs_status check_ids(const cs_tokens *tokens, size_t first, int64_t vocab)
 }
 
 /* `text` is a document, or a part of one that `starts` it, `ends` it or neither. */
-static cs_status add_document(cs_passage *self, cs_field text, bool starts, bool ends) {
+static cs_status add_document(cs_passage *self, cs_str text, bool starts, bool ends) {
     const cs_special_tokens *specials = &self->rules->specials;
     cs_tokens *tokens = &self->documents;
     size_t first = tokens->count, added;
@@ -115,7 +115,7 @@ static cs_status add_pair(cs_passage *self, const cs_record *record, int64_t lin
     return CS_OK;
 }
 
-static cs_status add_record(cs_passage *self, cs_field text, int64_t line) {
+static cs_status add_record(cs_passage *self, cs_str text, int64_t line) {
     cs_record record;
     cs_status status = cs_record_parse(&record, text.data, text.length);
     if (status == CS_OK && record.prompt.data)
@@ -126,18 +126,18 @@ static cs_status add_record(cs_passage *self, cs_field text, int64_t line) {
     return status;
 }
 
-static cs_status try_alone(cs_passage *self, cs_field text, int64_t line) {
+static cs_status try_alone(cs_passage *self, cs_str text, int64_t line) {
     (void)line;
     return add_document(self, text, false, false);
 }
 
-static cs_status for_each_line(cs_passage *self, cs_status step(cs_passage *, cs_field, int64_t)) {
+static cs_status for_each_line(cs_passage *self, cs_status step(cs_passage *, cs_str, int64_t)) {
     int64_t line = self->first_line;
     for (size_t at = 0; at < self->text.length; line++) {
         const char *start = self->text.data + at;
         const char *newline = memchr(start, '\n', self->text.length - at);
         size_t length = newline ? (size_t)(newline - start) : self->text.length - at;
-        cs_status status = step(self, (cs_field){start, length}, line);
+        cs_status status = step(self, (cs_str){start, length}, line);
         CS_TRY(cs_blame(status, "line %" PRId64, line));
         at += length + 1;
     }
@@ -150,7 +150,7 @@ cs_status cs_passage_encode(cs_passage *passage) {
     if (passage->rules->is_jsonl)
         return for_each_line(passage, add_record);
 
-    cs_field text = {passage->text.data, passage->text.length};
+    cs_str text = {passage->text.data, passage->text.length};
     cs_status status = add_document(passage, text, passage->is_first, passage->is_last);
     /* Tokens do not know their line, so the one at fault is found by trying each. */
     if (status == CS_DAMAGED)

@@ -59,11 +59,11 @@ static cs_status shift_nuls(cs_text *shifted, const char *line, const char *end)
     return cs_text_status(shifted);
 }
 
-static cs_field restore_nuls(char *string) {
+static cs_str restore_nuls(char *string) {
     size_t length = 0;
     for (const char *at = string; *at; at++)
         string[length++] = (char)(*at == SHIFT ? *++at - '0' : *at);
-    return (cs_field){string, length};
+    return (cs_str){string, length};
 }
 
 static cs_status parse_json(cJSON **json, const char *line, const char *end) {
@@ -92,7 +92,7 @@ static bool has(const cJSON *json, const char *key) {
     return item && !cJSON_IsNull(item);
 }
 
-static cs_status take_field(cs_field *field, const cJSON *json, const char *key) {
+static cs_status take_field(cs_str *field, const cJSON *json, const char *key) {
     const cJSON *item = cs_json_get(json, key);
     if (!cJSON_IsString(item))
         return cs_fail(CS_DAMAGED, "\"%s\" is %s, not a string", key, type_name(item));

@@ -4,15 +4,10 @@
 
 #include "base/json_read.h"
 
-/* May hold NULs. `data` is NULL if the record has no such key, or null for it. */
+/* A blank line has no fields. Any other has `prompt` and `completion`, or else only `text`.
+ * The `data` of the other fields is NULL. */
 typedef struct {
-    const char *data;
-    size_t length;
-} cs_field;
-
-/* A blank line has no fields. Any other has `prompt` and `completion`, or else only `text`. */
-typedef struct {
-    cs_field text, prompt, completion;
+    cs_str text, prompt, completion;
     bool ignores_text; /* it has all three */
     cJSON *json;       /* owns the fields */
 } cs_record;

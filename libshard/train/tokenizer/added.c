@@ -8,7 +8,7 @@ enum { TOKEN = 256 };
  * whether the token matches, or how much it takes. */
 enum { EDGE = 0x110000, WATCHED_EDGE };
 
-static cs_status record_joints(cs_added_set *set, cs_span text, cs_added_token token) {
+static cs_status record_joints(cs_added_set *set, cs_str text, cs_added_token token) {
     cs_char previous = token.single_word ? WATCHED_EDGE : EDGE;
     for (size_t at = 0; at < text.length; at += cs_char_length(text.data[at])) {
         cs_char code = cs_char_at(text.data + at);
@@ -20,7 +20,7 @@ static cs_status record_joints(cs_added_set *set, cs_span text, cs_added_token t
     return cs_pair_map_put(&set->joints, previous, EDGE, 0);
 }
 
-cs_status cs_added_insert(cs_added_set *set, cs_span text, cs_added_token token) {
+cs_status cs_added_insert(cs_added_set *set, cs_str text, cs_added_token token) {
     int32_t node = 0;
     for (size_t at = 0; at < text.length; at++) {
         int32_t byte = (uint8_t)text.data[at], next = cs_pair_map_get(&set->trie, node, byte);
@@ -45,7 +45,7 @@ void cs_added_free(cs_added_set *set) {
     cs_pair_map_free(&set->joints);
 }
 
-static const cs_added_token *longest_at(size_t *end, const cs_added_set *set, cs_span text,
+static const cs_added_token *longest_at(size_t *end, const cs_added_set *set, cs_str text,
                                         size_t at) {
     const cs_added_token *longest = NULL;
     for (int32_t node = 0; at < text.length;) {
@@ -61,12 +61,12 @@ static const cs_added_token *longest_at(size_t *end, const cs_added_set *set, cs
     return longest;
 }
 
-static bool touches_word(cs_span text, size_t start, size_t end) {
+static bool touches_word(cs_str text, size_t start, size_t end) {
     return (start > 0 && cs_is_word_char(cs_char_at(cs_previous_char(text.data + start)))) ||
            (end < text.length && cs_is_word_char(cs_char_at(text.data + end)));
 }
 
-bool cs_added_next(cs_added_match *match, const cs_added_set *set, cs_span text) {
+bool cs_added_next(cs_added_match *match, const cs_added_set *set, cs_str text) {
     for (size_t start = match->resume, end; set->count > 0 && start < text.length; start = end) {
         end = start + 1;
         const cs_added_token *token =
@@ -76,12 +76,11 @@ bool cs_added_next(cs_added_match *match, const cs_added_set *set, cs_span text)
         size_t taken = match->end;
         *match = (cs_added_match){start, end, end, token->id};
         if (token->left_strip && start > taken)
-            match->start =
-                taken + cs_trim_right((cs_span){text.data + taken, start - taken}).length;
+            match->start = taken + cs_trim_right((cs_str){text.data + taken, start - taken}).length;
         if (token->right_strip) {
             size_t from = CS_MAX(end, taken);
             match->end =
-                text.length - cs_trim_left((cs_span){text.data + from, text.length - from}).length;
+                text.length - cs_trim_left((cs_str){text.data + from, text.length - from}).length;
         }
         return true;
     }

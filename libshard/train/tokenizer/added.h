@@ -20,7 +20,7 @@ typedef struct {
 } cs_added_set;
 
 /* The first token with a given text stays. */
-cs_status cs_added_insert(cs_added_set *set, cs_span text, cs_added_token token);
+cs_status cs_added_insert(cs_added_set *set, cs_str text, cs_added_token token);
 void cs_added_free(cs_added_set *set);
 
 typedef struct {
@@ -31,7 +31,7 @@ typedef struct {
 
 /* Moves `match`, which starts zeroed, to the next token in `text`: the leftmost, and then the
  * longest. Returns false if there is none. */
-bool cs_added_next(cs_added_match *match, const cs_added_set *set, cs_span text);
+bool cs_added_next(cs_added_match *match, const cs_added_set *set, cs_str text);
 
 /* Whether the same tokens are found when a text is cut between two characters. */
 bool cs_added_separates(const cs_added_set *set, cs_char left, cs_char right);

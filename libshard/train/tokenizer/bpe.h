@@ -35,6 +35,6 @@ typedef struct cs_merger cs_merger;
 
 cs_status cs_merger_create(cs_merger **merger, const cs_bpe *bpe);
 void cs_merger_free(cs_merger *merger);
-cs_status cs_merge_word(cs_tokens *tokens, cs_merger *merger, cs_span word);
+cs_status cs_merge_word(cs_tokens *tokens, cs_merger *merger, cs_str word);
 
 #endif

@@ -77,7 +77,7 @@ static void add_symbol(cs_merger *merger, int32_t id) {
         merger->symbols[at - 1].next = at;
 }
 
-static bool add_bytes(cs_merger *merger, cs_span character) {
+static bool add_bytes(cs_merger *merger, cs_str character) {
     for (size_t i = 0; i < character.length; i++)
         if (merger->bpe->byte_ids[(uint8_t)character.data[i]] < 0)
             return false;
@@ -87,12 +87,12 @@ static bool add_bytes(cs_merger *merger, cs_span character) {
 }
 
 /* As in `tokenizers`, an unknown token waits for the next character that is not given as bytes. */
-static cs_status spell(cs_merger *merger, cs_span word) {
+static cs_status spell(cs_merger *merger, cs_str word) {
     const cs_bpe *bpe = merger->bpe;
     bool unknown_waits = false;
     merger->symbol_count = 0;
     for (size_t at = 0; at < word.length; at += cs_char_length(word.data[at])) {
-        cs_span character = {word.data + at, cs_char_length(word.data[at])};
+        cs_str character = {word.data + at, cs_char_length(word.data[at])};
         int32_t id = cs_lexicon_get(&bpe->vocabulary, character);
         if (id < 0 && (add_bytes(merger, character) || bpe->unknown == CS_NO_UNKNOWN))
             continue;
@@ -141,7 +141,7 @@ static uint64_t take_pair(cs_merger *merger) {
     return top;
 }
 
-static cs_status merge(cs_tokens *tokens, cs_merger *merger, cs_span word) {
+static cs_status merge(cs_tokens *tokens, cs_merger *merger, cs_str word) {
     CS_TRY(reserve(merger, word.length));
     CS_TRY(spell(merger, word));
     symbol *symbols = merger->symbols;
@@ -167,10 +167,10 @@ static cs_status merge(cs_tokens *tokens, cs_merger *merger, cs_span word) {
     return CS_OK;
 }
 
-static cs_status merge_cached(cs_tokens *tokens, cs_merger *merger, cs_span word) {
+static cs_status merge_cached(cs_tokens *tokens, cs_merger *merger, cs_str word) {
     if (word.length > CACHED_BYTES)
         return merge(tokens, merger, word);
-    cached_word *slot = &merger->cache[cs_hash_span(word) % CACHE_SLOTS];
+    cached_word *slot = &merger->cache[cs_hash_str(word) % CACHE_SLOTS];
     if (slot->length == word.length && memcmp(slot->text, word.data, word.length) == 0)
         return cs_tokens_append(tokens, slot->ids, slot->count);
     size_t first = tokens->count;
@@ -187,7 +187,7 @@ static cs_status merge_cached(cs_tokens *tokens, cs_merger *merger, cs_span word
 
 static bool is_token(const cs_bpe *bpe, cs_char code) {
     char bytes[4];
-    return cs_lexicon_get(&bpe->vocabulary, (cs_span){bytes, cs_char_write(bytes, code)}) >= 0;
+    return cs_lexicon_get(&bpe->vocabulary, (cs_str){bytes, cs_char_write(bytes, code)}) >= 0;
 }
 
 /* A character that is neither a token nor given as bytes may be dropped or fused. */
@@ -197,22 +197,22 @@ bool cs_bpe_separates(const cs_bpe *bpe, cs_char left, cs_char right) {
 }
 
 /* A long word, which is a whole text if nothing has split it, goes in parts that can be cached. */
-static cs_status merge_in_parts(cs_tokens *tokens, cs_merger *merger, cs_span word) {
+static cs_status merge_in_parts(cs_tokens *tokens, cs_merger *merger, cs_str word) {
     size_t start = 0;
     cs_char left = cs_char_at(word.data);
     for (size_t at = cs_char_length(*word.data); at < word.length;
          at += cs_char_length(word.data[at])) {
         cs_char right = cs_char_at(word.data + at);
         if (cs_bpe_separates(merger->bpe, left, right)) {
-            CS_TRY(merge_cached(tokens, merger, (cs_span){word.data + start, at - start}));
+            CS_TRY(merge_cached(tokens, merger, (cs_str){word.data + start, at - start}));
             start = at;
         }
         left = right;
     }
-    return merge_cached(tokens, merger, (cs_span){word.data + start, word.length - start});
+    return merge_cached(tokens, merger, (cs_str){word.data + start, word.length - start});
 }
 
-cs_status cs_merge_word(cs_tokens *tokens, cs_merger *merger, cs_span word) {
+cs_status cs_merge_word(cs_tokens *tokens, cs_merger *merger, cs_str word) {
     int32_t id = merger->bpe->ignore_merges ? cs_lexicon_get(&merger->bpe->vocabulary, word) : NONE;
     if (id != NONE)
         return cs_tokens_append(tokens, &id, 1);

@@ -25,7 +25,7 @@ static verdict unaffected_if(bool condition) {
 static int matches(cs_matcher *matcher, const cs_pattern *pattern, const cs_char *chars,
                    size_t count) {
     char bytes[4 * WINDOW] = {0};
-    cs_span text = {bytes, 0};
+    cs_str text = {bytes, 0};
     for (size_t i = 0; i < count; i++)
         text.length += cs_char_write(bytes + text.length, chars[i]);
     cs_match match = {0};
@@ -49,7 +49,7 @@ static verdict after_split(const place *at, cs_matcher *matcher, const cs_step *
 static verdict after_replace(place *at, const cs_step *step) {
     if (step->literal.length == 0)
         return UNSAFE;
-    bool one_for_one = step->by_char && cs_is_one_char(cs_span_of(&step->content));
+    bool one_for_one = step->by_char && cs_is_one_char(cs_str_of(&step->content));
     for (size_t i = 0; i < WINDOW; i++) {
         char bytes[4];
         size_t length = cs_char_write(bytes, at->chars[i]);
@@ -77,8 +77,8 @@ static verdict after_lowercase(place *at) {
     return UNAFFECTED;
 }
 
-/* Whether a step after `index` would prepend to a piece that starts at the place. It does not when
- * the piece starts at a cut. */
+/* Whether a step after `index` would prepend to a segment that starts at the place. It does not
+ * when the segment starts at a cut. */
 static bool prepends_after(const cs_tokenizer *tokenizer, size_t index) {
     while (++index < tokenizer->step_count)
         if (tokenizer->steps[index].kind == CS_STEP_PREPEND &&

@@ -38,8 +38,8 @@ static size_t common_escape(const char *at) {
 }
 
 /* \p{L} takes in the newcomers of every category that starts with L. */
-static void add_property(cs_text *out, cs_span escape, bool in_class) {
-    cs_span name = {escape.data + strlen("\\p{"), escape.length - strlen("\\p{}")};
+static void add_property(cs_text *out, cs_str escape, bool in_class) {
+    cs_str name = {escape.data + strlen("\\p{"), escape.length - strlen("\\p{}")};
     cs_text_add(out, in_class ? "" : "[");
     cs_text_append(out, escape.data, escape.length);
     for (const cs_newcomer *range = cs_newcomers; range->first; range++)
@@ -62,7 +62,7 @@ static size_t translate_escape(cs_text *out, const char *at, bool in_class) {
     }
     size_t length = common_escape(at);
     if (length > 0 && at[1] == 'p')
-        add_property(out, (cs_span){at, length}, in_class);
+        add_property(out, (cs_str){at, length}, in_class);
     else
         cs_text_append(out, at, length);
     return length;
@@ -92,7 +92,7 @@ static bool is_common(const char *at, bool in_class) {
     return *at == '(' ? is_common_group(at) : *at != '{' || is_common_count(at);
 }
 
-cs_status cs_translate_pattern(cs_text *out, cs_span source) {
+cs_status cs_translate_pattern(cs_text *out, cs_str source) {
     cs_text_add(out, "(*LF)");
     bool in_class = false;
     for (const char *at = source.data; at < source.data + source.length;) {

@@ -5,6 +5,6 @@
 #include "train/tokenizer/tables.h"
 
 /* `source` must end in a NUL, beyond its length. */
-cs_status cs_translate_pattern(cs_text *out, cs_span source);
+cs_status cs_translate_pattern(cs_text *out, cs_str source);
 
 #endif

@@ -1,4 +1,4 @@
-/* Runs the steps depth first, so that each needs one buffer and no list of pieces is kept. */
+/* Runs the steps depth first, so that each needs one buffer and no list of segments is kept. */
 #include "train/tokenizer/pipeline.h"
 
 #include "base/memory.h"
@@ -15,30 +15,30 @@ struct cs_encoder {
 /* A split in progress. The part from `start` to `end` may still grow. */
 typedef struct {
     size_t step;
-    cs_piece whole;
+    cs_segment whole;
     size_t start, end;
     bool ends_in_delimiter;
 } splitting;
 
-static cs_status run_from(cs_encoder *encoder, size_t step, cs_piece piece);
+static cs_status run_from(cs_encoder *encoder, size_t step, cs_segment segment);
 
-static cs_status pass_on(cs_encoder *encoder, size_t step, cs_piece whole, size_t start,
+static cs_status pass_on(cs_encoder *encoder, size_t step, cs_segment whole, size_t start,
                          size_t end) {
     if (start >= end)
         return CS_OK;
-    cs_piece part = {{whole.text.data + start, end - start},
-                     start == 0 ? whole.origin : CS_FURTHER_ON};
+    cs_segment part = {{whole.text.data + start, end - start},
+                       start == 0 ? whole.origin : CS_FURTHER_ON};
     return run_from(encoder, step + 1, part);
 }
 
-static cs_status split_at_added(cs_encoder *encoder, size_t step, cs_piece piece) {
+static cs_status split_at_added(cs_encoder *encoder, size_t step, cs_segment segment) {
     const cs_added_set *set = &encoder->tokenizer->steps[step].added;
     size_t done = 0;
-    for (cs_added_match match = {0}; cs_added_next(&match, set, piece.text); done = match.end) {
-        CS_TRY(pass_on(encoder, step, piece, done, match.start));
+    for (cs_added_match match = {0}; cs_added_next(&match, set, segment.text); done = match.end) {
+        CS_TRY(pass_on(encoder, step, segment, done, match.start));
         CS_TRY(cs_tokens_append(encoder->tokens, &match.id, 1));
     }
-    return pass_on(encoder, step, piece, done, piece.text.length);
+    return pass_on(encoder, step, segment, done, segment.text.length);
 }
 
 static bool joins(cs_split_behavior behavior, bool first_is_delimiter, bool second_is_delimiter) {
@@ -63,30 +63,30 @@ static cs_status advance(cs_encoder *encoder, splitting *split, size_t end, bool
     return CS_OK;
 }
 
-static cs_status split_at_pattern(cs_encoder *encoder, size_t step, cs_piece piece) {
+static cs_status split_at_pattern(cs_encoder *encoder, size_t step, cs_segment segment) {
     const cs_pattern *pattern = encoder->tokenizer->steps[step].pattern;
-    splitting split = {.step = step, .whole = piece};
+    splitting split = {.step = step, .whole = segment};
     for (cs_match match = {0};;) {
-        CS_TRY(cs_pattern_next(&match, encoder->matcher, pattern, piece.text));
-        size_t gap_end = match.found ? match.start : piece.text.length;
+        CS_TRY(cs_pattern_next(&match, encoder->matcher, pattern, segment.text));
+        size_t gap_end = match.found ? match.start : segment.text.length;
         if (gap_end > split.end)
             CS_TRY(advance(encoder, &split, gap_end, false));
         if (!match.found)
-            return pass_on(encoder, step, piece, split.start, split.end);
+            return pass_on(encoder, step, segment, split.start, split.end);
         CS_TRY(advance(encoder, &split, match.end, true));
     }
 }
 
-static cs_status run_from(cs_encoder *encoder, size_t step, cs_piece piece) {
+static cs_status run_from(cs_encoder *encoder, size_t step, cs_segment segment) {
     const cs_tokenizer *tokenizer = encoder->tokenizer;
-    for (; piece.text.length > 0; step++) {
+    for (; segment.text.length > 0; step++) {
         if (step == tokenizer->step_count)
-            return cs_merge_word(encoder->tokens, encoder->merger, piece.text);
+            return cs_merge_word(encoder->tokens, encoder->merger, segment.text);
         if (tokenizer->steps[step].kind == CS_STEP_ADDED)
-            return split_at_added(encoder, step, piece);
+            return split_at_added(encoder, step, segment);
         if (tokenizer->steps[step].kind == CS_STEP_SPLIT)
-            return split_at_pattern(encoder, step, piece);
-        CS_TRY(cs_rewrite(&piece, &encoder->buffers[step], encoder->matcher,
+            return split_at_pattern(encoder, step, segment);
+        CS_TRY(cs_rewrite(&segment, &encoder->buffers[step], encoder->matcher,
                           &tokenizer->steps[step], encoder->source_length));
     }
     return CS_OK;
@@ -96,7 +96,7 @@ cs_status cs_encode(cs_tokens *tokens, cs_encoder *encoder, const char *text, si
                     bool continues) {
     encoder->tokens = tokens;
     encoder->source_length = length;
-    return run_from(encoder, 0, (cs_piece){{text, length}, continues ? CS_AT_CUT : CS_AT_START});
+    return run_from(encoder, 0, (cs_segment){{text, length}, continues ? CS_AT_CUT : CS_AT_START});
 }
 
 cs_status cs_encoder_create(cs_encoder **encoder, const cs_tokenizer *tokenizer) {

@@ -1,9 +1,8 @@
 #include "train/tokenizer/sources.h"
 
-#include "base/encoding.h"
 #include "base/memory.h"
 #include "storage/bad_download.h"
-#include "storage/file.h"
+#include "storage/text_file.h"
 
 #include <malloc.h>
 
@@ -11,7 +10,7 @@ static cs_status load(cs_source *source, const char *folder, const char *name) {
     CS_TRY(cs_path_join(&source->path, folder, name));
     if (!cs_path_exists(source->path.text))
         return CS_OK;
-    return cs_json_load_with_nuls(&source->json, source->path.text);
+    return cs_json_load(&source->json, source->path.text, true);
 }
 
 static cs_status refuse_folder(const char *folder) {
@@ -87,10 +86,8 @@ static cs_status read_merges_file(cs_bpe *bpe, const char *folder) {
     cs_path path;
     cs_text lines;
     CS_TRY(cs_path_join(&path, folder, "merges.txt"));
-    CS_TRY(cs_file_load(&lines, path.text, CS_MAX_JSON_FILE));
-    cs_status status = cs_text_normalize(&lines);
-    if (status == CS_OK)
-        status = cs_bpe_read_merge_lines(bpe, &lines);
+    CS_TRY(cs_text_load(&lines, path.text));
+    cs_status status = cs_bpe_read_merge_lines(bpe, &lines);
     cs_text_free(&lines);
     return cs_explain_download(cs_blame(status, "%s", path.text), path.text);
 }

@@ -26,7 +26,7 @@ static cs_label error_label(int error) {
     return label;
 }
 
-static cs_status compile(cs_pattern *pattern, cs_span source, uint32_t options) {
+static cs_status compile(cs_pattern *pattern, cs_str source, uint32_t options) {
     int error;
     PCRE2_SIZE offset;
     pattern->code =
@@ -37,13 +37,13 @@ static cs_status compile(cs_pattern *pattern, cs_span source, uint32_t options) 
     return CS_OK;
 }
 
-cs_status cs_pattern_compile(cs_pattern **pattern, cs_span source, bool literal) {
+cs_status cs_pattern_compile(cs_pattern **pattern, cs_str source, bool literal) {
     CS_TRY(CS_NEW(*pattern, 1));
     cs_text translated = {0};
     cs_status status = literal ? compile(*pattern, source, PCRE2_UTF | PCRE2_LITERAL)
                                : cs_translate_pattern(&translated, source);
     if (status == CS_OK && !literal)
-        status = compile(*pattern, cs_span_of(&translated),
+        status = compile(*pattern, cs_str_of(&translated),
                          PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C);
     cs_text_free(&translated);
     if (status != CS_OK) {
@@ -79,7 +79,7 @@ void cs_matcher_free(cs_matcher *matcher) {
 }
 
 static cs_status search(cs_match *match, cs_matcher *matcher, const cs_pattern *pattern,
-                        cs_span text, size_t from) {
+                        cs_str text, size_t from) {
     uint64_t effort = BASE_EFFORT + (uint64_t)EFFORT_PER_BYTE * text.length;
     pcre2_set_match_limit(matcher->context, (uint32_t)CS_MIN(effort, UINT32_MAX));
     int result = (pattern->jit ? pcre2_jit_match : pcre2_match)(
@@ -94,7 +94,7 @@ static cs_status search(cs_match *match, cs_matcher *matcher, const cs_pattern *
 }
 
 cs_status cs_pattern_next(cs_match *match, cs_matcher *matcher, const cs_pattern *pattern,
-                          cs_span text) {
+                          cs_str text) {
     cs_match last = *match;
     if (last.found && last.end == text.length) {
         match->found = false;

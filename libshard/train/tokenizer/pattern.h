@@ -7,7 +7,7 @@
 typedef struct cs_pattern cs_pattern;
 
 /* Syntax that the two dialects read differently is translated or refused. */
-cs_status cs_pattern_compile(cs_pattern **pattern, cs_span source, bool literal);
+cs_status cs_pattern_compile(cs_pattern **pattern, cs_str source, bool literal);
 void cs_pattern_free(cs_pattern *pattern);
 
 /* One thread's working memory, for any pattern. */
@@ -23,6 +23,6 @@ typedef struct {
 
 /* Moves `match`, which starts zeroed, to the next one in `text`. */
 cs_status cs_pattern_next(cs_match *match, cs_matcher *matcher, const cs_pattern *pattern,
-                          cs_span text);
+                          cs_str text);
 
 #endif

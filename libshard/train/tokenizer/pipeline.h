@@ -1,4 +1,4 @@
-/* A tokenizer is a list of steps and then BPE. Each step rewrites a piece of text or splits it,
+/* A tokenizer is a list of steps and then BPE. Each step rewrites a segment of text or splits it,
  * and hands the results to the next. The steps are: added tokens, the normalizers, the added
  * tokens that match normalized text, and the pre-tokenizers. */
 #ifndef CS_TOKENIZER_PIPELINE_H
@@ -10,13 +10,13 @@
 
 #define CS_MAX_STEPS 32
 
-/* Where a piece begins. */
-typedef enum { CS_AT_START, CS_AT_CUT, CS_FURTHER_ON } cs_origin;
+/* Where a segment begins. */
+typedef enum { CS_AT_START, CS_AT_CUT, CS_FURTHER_ON } cs_segment_start;
 
 typedef struct {
-    cs_span text;
-    cs_origin origin;
-} cs_piece;
+    cs_str text;
+    cs_segment_start origin;
+} cs_segment;
 
 typedef enum {
     CS_STEP_ADDED,
@@ -54,8 +54,8 @@ typedef struct {
     bool strip_left, strip_right;
 
     cs_text content;     /* prepend, replace */
-    bool only_at_start;  /* prepend to the text, not to each piece */
-    bool unless_present; /* do not prepend to a piece that starts with the content */
+    bool only_at_start;  /* prepend to the text, not to each segment */
+    bool unless_present; /* do not prepend to a segment that starts with the content */
 } cs_step;
 
 struct cs_tokenizer {
@@ -76,7 +76,7 @@ void cs_steps_free(cs_tokenizer *tokenizer);
 
 /* Applies a step that does not split. The result may lie in `buffer`, and may be empty. It fails
  * if the result is out of all proportion to the `source_length` that the first step was given. */
-cs_status cs_rewrite(cs_piece *piece, cs_text *buffer, cs_matcher *matcher, const cs_step *step,
+cs_status cs_rewrite(cs_segment *segment, cs_text *buffer, cs_matcher *matcher, const cs_step *step,
                      size_t source_length);
 
 #endif

@@ -33,12 +33,12 @@ typedef struct {
 } numbered;
 
 static entry *find_entry(const gathering *all, const char *name) {
-    int32_t index = name ? cs_lexicon_get(&all->indices, (cs_span){name, strlen(name)}) : -1;
+    int32_t index = name ? cs_lexicon_get(&all->indices, (cs_str){name, strlen(name)}) : -1;
     return index >= 0 ? &all->entries[index] : NULL;
 }
 
 static cs_status add_entry(gathering *all, entry added, bool overrides) {
-    cs_span name = {added.name, strlen(added.name)};
+    cs_str name = {added.name, strlen(added.name)};
     entry *known = find_entry(all, added.name);
     if (known && overrides) {
         added.token.id = known->token.id;
@@ -49,7 +49,7 @@ static cs_status add_entry(gathering *all, entry added, bool overrides) {
     if (name.length > MAX_TOKEN_BYTES)
         return cs_not_implemented("an added token of %zu bytes", name.length);
     CS_TRY(cs_token_text(&all->buffers[0], added.name));
-    int32_t id = cs_lexicon_get(&all->tokenizer->bpe.vocabulary, cs_span_of(&all->buffers[0]));
+    int32_t id = cs_lexicon_get(&all->tokenizer->bpe.vocabulary, cs_str_of(&all->buffers[0]));
     added.token.id = id >= 0 ? id : all->next_id;
     all->next_id = CS_MAX(all->next_id, added.token.id + 1);
     CS_TRY(CS_GROW(all->entries, all->count));
@@ -200,10 +200,10 @@ static cs_status install(gathering *all, cs_matcher *matcher, const entry *added
     cs_step *steps = all->tokenizer->steps;
     size_t home = added->normalized ? all->tokenizer->normalized_step : 0;
     CS_TRY(cs_token_text(&all->buffers[0], added->name));
-    cs_piece piece = {cs_span_of(&all->buffers[0]), CS_AT_START};
-    for (size_t i = 1; i < home && piece.text.length > 0; i++)
-        CS_TRY(cs_rewrite(&piece, &all->buffers[i], matcher, &steps[i], all->buffers[0].length));
-    return cs_added_insert(&steps[home].added, piece.text, added->token);
+    cs_segment segment = {cs_str_of(&all->buffers[0]), CS_AT_START};
+    for (size_t i = 1; i < home && segment.text.length > 0; i++)
+        CS_TRY(cs_rewrite(&segment, &all->buffers[i], matcher, &steps[i], all->buffers[0].length));
+    return cs_added_insert(&steps[home].added, segment.text, added->token);
 }
 
 static cs_status install_all(gathering *all) {

@@ -35,7 +35,7 @@ static cs_status compile_regex(cs_pattern **pattern, const char *source) {
     cs_text text = {0};
     cs_status status = cs_token_text(&text, source);
     if (status == CS_OK)
-        status = cs_pattern_compile(pattern, cs_span_of(&text), false);
+        status = cs_pattern_compile(pattern, cs_str_of(&text), false);
     cs_text_free(&text);
     return status;
 }
@@ -50,8 +50,8 @@ static cs_status set_regex(cs_step *step, const char *source) {
 
 static cs_status set_literal(cs_step *step, const char *literal) {
     CS_TRY(cs_token_text(&step->literal, literal));
-    step->by_char = cs_is_one_char(cs_span_of(&step->literal));
-    return cs_pattern_compile(&step->pattern, cs_span_of(&step->literal), true);
+    step->by_char = cs_is_one_char(cs_str_of(&step->literal));
+    return cs_pattern_compile(&step->pattern, cs_str_of(&step->literal), true);
 }
 
 static cs_status read_pattern(cs_step *step, const cJSON *item) {
@@ -165,7 +165,7 @@ static cs_status read_metaspace(cs_tokenizer *tokenizer, const cJSON *item) {
     CS_TRY(add_step(&step, tokenizer, CS_STEP_REPLACE));
     CS_TRY(set_literal(step, " "));
     CS_TRY(cs_token_text(&step->content, mark));
-    if (!cs_is_one_char(cs_span_of(&step->content)))
+    if (!cs_is_one_char(cs_str_of(&step->content)))
         return cs_fail(CS_DAMAGED, "its replacement is not one character");
     if (prefix_space && scheme != NEVER)
         CS_TRY(add_missing_prefix(tokenizer, mark, scheme == FIRST));

@@ -53,7 +53,7 @@ void cs_pair_map_free(cs_pair_map *map) {
     *map = (cs_pair_map){0};
 }
 
-static struct cs_lexicon_slot *find_key(const cs_lexicon *lexicon, cs_span key, uint32_t hash) {
+static struct cs_lexicon_slot *find_key(const cs_lexicon *lexicon, cs_str key, uint32_t hash) {
     for (size_t at = hash;; at++) {
         struct cs_lexicon_slot *slot = &lexicon->slots[at & (lexicon->capacity - 1)];
         if (!slot->stored || (slot->hash == hash && slot->length == key.length &&
@@ -69,7 +69,7 @@ static cs_status grow_lexicon(cs_lexicon *lexicon) {
     for (size_t i = 0; i < lexicon->capacity; i++) {
         const struct cs_lexicon_slot *slot = &lexicon->slots[i];
         if (slot->stored) {
-            cs_span key = {lexicon->keys.data + slot->offset, slot->length};
+            cs_str key = {lexicon->keys.data + slot->offset, slot->length};
             *find_key(&grown, key, slot->hash) = *slot;
         }
     }
@@ -78,7 +78,7 @@ static cs_status grow_lexicon(cs_lexicon *lexicon) {
     return CS_OK;
 }
 
-cs_status cs_lexicon_put(cs_lexicon *lexicon, cs_span key, int32_t value) {
+cs_status cs_lexicon_put(cs_lexicon *lexicon, cs_str key, int32_t value) {
     if (2 * lexicon->count >= lexicon->capacity)
         CS_TRY(grow_lexicon(lexicon));
     size_t offset = lexicon->keys.length;
@@ -86,7 +86,7 @@ cs_status cs_lexicon_put(cs_lexicon *lexicon, cs_span key, int32_t value) {
         return cs_fail(CS_UNSUPPORTED, "the tokens are too long to be real");
     cs_text_append(&lexicon->keys, key.data, key.length);
     CS_TRY(cs_text_status(&lexicon->keys));
-    uint32_t hash = cs_hash_span(key);
+    uint32_t hash = cs_hash_str(key);
     struct cs_lexicon_slot *slot = find_key(lexicon, key, hash);
     lexicon->count += !slot->stored;
     *slot =
@@ -94,10 +94,10 @@ cs_status cs_lexicon_put(cs_lexicon *lexicon, cs_span key, int32_t value) {
     return CS_OK;
 }
 
-int32_t cs_lexicon_get(const cs_lexicon *lexicon, cs_span key) {
+int32_t cs_lexicon_get(const cs_lexicon *lexicon, cs_str key) {
     if (lexicon->count == 0)
         return -1;
-    return (int32_t)((int64_t)find_key(lexicon, key, cs_hash_span(key))->stored - 1);
+    return (int32_t)((int64_t)find_key(lexicon, key, cs_hash_str(key))->stored - 1);
 }
 
 void cs_lexicon_free(cs_lexicon *lexicon) {

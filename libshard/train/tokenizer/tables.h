@@ -6,29 +6,20 @@
 
 #include <string.h>
 
-typedef struct {
-    const char *data;
-    size_t length;
-} cs_span;
-
-static inline cs_span cs_span_of(const cs_text *text) {
-    return (cs_span){text->data, text->length};
-}
-
 static inline uint64_t cs_hash_number(uint64_t value) {
     value = (value ^ value >> 32) * 0x9e3779b97f4a7c15u;
     return value ^ value >> 32;
 }
 
-static inline uint32_t cs_hash_span(cs_span span) {
-    uint64_t hash = span.length, word;
+static inline uint32_t cs_hash_str(cs_str str) {
+    uint64_t hash = str.length, word;
     size_t at = 0;
-    for (; at + sizeof word <= span.length; at += sizeof word) {
-        memcpy(&word, span.data + at, sizeof word);
+    for (; at + sizeof word <= str.length; at += sizeof word) {
+        memcpy(&word, str.data + at, sizeof word);
         hash = cs_hash_number(hash ^ word);
     }
-    for (word = 0; at < span.length; at++)
-        word = word << 8 | (uint8_t)span.data[at];
+    for (word = 0; at < str.length; at++)
+        word = word << 8 | (uint8_t)str.data[at];
     return (uint32_t)cs_hash_number(hash ^ word << 8);
 }
 
@@ -50,9 +41,9 @@ typedef struct {
     cs_text keys;
 } cs_lexicon;
 
-cs_status cs_lexicon_put(cs_lexicon *lexicon, cs_span key, int32_t value);
+cs_status cs_lexicon_put(cs_lexicon *lexicon, cs_str key, int32_t value);
 /* -1 if absent. */
-int32_t cs_lexicon_get(const cs_lexicon *lexicon, cs_span key);
+int32_t cs_lexicon_get(const cs_lexicon *lexicon, cs_str key);
 void cs_lexicon_free(cs_lexicon *lexicon);
 
 #endif

@@ -162,15 +162,15 @@ bool cs_is_word_char(cs_char code) {
            in_ranges(code, word_symbols, CS_LENGTH(word_symbols));
 }
 
-cs_span cs_trim_left(cs_span text) {
+cs_str cs_trim_left(cs_str text) {
     while (text.length > 0 && cs_is_space(cs_char_at(text.data))) {
         size_t length = cs_char_length(*text.data);
-        text = (cs_span){text.data + length, text.length - length};
+        text = (cs_str){text.data + length, text.length - length};
     }
     return text;
 }
 
-cs_span cs_trim_right(cs_span text) {
+cs_str cs_trim_right(cs_str text) {
     while (text.length > 0) {
         const char *last = cs_previous_char(text.data + text.length);
         if (!cs_is_space(cs_char_at(last)))
@@ -204,7 +204,7 @@ static bool needs_normalizing(const char *at) {
            !in_ranges(cs_char_at(at), never_normalized, CS_LENGTH(never_normalized));
 }
 
-cs_status cs_normalize(cs_text *out, cs_span text, cs_normal_form form) {
+cs_status cs_normalize(cs_text *out, cs_str text, cs_normal_form form) {
     const char *at = text.data, *end = at + text.length;
     while (at < end) {
         const char *plain = at;
@@ -241,7 +241,7 @@ cs_char cs_lower_char(cs_char code) {
     return code == DOTTED_CAPITAL_I ? -1 : utf8proc_tolower(code);
 }
 
-void cs_lowercase(cs_text *out, cs_span text) {
+void cs_lowercase(cs_text *out, cs_str text) {
     for (size_t at = 0; at < text.length; at += cs_char_length(text.data[at])) {
         char bytes[4];
         cs_char lower = cs_lower_char(cs_char_at(text.data + at));
@@ -261,7 +261,7 @@ static cs_char char_of_byte(uint8_t byte) {
     return byte == 0xad ? 0x143 : byte;
 }
 
-void cs_spell_bytes(cs_text *out, cs_span text) {
+void cs_spell_bytes(cs_text *out, cs_str text) {
     char batch[256];
     for (size_t at = 0; at < text.length;) {
         size_t length = 0;

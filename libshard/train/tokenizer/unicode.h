@@ -41,7 +41,7 @@ static inline const char *cs_previous_char(const char *end) {
     return end;
 }
 
-static inline bool cs_is_one_char(cs_span text) {
+static inline bool cs_is_one_char(cs_str text) {
     return text.length > 0 && cs_char_length(*text.data) == text.length;
 }
 
@@ -50,14 +50,14 @@ size_t cs_char_write(char *out, cs_char code);
 
 bool cs_is_space(cs_char code);
 bool cs_is_word_char(cs_char code);
-cs_span cs_trim_left(cs_span text);
-cs_span cs_trim_right(cs_span text);
+cs_str cs_trim_left(cs_str text);
+cs_str cs_trim_right(cs_str text);
 
 /* These append to `out`. */
-cs_status cs_normalize(cs_text *out, cs_span text, cs_normal_form form);
-void cs_lowercase(cs_text *out, cs_span text);
+cs_status cs_normalize(cs_text *out, cs_str text, cs_normal_form form);
+void cs_lowercase(cs_text *out, cs_str text);
 /* Gives each byte as the printable character that stands for it in a byte-level vocabulary. */
-void cs_spell_bytes(cs_text *out, cs_span text);
+void cs_spell_bytes(cs_text *out, cs_str text);
 
 /* Whether the form leaves a character alone, and never joins it to what comes before it. */
 bool cs_is_stable(cs_char code, cs_normal_form form);
