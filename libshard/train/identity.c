@@ -5,7 +5,7 @@
 #include "base/crc32c.h"
 #include "base/memory.h"
 #include "models/architecture.h"
-#include "train/settings.h"
+#include "train/options.h"
 
 #include <inttypes.h>
 #include <string.h>

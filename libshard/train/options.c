@@ -1,15 +1,14 @@
+/* A trainer's options: their defaults, their limits, and their form in a run's record. */
 #include "train/options.h"
 
+#include "base/context.h"
 #include "base/memory.h"
-#include "models/inventory.h"
-#include "train/resume.h"
+#include "train/planner/advice.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
-
-#define USUAL_LENGTH 512
-#define MOST_CHECKPOINTS 100000 /* that are counted, so that their bytes cannot overflow */
-#define MAX_BATCH_TOKENS ((int64_t)1 << 30)
+#include <string.h>
 
 cs_train_options cs_train_defaults(void) {
     return (cs_train_options){
@@ -36,19 +35,6 @@ static bool is_amount(double value) {
     return value >= 0 && isfinite(value);
 }
 
-static cs_status check_strategy(const cs_strategy *strategy) {
-    cs_dtype precision = strategy->precision;
-    CS_TRY(require(strategy->zero_stage >= 0 && strategy->zero_stage <= 3, "--zero is 0 to 3"));
-    CS_TRY(require(precision == CS_NO_DTYPE || precision == CS_F32 || precision == CS_BF16 ||
-                       precision == CS_F16,
-                   "--precision is fp32, bf16 or fp16"));
-    CS_TRY(require(strategy->zero_stage > 0 || strategy->offload == CS_OFFLOAD_NONE,
-                   "--offload moves shards, and --zero 0 has none; use stage 1, 2 or 3"));
-    return require(strategy->micro_batch >= 1 && strategy->global_batch >= 0 &&
-                       strategy->seq_len >= 0,
-                   "--global-batch, --micro-batch and --seq-len are at least 1");
-}
-
 cs_status cs_train_check_options(const cs_train_options *options) {
     const cs_optimizer_options *optimizer = &options->optimizer;
     CS_TRY(require(options->model || options->resume, "give a model with --model"));
@@ -57,7 +43,7 @@ cs_status cs_train_check_options(const cs_train_options *options) {
     CS_TRY(cs_path_check_local(options->out));
     if (options->strategy.offload_dir)
         CS_TRY(cs_path_check_local(options->strategy.offload_dir));
-    CS_TRY(check_strategy(&options->strategy));
+    CS_TRY(cs_strategy_check(&options->strategy));
     CS_TRY(require(is_amount(optimizer->lr) && is_amount(optimizer->weight_decay) &&
                        is_amount(optimizer->clip),
                    "--lr, --weight-decay and --clip are finite and not negative"));
@@ -73,86 +59,198 @@ cs_status cs_train_check_options(const cs_train_options *options) {
                    "--steps, --warmup and --keep-last are not negative");
 }
 
-int64_t cs_checkpoints_at_once(const cs_train_options *options) {
-    if (options->no_save || options->save_every <= 0)
-        return !options->no_save;
-    int64_t saves = options->steps > 0 ? (options->steps - 1) / options->save_every + 1 : 0;
-    int64_t before_pruning = (int64_t)options->keep_last + 1;
-    if (saves == 0)
-        return before_pruning;
-    return CS_MIN(options->keep_last > 0 ? CS_MIN(saves, before_pruning) : saves, MOST_CHECKPOINTS);
+typedef enum { INT, COUNT, UNSIGNED, REAL, TWO_REALS, SWITCH, CHOICE, PRECISION, PATH } value_kind;
+
+typedef struct {
+    const char *name;
+    size_t offset, size; /* of its field in cs_train_options */
+    value_kind kind;
+    const char *unset;        /* stands for a default that is no value of the option; or NULL */
+    const char *const *words; /* of a CHOICE, ending with NULL */
+} setting;
+
+#define FIELD(member) offsetof(cs_train_options, member), sizeof(((cs_train_options *)0)->member)
+
+static const char *const schedules[] = {"constant", "linear", "cosine", NULL};
+
+/* Every option of a run. The others say what one command is to do with the run, or where it began.
+ */
+static const setting settings[] = {
+    {"--data", FIELD(data), .kind = PATH},
+    {"--steps", FIELD(steps), .kind = COUNT},
+    {"--zero", FIELD(strategy.zero_stage), .kind = INT},
+    {"--precision", FIELD(strategy.precision), .kind = PRECISION},
+    {"--global-batch", FIELD(strategy.global_batch), .kind = COUNT},
+    {"--micro-batch", FIELD(strategy.micro_batch), .kind = COUNT},
+    {"--seq-len", FIELD(strategy.seq_len), .kind = COUNT},
+    {"--recompute", FIELD(strategy.recompute), .kind = SWITCH},
+    {"--offload", FIELD(strategy.offload), .kind = CHOICE, .words = cs_offload_words},
+    {"--offload-dir", FIELD(strategy.offload_dir), .kind = PATH, .unset = "unset"},
+    {"--device-memory", FIELD(strategy.device_memory), .kind = UNSIGNED, .unset = "unset"},
+    {"--host-memory", FIELD(strategy.host_memory), .kind = UNSIGNED, .unset = "unset"},
+    {"--lr", FIELD(optimizer.lr), .kind = REAL},
+    {"--schedule", FIELD(optimizer.schedule), .kind = CHOICE, .words = schedules},
+    {"--warmup", FIELD(optimizer.warmup), .kind = COUNT},
+    {"--weight-decay", FIELD(optimizer.weight_decay), .kind = REAL},
+    {"--betas", FIELD(optimizer.betas), .kind = TWO_REALS},
+    {"--eps", FIELD(optimizer.eps), .kind = REAL},
+    {"--clip", FIELD(optimizer.clip), .kind = REAL},
+    {"--loss-scale", FIELD(optimizer.loss_scale), .kind = REAL},
+    {"--dropout", FIELD(dropout), .kind = REAL, .unset = "unset"},
+    {"--seed", FIELD(seed), .kind = UNSIGNED},
+    {"--no-shuffle", FIELD(no_shuffle), .kind = SWITCH},
+    {"--eval-data", FIELD(eval_data), .kind = PATH, .unset = "none"},
+    {"--eval-every", FIELD(eval_every), .kind = COUNT},
+    {"--save-every", FIELD(save_every), .kind = COUNT},
+    {"--keep-last", FIELD(keep_last), .kind = INT, .unset = "all"},
+};
+
+static const char *const switch_words[] = {"off", "on", NULL};
+static const char *const precision_words[] = {"fp32", "bf16", "fp16", NULL};
+static const cs_dtype precisions[] = {CS_F32, CS_BF16, CS_F16};
+
+cs_status cs_lasting_path(cs_path *lasting, const char *path) {
+    if (cs_path_is_folder(path) || !cs_path_exists(path))
+        return cs_path_resolve(lasting, path);
+    cs_path parent, folder;
+    CS_TRY(cs_path_parent(&parent, path));
+    CS_TRY(cs_path_resolve(&folder, parent.text));
+    return cs_path_join(lasting, folder.text, cs_path_name(path));
 }
 
-cs_status cs_train_mesh(cs_mesh *mesh, const cs_train_options *options) {
-    CS_TRY(cs_train_check_options(options));
-    cs_mesh given = options->strategy.mesh;
-    if (given.dp != 0 || given.tp != 0)
-        return cs_mesh_make(mesh, given.dp, given.tp);
-    cs_origin origin;
-    CS_TRY(cs_origin_find(&origin, options, NULL));
-    cs_checkpoint *source;
-    CS_TRY(cs_origin_open(&source, &origin, NULL));
-    *mesh = source->contents.catalog.mesh;
-    cs_close(source);
-    return CS_OK;
+/* As the user would type it, unless that loses a bit. */
+static cs_label real_label(double value) {
+    cs_label brief = cs_label_printf("%.15g", value);
+    return strtod(brief.text, NULL) == value ? brief : cs_label_printf("%.17g", value);
 }
 
-cs_status cs_train_read_model(cs_network *network, const cs_checkpoint *source) {
-    const char *path = source->contents.path,
-               *config = source->contents.store ? cs_side_files_config(&source->side_files) : path;
-    const cs_catalog *catalog = &source->contents.catalog;
-    if (!config)
-        return cs_fail(CS_INVALID,
-                       "%s: training needs the model's %s beside its weights, or with --resume in "
-                       "the folder given as --model",
-                       path, CS_CONFIG_NAME);
-    network->model = source->model;
-    CS_TRY(cs_architecture_read(&network->architecture, &network->model, config));
-    CS_TRY(cs_inventory_check(catalog, &network->model, path, NULL));
-    for (const cs_tensor *tensor = catalog->tensors; tensor < catalog->tensors + catalog->count;
-         tensor++) {
-        int64_t layer;
-        if (cs_inventory_match(&network->model, tensor->name, &layer) &&
-            !cs_dtype_is_castable(tensor->dtype[CS_WORKING]))
-            return cs_fail(CS_UNSUPPORTED, "%s: %s is in %s, which cannot be trained", path,
-                           tensor->name, cs_dtype_name(tensor->dtype[CS_WORKING]));
+static const char *precision_word(cs_dtype dtype) {
+    for (size_t i = 0; i < CS_LENGTH(precisions); i++)
+        if (precisions[i] == dtype)
+            return precision_words[i];
+    return NULL;
+}
+
+static cs_status format(cs_path *text, const setting *option, const void *field) {
+    const double *reals = field;
+    switch (option->kind) {
+    case INT: return cs_path_printf(text, "%d", *(const int *)field);
+    case COUNT: return cs_path_printf(text, "%" PRId64, *(const int64_t *)field);
+    case UNSIGNED: return cs_path_printf(text, "%" PRIu64, *(const uint64_t *)field);
+    case REAL: return cs_path_printf(text, "%s", real_label(reals[0]).text);
+    case TWO_REALS:
+        return cs_path_printf(text, "%s,%s", real_label(reals[0]).text, real_label(reals[1]).text);
+    case SWITCH: return cs_path_printf(text, "%s", switch_words[*(const bool *)field]);
+    case CHOICE: return cs_path_printf(text, "%s", option->words[*(const int *)field]);
+    case PRECISION: return cs_path_printf(text, "%s", precision_word(*(const cs_dtype *)field));
+    default: return cs_lasting_path(text, *(const char *const *)field);
     }
-    if (network->architecture.rope.kind == CS_NO_ROPE && network->architecture.length < 1)
-        return cs_fail(CS_DAMAGED, "%s: it does not give the number of positions", config);
+}
+
+cs_status cs_settings_record(cs_run_record *record, const cs_train_options *options) {
+    cs_train_options defaults = cs_train_defaults();
+    for (const setting *option = settings; option < settings + CS_LENGTH(settings); option++) {
+        const char *field = (const char *)options + option->offset;
+        bool is_unset =
+            option->unset && memcmp(field, (char *)&defaults + option->offset, option->size) == 0;
+        cs_path text;
+        CS_TRY(is_unset ? cs_path_printf(&text, "%s", option->unset)
+                        : format(&text, option, field));
+        CS_TRY(cs_run_record_add(record, option->name, text.text));
+    }
     return CS_OK;
 }
 
-bool cs_strategy_yield_batch(cs_strategy *strategy, const cs_train_state *saved) {
-    int64_t batch = strategy->global_batch, dp = strategy->mesh.dp;
-    if (!saved || batch != saved->global_batch || !cs_run_record_get(&saved->run, CS_DEFAULT_BATCH))
-        return batch == 0;
-    if (batch % dp != 0 || batch / dp % CS_MAX(strategy->micro_batch, 1) != 0)
-        strategy->global_batch = 0;
+cs_status cs_settings_of(cs_run_record *record, const cs_catalog *catalog) {
+    const cs_train_state *train = &catalog->train;
+    *record = train->run;
+    if (record->length > 0 || train->global_batch == 0)
+        return CS_OK;
+    CS_TRY(cs_run_record_add(record, "--global-batch",
+                             cs_label_printf("%" PRId64, train->global_batch).text));
+    CS_TRY(cs_run_record_add(record, "--lr", real_label(train->lr).text));
+    for (size_t i = 0; i < catalog->count; i++) {
+        const cs_dtype *dtypes = catalog->tensors[i].dtype;
+        if (dtypes[CS_EXP_AVG] != CS_NO_DTYPE && precision_word(dtypes[CS_WORKING]))
+            return cs_run_record_add(record, "--precision", precision_word(dtypes[CS_WORKING]));
+    }
+    return CS_OK;
+}
+
+static bool parse_whole(uint64_t *value, const char *text, uint64_t most) {
+    char *end;
+    errno = 0;
+    *value = strtoull(text, &end, 10);
+    return end > text && !*end && errno == 0 && *value <= most;
+}
+
+static bool parse_reals(double *values, int count, const char *text) {
+    for (int i = 0; i < count; i++) {
+        char *end;
+        values[i] = strtod(text, &end);
+        if (end == text || *end != (i + 1 < count ? ',' : '\0'))
+            return false;
+        text = end + 1;
+    }
     return true;
 }
 
-cs_status cs_strategy_settle(cs_strategy *strategy, const cs_network *network) {
-    const cs_architecture *architecture = &network->architecture;
-    CS_TRY(check_strategy(strategy));
-    if (strategy->seq_len == 0)
-        strategy->seq_len = CS_MIN(architecture->length, USUAL_LENGTH);
-    if (architecture->rope.kind == CS_NO_ROPE && strategy->seq_len > architecture->length)
-        return cs_fail(CS_INVALID,
-                       "--seq-len %" PRId64 " is more than the model's %" PRId64 " positions",
-                       strategy->seq_len, architecture->length);
-    int64_t most = MAX_BATCH_TOKENS / strategy->seq_len;
-    if (strategy->global_batch > most || strategy->micro_batch > most / strategy->mesh.dp)
-        return cs_fail(CS_INVALID, "a batch can have at most %s tokens",
-                       cs_count_label(MAX_BATCH_TOKENS).text);
-    int64_t grain = strategy->micro_batch * strategy->mesh.dp;
-    if (strategy->global_batch == 0)
-        strategy->global_batch = grain;
-    if (strategy->global_batch % grain != 0)
-        return cs_fail(CS_INVALID,
-                       "--global-batch %" PRId64 " does not divide over the mesh %s with "
-                       "--micro-batch %" PRId64 "; use a multiple of %" PRId64 ", such as %" PRId64,
-                       strategy->global_batch, cs_mesh_label(strategy->mesh).text,
-                       strategy->micro_batch, grain,
-                       CS_CEIL_DIV(strategy->global_batch, grain) * grain);
+static bool parse_word(int *index, const char *text, const char *const *words) {
+    for (int i = 0; words[i]; i++) {
+        if (strcmp(words[i], text) == 0) {
+            *index = i;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Whether the value is in its range is for cs_train_check_options. */
+static bool parse(void *field, const setting *option, const char *text) {
+    uint64_t whole = 0;
+    int index = 0;
+    bool is_valid = true;
+    switch (option->kind) {
+    case INT:
+        is_valid = parse_whole(&whole, text, INT_MAX);
+        *(int *)field = (int)whole;
+        break;
+    case COUNT: return parse_whole(field, text, INT64_MAX);
+    case UNSIGNED: return parse_whole(field, text, UINT64_MAX);
+    case REAL: return parse_reals(field, 1, text);
+    case TWO_REALS: return parse_reals(field, 2, text);
+    case SWITCH:
+        is_valid = parse_word(&index, text, switch_words);
+        *(bool *)field = index;
+        break;
+    case CHOICE: return parse_word(field, text, option->words);
+    case PRECISION:
+        is_valid = parse_word(&index, text, precision_words);
+        *(cs_dtype *)field = precisions[index];
+        break;
+    default: *(const char **)field = text;
+    }
+    return is_valid;
+}
+
+cs_status cs_settings_apply(cs_train_options *options, const cs_run_record *record) {
+    cs_train_options defaults = cs_train_defaults();
+    for (const setting *option = settings; option < settings + CS_LENGTH(settings); option++) {
+        char *field = (char *)options + option->offset;
+        const char *text = cs_run_record_get(record, option->name);
+        if (text && option->unset && strcmp(text, option->unset) == 0)
+            memcpy(field, (char *)&defaults + option->offset, option->size);
+        else if (text && !parse(field, option, text))
+            return cs_fail(CS_DAMAGED, "its record of %s is malformed", option->name);
+    }
     return CS_OK;
+}
+
+void cs_settings_note_changes(const cs_run_record *before, const cs_run_record *now,
+                              const char *step, const cs_context *context) {
+    for (const char *key = NULL; (key = cs_run_record_next(now, key));) {
+        const char *old = cs_run_record_get(before, key), *new = cs_run_record_get(now, key);
+        if (cs_starts_with(key, "--") && old && strcmp(old, new) != 0)
+            cs_note(context, "%s was trained with %s %s; this run has %s", step, key, old, new);
+    }
 }

@@ -1,24 +1,27 @@
-/* Checking a trainer's options, and filling in their defaults. */
+/* Checking a trainer's options, and keeping them in the run's record, under the names and in the
+ * words of the command line. */
 #ifndef CS_TRAIN_OPTIONS_H
 #define CS_TRAIN_OPTIONS_H
 
 #include "colotrain.h"
-#include "source/checkpoint.h"
-#include "train/network.h"
+#include "storage/path.h"
+#include "tensor/catalog.h"
 
-/* What can be told without opening anything. */
+/* Checks what can be told without opening anything. */
 cs_status cs_train_check_options(const cs_train_options *options);
-/* The most steps that the run's folder will hold at once, as far as the options tell. */
-int64_t cs_checkpoints_at_once(const cs_train_options *options);
-/* Sets the network's model and architecture, if the source is one that can be trained. */
-cs_status cs_train_read_model(cs_network *network, const cs_checkpoint *source);
-/* The key in a run's record that says that it was never given a --global-batch. */
-#define CS_DEFAULT_BATCH "default_batch"
-/* Whether the batch is the default, or one that `saved`, which may be NULL, had by default. A
- * resume keeps such a batch, unless the mesh or the micro-batch does not divide it: then this
- * unsets it. */
-bool cs_strategy_yield_batch(cs_strategy *strategy, const cs_train_state *saved);
-/* For a strategy that has its mesh and precision: fills in the rest, and checks it. */
-cs_status cs_strategy_settle(cs_strategy *strategy, const cs_network *network);
+
+/* Adds the options, whose defaults must have been filled in. */
+cs_status cs_settings_record(cs_run_record *record, const cs_train_options *options);
+/* The record of a checkpoint. One from before there were records still tells a few options. */
+cs_status cs_settings_of(cs_run_record *record, const cs_catalog *catalog);
+/* Sets the options that the record has. Their strings then point into it. */
+cs_status cs_settings_apply(cs_train_options *options, const cs_run_record *record);
+/* Notes each option that `step` has recorded with another value than this run has. */
+void cs_settings_note_changes(const cs_run_record *before, const cs_run_record *now,
+                              const char *step, const cs_context *context);
+
+/* A path that holds from any working folder. A link keeps its own name, since a data file's name
+ * tells its form. */
+cs_status cs_lasting_path(cs_path *lasting, const char *path);
 
 #endif

@@ -4,7 +4,7 @@
 #include "layout/box.h"
 #include "source/checkpoint.h"
 #include "tensor/run.h"
-#include "train/settings.h"
+#include "train/options.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -160,4 +160,18 @@ cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *g
     if (options->no_save)
         options->save_every = options->keep_last = 0;
     return cs_origin_advise(cs_blame(status, "%s", origin.path.text), &origin);
+}
+
+cs_status cs_train_mesh(cs_mesh *mesh, const cs_train_options *options) {
+    CS_TRY(cs_train_check_options(options));
+    cs_mesh given = options->strategy.mesh;
+    if (given.dp != 0 || given.tp != 0)
+        return cs_mesh_make(mesh, given.dp, given.tp);
+    cs_origin origin;
+    CS_TRY(cs_origin_find(&origin, options, NULL));
+    cs_checkpoint *source;
+    CS_TRY(cs_origin_open(&source, &origin, NULL));
+    *mesh = source->contents.catalog.mesh;
+    cs_close(source);
+    return CS_OK;
 }

@@ -51,7 +51,7 @@ static cs_status upload_positions(cs_trainer *self) {
 static cs_status allocate_for_passes(cs_trainer *self) {
     cs_device *device = self->group->device;
     cs_train_setup *setup = &self->setup;
-    CS_TRY(cs_zero_create(&self->zero, &self->state, &self->teams));
+    CS_TRY(cs_zero_create(&self->zero, &self->state, &self->groups));
     size_t size = cs_activations_lay_out(&self->activations, NULL, NULL, &self->network,
                                          &setup->strategy, setup->device);
     CS_TRY(device->kernels->alloc(device, &self->activation_memory, size));
@@ -91,7 +91,8 @@ static cs_status reserve(cs_keeper *keeper, cs_shard *shard) {
     CS_TRY(status);
     CS_TRY(share_data_findings(self));
     CS_TRY(cs_group_agree(group, check_room_to_save(self, shard)));
-    CS_TRY(cs_group_break_on(group, cs_teams_form(&self->teams, group, &self->network)));
+    CS_TRY(
+        cs_group_break_on(group, cs_process_groups_create(&self->groups, group, &self->network)));
     CS_TRY(cs_group_agree(group, cs_state_allocate(&self->state, group->device, &self->network,
                                                    &self->setup.strategy, &self->placement.paging,
                                                    group->context.timeout)));
@@ -136,10 +137,10 @@ static cs_status start(cs_trainer *self) {
     CS_TRY(cs_group_agree_with_root(group, group->rank == 0 ? find_mesh(self) : CS_OK));
     if (setup->strategy.offload == CS_OFFLOAD_DISK && !setup->strategy.offload_dir)
         setup->strategy.offload_dir = self->options.out;
-    CS_TRY(cs_trainer_survey(self));
+    CS_TRY(cs_trainer_measure_cluster(self));
 
     self->keeper = (cs_keeper){self->origin.resumes ? CS_TRAIN_ON : CS_TRAIN_AFRESH,
-                               cs_trainer_review, .reserve = reserve};
+                               cs_trainer_configure, .reserve = reserve};
     cs_load_options loading = {.plan = {.goal = CS_DISTRIBUTE, .mesh = setup->strategy.mesh},
                                .init = self->origin.init,
                                .base = cs_origin_base(&self->origin)};

@@ -5,8 +5,7 @@
 #include "base/context.h"
 #include "base/machine.h"
 #include "base/memory.h"
-#include "train/optimizer.h"
-#include "train/pass.h"
+#include "train/zero/optimizer.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -38,7 +37,7 @@ static cs_status run_passes(cs_trainer *self, int64_t count, bool training) {
     cs_device *device = self->group->device;
     uint64_t stream = cs_random(self->options.seed, DROPOUT_STREAM);
     cs_pass pass = {.network = &self->network,
-                    .teams = &self->teams,
+                    .groups = &self->groups,
                     .memory = &self->activations,
                     .recompute = self->setup.strategy.recompute,
                     .training = training,
@@ -51,7 +50,7 @@ static cs_status run_passes(cs_trainer *self, int64_t count, bool training) {
         CS_TRY(cs_batch_upload(batch, pass.memory, number));
         if (training)
             CS_TRY(cs_zero_begin_pass(&self->zero, number, count));
-        CS_TRY(cs_pass_run(&pass, &self->zero));
+        CS_TRY(cs_zero_run_pass(&self->zero, &pass));
         CS_TRY(cs_batch_download_losses(batch, pass.memory, number));
     }
     if (training) {
@@ -59,7 +58,7 @@ static cs_status run_passes(cs_trainer *self, int64_t count, bool training) {
         CS_TRY(device->kernels->download(device, self->squares, self->zero.squares,
                                          self->network.parameter_count * sizeof *self->squares));
     }
-    return cs_teams_finish(&self->teams);
+    return cs_process_groups_synchronize(&self->groups);
 }
 
 static cs_status compute(cs_trainer *self, totals *sum, int64_t passes, bool training) {
@@ -95,9 +94,9 @@ static cs_status apply(cs_trainer *self, const cs_step_metrics *metrics) {
                         metrics->loss_scale};
     CS_TRY(metrics->skipped ? cs_optimizer_skip(&self->state)
                             : cs_optimizer_update(&self->state, &self->options.optimizer, &update));
-    cs_zero_outdate(&self->zero);
+    cs_zero_invalidate(&self->zero);
     CS_TRY(cs_state_end_step(&self->state, !metrics->skipped));
-    return cs_teams_finish(&self->teams);
+    return cs_process_groups_synchronize(&self->groups);
 }
 
 static double disk_wait_of(const cs_trainer *self) {
@@ -207,7 +206,7 @@ cs_status cs_trainer_evaluate(cs_trainer *trainer, cs_evaluation *evaluation) {
         evaluation->tokens += trainer->batch.counted;
         CS_TRY(complete_written_save(trainer));
     }
-    cs_zero_outdate(&trainer->zero); /* so that every step uses the chunks in the same order */
+    cs_zero_invalidate(&trainer->zero); /* so that every step uses the chunks in the same order */
     evaluation->loss /= (double)evaluation->tokens;
     return CS_OK;
 }

@@ -4,16 +4,17 @@
 #define CS_TRAIN_TRAINER_H
 
 #include "ranks/shard/save.h"
-#include "train/batch.h"
+#include "train/model/batch.h"
+#include "train/planner/placement.h"
 #include "train/resume.h"
-#include "train/zero.h"
+#include "train/zero/zero.h"
 
 #include <stdatomic.h>
 
 struct cs_trainer {
     cs_keeper keeper; /* first, so that the shard's calls can find the rest */
     cs_group *group;
-    cs_site site;
+    cs_cluster cluster;
     cs_placement placement;
     cs_train_options options;
     cs_train_setup setup;
@@ -27,7 +28,7 @@ struct cs_trainer {
     cs_batch batch;
 
     cs_network network;
-    cs_teams teams;
+    cs_process_groups groups;
     cs_shard *shard;
     cs_state state;
     cs_zero zero;
@@ -46,17 +47,13 @@ struct cs_trainer {
 };
 
 /* On rank 0: settles the strategy and the progress by the source, or refuses it. */
-cs_status cs_trainer_review(cs_keeper *keeper, cs_plan_options *plan, const cs_checkpoint *source);
+cs_status cs_trainer_configure(cs_keeper *keeper, cs_plan_options *plan,
+                               const cs_checkpoint *source);
 /* On rank 0: claims the run's folder, opens the data, and makes the run's record. */
 cs_status cs_trainer_open_run(cs_trainer *trainer, cs_checkpoint *source);
-/* On rank 0: locks the run's folder, unless the run would replace what is not its own there. */
-cs_status cs_trainer_claim_folder(cs_trainer *trainer, const cs_checkpoint *source);
-
-/* On rank 0, once it knows the number of steps. */
-void cs_trainer_note_options(const cs_trainer *trainer);
 
 /* Collective. Starts the device's math, and fills in the site. */
-cs_status cs_trainer_survey(cs_trainer *trainer);
+cs_status cs_trainer_measure_cluster(cs_trainer *trainer);
 /* Collective. Fills in the placement, or fails with what would fit. */
 cs_status cs_trainer_place(cs_trainer *trainer, const cs_shard *shard);
 

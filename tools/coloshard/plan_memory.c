@@ -3,7 +3,7 @@
 
 #include "base/memory.h"
 #include "layout/mesh.h"
-#include "train/advice.h"
+#include "train/planner/advice.h"
 
 #include <inttypes.h>
 

@@ -2,7 +2,7 @@
 #include "plan.h"
 
 #include "layout/mesh.h"
-#include "train/advice.h"
+#include "train/planner/advice.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* The options that decide how much memory training takes, and the words for that memory. */
 #include "common/training.h"
-#include "train/advice.h"
+#include "train/planner/advice.h"
 
 #define FIELD(member) offsetof(cs_strategy, member)
 

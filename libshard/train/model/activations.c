@@ -1,0 +1,152 @@
+#include "train/model/activations.h"
+
+#include "base/memory.h"
+#include "workspace.h"
+
+#define ALIGNMENT 256
+/* Enough logits at a time for the head's products to run at full speed. */
+#define LOGITS_AT_A_TIME ((int64_t)1 << 25)
+#define ROW_GRAIN 64
+#define MAX_LOSS_ROWS 2048
+
+typedef struct {
+    cs_activations *self;
+    const cs_network *network;
+    char *memory;
+    size_t used;
+} arena;
+
+static void *take_bytes(arena *from, size_t size) {
+    void *place = from->memory ? from->memory + from->used : NULL;
+    from->used += CS_CEIL_DIV(size, ALIGNMENT) * ALIGNMENT;
+    return place;
+}
+
+/* [N, width] */
+static void *take(arena *from, int64_t width) {
+    return take_bytes(from, cs_dtype_bytes(from->self->dtype, from->self->tokens * width));
+}
+
+/* [N, width] of fp32 or int32 */
+static void *take_words(arena *from, int64_t width) {
+    return take_bytes(from, cs_dtype_bytes(CS_F32, from->self->tokens * width));
+}
+
+static cs_norm_tape take_norm(arena *from, int64_t groups, int64_t width) {
+    cs_norm_tape tape = {.values = take(from, groups * width)};
+    tape.statistics = take_words(from, 2 * groups);
+    return tape;
+}
+
+static bool layers_have(const cs_network *network, cs_slot slot) {
+    return cs_unit_weight(&network->units[1], slot) != NULL;
+}
+
+static cs_qkv take_qkv(arena *from) {
+    const cs_activations *self = from->self;
+    cs_qkv qkv = {.q = take(from, self->q_stride)};
+    if (!layers_have(from->network, CS_QKV)) {
+        qkv.k = take(from, self->kv_stride);
+        qkv.v = take(from, self->kv_stride);
+    } else if (qkv.q) {
+        qkv.k = (char *)qkv.q + cs_dtype_bytes(self->dtype, self->q_stride / 3);
+        qkv.v = (char *)qkv.k + cs_dtype_bytes(self->dtype, self->q_stride / 3);
+    }
+    return qkv;
+}
+
+static cs_tape take_tape(arena *from) {
+    const cs_network *network = from->network;
+    int64_t hidden = network->model.hidden, head_size = network->model.head_size;
+    cs_tape tape = {.middle = take(from, hidden)};
+    tape.attention_norm = take_norm(from, 1, hidden);
+    tape.mlp_norm = take_norm(from, 1, hidden);
+    if (layers_have(network, CS_QUERY_NORM)) {
+        tape.query_norm = take_norm(from, network->heads, head_size);
+        tape.key_norm = take_norm(from, network->kv_heads, head_size);
+    }
+    tape.qkv = take_qkv(from);
+    tape.attended = take(from, network->heads * head_size);
+    tape.log_sums = take_words(from, network->heads);
+    tape.gate = layers_have(network, CS_GATE) ? take(from, network->mlp) : NULL;
+    tape.up = take(from, network->mlp);
+    return tape;
+}
+
+static void take_layer_scratch(arena *from, cs_device_kind kind) {
+    cs_activations *self = from->self;
+    const cs_network *network = from->network;
+    size_t start = from->used;
+    self->wide = take(from, network->mlp);
+    size_t mlp_end = from->used;
+    from->used = start;
+    self->dattended = take(from, network->heads * network->model.head_size);
+    self->dqkv = take_qkv(from);
+    cs_attention sizes = {self->dtype,    self->samples,     self->length,
+                          network->heads, network->kv_heads, .head_size = network->model.head_size};
+    self->workspace = take_bytes(from, cs_attention_workspace(kind, &sizes));
+    from->used = CS_MAX(from->used, mlp_end);
+}
+
+static void take_head_scratch(arena *from) {
+    cs_activations *self = from->self;
+    const cs_network *network = from->network;
+    self->final_norm = take_norm(from, 1, network->model.hidden);
+    if (network->model.options & CS_IF_PROJECTED) {
+        self->projected = take(from, network->embedding);
+        self->dprojected = take(from, network->embedding);
+    }
+    /* Every tp rank must take the same rows, though the last has less of the vocabulary. */
+    int64_t widest = CS_CEIL_DIV(network->model.vocab, network->mesh.tp);
+    int64_t rows = CS_MAX(LOGITS_AT_A_TIME / widest / ROW_GRAIN, 1) * ROW_GRAIN;
+    int64_t slices = CS_CEIL_DIV(self->tokens, CS_MIN(rows, MAX_LOSS_ROWS));
+    self->loss_rows = CS_CEIL_DIV(self->tokens, slices);
+    self->logit_stride = CS_CEIL_DIV(widest, 16) * 16;
+    int64_t count = self->loss_rows * self->logit_stride;
+    self->logits = take_bytes(from, cs_dtype_bytes(CS_F32, count));
+    self->dlogits =
+        self->dtype == CS_F32 ? self->logits : take_bytes(from, cs_dtype_bytes(self->dtype, count));
+    self->summaries =
+        take_bytes(from, (size_t)(network->mesh.tp * self->loss_rows) * sizeof *self->summaries);
+}
+
+size_t cs_activations_lay_out(cs_activations *self, void *memory, cs_tape *tapes,
+                              const cs_network *network, const cs_strategy *strategy,
+                              cs_device_kind kind) {
+    const cs_model *model = &network->model;
+    int64_t fused = layers_have(network, CS_QKV) ? 3 : 1;
+    *self = (cs_activations){.dtype = strategy->precision,
+                             .samples = strategy->micro_batch,
+                             .length = strategy->seq_len,
+                             .tokens = strategy->micro_batch * strategy->seq_len,
+                             .q_stride = fused * network->heads * model->head_size,
+                             .kv_stride = fused * network->kv_heads * model->head_size,
+                             .tapes = tapes};
+    arena from = {self, network, memory, 0};
+    self->inputs = take_words(&from, 1);
+    self->targets = take_words(&from, 1);
+    self->losses = take_words(&from, 1);
+    if (network->architecture.rope.kind == CS_NO_ROPE)
+        self->positions = take_words(&from, 1);
+    else
+        self->turns = take_bytes(&from, cs_dtype_bytes(CS_F32, self->length * model->head_size));
+    if (model->options & CS_IF_PROJECTED)
+        self->embedded = take(&from, network->embedding);
+    self->dresidual = take(&from, model->hidden);
+    self->branch = take(&from, model->hidden);
+    self->dbranch_input = take(&from, model->hidden);
+
+    cs_tape tape = {0};
+    for (int64_t layer = 0; layer <= model->layers; layer++) {
+        if (layer == 0 || (!strategy->recompute && layer < model->layers))
+            tape = take_tape(&from);
+        tape.input = take(&from, model->hidden);
+        if (tapes)
+            tapes[layer] = tape;
+    }
+
+    arena head = from;
+    take_layer_scratch(&from, kind);
+    take_head_scratch(&head);
+    return CS_MAX(from.used, head.used);
+}

@@ -1,0 +1,95 @@
+/* Forward and backward over one micro-batch, for every family and back end: the units, and the
+ * linear maps, norms, dropout and all-reduces over tp that they are made of. */
+#ifndef CS_TRAIN_MODEL_MODULES_H
+#define CS_TRAIN_MODEL_MODULES_H
+
+#include "ranks/comm/group.h"
+#include "train/model/activations.h"
+
+/* A team that would have only this rank is NULL. */
+typedef struct {
+    cs_device *device;
+    cs_comm *comm;
+    cs_team *dp, *tp;
+    cs_team *kv; /* the tp ranks that repeat this one's KV head */
+} cs_process_groups;
+
+/* Collective. */
+cs_status cs_process_groups_create(cs_process_groups *groups, cs_group *group,
+                                   const cs_network *network);
+/* Makes the device's later work wait for every collective so far. */
+cs_status cs_process_groups_wait(const cs_process_groups *groups);
+/* Blocks until the device and the collectives have nothing left to do. */
+cs_status cs_process_groups_synchronize(const cs_process_groups *groups);
+
+/* A slot of a unit, in device memory. What the model lacks is NULL. */
+typedef struct {
+    const void *weight, *bias;
+    float *dweight, *dbias;
+    int64_t rows, columns; /* of the weight, as it is stored */
+} cs_module;
+
+typedef struct {
+    const cs_network *network;
+    const cs_process_groups *groups;
+    const cs_activations *memory; /* with the inputs and targets in place */
+    bool recompute;
+    bool training;        /* else forward alone, without dropout */
+    float gradient_scale; /* of each token's loss */
+    uint64_t dropout_key;
+    int64_t first_token;
+} cs_pass;
+
+/* ---- The units. `modules` are the unit's, by slot. Backward works on `memory->flow`. ---- */
+
+cs_status cs_embed_forward(const cs_pass *pass, const cs_module *modules);
+cs_status cs_embed_backward(const cs_pass *pass, const cs_module *modules);
+/* Without `output`, it only refills the layer's tape. */
+cs_status cs_layer_forward(const cs_pass *pass, const cs_module *modules, int number, bool output);
+cs_status cs_layer_backward(const cs_pass *pass, const cs_module *modules, int number);
+/* Both directions at once, so that no logits are kept. */
+cs_status cs_head_run(const cs_pass *pass, const cs_module *modules);
+
+/* Calls an operation of the pass's device. */
+#define CS_MATH(pass, operation, ...)                                                              \
+    (pass)->groups->device->math->operation((pass)->groups->device, __VA_ARGS__)
+
+/* y [rows, outputs] = x [rows, inputs] W, plus the module's bias. */
+typedef struct {
+    const cs_module *module;
+    bool inputs_first;
+    int64_t rows, inputs, outputs;
+    const void *x;
+    int64_t y_stride;
+    bool defers_bias; /* tp sums y first, and the caller then adds the bias */
+} cs_linear;
+
+/* Over all the micro-batch's tokens. */
+cs_linear cs_linear_of(const cs_pass *pass, const cs_module *module, const void *x,
+                       bool inputs_first);
+cs_status cs_linear_forward(const cs_pass *pass, void *y, cs_dtype y_dtype, const cs_linear *map);
+/* The gradient of the input: overwrites `dx`, or adds to it. */
+cs_status cs_linear_backward_input(const cs_pass *pass, void *dx, bool accumulate, const void *dy,
+                                   const cs_linear *map);
+/* The gradients of the weight and the bias. */
+cs_status cs_linear_backward_weights(const cs_pass *pass, const void *dy, const cs_linear *map);
+
+/* A token has `groups` rows of `width`. */
+cs_norm cs_norm_of(const cs_pass *pass, const cs_module *module, const void *x, float *statistics,
+                   int64_t groups, int64_t width);
+cs_status cs_norm_backward(const cs_pass *pass, void *dx, bool accumulate, const void *dy,
+                           const cs_module *module, const cs_norm *norm);
+
+typedef enum { CS_DROP_EMBEDDING, CS_DROP_SCORES, CS_DROP_ATTENTION, CS_DROP_MLP } cs_dropout_kind;
+
+cs_dropout cs_dropout_at(const cs_pass *pass, cs_dropout_kind kind, int layer);
+/* out = base + dropout(x + bias) over the hidden width; `bias` and `base` may be NULL. */
+cs_status cs_add(const cs_pass *pass, void *out, const void *base, const void *x, const void *bias,
+                 cs_dropout dropout);
+
+/* Starts summing [N, width] over the tp ranks. Other work can go on until cs_tp_wait. */
+cs_status cs_tp_start_all_reduce(const cs_pass *pass, void *values, int64_t width);
+cs_status cs_tp_wait(const cs_pass *pass);
+cs_status cs_tp_all_reduce(const cs_pass *pass, void *values, int64_t width);
+
+#endif

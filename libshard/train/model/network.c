@@ -1,0 +1,211 @@
+#include "train/model/network.h"
+
+#include "base/memory.h"
+#include "models/inventory.h"
+
+#include <string.h>
+
+/* Every parameter starts on a boundary that suits any device's widest access. */
+static int64_t aligned(int64_t elements) {
+    const int64_t grain = 64;
+    return CS_CEIL_DIV(elements, grain) * grain;
+}
+
+const cs_parameter *cs_unit_weight(const cs_unit *unit, cs_slot slot) {
+    for (const cs_member *member = unit->members; member < unit->members + unit->count; member++)
+        if (member->slot == slot && !member->is_bias)
+            return member->parameter;
+    return NULL;
+}
+
+static cs_holding tp_holding(const cs_network *self, const cs_tensor *tensor) {
+    cs_holding holding;
+    cs_split_holding(&holding, &tensor->split, &tensor->shape, (cs_mesh){1, self->mesh.tp},
+                     self->tp_index);
+    return holding;
+}
+
+static cs_parameter *add_parameter(cs_network *self, const cs_catalog *catalog, size_t index,
+                                   cs_slot slot) {
+    const cs_tensor *tensor = &catalog->tensors[index];
+    cs_holding holding = tp_holding(self, tensor);
+    int64_t rows = holding.local.ndim > 0 ? holding.local.dims[0] : 1, columns = 1;
+    for (int d = 1; d < holding.local.ndim; d++)
+        columns *= holding.local.dims[d];
+    int64_t share = CS_CEIL_DIV(rows, self->mesh.dp) * columns, count = rows * columns;
+    bool spans_heads = slot == CS_QUERY_NORM || slot == CS_KEY_NORM;
+    cs_parameter *parameter = &self->parameters[self->parameter_count++];
+    *parameter = (cs_parameter){
+        .tensor = index,
+        .rows = rows,
+        .columns = columns,
+        .share = share,
+        .own = {CS_MIN(count, self->dp_index * share), CS_MIN(count, (self->dp_index + 1) * share)},
+        .offset = self->shard_size,
+        .decays = tensor->shape.ndim >= 2,
+        .is_replica = holding.count > 0 && holding.boxes[0].copy > 0,
+        .sharers = spans_heads ? self->mesh.tp : cs_split_repeats(&tensor->split, self->mesh.tp)};
+    self->shard_size += aligned(share);
+    return self->by_tensor[index] = parameter;
+}
+
+static void add_member(cs_network *self, cs_unit *unit, const cs_catalog *catalog, size_t index,
+                       cs_slot slot, bool is_bias) {
+    cs_parameter *parameter = self->by_tensor[index];
+    if (!parameter)
+        parameter = add_parameter(self, catalog, index, slot);
+    unit->members[unit->count++] = (cs_member){parameter, slot, is_bias, unit->size};
+    unit->size += aligned(parameter->share * self->mesh.dp);
+}
+
+/* For each unit, slot, and weight or bias: the tensor's index plus 1. */
+typedef size_t slot_table[CS_SLOT_COUNT][2];
+
+static cs_status place_name(slot_table *tables, const cs_network *self, const cs_catalog *catalog,
+                            const char *name) {
+    int64_t layer;
+    size_t index;
+    const cs_rule *rule = cs_inventory_match(&self->model, name, &layer);
+    if (!rule || !cs_catalog_find(catalog, name, &index))
+        return CS_OK;
+    cs_slot slot = rule->traits >> CS_SLOT_SHIFT;
+    int64_t unit = layer >= 0 ? layer + 1 : slot < CS_FINAL_NORM ? 0 : self->unit_count - 1;
+    size_t *entry = &tables[unit][slot][cs_ends_with(name, ".bias")];
+    if (*entry != 0 && *entry != index + 1)
+        return cs_fail(CS_DAMAGED, "%s and %s are the same parameter of the model; keep only one",
+                       catalog->tensors[*entry - 1].name, name);
+    *entry = index + 1;
+    return CS_OK;
+}
+
+static cs_status fill_units(cs_network *self, slot_table *tables, const cs_catalog *catalog) {
+    for (size_t i = 0; i < catalog->count; i++)
+        CS_TRY(place_name(tables, self, catalog, catalog->tensors[i].name));
+    for (size_t i = 0; i < catalog->ties.keys.count; i++)
+        CS_TRY(place_name(tables, self, catalog, catalog->ties.keys.items[i]));
+    size_t tokens = tables[0][CS_TOKENS][0], *head = &tables[self->unit_count - 1][CS_HEAD][0];
+    if (*head == 0)
+        *head = tokens;
+    self->tied = *head == tokens;
+    for (int unit = 0; unit < self->unit_count; unit++)
+        for (cs_slot slot = CS_TOKENS; slot < CS_SLOT_COUNT; slot++)
+            for (int is_bias = 0; is_bias < 2; is_bias++)
+                if (tables[unit][slot][is_bias] != 0)
+                    add_member(self, &self->units[unit], catalog, tables[unit][slot][is_bias] - 1,
+                               slot, is_bias);
+    return CS_OK;
+}
+
+static void divide_heads(cs_network *self) {
+    self->heads = self->model.heads / self->mesh.tp;
+    self->kv_heads = CS_MAX(self->model.kv_heads / self->mesh.tp, 1);
+    self->kv_sharers = (int)CS_MAX(self->mesh.tp / self->model.kv_heads, 1);
+}
+
+static cs_status measure(cs_network *self, const cs_catalog *catalog) {
+    const cs_parameter *tokens = cs_unit_weight(&self->units[0], CS_TOKENS);
+    const cs_parameter *head = cs_unit_weight(&self->units[self->unit_count - 1], CS_HEAD);
+    const cs_tensor *table = &catalog->tensors[tokens->tensor];
+    if (!cs_shape_equal(&table->shape, &catalog->tensors[head->tensor].shape))
+        return cs_fail(CS_DAMAGED, "%s and %s differ in shape", table->name,
+                       catalog->tensors[head->tensor].name);
+    cs_holding holding = tp_holding(self, table);
+    self->first_id = holding.count > 0 ? holding.boxes[0].global.offset[0] : 0;
+    self->vocab = tokens->rows;
+    self->embedding = tokens->columns;
+    const cs_parameter *up = cs_unit_weight(&self->units[1], CS_UP);
+    self->mlp = self->architecture.inputs_first ? up->columns : up->rows;
+    divide_heads(self);
+    return CS_OK;
+}
+
+static cs_status allocate(cs_network *network, const cs_catalog *catalog, int rank, int64_t units) {
+    network->mesh = catalog->mesh;
+    network->dp_index = rank / catalog->mesh.tp;
+    network->tp_index = rank % catalog->mesh.tp;
+    CS_TRY(CS_NEW(network->units, units));
+    CS_TRY(CS_NEW(network->parameters, catalog->count));
+    network->by_tensor = calloc(catalog->count, sizeof(cs_parameter *));
+    return network->by_tensor ? CS_OK : cs_out_of_memory();
+}
+
+cs_status cs_network_build(cs_network *network, const cs_catalog *catalog, int rank) {
+    network->unit_count = (int)network->model.layers + 2;
+    CS_TRY(allocate(network, catalog, rank, network->unit_count));
+    slot_table *tables;
+    CS_TRY(CS_NEW(tables, network->unit_count));
+    cs_status status = fill_units(network, tables, catalog);
+    free(tables);
+    return status == CS_OK ? measure(network, catalog) : status;
+}
+
+/* The length of "model.layers.7." in a name that starts so; 0 outside the layers. */
+static size_t layer_prefix(const char *name) {
+    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.')) {
+        size_t digits = strspn(dot + 1, "0123456789");
+        if (digits > 0 && dot[digits + 1] == '.')
+            return (size_t)(dot - name) + digits + 2;
+    }
+    return 0;
+}
+
+cs_status cs_network_approximate(cs_network *network, const cs_catalog *catalog) {
+    CS_TRY(allocate(network, catalog, 0, (int64_t)catalog->count + 2));
+    const char *previous = "";
+    int layers = 0;
+    for (size_t i = 0; i < catalog->count; i++) {
+        const char *name = catalog->tensors[i].name;
+        size_t prefix = layer_prefix(name);
+        if (catalog->tensors[i].is_buffer)
+            continue;
+        layers += strncmp(name, previous, prefix) != 0;
+        previous = name;
+        int64_t share = add_parameter(network, catalog, i, CS_NO_SLOT)->share;
+        network->units[prefix > 0 ? layers : 0].size += aligned(share * network->mesh.dp);
+    }
+    network->unit_count = layers + 2;
+    const cs_model *model = &network->model;
+    bool is_gated = model->mlp != 4 * model->hidden;
+    network->mlp = CS_CEIL_DIV(model->mlp, network->mesh.tp) * (is_gated ? 2 : 1);
+    network->embedding = model->embedding;
+    divide_heads(network);
+    return network->shard_size > 0 ? CS_OK : cs_fail(CS_UNSUPPORTED, "it has no weights to train");
+}
+
+void cs_network_free(cs_network *network) {
+    free(network->parameters);
+    free(network->by_tensor);
+    free(network->units);
+}
+
+int64_t cs_network_largest_pair(const cs_network *network) {
+    int64_t largest = 0;
+    for (int unit = 1; unit < network->unit_count; unit++)
+        largest = CS_MAX(largest, network->units[unit - 1].size + network->units[unit].size);
+    return largest;
+}
+
+cs_status cs_network_read_model(cs_network *network, const cs_checkpoint *source) {
+    const char *path = source->contents.path,
+               *config = source->contents.store ? cs_side_files_config(&source->side_files) : path;
+    const cs_catalog *catalog = &source->contents.catalog;
+    if (!config)
+        return cs_fail(CS_INVALID,
+                       "%s: training needs the model's %s beside its weights, or with --resume in "
+                       "the folder given as --model",
+                       path, CS_CONFIG_NAME);
+    network->model = source->model;
+    CS_TRY(cs_architecture_read(&network->architecture, &network->model, config));
+    CS_TRY(cs_inventory_check(catalog, &network->model, path, NULL));
+    for (const cs_tensor *tensor = catalog->tensors; tensor < catalog->tensors + catalog->count;
+         tensor++) {
+        int64_t layer;
+        if (cs_inventory_match(&network->model, tensor->name, &layer) &&
+            !cs_dtype_is_castable(tensor->dtype[CS_WORKING]))
+            return cs_fail(CS_UNSUPPORTED, "%s: %s is in %s, which cannot be trained", path,
+                           tensor->name, cs_dtype_name(tensor->dtype[CS_WORKING]));
+    }
+    if (network->architecture.rope.kind == CS_NO_ROPE && network->architecture.length < 1)
+        return cs_fail(CS_DAMAGED, "%s: it does not give the number of positions", config);
+    return CS_OK;
+}

@@ -1,0 +1,71 @@
+/* The model as one rank trains it: its parameters after tensor parallelism, grouped into the units
+ * that are gathered and computed with together. It describes memory, and holds none. */
+#ifndef CS_TRAIN_MODEL_NETWORK_H
+#define CS_TRAIN_MODEL_NETWORK_H
+
+#include "models/architecture.h"
+#include "source/checkpoint.h"
+
+/* Counts are elements of the tp-local tensor, whose rows dp divides. */
+typedef struct {
+    size_t tensor; /* in the catalog */
+    int64_t rows, columns;
+    int64_t share;  /* of each dp rank, padded to be equal */
+    cs_range own;   /* this rank's, without padding */
+    int64_t offset; /* of its share among those of all parameters; dp times that, of its whole */
+    bool decays;
+    bool is_frozen;  /* it is not updated, and its gradient does not count */
+    bool is_replica; /* another tp rank counts it towards the gradient's norm */
+    int sharers;     /* the tp ranks that each compute a part of its gradient */
+} cs_parameter;
+
+typedef struct {
+    cs_parameter *parameter;
+    cs_slot slot;
+    bool is_bias;
+    int64_t offset; /* of its padded whole in the unit's buffer */
+} cs_member;
+
+/* The embeddings, a layer, or the head. A tied table is a member of the first and the last. */
+typedef struct {
+    cs_member members[2 * CS_SLOT_COUNT];
+    int count;
+    int64_t size;
+} cs_unit;
+
+typedef struct {
+    cs_model model;
+    cs_architecture architecture;
+    cs_mesh mesh;
+    int dp_index, tp_index;
+
+    cs_parameter *parameters; /* in the order that forward uses them */
+    size_t parameter_count;
+    cs_parameter **by_tensor; /* NULL for a buffer */
+    int64_t shard_size;       /* all shares together */
+    cs_unit *units;
+    int unit_count;
+    bool tied;
+    bool is_frozen; /* in an estimate: it has no state but its working weights */
+
+    int64_t heads, kv_heads, mlp, vocab; /* on this rank */
+    int64_t first_id;
+    int64_t embedding; /* the width of the token table */
+    int kv_sharers;
+} cs_network;
+
+/* Sets the network's model and architecture, if the source is one that can be trained. */
+cs_status cs_network_read_model(cs_network *network, const cs_checkpoint *source);
+/* `network` starts zeroed but for its model and architecture. Free it even after a failure. */
+cs_status cs_network_build(cs_network *network, const cs_catalog *catalog, int rank);
+/* For a model that the trainer does not implement: rank 0's units by size alone, as the numbers in
+ * the names group them, and the widths of a usual transformer. Enough to weigh, not to run. */
+cs_status cs_network_approximate(cs_network *network, const cs_catalog *catalog);
+void cs_network_free(cs_network *network);
+
+/* The weight in that slot, or NULL. */
+const cs_parameter *cs_unit_weight(const cs_unit *unit, cs_slot slot);
+/* Units take turns at the two ends of one buffer, so it is as large as the largest pair. */
+int64_t cs_network_largest_pair(const cs_network *network);
+
+#endif

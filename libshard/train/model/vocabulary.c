@@ -1,0 +1,138 @@
+/* The two ends of the model, where tp splits the vocabulary, as in Megatron. In the embedding, each
+ * rank looks up the ids that it has and leaves zeros for the rest, and an all-reduce joins them. In
+ * the head, each rank computes the logits of its own ids, for a slice of the tokens at a time, so
+ * that [N, vocab] never exists. */
+#include "train/model/modules.h"
+
+#include "base/memory.h"
+
+static cs_lookup tokens_of(const cs_pass *pass) {
+    const cs_network *network = pass->network;
+    return (cs_lookup){pass->memory->dtype,
+                       pass->memory->tokens,
+                       network->embedding,
+                       pass->memory->inputs,
+                       network->first_id,
+                       network->vocab,
+                       network->architecture.padding_id};
+}
+
+static cs_lookup positions_of(const cs_pass *pass, const cs_module *table) {
+    return (cs_lookup){pass->memory->dtype,     pass->memory->tokens, table->columns,
+                       pass->memory->positions, .count = table->rows, .frozen = -1};
+}
+
+cs_status cs_embed_forward(const cs_pass *pass, const cs_module *modules) {
+    const cs_activations *memory = pass->memory;
+    void *y = memory->tapes[0].input, *rows = memory->embedded ? memory->embedded : y;
+    cs_lookup tokens = tokens_of(pass);
+    CS_TRY(CS_MATH(pass, embed, rows, modules[CS_TOKENS].weight, &tokens));
+    CS_TRY(cs_tp_all_reduce(pass, rows, tokens.width));
+    if (memory->embedded) {
+        cs_linear map = cs_linear_of(pass, &modules[CS_PROJECT_IN], rows, false);
+        CS_TRY(cs_linear_forward(pass, y, memory->dtype, &map));
+    }
+    if (!memory->positions)
+        return CS_OK;
+    cs_lookup positions = positions_of(pass, &modules[CS_POSITIONS]);
+    CS_TRY(CS_MATH(pass, embed, memory->branch, modules[CS_POSITIONS].weight, &positions));
+    CS_TRY(cs_add(pass, y, y, memory->branch, NULL, (cs_dropout){0}));
+    cs_dropout dropout = cs_dropout_at(pass, CS_DROP_EMBEDDING, 0);
+    return dropout.rate > 0 ? cs_add(pass, y, NULL, y, NULL, dropout) : CS_OK;
+}
+
+/* Of the weights, this reads only the projection's. */
+cs_status cs_embed_backward(const cs_pass *pass, const cs_module *modules) {
+    const cs_activations *memory = pass->memory;
+    void *dresidual = memory->dresidual, *drows = memory->embedded ? memory->embedded : dresidual;
+    cs_dropout dropout = cs_dropout_at(pass, CS_DROP_EMBEDDING, 0);
+    if (dropout.rate > 0)
+        CS_TRY(cs_add(pass, dresidual, NULL, dresidual, NULL, dropout));
+    if (memory->positions) {
+        cs_lookup positions = positions_of(pass, &modules[CS_POSITIONS]);
+        CS_TRY(CS_MATH(pass, embed_backward, modules[CS_POSITIONS].dweight, dresidual, &positions));
+    }
+    if (memory->embedded) {
+        cs_linear map = cs_linear_of(pass, &modules[CS_PROJECT_IN], memory->embedded, false);
+        CS_TRY(cs_linear_backward_weights(pass, dresidual, &map));
+        CS_TRY(cs_linear_backward_input(pass, drows, false, dresidual, &map));
+    }
+    cs_lookup tokens = tokens_of(pass);
+    return CS_MATH(pass, embed_backward, modules[CS_TOKENS].dweight, drows, &tokens);
+}
+
+/* The tp ranks exchange three numbers a token, and no logits. */
+static cs_status summarize(const cs_pass *pass, const cs_logits *logits) {
+    const cs_process_groups *groups = pass->groups;
+    cs_logit_summary *summaries = pass->memory->summaries;
+    CS_TRY(CS_MATH(pass, summarize_logits, summaries + pass->network->tp_index * logits->rows,
+                   logits));
+    if (!groups->tp)
+        return CS_OK;
+    cs_shared_array array = {summaries, (size_t)logits->rows * sizeof *summaries / sizeof(float)};
+    CS_TRY(groups->comm->collectives->gather_shares(groups->comm, groups->tp, &array, 1, CS_F32));
+    return cs_process_groups_wait(groups);
+}
+
+static cs_status run_slice(const cs_pass *pass, char *dx, const cs_module *head, const char *x,
+                           int64_t first) {
+    const cs_activations *memory = pass->memory;
+    const cs_network *network = pass->network;
+    size_t skipped = cs_dtype_bytes(memory->dtype, first * network->embedding);
+    cs_linear map = cs_linear_of(pass, head, x + skipped, false);
+    map.rows = CS_MIN(memory->loss_rows, memory->tokens - first);
+    map.y_stride = memory->logit_stride;
+    CS_TRY(cs_linear_forward(pass, memory->logits, CS_F32, &map));
+
+    cs_logits logits = {map.rows,       network->first_id, network->vocab,
+                        memory->logits, map.y_stride,      memory->targets + first};
+    CS_TRY(summarize(pass, &logits));
+    cs_cross_entropy result = {.summaries = memory->summaries,
+                               .parts = network->mesh.tp,
+                               .losses = memory->losses + first,
+                               .gradient = pass->training ? memory->dlogits : NULL,
+                               .dtype = memory->dtype,
+                               .scale = pass->gradient_scale};
+    CS_TRY(CS_MATH(pass, cross_entropy, &result, &logits));
+    if (!pass->training)
+        return CS_OK;
+    CS_TRY(cs_linear_backward_input(pass, dx + skipped, false, memory->dlogits, &map));
+    return cs_linear_backward_weights(pass, memory->dlogits, &map);
+}
+
+/* Only OPT can do without it, and there it may have no weights to tell by. */
+static bool has_final_norm(const cs_network *network, const cs_module *modules) {
+    return modules[CS_FINAL_NORM].weight || (network->model.options & CS_IF_FINAL_NORM);
+}
+
+cs_status cs_head_run(const cs_pass *pass, const cs_module *modules) {
+    const cs_activations *memory = pass->memory;
+    const cs_network *network = pass->network;
+    const void *x = memory->tapes[network->model.layers].input;
+    cs_norm norm = cs_norm_of(pass, &modules[CS_FINAL_NORM], x, memory->final_norm.statistics, 1,
+                              network->model.hidden);
+    if (has_final_norm(network, modules)) {
+        CS_TRY(CS_MATH(pass, norm, memory->final_norm.values, &norm));
+        x = memory->final_norm.values;
+    }
+    cs_linear projection = cs_linear_of(pass, &modules[CS_PROJECT_OUT], x, false);
+    if (memory->projected) {
+        CS_TRY(cs_linear_forward(pass, memory->projected, memory->dtype, &projection));
+        x = memory->projected;
+    }
+
+    void *dresidual = memory->dresidual, *dx = memory->projected ? memory->dprojected : dresidual;
+    for (int64_t first = 0; first < memory->tokens; first += memory->loss_rows)
+        CS_TRY(run_slice(pass, dx, &modules[CS_HEAD], x, first));
+    if (!pass->training)
+        return CS_OK;
+
+    CS_TRY(cs_tp_all_reduce(pass, dx, network->embedding));
+    if (memory->projected) {
+        CS_TRY(cs_linear_backward_weights(pass, dx, &projection));
+        CS_TRY(cs_linear_backward_input(pass, dresidual, false, dx, &projection));
+    }
+    if (!has_final_norm(network, modules))
+        return CS_OK;
+    return cs_norm_backward(pass, dresidual, false, dresidual, &modules[CS_FINAL_NORM], &norm);
+}

@@ -1,0 +1,26 @@
+/* What to tell a user whose set-up does not fit. */
+#ifndef CS_TRAIN_PLANNER_ADVICE_H
+#define CS_TRAIN_PLANNER_ADVICE_H
+
+#include "base/text.h"
+#include "train/planner/workload.h"
+
+/* Finds the least costly set-up of each kind that fits. `asked` has been weighed. */
+cs_status cs_find_remedies(cs_remedy remedies[CS_REMEDY_COUNT], cs_workload *workload,
+                           const cs_candidate *asked);
+
+/* By cs_offload, and then NULL. */
+extern const char *const cs_offload_words[];
+
+/* Gives each remedy its flags, as changes to `asked`. */
+void cs_remedies_write_flags(cs_remedy remedies[CS_REMEDY_COUNT], const cs_strategy *asked,
+                             bool always_mesh);
+cs_label cs_remedy_label(const cs_remedy *remedy, cs_remedy_kind kind, cs_device_kind device);
+/* "each device is 3.1 GB short (35.1 GB of 32.0 GB)", for every tier that is. */
+cs_label cs_shortfall_label(const cs_footprint *footprint);
+
+/* Fails with CS_DOES_NOT_FIT, giving the shortfall and the flags that would fit. */
+cs_status cs_refuse_footprint(const cs_footprint *footprint, cs_checkpoint *source,
+                              const cs_strategy *strategy, const cs_cluster *cluster);
+
+#endif

@@ -1,0 +1,50 @@
+/* Where a rank's state goes under the memory budgets, and what each tier then holds. A plan and a
+ * trainer both come here, so the run does what the plan said. */
+#ifndef CS_TRAIN_PLANNER_PLACEMENT_H
+#define CS_TRAIN_PLANNER_PLACEMENT_H
+
+#include "stream/tiling.h"
+#include "train/zero/strategy.h"
+
+/* What the ranks run on, and what they do besides steps. */
+typedef struct {
+    cs_device_kind kind;
+    int local_ranks; /* on one machine */
+    int threads;     /* that compute, on each rank */
+    /* For a rank and for a machine: the strategy's budgets, or else what there is. */
+    uint64_t device_budget, host_budget;
+    cs_context streaming; /* its threads and memory, resolved */
+    int64_t checkpoints;  /* the most that are on disk at once */
+    bool saves_in_background;
+} cs_cluster;
+
+/* The most steps that the run's folder will hold at once, as far as the options tell. */
+int64_t cs_checkpoints_at_once(const cs_train_options *options);
+
+typedef struct {
+    cs_paging paging;
+    cs_train_memory stored; /* rank 0's checkpoint: counted once, as a search weighs often */
+    cs_budget streaming;
+    bool has_room_for_copy; /* of the state in host memory, to save in the background */
+    cs_footprint footprint;
+} cs_placement;
+
+/* For rank 0's network, since no rank has more. If nothing fits, it is what comes closest. */
+cs_placement cs_place(const cs_network *network, const cs_catalog *catalog,
+                      const cs_strategy *strategy, const cs_cluster *cluster);
+/* Fills in the placement's footprint from its paging. */
+void cs_placement_estimate(cs_placement *placement, const cs_network *network,
+                           const cs_catalog *catalog, const cs_strategy *strategy,
+                           const cs_cluster *cluster);
+
+void cs_memory_add(cs_train_memory *sum, cs_train_memory more, uint64_t times);
+
+/* What a footprint allows for a GPU that has joined its group and started its math. */
+uint64_t cs_started_gpu_bytes(int ranks);
+
+/* On a CPU, the device's memory is the host's unless it has a budget of its own. */
+static inline bool cs_device_is_host(const cs_strategy *strategy, const cs_cluster *cluster) {
+    return cluster->kind == CS_CPU && strategy->device_memory == 0;
+}
+
+#endif

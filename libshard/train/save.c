@@ -1,0 +1,149 @@
+/* Saving a trainer's state as a step of its run, and the hooks through which loading and saving
+ * reach that state. */
+#include "train/trainer.h"
+
+#include "base/machine.h"
+#include "tensor/run.h"
+
+#include <string.h>
+
+static void *address(cs_keeper *keeper, size_t index, cs_role role) {
+    cs_trainer *self = (cs_trainer *)keeper;
+    const cs_parameter *parameter = self->network.by_tensor[index];
+    cs_span span; /* not in a chunk, so this cannot fail and needs no release */
+    cs_state_acquire(&span, &self->state, (cs_access){role, CS_DEVICE_TIER, true}, parameter,
+                     parameter->own);
+    return span.data;
+}
+
+/* From `device_data` into the chunks, or else from the chunks to `host`. */
+static cs_status transfer(cs_trainer *self, size_t index, cs_role role, cs_range range,
+                          const char *device_data, char *host) {
+    cs_device *device = self->group->device;
+    const cs_parameter *parameter = self->network.by_tensor[index];
+    cs_access access = {role, CS_HOST_TIER, device_data != NULL};
+    cs_range left = {parameter->own.begin + range.begin, parameter->own.begin + range.end};
+    for (size_t done = 0; left.begin < left.end;) {
+        cs_span span;
+        CS_TRY(cs_state_acquire(&span, &self->state, access, parameter, left));
+        size_t size = cs_dtype_bytes(self->state.policy.dtype[role], span.count);
+        if (host) {
+            memcpy(host + done, span.data, size);
+        } else {
+            CS_TRY(device->kernels->download(device, span.data, device_data + done, size));
+            CS_TRY(device->kernels->finish(device));
+        }
+        CS_TRY(cs_state_release(&self->state, &span));
+        left.begin += span.count;
+        done += size;
+    }
+    return CS_OK;
+}
+
+static cs_status put(cs_keeper *keeper, size_t index, cs_role role, cs_range range,
+                     const void *device_data) {
+    return transfer((cs_trainer *)keeper, index, role, range, device_data, NULL);
+}
+
+static cs_status get(cs_keeper *keeper, void *host, size_t index, cs_role role, cs_range range) {
+    return transfer((cs_trainer *)keeper, index, role, range, NULL, host);
+}
+
+static size_t position(const cs_keeper *keeper, size_t index, cs_role role) {
+    const cs_network *network = &((const cs_trainer *)keeper)->network;
+    const cs_parameter *parameter = network->by_tensor[index];
+    return parameter ? role * network->parameter_count + (size_t)(parameter - network->parameters)
+                     : 0;
+}
+
+void cs_trainer_connect_keeper(cs_trainer *trainer) {
+    trainer->keeper.is_paged = trainer->state.chunks != NULL;
+    trainer->keeper.address = address;
+    trainer->keeper.put = put;
+    trainer->keeper.get = get;
+    trainer->keeper.position = position;
+}
+
+static bool has_room_for_copy(const cs_trainer *self) {
+    uint64_t copies = self->save.tiling.bytes * (uint64_t)self->cluster.local_ranks;
+    return self->placement.has_room_for_copy && copies + copies / 4 <= cs_machine_free_memory();
+}
+
+/* Pruning may remove the step that the run was resumed from, so each save takes its config and
+ * tokenizer from the one before. */
+static cs_status adopt_side_files(cs_trainer *self) {
+    cs_plan *plan = self->shard->plan;
+    if (self->group->rank != 0)
+        return CS_OK;
+    cs_side_files_free(&plan->side_files);
+    plan->side_files = (cs_side_files){0};
+    return cs_side_files_add_listed(&plan->side_files, self->save.staging.destination.text,
+                                    &plan->target.side_files, NULL);
+}
+
+static void prune(const cs_trainer *self) {
+    cs_run_prune(self->options.out,
+                 &(cs_pruning){.id = cs_run_record_get(&self->progress.run, CS_RUN_ID),
+                               .previous = self->safe_step,
+                               .newest = self->saved_step,
+                               .keep = self->save_prunes ? self->options.keep_last : 0,
+                               .discards_other_runs = self->options.overwrite});
+}
+
+cs_status cs_trainer_complete_save(cs_trainer *trainer) {
+    cs_save *save = &trainer->save;
+    if (!save->shard)
+        return CS_OK;
+    cs_status status = cs_save_complete(save);
+    if (status == CS_OK)
+        status = cs_group_agree(trainer->group, adopt_side_files(trainer));
+    if (status == CS_OK && save->staging.is_owner)
+        prune(trainer);
+    if (status == CS_OK)
+        trainer->safe_step = trainer->saved_step;
+    else
+        trainer->saved_step = CS_NO_STEP;
+    cs_save_free(save);
+    return status;
+}
+
+static cs_status begin_save(cs_trainer *self, const char *path, bool in_background) {
+    self->shard->plan->target.train = self->progress;
+    /* The start has made sure that later steps may go, but not the one that it resumed at. */
+    bool replaces = self->options.overwrite || self->progress.step > self->setup.first_step;
+    CS_TRY(cs_save_begin(&self->save, self->shard, path, replaces));
+    self->save.requires_finite = true;
+    /* Finite weights can be so large that no loss is, and then the earlier steps are the good ones.
+     */
+    self->save_prunes = !self->has_diverged;
+    uint64_t short_of_room = !in_background || !has_room_for_copy(self);
+    CS_TRY(cs_group_sum(self->group, &short_of_room, 1));
+    return short_of_room ? CS_OK : cs_group_agree(self->group, cs_save_detach(&self->save));
+}
+
+static bool is_origin(const cs_trainer *self, const char *path) {
+    cs_path resolved, origin;
+    return self->origin.resumes && cs_path_resolve(&resolved, path) == CS_OK &&
+           cs_path_resolve(&origin, self->origin.path.text) == CS_OK &&
+           cs_path_within(resolved.text, origin.text);
+}
+
+cs_status cs_trainer_save(cs_trainer *trainer, bool in_background) {
+    int64_t step = trainer->progress.step;
+    if (step != trainer->saved_step) {
+        cs_path path;
+        CS_TRY(cs_run_step_path(&path, trainer->options.out, step));
+        bool is_there = is_origin(trainer, path.text);
+        CS_TRY(cs_group_broadcast(trainer->group, &is_there, sizeof is_there, 0));
+        if (is_there)
+            return CS_OK;
+        CS_TRY(cs_trainer_complete_save(trainer));
+        cs_status status = begin_save(trainer, path.text, in_background);
+        if (status != CS_OK) {
+            cs_save_free(&trainer->save);
+            return status;
+        }
+        trainer->saved_step = step;
+    }
+    return in_background && trainer->save.background ? CS_OK : cs_trainer_complete_save(trainer);
+}
