@@ -5,6 +5,27 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
+
+static _Thread_local char last_error[CS_MESSAGE_SIZE];
+
+const char *cs_version(void) {
+    return CS_VERSION;
+}
+
+const char *cs_last_error(void) {
+    return last_error;
+}
+
+void cs_set_last_error(const char *message) {
+    size_t length = strnlen(message, sizeof last_error - 1);
+    memmove(last_error, message, length);
+    last_error[length] = '\0';
+}
+
+void cs_set_option_namer(cs_option_namer *namer) {
+    cs_current_option_namer = namer;
+}
 
 /* More threads than cores on a small machine, since a thread that waits for storage is idle. */
 static int default_threads(void) {
@@ -29,7 +50,7 @@ void cs_note(const cs_context *context, const char *format, ...) {
     char text[CS_MESSAGE_SIZE];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    vsnprintf(text, sizeof text, CS_NAME_OPTIONS(format), arguments);
     va_end(arguments);
     context->note(context->user, text);
 }

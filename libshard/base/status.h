@@ -9,6 +9,16 @@
 #define CS_MESSAGE_SIZE 2048
 #define CS_PRINTF(string, first) __attribute__((format(printf, string, first)))
 
+/* The library spells no command-line flags. In the format of an error or a note, {field} stands for
+ * the option with that field in the public API: "pass {overwrite} to replace it". It comes out as
+ * `overwrite`, or as what cs_set_option_namer makes of it, such as --overwrite. Only the format is
+ * searched, so a file or a tensor keeps its name whatever that looks like. Words of our own that go
+ * in as an argument need CS_NAME_OPTIONS, whose result lasts until the end of the block. */
+#define CS_NAME_OPTIONS(text) cs_name_options((char[CS_MESSAGE_SIZE]){0}, text)
+const char *cs_name_options(char named[CS_MESSAGE_SIZE], const char *text)
+    __attribute__((format_arg(2)));
+extern cs_option_namer *cs_current_option_namer;
+
 void cs_set_error(const char *format, ...) CS_PRINTF(1, 2);
 void cs_set_errno_error(const char *format, ...) CS_PRINTF(1, 2);
 void cs_prefix_error(const char *format, ...) CS_PRINTF(1, 2);

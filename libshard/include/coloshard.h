@@ -4,7 +4,8 @@
  *     cs_group_join -> cs_shard_load -> cs_shard_save   each rank ends up holding its shard
  *
  * The library never prints or exits. A zeroed options struct asks for the defaults. A handle
- * serves one thread at a time, and every function that frees one accepts NULL. */
+ * serves one thread at a time, and every function that frees one accepts NULL. The numbers of
+ * enumerators never change, except that those which end in _COUNT grow. */
 #ifndef COLOSHARD_H
 #define COLOSHARD_H
 
@@ -18,23 +19,33 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 #define CS_VERSION "0.1.0"
+/* That of the library which was loaded, where CS_VERSION is that of the header. */
+const char *cs_version(void);
 
 /* ---- Errors and resources ---- */
 
 typedef enum {
-    CS_OK,
-    CS_DAMAGED,     /* the input is malformed, incomplete or fails a checksum */
-    CS_INVALID,     /* the caller asked for something that makes no sense */
-    CS_UNSUPPORTED, /* a format, a back end or a size that this build does not handle */
-    CS_REFUSED,     /* going on would lose data */
-    CS_SYSTEM,      /* the operating system, a device or the network failed */
-    CS_TIMED_OUT,
-    CS_CANCELLED,
-    CS_DOES_NOT_FIT, /* the work needs more memory than its budgets or the machine have */
+    CS_OK = 0,
+    CS_DAMAGED = 1,     /* the input is malformed, incomplete or fails a checksum */
+    CS_INVALID = 2,     /* the caller asked for something that makes no sense */
+    CS_UNSUPPORTED = 3, /* a format, a back end or a size that this build does not handle */
+    CS_REFUSED = 4,     /* going on would lose data */
+    CS_SYSTEM = 5,      /* the operating system, a device or the network failed */
+    CS_TIMED_OUT = 6,
+    CS_CANCELLED = 7,
+    CS_DOES_NOT_FIT = 8, /* the work needs more memory than its budgets or the machine have */
 } cs_status;
 
 /* Why this thread's last failed call failed, naming the file, tensor and rank concerned. */
 const char *cs_last_error(void);
+/* For a failure of the program's own that cs_group_agree is to pass on to the other ranks. */
+void cs_set_last_error(const char *message);
+
+/* Messages name an option by its field, as in "pass `overwrite` to replace it". A program whose
+ * users know the options by other names, such as flags, gives a function that writes those, without
+ * any '%'. It serves the whole process, so set it before any other call. */
+typedef void cs_option_namer(char *name, size_t size, const char *field);
+void cs_set_option_namer(cs_option_namer *namer);
 
 #define CS_DEFAULT_MEMORY ((uint64_t)128 << 20)
 #define CS_DEFAULT_TIMEOUT 600.0
@@ -54,29 +65,29 @@ typedef struct {
 /* ---- Tensors ---- */
 
 typedef enum {
-    CS_NO_DTYPE,
-    CS_BOOL,
-    CS_F4,
-    CS_F6_E2M3,
-    CS_F6_E3M2,
-    CS_U8,
-    CS_I8,
-    CS_F8_E5M2,
-    CS_F8_E4M3,
-    CS_F8_E8M0,
-    CS_F8_E4M3FNUZ,
-    CS_F8_E5M2FNUZ,
-    CS_I16,
-    CS_U16,
-    CS_F16,
-    CS_BF16,
-    CS_I32,
-    CS_U32,
-    CS_F32,
-    CS_C64,
-    CS_F64,
-    CS_I64,
-    CS_U64,
+    CS_NO_DTYPE = 0,
+    CS_BOOL = 1,
+    CS_F4 = 2,
+    CS_F6_E2M3 = 3,
+    CS_F6_E3M2 = 4,
+    CS_U8 = 5,
+    CS_I8 = 6,
+    CS_F8_E5M2 = 7,
+    CS_F8_E4M3 = 8,
+    CS_F8_E8M0 = 9,
+    CS_F8_E4M3FNUZ = 10,
+    CS_F8_E5M2FNUZ = 11,
+    CS_I16 = 12,
+    CS_U16 = 13,
+    CS_F16 = 14,
+    CS_BF16 = 15,
+    CS_I32 = 16,
+    CS_U32 = 17,
+    CS_F32 = 18,
+    CS_C64 = 19,
+    CS_F64 = 20,
+    CS_I64 = 21,
+    CS_U64 = 22,
     CS_DTYPE_COUNT
 } cs_dtype;
 
@@ -85,10 +96,10 @@ const char *cs_dtype_name(cs_dtype dtype);
 uint64_t cs_dtype_bytes(cs_dtype dtype, int64_t elements);
 
 typedef enum {
-    CS_WORKING, /* what forward and backward use; every tensor has it */
-    CS_MASTER,  /* the fp32 copy that the optimizer updates */
-    CS_EXP_AVG,
-    CS_EXP_AVG_SQ,
+    CS_WORKING = 0, /* what forward and backward use; every tensor has it */
+    CS_MASTER = 1,  /* the fp32 copy that the optimizer updates */
+    CS_EXP_AVG = 2,
+    CS_EXP_AVG_SQ = 3,
     CS_ROLE_COUNT
 } cs_role;
 
@@ -185,9 +196,9 @@ typedef struct cs_checkpoint cs_checkpoint;
 
 /* What to do when the config ties two tensors and the files hold both. */
 typedef enum {
-    CS_TIES_COMPARE, /* read both, and keep one only if they are equal */
-    CS_TIES_SAMPLE,  /* judge by a few samples: quick, but too weak to write from */
-    CS_TIES_IGNORE,  /* keep both */
+    CS_TIES_COMPARE = 0, /* read both, and keep one only if they are equal */
+    CS_TIES_SAMPLE = 1,  /* judge by a few samples: quick, but too weak to write from */
+    CS_TIES_IGNORE = 2,  /* keep both */
 } cs_tie_check;
 
 /* Makes a new model from a config file, or from a folder's config.json and other side files. Its
@@ -256,9 +267,9 @@ cs_status cs_read(void *out, cs_checkpoint *checkpoint, size_t index, cs_role ro
 typedef struct cs_plan cs_plan;
 
 typedef enum {
-    CS_DISTRIBUTE, /* shard every role over `mesh` */
-    CS_CONVERT,    /* keep the source's mesh and layout, or its division into files */
-    CS_MERGE,      /* whole working weights, as a Hugging Face folder */
+    CS_DISTRIBUTE = 0, /* shard every role over `mesh` */
+    CS_CONVERT = 1,    /* keep the source's mesh and layout, or its division into files */
+    CS_MERGE = 2,      /* whole working weights, as a Hugging Face folder */
 } cs_goal;
 
 typedef struct {
@@ -301,8 +312,8 @@ cs_status cs_plan_write_layout(const cs_plan *plan, const char *path, bool overw
 /* ---- Writing ---- */
 
 typedef enum {
-    CS_AS_SAFETENSORS,
-    CS_AS_HDF5, /* one file of whole tensors, with the side files and the plan's layout inside */
+    CS_AS_SAFETENSORS = 0,
+    CS_AS_HDF5 = 1, /* one file of whole tensors, with the side files and the layout inside */
 } cs_output_format;
 
 typedef struct {
@@ -328,7 +339,12 @@ typedef void cs_problem_fn(void *user, const char *text);
 cs_status cs_verify(cs_summary *summary, const char *path, cs_ranks ranks, cs_problem_fn *problem,
                     void *user, const cs_context *context);
 
-typedef enum { CS_ONLY_IN_A, CS_ONLY_IN_B, CS_SHAPES_DIFFER, CS_VALUES_DIFFER } cs_difference_kind;
+typedef enum {
+    CS_ONLY_IN_A = 0,
+    CS_ONLY_IN_B = 1,
+    CS_SHAPES_DIFFER = 2,
+    CS_VALUES_DIFFER = 3
+} cs_difference_kind;
 
 typedef struct {
     cs_difference_kind kind;
@@ -357,7 +373,7 @@ cs_status cs_diff(cs_diff_result *result, cs_checkpoint *a, cs_checkpoint *b,
 
 /* ---- Ranks ---- */
 
-typedef enum { CS_CPU, CS_CUDA } cs_device_kind;
+typedef enum { CS_CPU = 0, CS_CUDA = 1 } cs_device_kind;
 
 typedef struct {
     const char *launcher; /* NULL when the process was started alone */

@@ -14,14 +14,14 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-typedef enum { CS_CONSTANT, CS_LINEAR, CS_COSINE } cs_schedule;
+typedef enum { CS_CONSTANT = 0, CS_LINEAR = 1, CS_COSINE = 2 } cs_schedule;
 
 /* Where the shards of weights, gradients and optimizer state live. */
 typedef enum {
-    CS_OFFLOAD_NONE,
-    CS_OFFLOAD_CPU,
-    CS_OFFLOAD_DISK,
-    CS_OFFLOAD_AUTO, /* on the device as far as they fit, then the host, then any `offload_dir` */
+    CS_OFFLOAD_NONE = 0,
+    CS_OFFLOAD_CPU = 1,
+    CS_OFFLOAD_DISK = 2,
+    CS_OFFLOAD_AUTO = 3, /* the device as far as they fit, then the host, then any `offload_dir` */
 } cs_offload;
 
 /* The choices that decide how much memory training takes. */
@@ -82,8 +82,8 @@ cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *g
  * Fails as cs_trainer_create would on options that are wrong in themselves. */
 cs_status cs_train_mesh(cs_mesh *mesh, const cs_train_options *options);
 
-typedef enum { CS_DEVICE_TIER, CS_HOST_TIER, CS_DISK_TIER, CS_TIER_COUNT } cs_tier;
-typedef enum { CS_LOADING, CS_STEPPING, CS_SAVING, CS_PHASE_COUNT } cs_phase;
+typedef enum { CS_DEVICE_TIER = 0, CS_HOST_TIER = 1, CS_DISK_TIER = 2, CS_TIER_COUNT } cs_tier;
+typedef enum { CS_LOADING = 0, CS_STEPPING = 1, CS_SAVING = 2, CS_PHASE_COUNT } cs_phase;
 
 /* Bytes. `runtime`, for libraries and bookkeeping, is an estimate, and the rest are exact. */
 typedef struct {
@@ -121,9 +121,14 @@ typedef struct {
     int search_ranks; /* if set, the mesh is the one of this size with the least tp that fits */
 } cs_estimate_options;
 
-typedef enum { CS_EXACT, CS_ESTIMATED, CS_UNKNOWN } cs_certainty;
+typedef enum { CS_EXACT = 0, CS_ESTIMATED = 1, CS_UNKNOWN = 2 } cs_certainty;
 
-typedef enum { CS_OTHER_OPTIONS, CS_MORE_RANKS, CS_MORE_MEMORY, CS_REMEDY_COUNT } cs_remedy_kind;
+typedef enum {
+    CS_OTHER_OPTIONS = 0,
+    CS_MORE_RANKS = 1,
+    CS_MORE_MEMORY = 2,
+    CS_REMEDY_COUNT
+} cs_remedy_kind;
 
 /* The least costly set-up of its kind that fits. */
 typedef struct {
