@@ -160,3 +160,37 @@ def test_paths_may_hold_spaces_and_other_scripts(llama):
     assert report("distribute", source, "--mesh 2 -o", output)["output"].endswith(output.name)
     run("merge", output, "-o merged")
     assert tensors.load_folder("merged") == tensors.load_folder(source)
+
+
+@pytest.mark.parametrize(
+    "word", ["--over", "--out=x", "--d", "--dty", "-overwrite", "-ox", "-o=x", "-qh", "-x", "-"]
+)
+def test_an_option_is_spelled_in_full(llama, word):
+    saying = [f"{word} is not an option"]
+    refused("merge llama -o out", word, code=WRONG_USAGE, saying=saying)
+
+
+@pytest.mark.parametrize(
+    ("words", "saying"),
+    [
+        ("-o", "-o needs a value: --output PATH"),
+        ("--output --quiet", "--output needs a value"),
+        ("-o out --clamp=1", "--clamp takes no value"),
+        ("-o out --quiet=1", "--quiet takes no value"),
+        ("-o out --output=other", "--output is given twice, as out and as other"),
+        ("-o out -- -q", "one argument too many: -q"),
+    ],
+)
+def test_a_misused_option_is_explained(llama, words, saying):
+    refused("merge llama", words, code=WRONG_USAGE, saying=[saying])
+
+
+def test_options_and_operands_come_in_any_order(llama):
+    run("merge -q --output=--out llama", env={"POSIXLY_CORRECT": "1"})
+    run("diff llama -q -- --out")
+
+
+def test_a_name_that_looks_like_an_option_is_left_as_it_is(llama):
+    run("merge llama -o {overwrite}")
+    saying = ["{overwrite} already exists; pass --overwrite"]
+    refused("merge llama -o {overwrite}", code=COULD_NOT, saying=saying)

@@ -141,28 +141,26 @@ static const option site_options[] = {
 };
 
 static const option_group groups[] = {
-    {options, 0, ANY},
-    {common_options, FIELD(common), ANY},
-    /* From here on, each option makes a plan one of training. */
-    {site_options, 0, PLAN},
-    {strategy_options, FIELD(training.train.strategy), PLAN},
-    {job_options, FIELD(training.train), PLAN},
-    {run_options, FIELD(training.train), PLAN},
-    {optimizer_options, FIELD(training.train.optimizer), PLAN},
+    {options, 0, ANY, 0},
+    {common_options, FIELD(common), ANY, 0},
+    {site_options, 0, PLAN, FIELD(training.is_wanted)},
+    {strategy_options, FIELD(training.train.strategy), PLAN, FIELD(training.is_wanted)},
+    {job_options, FIELD(training.train), PLAN, FIELD(training.is_wanted)},
+    {run_options, FIELD(training.train), PLAN, FIELD(training.is_wanted)},
+    {optimizer_options, FIELD(training.train.optimizer), PLAN, FIELD(training.is_wanted)},
     {0},
 };
-static const grammar training_syntax = {groups + 2, PLAN, NULL};
 
 static int sources_of(int command) {
     return command == DOCTOR ? 0 : command == DIFF ? 2 : 1;
 }
 
-static cs_status take_source(void *target, int command, const char *word) {
+static bool take_source(void *target, int command, const char *word) {
     arguments *parsed = target;
     if (parsed->source_count == sources_of(command))
-        return refuse_operand(word);
+        return false;
     parsed->sources[parsed->source_count++] = word;
-    return CS_OK;
+    return true;
 }
 
 grammar grammar_of(command_id command) {
@@ -216,8 +214,7 @@ cs_status parse_arguments(arguments *parsed, command_id command, char *const *wo
         (arguments){words, .common = common_defaults(words), .training.train = cs_train_defaults()};
     grammar syntax = grammar_of(command);
     CS_TRY(parse_options(parsed, &syntax, words));
-    parsed->training.is_wanted = command == PLAN && (parsed->training.mesh_is_auto ||
-                                                     gives_any_option(&training_syntax, words));
+    parsed->training.is_wanted |= parsed->training.mesh_is_auto;
     if (parsed->common.help)
         return CS_OK;
     CS_TRY(check_complete(parsed, command));

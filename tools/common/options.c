@@ -2,11 +2,14 @@
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "tensor/catalog.h"
 
+#include <assert.h>
+#include <getopt.h>
 #include <string.h>
 
 #define FIELD(member) offsetof(common_arguments, member)
+#define MOST_OPTIONS 96
+#define FIRST_LONG_CODE 256 /* above the codes of short options, which are their letters */
 
 const option common_options[] = {
     {"--json", NULL, ANY, NULL, FIELD(json), "print the result as JSON"},
@@ -28,102 +31,116 @@ common_arguments common_defaults(char *const *words) {
     return defaults;
 }
 
-/* `*offset` is that of the option's field in the program's arguments. */
-static const option *find_option(size_t *offset, const grammar *syntax, const char *word) {
-    static const char *const short_forms[][2] = {
-        {"-o", "--output"}, {"-q", "--quiet"}, {"-h", "--help"}};
-    for (size_t i = 0; i < CS_LENGTH(short_forms); i++)
-        if (strcmp(word, short_forms[i][0]) == 0)
-            word = short_forms[i][1];
-    size_t length = strcspn(word, "=");
-    for (const option_group *group = syntax->groups; group->table; group++) {
-        for (const option *entry = group->table; entry->name; entry++) {
-            if ((group->commands & entry->commands & syntax->command) &&
-                strlen(entry->name) == length && strncmp(word, entry->name, length) == 0) {
-                *offset = group->offset + entry->field;
-                return entry;
-            }
-        }
+/* The flag for a field of the library's options: --max-memory for max_memory. */
+static void name_as_flag(char *name, size_t size, const char *field) {
+    snprintf(name, size, "--%s",
+             strcmp(field, "zero_stage") == 0   ? "zero"
+             : strcmp(field, "root_reads") == 0 ? "read root"
+                                                : field);
+    while ((name = strchr(name, '_')))
+        *name = '-';
+}
+
+/* The options of one command, in the order of the help. */
+typedef struct {
+    struct option longs[MOST_OPTIONS + 1];
+    struct listed_option {
+        const option *entry;
+        const option_group *group;
+        const char *path; /* that it has been given, if it takes one */
+    } items[MOST_OPTIONS];
+    int count;
+} option_list;
+
+static void list_option(option_list *list, const option_group *group, const option *entry) {
+    for (int i = 0; i < list->count; i++)
+        if (strcmp(list->items[i].entry->name, entry->name) == 0)
+            return;
+    assert(list->count < MOST_OPTIONS);
+    const char *name = entry->name + strlen("--");
+    bool has_letter = cs_is_among(name, (const char *[]){"output", "quiet", "help", NULL});
+    list->longs[list->count] =
+        (struct option){name, entry->value ? required_argument : no_argument, NULL,
+                        has_letter ? *name : FIRST_LONG_CODE + list->count};
+    list->items[list->count++] = (struct listed_option){entry, group, NULL};
+}
+
+static option_list list_options(const grammar *syntax) {
+    option_list list = {0};
+    for (const option_group *group = syntax->groups; group->table; group++)
+        for (const option *entry = group->table; entry->name; entry++)
+            if (group->commands & entry->commands & syntax->command)
+                list_option(&list, group, entry);
+    return list;
+}
+
+/* The option that getopt_long took `word` for, unless it is not spelled in full. A later option
+ * could break a script that says --over, and -overwrite would be an output named "verwrite". */
+static struct listed_option *find_option(option_list *list, int code, const char *word) {
+    for (int i = 0; i < list->count; i++) {
+        const char *name = list->items[i].entry->name;
+        if (list->longs[i].val == code &&
+            (word[1] == '-' ? strcspn(word, "=") == strlen(name) : strlen(word) == 2))
+            return &list->items[i];
     }
     return NULL;
 }
 
-/* A later setting replaces an earlier one, as scripts expect. But two inputs or outputs are more
- * likely both meant, and dropping one would go unnoticed. `paths` has those given so far. */
-static cs_status check_given_once(cs_pairs *paths, const char *name, const char *value) {
-    const char *earlier = cs_pairs_get(paths, name);
-    if (earlier && strcmp(earlier, value) != 0)
-        return cs_fail(CS_INVALID, "%s is given twice, as %s and as %s, and takes only one", name,
-                       earlier, value);
-    return cs_pairs_add(paths, name, value);
-}
-
-/* Leaves `*words` at the option's last word. */
-static cs_status parse_option(void *parsed, cs_pairs *paths, const grammar *syntax,
-                              char *const **words) {
-    const char *word = **words, *equals = strchr(word, '=');
-    size_t offset;
-    const option *found = find_option(&offset, syntax, word);
+/* `code` is what getopt_long has just made of `word`. */
+static cs_status take_option(char *parsed, option_list *list, int code, const char *word) {
+    struct listed_option *found =
+        find_option(list, code == '?' || code == ':' ? optopt : code, word);
     if (!found)
         return cs_fail(CS_INVALID, "%s is not an option of this command", word);
-    void *field = (char *)parsed + offset;
-    if (!found->value) {
+    const option *entry = found->entry;
+    if (code == '?')
+        return cs_fail(CS_INVALID, "%s takes no value", entry->name);
+    if (code == ':' || (entry->value && !strchr(word, '=') && cs_starts_with(optarg, "--")))
+        return cs_fail(CS_INVALID, "%s needs a value: %s %s", word, entry->name, entry->value);
+    /* A later setting replaces an earlier one, as scripts expect. But two inputs or outputs are
+     * more likely both meant, and dropping one would go unnoticed. */
+    if (found->path && strcmp(found->path, optarg) != 0)
+        return cs_fail(CS_INVALID, "%s is given twice, as %s and as %s, and takes only one",
+                       entry->name, found->path, optarg);
+    found->path = entry->parse == parse_text ? optarg : NULL;
+    if (found->group->is_used)
+        *(bool *)(parsed + found->group->is_used) = true;
+    void *field = parsed + found->group->offset + entry->field;
+    if (!entry->value)
         *(bool *)field = true;
-        if (equals)
-            return cs_fail(CS_INVALID, "%s takes no value", found->name);
-        return found->parse ? found->parse(field, "") : CS_OK;
-    }
-    const char *value = equals ? equals + 1 : (*words)[1];
-    if (!value || (!equals && cs_starts_with(value, "--")))
-        return cs_fail(CS_INVALID, "%s needs a value: %s %s", word, found->name, found->value);
-    *words += !equals;
-    if (found->parse == parse_text)
-        CS_TRY(check_given_once(paths, found->name, value));
-    cs_status status = found->parse(field, value);
-    return cs_blame(status, "%s", found->name);
+    cs_status status = entry->parse ? entry->parse(field, optarg) : CS_OK;
+    return cs_blame(status, "%s", entry->name);
 }
 
-cs_status refuse_operand(const char *word) {
+static cs_status take_operand(void *parsed, const grammar *syntax, const char *word) {
+    if (syntax->take_operand && syntax->take_operand(parsed, syntax->command, word))
+        return CS_OK;
     return cs_fail(CS_INVALID, "one argument too many: %s", word);
 }
 
-static cs_status parse_words(void *parsed, cs_pairs *paths, const grammar *syntax,
-                             char *const *words) {
-    for (bool options_ended = false; *words; words++) {
-        if (!options_ended && strcmp(*words, "--") == 0)
-            options_ended = true;
-        else if (!options_ended && **words == '-')
-            CS_TRY(parse_option(parsed, paths, syntax, &words));
-        else if (syntax->take_operand)
-            CS_TRY(syntax->take_operand(parsed, syntax->command, *words));
-        else
-            return refuse_operand(*words);
-    }
+cs_status parse_options(void *parsed, const grammar *syntax, char *const *words) {
+    cs_set_option_namer(name_as_flag);
+    option_list list = list_options(syntax);
+    char *const *argv = words - 1;
+    int argc = 1;
+    while (argv[argc])
+        argc++;
+    /* An optind of 0 starts anew. With "-:", the words come in order and nothing is printed. */
+    optind = 0;
+    for (int at = 1, code; (code = getopt_long(argc, argv, "-:o:qh", list.longs, NULL)) != -1;
+         at = optind)
+        CS_TRY(*argv[at] == '-' ? take_option(parsed, &list, code, argv[at])
+                                : take_operand(parsed, syntax, argv[at]));
+    while (optind < argc) /* those after "--" */
+        CS_TRY(take_operand(parsed, syntax, argv[optind++]));
     return CS_OK;
 }
 
-cs_status parse_options(void *parsed, const grammar *syntax, char *const *words) {
-    cs_pairs paths = {0};
-    cs_status status = parse_words(parsed, &paths, syntax, words);
-    cs_pairs_free(&paths);
-    return status;
-}
-
-bool gives_any_option(const grammar *syntax, char *const *words) {
-    size_t offset;
-    for (; *words && strcmp(*words, "--") != 0; words++)
-        if (find_option(&offset, syntax, *words))
-            return true;
-    return false;
-}
-
 void print_options(FILE *stream, const grammar *syntax) {
-    size_t offset;
-    for (const option_group *group = syntax->groups; group->table; group++)
-        for (const option *entry = group->table; entry->name; entry++)
-            if (find_option(&offset, syntax, entry->name) == entry)
-                fprintf(
-                    stream, "  %-22s %s\n",
-                    cs_label_printf("%s %s", entry->name, entry->value ? entry->value : "").text,
-                    entry->help);
+    option_list list = list_options(syntax);
+    for (int i = 0; i < list.count; i++) {
+        const option *entry = list.items[i].entry;
+        cs_label usage = cs_label_printf("%s %s", entry->name, entry->value ? entry->value : "");
+        fprintf(stream, "  %-22s %s\n", usage.text, entry->help);
+    }
 }

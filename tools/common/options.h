@@ -10,9 +10,8 @@
 #define ANY (~0)
 
 typedef struct {
-    const char *name; /* NULL ends a table */
-    const char
-        *value; /* NULL for a switch, whose field is a bool that it sets, or its parser does */
+    const char *name;  /* NULL ends a table */
+    const char *value; /* NULL for a switch, which sets a bool unless its parser clears it */
     int commands;
     value_parser *parse;
     size_t field; /* its offset in the struct that the table fills */
@@ -24,21 +23,20 @@ typedef struct {
     const option *table; /* NULL ends a list of groups */
     size_t offset;
     int commands;
+    size_t is_used; /* unless 0, the offset of a bool that each of its options sets */
 } option_group;
 
 typedef struct {
     const option_group *groups; /* of two options with one name, the first counts */
     int command;
-    /* Takes a word that is not an option. NULL if the command has no such words. */
-    cs_status (*take_operand)(void *parsed, int command, const char *word);
+    /* Takes a word that is not an option, if there is room. NULL if the command has none. */
+    bool (*take_operand)(void *parsed, int command, const char *word);
 } grammar;
 
-/* `words` end with NULL. */
+/* `words` are the rest of main's argv, from argv[1] or later. From here on, the library's messages
+ * name its options by their flags. */
 cs_status parse_options(void *parsed, const grammar *syntax, char *const *words);
 void print_options(FILE *stream, const grammar *syntax);
-/* Whether any of the words is one of the grammar's options. */
-bool gives_any_option(const grammar *syntax, char *const *words);
-cs_status refuse_operand(const char *word);
 
 /* What every command of every program takes. */
 typedef struct {
