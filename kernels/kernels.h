@@ -53,9 +53,9 @@ typedef struct {
     void (*destroy_event)(cs_device *device, cs_event *event);
     cs_status (*record)(cs_device *device, cs_event *event);
     /* The queue's later work starts after the event's. */
-    cs_status (*follow)(cs_device *device, cs_event *event);
+    cs_status (*wait_event)(cs_device *device, cs_event *event);
     /* As `finish`, for the event's work alone. */
-    cs_status (*await)(cs_device *device, cs_event *event);
+    cs_status (*finish_event)(cs_device *device, cs_event *event);
 
     cs_status (*finish)(cs_device *device);
     void (*close)(cs_device *device);

@@ -106,8 +106,8 @@ static const cs_kernels kernels = {
     .create_event = create_event,
     .destroy_event = destroy_event,
     .record = pass_event,
-    .follow = pass_event,
-    .await = pass_event,
+    .wait_event = pass_event,
+    .finish_event = pass_event,
     .finish = finish,
     .close = close_device,
 };

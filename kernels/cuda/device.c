@@ -143,13 +143,13 @@ static cs_status record(cs_device *device, cs_event *event) {
     return cs_gpu_check(device, error, "record an event");
 }
 
-static cs_status follow(cs_device *device, cs_event *event) {
+static cs_status wait_event(cs_device *device, cs_event *event) {
     cudaError_t error = cudaStreamWaitEvent(device->stream, (cudaEvent_t)event, 0);
     return cs_gpu_check(device, error, "follow an event");
 }
 
 /* Without an event, for the whole queue. It polls, because CUDA's own waits have no deadline. */
-static cs_status await(cs_device *device, cs_event *event) {
+static cs_status finish_event(cs_device *device, cs_event *event) {
     cs_gpu *gpu = ((cs_gpu *)device)->first;
     for (double start = cs_now();;) {
         cudaError_t state =
@@ -165,7 +165,7 @@ static cs_status await(cs_device *device, cs_event *event) {
 }
 
 static cs_status finish(cs_device *device) {
-    return await(device, NULL);
+    return finish_event(device, NULL);
 }
 
 static void close_device(cs_device *device) {
@@ -191,8 +191,8 @@ static const cs_kernels kernels = {
     .create_event = create_event,
     .destroy_event = destroy_event,
     .record = record,
-    .follow = follow,
-    .await = await,
+    .wait_event = wait_event,
+    .finish_event = finish_event,
     .finish = finish,
     .close = close_device,
 };

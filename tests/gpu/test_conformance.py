@@ -21,13 +21,13 @@ def test_kernels():
 
 
 @pytest.mark.parametrize(
-    ("ranks", "teams", "order"),
+    ("ranks", "subgroups", "order"),
     [(1, 0, "needed-only"), (3, 1, "others-first"), *((4, 3, order) for order in harness.ORDERS)],
 )
-def test_collectives(ranks, teams, order):
+def test_collectives(ranks, subgroups, order):
     output = passes(COLLECTIVES, ranks, order=order)
     assert output.count(f"of {ranks} passed") == ranks
-    assert output.count(f" {teams} teams") == ranks
+    assert output.count(f" {subgroups} subgroups") == ranks
 
 
 def test_sums_repeat_on_an_nvswitch():

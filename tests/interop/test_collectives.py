@@ -23,12 +23,12 @@ def conformance(*arguments, under=(), env=None):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize(("ranks", "teams"), [(1, 0), (3, 1), (4, 3), (6, 5)])
-def test_every_rank_passes(ranks, teams):
+@pytest.mark.parametrize(("ranks", "subgroups"), [(1, 0), (3, 1), (4, 3), (6, 5)])
+def test_every_rank_passes(ranks, subgroups):
     result = conformance("cpu", under=mpirun(ranks))
     assert result.returncode == 0, result.stderr
     assert result.stdout.count(f"of {ranks} passed") == ranks
-    assert result.stdout.count(f" {teams} teams") == ranks
+    assert result.stdout.count(f" {subgroups} subgroups") == ranks
 
 
 @pytest.mark.mpi

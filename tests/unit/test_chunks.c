@@ -125,7 +125,7 @@ Test(chunks, hold_what_plain_arrays_would) {
         cs_chunk_layout layout = {.count = 2 + (int)random_below(&seed, MOST - 1)};
         for (cs_tier tier = 0; tier < CS_MEMORY_TIERS; tier++) {
             layout.cache[tier] = 3 + (int)random_below(&seed, 3);
-            layout.reach[tier] = (int)random_below(&seed, 8);
+            layout.prefetch[tier] = (int)random_below(&seed, 8);
         }
         assert_ok(create((cs_tier)(trial % (CS_TIER_COUNT + 1)), layout));
         uint64_t script = random_next(&seed);
@@ -175,7 +175,7 @@ Test(chunks, give_up_the_one_needed_furthest_ahead) {
 }
 
 Test(chunks, reach_and_leave_the_device_before_they_are_asked_for) {
-    cs_chunk_layout layout = {.count = MOST, .cache = {4}, .reach = {2, 4}};
+    cs_chunk_layout layout = {.count = MOST, .cache = {4}, .prefetch = {2, 4}};
     assert_ok(create(CS_HOST_TIER, layout));
     step_through_all(CS_DEVICE_TIER, true);
     assert_ok(cs_chunks_begin_step(chunks));
@@ -189,12 +189,12 @@ Test(chunks, reach_and_leave_the_device_before_they_are_asked_for) {
     cr_assert(uploads >= MOST - 4 && uploads <= MOST && downloads >= MOST - 4 && downloads <= MOST);
 }
 
-/* Tickets count the disk's transfers. */
-static cs_swap_ticket disk_transfers(void) {
+/* Requests are numbered, so they count the disk's transfers. */
+static cs_swap_request disk_transfers(void) {
     const cs_slot_pool *pool = chunks->pools[CS_HOST_TIER];
-    cs_swap_ticket latest = 0;
+    cs_swap_request latest = 0;
     for (int i = 0; i < pool->count; i++)
-        latest = CS_MAX(latest, pool->slots[i].ticket);
+        latest = CS_MAX(latest, pool->slots[i].request);
     return latest;
 }
 
@@ -207,16 +207,16 @@ static int clean_chunks_in_memory(void) {
 
 Test(chunks, are_read_ahead_and_written_behind) {
     enum { REACH = 4 };
-    cs_chunk_layout layout = {.count = MOST, .cache = {0, 2 * REACH}, .reach = {0, REACH}};
+    cs_chunk_layout layout = {.count = MOST, .cache = {0, 2 * REACH}, .prefetch = {0, REACH}};
     assert_ok(create(CS_DISK_TIER, layout));
     step_through_all(CS_HOST_TIER, true);
     cr_assert_eq(clean_chunks_in_memory(), 0);
     step_through_all(CS_HOST_TIER, true);
     assert_ok(cs_chunks_begin_step(chunks));
-    cs_swap_ticket start = disk_transfers();
+    cs_swap_request start = disk_transfers();
     int written_behind = 0;
     for (int chunk = 0; chunk < MOST; chunk++) {
-        cs_swap_ticket before = disk_transfers();
+        cs_swap_request before = disk_transfers();
         assert_ok(cs_swap_wait(chunks->swap, before));
         assert_ok(hold(chunk, CS_HOST_TIER, true));
         cr_assert_eq(disk_transfers(), before, "chunk %d was not asked for ahead", chunk);

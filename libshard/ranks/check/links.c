@@ -22,8 +22,8 @@ typedef struct {
     void *from, *to; /* on the device */
 
     cs_group *group; /* NULL for copies */
-    cs_team *everyone;
-    size_t share; /* a rank's elements in a collective's array */
+    cs_subgroup *everyone;
+    size_t shard; /* a rank's elements in a collective's array */
 } link_test;
 
 typedef cs_status transfer_fn(const link_test *self, cs_dtype dtype);
@@ -116,10 +116,10 @@ cs_status cs_check_copies(cs_copy_rates *rates, cs_device *device) {
 
 /* ---- Collectives ----
  *
- * Each rank starts with its own values in both `from` and `to`, a share for every rank, and the
+ * Each rank starts with its own values in both `from` and `to`, a shard for every rank, and the
  * result lands in `to`. */
 
-#define CHECKED_ELEMENTS ((size_t)1 << 17) /* at most, in all shares together */
+#define CHECKED_ELEMENTS ((size_t)1 << 17) /* at most, in all shards together */
 #define ADDENDS 8
 
 /* Whole numbers below 16, and at any one index only ADDENDS ranks have more than 0. So every sum is
@@ -130,7 +130,7 @@ static float value_at(const link_test *self, size_t rank, size_t index) {
 }
 
 static size_t elements_of(const link_test *self) {
-    return self->share * (size_t)self->group->size;
+    return self->shard * (size_t)self->group->size;
 }
 
 #define COLLECTIVE(self, name, ...)                                                                \
@@ -142,12 +142,12 @@ static cs_status broadcast(const link_test *self, cs_dtype dtype) {
 }
 
 static cs_status all_gather(const link_test *self, cs_dtype dtype) {
-    return COLLECTIVE(self, all_gather, self->to, cs_dtype_bytes(dtype, (int64_t)self->share));
+    return COLLECTIVE(self, all_gather, self->to, cs_dtype_bytes(dtype, (int64_t)self->shard));
 }
 
-/* Between all pairs, as when a checkpoint is loaded: each rank sends its own share to everyone. */
+/* Between all pairs, as when a checkpoint is loaded: each rank sends its own shard to everyone. */
 static cs_status exchange(const link_test *self, cs_dtype dtype) {
-    size_t ranks = (size_t)self->group->size, size = cs_dtype_bytes(dtype, (int64_t)self->share);
+    size_t ranks = (size_t)self->group->size, size = cs_dtype_bytes(dtype, (int64_t)self->shard);
     cs_message *messages;
     CS_TRY(CS_NEW(messages, 2 * ranks));
     char *own = (char *)self->from + (size_t)self->group->rank * size;
@@ -160,15 +160,15 @@ static cs_status exchange(const link_test *self, cs_dtype dtype) {
     return status;
 }
 
-static cs_status gather_shares(const link_test *self, cs_dtype dtype) {
-    cs_shared_array array = {self->to, self->share};
-    return COLLECTIVE(self, gather_shares, self->everyone, &array, 1, dtype);
+static cs_status all_gather_shards(const link_test *self, cs_dtype dtype) {
+    cs_sharded_array array = {self->to, self->shard};
+    return COLLECTIVE(self, all_gather_shards, self->everyone, &array, 1, dtype);
 }
 
-static cs_status reduce_shares(const link_test *self, cs_dtype dtype) {
+static cs_status reduce_scatter(const link_test *self, cs_dtype dtype) {
     (void)dtype;
-    cs_shared_array array = {self->to, self->share};
-    return COLLECTIVE(self, reduce_shares, self->everyone, &array, 1);
+    cs_sharded_array array = {self->to, self->shard};
+    return COLLECTIVE(self, reduce_scatter, self->everyone, &array, 1);
 }
 
 static cs_status all_reduce(const link_test *self, cs_dtype dtype) {
@@ -183,7 +183,7 @@ static cs_status send_to_next(const link_test *self, cs_dtype dtype) {
     return COLLECTIVE(self, exchange, &send, 1, &receive, 1);
 }
 
-typedef enum { RANK_0S, OWNERS, SUMS, SUMS_IN_OWN_SHARE } outcome;
+typedef enum { RANK_0S, OWNERS, SUMS, SUMS_IN_OWN_SHARD } outcome;
 
 typedef struct {
     const char *name;
@@ -196,8 +196,8 @@ static const collective collectives[] = {
     {"broadcast", broadcast, CS_F32, RANK_0S},
     {"all_gather", all_gather, CS_F32, OWNERS},
     {"exchange", exchange, CS_F32, OWNERS},
-    {"gather_shares", gather_shares, CS_BF16, OWNERS},
-    {"reduce_shares", reduce_shares, CS_F32, SUMS_IN_OWN_SHARE},
+    {"all_gather_shards", all_gather_shards, CS_BF16, OWNERS},
+    {"reduce_scatter", reduce_scatter, CS_F32, SUMS_IN_OWN_SHARD},
     {"all_reduce", all_reduce, CS_F32, SUMS},
     {"all_reduce", all_reduce, CS_BF16, SUMS},
     {"all_reduce", all_reduce, CS_F16, SUMS},
@@ -205,7 +205,7 @@ static const collective collectives[] = {
 
 static float expected_at(const link_test *self, outcome leaves, size_t index) {
     if (leaves == RANK_0S || leaves == OWNERS)
-        return value_at(self, leaves == OWNERS ? index / self->share : 0, index);
+        return value_at(self, leaves == OWNERS ? index / self->shard : 0, index);
     size_t ranks = (size_t)self->group->size;
     float sum = 0;
     for (size_t addend = 0; addend < CS_MIN(ranks, ADDENDS); addend++)
@@ -233,7 +233,7 @@ static cs_status run_collective(const link_test *self, const collective *chosen)
 static cs_status check_result(const link_test *self, const collective *chosen) {
     size_t width = cs_dtype_bytes(chosen->dtype, 1);
     for (size_t i = 0; i < elements_of(self); i++) {
-        if (chosen->leaves == SUMS_IN_OWN_SHARE && i / self->share != (size_t)self->group->rank)
+        if (chosen->leaves == SUMS_IN_OWN_SHARD && i / self->shard != (size_t)self->group->rank)
             continue;
         float got, expected = expected_at(self, chosen->leaves, i);
         cs_cast(&got, CS_F32, (char *)self->host + i * width, chosen->dtype, 1, false,
@@ -248,19 +248,19 @@ static cs_status check_result(const link_test *self, const collective *chosen) {
 
 static cs_status time_collectives(cs_collective_rates *rates, link_test *self) {
     size_t ranks = (size_t)self->group->size;
-    self->share = self->size / sizeof(float) / ranks;
+    self->shard = self->size / sizeof(float) / ranks;
     CS_TRY(self->device->kernels->zero(self->device, self->from, self->size));
     CS_TRY(measure_rate(&rates->send, self, send_to_next, (double)self->size));
     CS_TRY(self->group->comm->collectives->end_exchange(self->group->comm));
     return measure_rate(&rates->all_reduce, self, all_reduce,
-                        (double)(2 * (ranks - 1) * self->share * sizeof(float)));
+                        (double)(2 * (ranks - 1) * self->shard * sizeof(float)));
 }
 
 static cs_status try_collectives(cs_collective_rates *rates, link_test *self) {
     cs_group *group = self->group;
     CS_TRY(cs_group_agree(group, allocate(self)));
-    CS_TRY(cs_group_break_on(group, COLLECTIVE(self, form_team, &self->everyone, group->size, 1)));
-    self->share = CS_MAX(CHECKED_ELEMENTS / (size_t)group->size, 2) - 1; /* so, often, odd */
+    CS_TRY(cs_group_break_on(group, COLLECTIVE(self, split, &self->everyone, group->size, 1)));
+    self->shard = CS_MAX(CHECKED_ELEMENTS / (size_t)group->size, 2) - 1; /* so, often, odd */
     for (const collective *each = collectives; each < collectives + CS_LENGTH(collectives);
          each++) {
         cs_status status = run_collective(self, each);

@@ -6,7 +6,7 @@
 
 #include <net/if.h>
 
-/* The most host memory that a rank takes for sums, whatever the sizes and the teams. */
+/* The most host memory that a rank takes for sums, whatever the sizes and the subgroups. */
 #define CS_COMM_SCRATCH_SIZE ((size_t)2 << 20)
 
 /* NCCL keeps this much GPU memory for each channel between two ranks, from its first use until the
@@ -24,26 +24,32 @@ typedef struct {
 
 typedef struct cs_comm cs_comm;
 
-/* Some of the ranks, numbered in their order. */
-typedef struct cs_team cs_team;
+/* Evenly spaced ranks that run collectives among themselves, such as those along a mesh's axis. */
+typedef struct cs_subgroup {
+    int first, stride, size;  /* member m is rank `first + m * stride` */
+    int member;               /* this rank */
+    struct ncclComm *nccl;    /* NULL without NCCL, and once it is aborted or destroyed */
+    struct cs_subgroup *next; /* in the back end's list */
+} cs_subgroup;
 
-/* The number that `rank` has in its team of `size`, whose members are `stride` apart. */
-static inline int cs_team_member(int rank, int size, int stride) {
-    return rank / stride % size;
+static inline cs_subgroup cs_subgroup_of(int rank, int size, int stride) {
+    int member = rank / stride % size;
+    return (cs_subgroup){rank - member * stride, stride, size, .member = member};
 }
 
-/* An array of equal shares, one for each member of a team: member m's starts at m * `share`. */
+/* An array of equal shards, one for each member of a subgroup: member m's starts at m * `shard`. */
 typedef struct {
     void *data;
-    size_t share; /* elements; may be 0 */
-} cs_shared_array;
+    size_t shard; /* elements; may be 0 */
+} cs_sharded_array;
 
-/* Stands for all the operations that were started before it was taken; 0 for none. */
-typedef uint64_t cs_ticket;
+/* As a CUDA event: stands for the operations that were started before it was recorded; 0 for none.
+ */
+typedef uint64_t cs_comm_event;
 
 /* Buffers are in the device's memory. An operation starts after the device's earlier work and the
- * earlier operations, and runs beside the device's later work until `follow` or `wait`. Lists may
- * be reused when a call returns. All ranks make the same calls in the same order, on one thread.
+ * earlier operations, and runs beside the device's later work until `wait_event` or `wait`. Lists
+ * may be reused when a call returns. All ranks make the same calls in one order, on one thread.
  * Even on the way out of a failure, call `wait` or `close` before freeing any device memory. */
 typedef struct {
     cs_status (*broadcast)(cs_comm *comm, void *data, size_t size, int root);
@@ -58,21 +64,22 @@ typedef struct {
     /* Gives back the buffers that `exchange` made the library keep for each peer. It may block as
      * `wait` does, but is no substitute for it. Another `exchange` may follow. */
     cs_status (*end_exchange)(cs_comm *comm);
-    /* Divides all ranks into teams of `size`, whose members are `stride` apart, and gives this
-     * rank's. It lasts until `close`. `size` is at least 2, and `size * stride` divides the job. */
-    cs_status (*form_team)(cs_comm *comm, cs_team **team, int size, int stride);
-    /* In place: every member gets all shares of each array, in F32, BF16 or F16. */
-    cs_status (*gather_shares)(cs_comm *comm, cs_team *team, const cs_shared_array *arrays,
-                               size_t count, cs_dtype dtype);
-    /* In place, in fp32: each member gets the sum of its own share, and the rest is undefined. */
-    cs_status (*reduce_shares)(cs_comm *comm, cs_team *team, const cs_shared_array *arrays,
-                               size_t count);
+    /* As MPI_Comm_split: gives this rank's subgroup of `size`, whose members are `stride` apart. It
+     * lasts until `close`. `size` is at least 2, and `size * stride` divides the job. */
+    cs_status (*split)(cs_comm *comm, cs_subgroup **subgroup, int size, int stride);
+    /* In place: every member gets all shards of each array, in F32, BF16 or F16. */
+    cs_status (*all_gather_shards)(cs_comm *comm, cs_subgroup *subgroup,
+                                   const cs_sharded_array *arrays, size_t count, cs_dtype dtype);
+    /* In place, in fp32: each member gets the sum of its own shard, and the rest is undefined. */
+    cs_status (*reduce_scatter)(cs_comm *comm, cs_subgroup *subgroup,
+                                const cs_sharded_array *arrays, size_t count);
     /* In place, in F32, BF16 or F16. Every member gets the same bits, and every run does. */
-    cs_status (*all_reduce)(cs_comm *comm, cs_team *team, void *data, size_t count, cs_dtype dtype);
+    cs_status (*all_reduce)(cs_comm *comm, cs_subgroup *subgroup, void *data, size_t count,
+                            cs_dtype dtype);
 
-    cs_status (*take_ticket)(cs_comm *comm, cs_ticket *ticket);
-    /* The device's later work starts after the ticket's operations. A host may block here. */
-    cs_status (*follow)(cs_comm *comm, cs_ticket ticket);
+    cs_status (*record_event)(cs_comm *comm, cs_comm_event *event);
+    /* The device's later work starts after the event's operations. A host may block here. */
+    cs_status (*wait_event)(cs_comm *comm, cs_comm_event event);
     /* Blocks until every operation is complete; CS_TIMED_OUT at the deadline. */
     cs_status (*wait)(cs_comm *comm);
     /* With `abandon`, does not wait for the other ranks. */

@@ -21,7 +21,7 @@ bool cs_group_is_broken(const cs_group *group) {
     return group->broken;
 }
 
-static cs_status check_whole(const cs_group *group) {
+static cs_status check_alive(const cs_group *group) {
     if (group->comm)
         return CS_OK;
     cs_set_error("%s", group->failure_message);
@@ -39,7 +39,7 @@ cs_status cs_group_break_on(cs_group *group, cs_status status) {
     /* At once, so that no transfer is left using memory that its owner is about to free. */
     group->comm->collectives->close(group->comm, true);
     group->comm = NULL;
-    return check_whole(group);
+    return check_alive(group);
 }
 
 static cs_status put_in_scratch(cs_group *group, size_t offset, const void *data, size_t size) {
@@ -78,7 +78,7 @@ static cs_status broadcast_chunk(cs_group *group, void *data, size_t size, int r
 }
 
 cs_status cs_group_broadcast(cs_group *group, void *data, size_t size, int root) {
-    CS_TRY(check_whole(group));
+    CS_TRY(check_alive(group));
     for (size_t done = 0; done < size; done += CS_GROUP_SCRATCH_SIZE) {
         size_t step = CS_MIN(size - done, CS_GROUP_SCRATCH_SIZE);
         CS_TRY(cs_group_break_on(group, broadcast_chunk(group, (char *)data + done, step, root)));
@@ -86,11 +86,12 @@ cs_status cs_group_broadcast(cs_group *group, void *data, size_t size, int root)
     return CS_OK;
 }
 
-/* In place of a status: this rank is still at work, and getting on with it. */
+/* A rank that reports progress during a long task sends this now and then in place of a status. The
+ * ranks that wait in cs_group_agree then gather again, which renews their deadline. */
 #define BUSY UINT8_MAX
 
 static cs_status gather_statuses(cs_group *group, uint8_t own) {
-    CS_TRY(check_whole(group));
+    CS_TRY(check_alive(group));
     CS_TRY(cs_group_break_on(group, gather_chunk(group, &own, 1)));
     group->last_agreed = cs_now();
     return CS_OK;
@@ -156,7 +157,7 @@ cs_status cs_group_agree_with_root(cs_group *group, cs_status own) {
 
 cs_status cs_group_reduce(cs_group *group, void *values, size_t count, size_t width,
                           cs_combine_fn *combine) {
-    CS_TRY(check_whole(group));
+    CS_TRY(check_alive(group));
     size_t most = CS_GROUP_SCRATCH_SIZE / width / (size_t)group->size;
     if (most == 0)
         return cs_fail(CS_UNSUPPORTED, "%d ranks are too many for this work", group->size);
@@ -199,7 +200,7 @@ cs_status cs_group_sum(cs_group *group, uint64_t *values, size_t count) {
 }
 
 cs_status cs_group_sum_local(cs_group *group, uint64_t *value) {
-    CS_TRY(check_whole(group));
+    CS_TRY(check_alive(group));
     char name[HOST_NAME_MAX + 1] = "";
     gethostname(name, sizeof name - 1);
     const addend own = {cs_crc32c(name, sizeof name), *value}, *all = group->mirror;
@@ -212,13 +213,13 @@ cs_status cs_group_sum_local(cs_group *group, uint64_t *value) {
 
 cs_status cs_group_start_exchange(cs_group *group, const cs_message *sends, size_t send_count,
                                   const cs_message *receives, size_t receive_count) {
-    CS_TRY(check_whole(group));
+    CS_TRY(check_alive(group));
     return cs_group_break_on(group, group->comm->collectives->exchange(
                                         group->comm, sends, send_count, receives, receive_count));
 }
 
 cs_status cs_group_wait(cs_group *group) {
-    CS_TRY(check_whole(group));
+    CS_TRY(check_alive(group));
     return cs_group_break_on(group, group->comm->collectives->wait(group->comm));
 }
 

@@ -40,12 +40,12 @@ enum { NOT_YET, GRANTED, OTHER_JOB, RANK_TAKEN };
 
 typedef struct {
     char magic[16];
-    int32_t verdict;
+    int32_t result;
     cs_label missing; /* with NOT_YET */
     cs_comm_id id;    /* with GRANTED */
 } reply;
 
-static cs_label spell(const cs_rendezvous_address *address) {
+static cs_label address_label(const cs_rendezvous_address *address) {
     return cs_label_printf(strchr(address->host, ':') ? "[%s]:%d" : "%s:%d", address->host,
                            address->port);
 }
@@ -55,7 +55,7 @@ static cs_status fail_for_missing(const cs_rendezvous_address *address, const cs
     return cs_fail(CS_TIMED_OUT,
                    "timed out after %g s waiting for %.*s to join at %s; check that every rank has "
                    "started and can reach that port, or raise --timeout",
-                   timeout, (int)sizeof missing->text, missing->text, spell(address).text);
+                   timeout, (int)sizeof missing->text, missing->text, address_label(address).text);
 }
 
 /* ---- Rank 0 ---- */
@@ -99,66 +99,66 @@ static cs_label name_lagging(const server *self) {
 }
 
 /* The time that it takes tells nothing about how much of a guessed key is right. */
-static bool is_of_this_job(const server *self, const request *asked) {
+static bool is_of_this_job(const server *self, const request *query) {
     int difference = 0;
     for (size_t i = 0; i < CS_JOB_KEY_SIZE; i++)
-        difference |= asked->key[i] ^ self->address->key[i];
-    return difference == 0 && asked->size == self->size && asked->rank > 0 &&
-           asked->rank < self->size;
+        difference |= query->key[i] ^ self->address->key[i];
+    return difference == 0 && query->size == self->size && query->rank > 0 &&
+           query->rank < self->size;
 }
 
-static void advance(server *self, member *caller) {
-    self->lagging -= caller->progress < self->goal;
-    caller->progress = self->goal;
+static void advance(server *self, member *client) {
+    self->lagging -= client->progress < self->goal;
+    client->progress = self->goal;
 }
 
-static void answer(server *self, int connection, const request *asked) {
-    reply said = {REPLY_MAGIC, .verdict = OTHER_JOB};
-    member *caller = is_of_this_job(self, asked) ? &self->members[asked->rank] : NULL;
-    if (caller && caller->progress != ABSENT && caller->process != asked->process) {
-        said.verdict = RANK_TAKEN;
-    } else if (caller && self->goal == ARRIVED) {
-        caller->process = asked->process;
-        advance(self, caller);
-        if (asked->is_remote && !self->spans_hosts)
+static void answer(server *self, int connection, const request *query) {
+    reply response = {REPLY_MAGIC, .result = OTHER_JOB};
+    member *client = is_of_this_job(self, query) ? &self->members[query->rank] : NULL;
+    if (client && client->progress != ABSENT && client->process != query->process) {
+        response.result = RANK_TAKEN;
+    } else if (client && self->goal == ARRIVED) {
+        client->process = query->process;
+        advance(self, client);
+        if (query->is_remote && !self->spans_hosts)
             cs_tcp_interface(self->id.interface, connection);
-        self->spans_hosts |= asked->is_remote != 0;
-        said.verdict = NOT_YET;
-        snprintf(said.missing.text, sizeof said.missing.text, "%s",
+        self->spans_hosts |= query->is_remote != 0;
+        response.result = NOT_YET;
+        snprintf(response.missing.text, sizeof response.missing.text, "%s",
                  self->lagging > 0 ? name_lagging(self).text : "rank 0");
-    } else if (caller) {
-        said.verdict = GRANTED;
-        said.id = self->id;
+    } else if (client) {
+        response.result = GRANTED;
+        response.id = self->id;
     }
-    if (cs_tcp_send(connection, &said, sizeof said) && said.verdict == GRANTED)
-        advance(self, caller);
+    if (cs_tcp_send(connection, &response, sizeof response) && response.result == GRANTED)
+        advance(self, client);
 }
 
-static void hang_up(pending *call) {
-    if (call->connection >= 0)
-        close(call->connection);
-    call->connection = -1;
+static void close_connection(pending *slot) {
+    if (slot->connection >= 0)
+        close(slot->connection);
+    slot->connection = -1;
 }
 
 /* Whatever is not a request gets no reply. */
-static void read_request(server *self, pending *call) {
-    ssize_t got = recv(call->connection, (char *)&call->request + call->received,
-                       sizeof call->request - call->received, 0);
+static void read_request(server *self, pending *slot) {
+    ssize_t got = recv(slot->connection, (char *)&slot->request + slot->received,
+                       sizeof slot->request - slot->received, 0);
     if (got < 0 && errno == EAGAIN)
         return;
-    call->received += (size_t)CS_MAX(got, 0);
-    if (got > 0 && call->received < sizeof call->request)
+    slot->received += (size_t)CS_MAX(got, 0);
+    if (got > 0 && slot->received < sizeof slot->request)
         return;
-    if (got > 0 && memcmp(call->request.magic, REQUEST_MAGIC, sizeof REQUEST_MAGIC) == 0)
-        answer(self, call->connection, &call->request);
-    hang_up(call);
+    if (got > 0 && memcmp(slot->request.magic, REQUEST_MAGIC, sizeof REQUEST_MAGIC) == 0)
+        answer(self, slot->connection, &slot->request);
+    close_connection(slot);
 }
 
 /* The slot is freed first, so that strangers cannot use up this process's descriptors. */
-static void accept_call(server *self) {
-    pending *call = &self->pending[self->accepted++ % MOST_PENDING];
-    hang_up(call);
-    *call =
+static void accept_connection(server *self) {
+    pending *slot = &self->pending[self->accepted++ % MOST_PENDING];
+    close_connection(slot);
+    *slot =
         (pending){.connection = accept4(self->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)};
 }
 
@@ -178,7 +178,7 @@ static cs_status serve_until(server *self, progress goal, double timeout) {
             if (watched[i].revents)
                 read_request(self, &self->pending[i]);
         if (watched[MOST_PENDING].revents)
-            accept_call(self);
+            accept_connection(self);
     }
     return CS_OK;
 }
@@ -189,7 +189,7 @@ static cs_status serve(server *self, const cs_comm_module *module, double timeou
         return cs_fail(CS_SYSTEM,
                        "cannot listen for the other ranks at %s: %s; give every rank "
                        "NCCL_COMM_ID=HOST:PORT, naming rank 0's host and a free port on it",
-                       spell(self->address).text, strerror(errno));
+                       address_label(self->address).text, strerror(errno));
     CS_TRY(CS_NEW(self->members, self->size));
     CS_TRY(serve_until(self, ARRIVED, timeout));
     if (!self->spans_hosts)
@@ -198,8 +198,8 @@ static cs_status serve(server *self, const cs_comm_module *module, double timeou
     return serve_until(self, SERVED, timeout);
 }
 
-static cs_status hand_out(cs_comm_id *id, const cs_comm_module *module,
-                          const cs_rendezvous_address *address, int size, double timeout) {
+static cs_status run_server(cs_comm_id *id, const cs_comm_module *module,
+                            const cs_rendezvous_address *address, int size, double timeout) {
     server *self;
     CS_TRY(CS_NEW(self, 1));
     self->address = address;
@@ -211,7 +211,7 @@ static cs_status hand_out(cs_comm_id *id, const cs_comm_module *module,
     if (self->listener >= 0)
         close(self->listener);
     for (size_t i = 0; i < MOST_PENDING; i++)
-        hang_up(&self->pending[i]);
+        close_connection(&self->pending[i]);
     free(self->members);
     free(self);
     return status;
@@ -220,32 +220,33 @@ static cs_status hand_out(cs_comm_id *id, const cs_comm_module *module,
 /* ---- The other ranks ---- */
 
 /* A rank on rank 0's host keeps the interface that rank 0 chose. Any other takes its own. */
-static bool converse(reply *said, int connection, request *asking, double deadline) {
-    asking->is_remote = !cs_tcp_peer_is_local(connection);
-    reply heard;
-    if (!cs_tcp_send(connection, asking, sizeof *asking) ||
-        !cs_tcp_receive(connection, &heard, sizeof heard, deadline) ||
-        memcmp(heard.magic, REPLY_MAGIC, sizeof REPLY_MAGIC) != 0)
+static bool send_request(reply *response, int connection, request *query, double deadline) {
+    query->is_remote = !cs_tcp_peer_is_local(connection);
+    reply received;
+    if (!cs_tcp_send(connection, query, sizeof *query) ||
+        !cs_tcp_receive(connection, &received, sizeof received, deadline) ||
+        memcmp(received.magic, REPLY_MAGIC, sizeof REPLY_MAGIC) != 0)
         return false;
-    *said = heard;
-    said->id.interface[sizeof said->id.interface - 1] = '\0';
-    if (asking->is_remote)
-        cs_tcp_interface(said->id.interface, connection);
+    *response = received;
+    response->id.interface[sizeof response->id.interface - 1] = '\0';
+    if (query->is_remote)
+        cs_tcp_interface(response->id.interface, connection);
     return true;
 }
 
-static cs_status accept_verdict(cs_comm_id *id, const reply *said,
-                                const cs_rendezvous_address *address) {
-    if (said->verdict == GRANTED) {
-        *id = said->id;
+static cs_status accept_reply(cs_comm_id *id, const reply *response,
+                              const cs_rendezvous_address *address) {
+    if (response->result == GRANTED) {
+        *id = response->id;
         return CS_OK;
     }
     return cs_fail(CS_INVALID,
                    "%s at %s; give each job its own port in NCCL_COMM_ID=HOST:PORT, and all ranks "
                    "of one job the same world size, MASTER_PORT and COLOSHARD_JOB_KEY",
-                   said->verdict == RANK_TAKEN ? "another process has already joined as this rank"
-                                               : "another job is meeting",
-                   spell(address).text);
+                   response->result == RANK_TAKEN
+                       ? "another process has already joined as this rank"
+                       : "another job is meeting",
+                   address_label(address).text);
 }
 
 /* Short at first, and at most a second, so that a long wait costs rank 0 little. */
@@ -255,13 +256,13 @@ static void pause_between_requests(double start, double deadline) {
     nanosleep(&pause, NULL);
 }
 
-static cs_status ask_for(cs_comm_id *id, const cs_rendezvous_address *address,
-                         const cs_launch *launch, double timeout) {
-    request asking = {REQUEST_MAGIC, .size = launch->size, .rank = launch->rank};
-    if (getentropy(&asking.process, sizeof asking.process) != 0)
+static cs_status run_client(cs_comm_id *id, const cs_rendezvous_address *address,
+                            const cs_launch *launch, double timeout) {
+    request query = {REQUEST_MAGIC, .size = launch->size, .rank = launch->rank};
+    if (getentropy(&query.process, sizeof query.process) != 0)
         return cs_fail_errno("cannot draw a random number for the rendezvous");
-    memcpy(asking.key, address->key, sizeof asking.key);
-    reply said = {.verdict = NOT_YET};
+    memcpy(query.key, address->key, sizeof query.key);
+    reply response = {.result = NOT_YET};
     bool was_answered = false;
     const char *reason = "no answer";
     double start = cs_now(), deadline = start + timeout;
@@ -271,21 +272,22 @@ static cs_status ask_for(cs_comm_id *id, const cs_rendezvous_address *address,
             return cs_fail(CS_SYSTEM,
                            "rank 0 left the rendezvous at %s while this rank was waiting for %.*s; "
                            "see rank 0's message",
-                           spell(address).text, (int)sizeof said.missing.text, said.missing.text);
+                           address_label(address).text, (int)sizeof response.missing.text,
+                           response.missing.text);
         if (connection < 0)
             continue;
-        was_answered |= converse(&said, connection, &asking, deadline);
+        was_answered |= send_request(&response, connection, &query, deadline);
         close(connection);
-        if (said.verdict != NOT_YET)
-            return accept_verdict(id, &said, address);
+        if (response.result != NOT_YET)
+            return accept_reply(id, &response, address);
         reason = "what listens there does not answer as rank 0";
     }
     if (was_answered)
-        return fail_for_missing(address, &said.missing, timeout);
+        return fail_for_missing(address, &response.missing, timeout);
     return cs_fail(CS_TIMED_OUT,
                    "timed out after %g s waiting for rank 0 at %s (%s); check that it has started "
                    "on that host and that this one can reach the port, or raise --timeout",
-                   timeout, spell(address).text, reason);
+                   timeout, address_label(address).text, reason);
 }
 
 /* ---- Under an mpirun that names no host ---- */
@@ -326,6 +328,6 @@ cs_status cs_rendezvous(cs_comm_id *id, const cs_comm_module *module, const cs_l
     CS_TRY(cs_rendezvous_locate(&address, launch));
     if (!address.host[0])
         return meet_over_mpi(id, module, address.is_local, launch, timeout);
-    return launch->rank == 0 ? hand_out(id, module, &address, launch->size, timeout)
-                             : ask_for(id, &address, launch, timeout);
+    return launch->rank == 0 ? run_server(id, module, &address, launch->size, timeout)
+                             : run_client(id, &address, launch, timeout);
 }

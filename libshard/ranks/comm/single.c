@@ -1,5 +1,5 @@
 /* A lone process: every collective is done already, but for the messages that it sends itself.
- * Those are copies on the device's own queue, so its later work follows them without a ticket. */
+ * Those are copies on the device's own queue, so its later work follows them without an event. */
 #include "base/memory.h"
 #include "ranks/comm/comm.h"
 
@@ -38,21 +38,21 @@ static cs_status end_exchange(cs_comm *comm) {
     return CS_OK;
 }
 
-/* So the operations of teams are never called, and the table leaves them out. */
-static cs_status form_team(cs_comm *comm, cs_team **team, int size, int stride) {
+/* So the operations of subgroups are never called, and the table leaves them out. */
+static cs_status split(cs_comm *comm, cs_subgroup **subgroup, int size, int stride) {
     (void)comm, (void)stride;
-    *team = NULL;
-    return cs_fail(CS_INVALID, "a lone process cannot form a team of %d ranks", size);
+    *subgroup = NULL;
+    return cs_fail(CS_INVALID, "a lone process cannot form a subgroup of %d ranks", size);
 }
 
-static cs_status take_ticket(cs_comm *comm, cs_ticket *ticket) {
+static cs_status record_event(cs_comm *comm, cs_comm_event *event) {
     (void)comm;
-    *ticket = 0;
+    *event = 0;
     return CS_OK;
 }
 
-static cs_status follow(cs_comm *comm, cs_ticket ticket) {
-    (void)comm, (void)ticket;
+static cs_status wait_event(cs_comm *comm, cs_comm_event event) {
+    (void)comm, (void)event;
     return CS_OK;
 }
 
@@ -72,9 +72,9 @@ cs_status cs_single_comm_open(cs_comm **comm, cs_device *device) {
         .all_gather = all_gather,
         .exchange = exchange,
         .end_exchange = end_exchange,
-        .form_team = form_team,
-        .take_ticket = take_ticket,
-        .follow = follow,
+        .split = split,
+        .record_event = record_event,
+        .wait_event = wait_event,
         .wait = wait_for_all,
         .close = close_comm,
     };

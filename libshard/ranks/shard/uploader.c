@@ -42,9 +42,9 @@ cs_status cs_uploader_end_tile(cs_uploader *uploader) {
     cs_device *queue = uploader->queue;
     uploader->tiles++;
     CS_TRY(queue->kernels->record(queue, event_of(uploader, 0)));
-    return queue->kernels->await(queue, event_of(uploader, uploader->ring.held));
+    return queue->kernels->finish_event(queue, event_of(uploader, uploader->ring.held));
 }
 
 cs_status cs_uploader_follow(cs_uploader *uploader) {
-    return uploader->device->kernels->follow(uploader->device, event_of(uploader, 0));
+    return uploader->device->kernels->wait_event(uploader->device, event_of(uploader, 0));
 }

@@ -1,7 +1,7 @@
 #include "train/model/modules.h"
 
-static cs_status form(cs_team **team, cs_comm *comm, int size, int stride) {
-    return size > 1 ? comm->collectives->form_team(comm, team, size, stride) : CS_OK;
+static cs_status form(cs_subgroup **subgroup, cs_comm *comm, int size, int stride) {
+    return size > 1 ? comm->collectives->split(comm, subgroup, size, stride) : CS_OK;
 }
 
 cs_status cs_process_groups_create(cs_process_groups *groups, cs_group *group,
@@ -17,9 +17,9 @@ cs_status cs_process_groups_create(cs_process_groups *groups, cs_group *group,
 }
 
 cs_status cs_process_groups_wait(const cs_process_groups *groups) {
-    cs_ticket ticket;
-    CS_TRY(groups->comm->collectives->take_ticket(groups->comm, &ticket));
-    return groups->comm->collectives->follow(groups->comm, ticket);
+    cs_comm_event event;
+    CS_TRY(groups->comm->collectives->record_event(groups->comm, &event));
+    return groups->comm->collectives->wait_event(groups->comm, event);
 }
 
 /* The collectives first: only their wait can tell that a peer is gone. */

@@ -6,12 +6,12 @@
 #include "ranks/comm/group.h"
 #include "train/model/activations.h"
 
-/* A team that would have only this rank is NULL. */
+/* A subgroup that would have only this rank is NULL. */
 typedef struct {
     cs_device *device;
     cs_comm *comm;
-    cs_team *dp, *tp;
-    cs_team *kv; /* the tp ranks that repeat this one's KV head */
+    cs_subgroup *dp, *tp;
+    cs_subgroup *kv; /* the tp ranks that repeat this one's KV head */
 } cs_process_groups;
 
 /* Collective. */

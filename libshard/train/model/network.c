@@ -32,20 +32,20 @@ static cs_parameter *add_parameter(cs_network *self, const cs_catalog *catalog, 
     int64_t rows = holding.local.ndim > 0 ? holding.local.dims[0] : 1, columns = 1;
     for (int d = 1; d < holding.local.ndim; d++)
         columns *= holding.local.dims[d];
-    int64_t share = CS_CEIL_DIV(rows, self->mesh.dp) * columns, count = rows * columns;
+    int64_t shard = CS_CEIL_DIV(rows, self->mesh.dp) * columns, count = rows * columns;
     bool spans_heads = slot == CS_QUERY_NORM || slot == CS_KEY_NORM;
     cs_parameter *parameter = &self->parameters[self->parameter_count++];
     *parameter = (cs_parameter){
         .tensor = index,
         .rows = rows,
         .columns = columns,
-        .share = share,
-        .own = {CS_MIN(count, self->dp_index * share), CS_MIN(count, (self->dp_index + 1) * share)},
+        .shard = shard,
+        .own = {CS_MIN(count, self->dp_index * shard), CS_MIN(count, (self->dp_index + 1) * shard)},
         .offset = self->shard_size,
         .decays = tensor->shape.ndim >= 2,
         .is_replica = holding.count > 0 && holding.boxes[0].copy > 0,
         .sharers = spans_heads ? self->mesh.tp : cs_split_repeats(&tensor->split, self->mesh.tp)};
-    self->shard_size += aligned(share);
+    self->shard_size += aligned(shard);
     return self->by_tensor[index] = parameter;
 }
 
@@ -55,7 +55,7 @@ static void add_member(cs_network *self, cs_unit *unit, const cs_catalog *catalo
     if (!parameter)
         parameter = add_parameter(self, catalog, index, slot);
     unit->members[unit->count++] = (cs_member){parameter, slot, is_bias, unit->size};
-    unit->size += aligned(parameter->share * self->mesh.dp);
+    unit->size += aligned(parameter->shard * self->mesh.dp);
 }
 
 /* For each unit, slot, and weight or bias: the tensor's index plus 1. */
@@ -160,8 +160,8 @@ cs_status cs_network_approximate(cs_network *network, const cs_catalog *catalog)
             continue;
         layers += strncmp(name, previous, prefix) != 0;
         previous = name;
-        int64_t share = add_parameter(network, catalog, i, CS_NO_SLOT)->share;
-        network->units[prefix > 0 ? layers : 0].size += aligned(share * network->mesh.dp);
+        int64_t shard = add_parameter(network, catalog, i, CS_NO_SLOT)->shard;
+        network->units[prefix > 0 ? layers : 0].size += aligned(shard * network->mesh.dp);
     }
     network->unit_count = layers + 2;
     const cs_model *model = &network->model;

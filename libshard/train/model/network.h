@@ -10,9 +10,9 @@
 typedef struct {
     size_t tensor; /* in the catalog */
     int64_t rows, columns;
-    int64_t share;  /* of each dp rank, padded to be equal */
+    int64_t shard;  /* of each dp rank, padded to be equal */
     cs_range own;   /* this rank's, without padding */
-    int64_t offset; /* of its share among those of all parameters; dp times that, of its whole */
+    int64_t offset; /* of its shard among those of all parameters; dp times that, of its whole */
     bool decays;
     bool is_frozen;  /* it is not updated, and its gradient does not count */
     bool is_replica; /* another tp rank counts it towards the gradient's norm */
@@ -42,7 +42,7 @@ typedef struct {
     cs_parameter *parameters; /* in the order that forward uses them */
     size_t parameter_count;
     cs_parameter **by_tensor; /* NULL for a buffer */
-    int64_t shard_size;       /* all shares together */
+    int64_t shard_size;       /* all shards together */
     cs_unit *units;
     int unit_count;
     bool tied;

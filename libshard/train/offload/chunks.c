@@ -32,7 +32,7 @@ static cs_status build(cs_chunks *self, const cs_chunk_layout *layout) {
         CS_TRY(cs_swap_open(&self->swap, layout->folder, self->size, homes[CS_DISK_TIER],
                             2 * layout->cache[CS_HOST_TIER], layout->timeout));
     for (cs_tier tier = 0; tier < CS_MEMORY_TIERS; tier++) {
-        self->reach[tier] = layout->reach[tier];
+        self->prefetch[tier] = layout->prefetch[tier];
         CS_TRY(self->device->kernels->open_queue(self->device, &self->queues[tier]));
         CS_TRY(fill_pool(self, &self->pools[tier][0], tier, homes[tier], layout->cache[tier]));
     }
@@ -97,7 +97,7 @@ cs_status cs_chunks_acquire(void **data, cs_chunks *chunks, int chunk, cs_tier t
     cs_chunk *held = &chunks->chunks[chunk];
     CS_TRY(cs_trace_note(&chunks->trace, chunk, tier));
     CS_TRY(cs_pager_fetch(chunks, chunk, tier));
-    held->holders++;
+    held->references++;
     held->last_use = ++chunks->clock;
     for (cs_tier other = 0; modifies && other < CS_TIER_COUNT; other++)
         if (other != tier)
@@ -112,9 +112,9 @@ cs_status cs_chunks_release(cs_chunks *chunks, int chunk, cs_tier tier) {
         CS_TRY(chunks->device->kernels->record(chunks->device, held->slots[tier]->event));
     /* The trace counts uses in a row as one, so the next use may be this chunk's too. */
     bool is_latest = held->last_use == chunks->clock;
-    held->holders -= !is_latest;
-    cs_status status = is_latest ? cs_pager_look_ahead(chunks) : CS_OK;
-    held->holders -= is_latest;
+    held->references -= !is_latest;
+    cs_status status = is_latest ? cs_pager_prefetch(chunks) : CS_OK;
+    held->references -= is_latest;
     return status;
 }
 
@@ -125,7 +125,7 @@ void cs_chunks_discard(cs_chunks *chunks, int chunk) {
 
 cs_status cs_chunks_begin_step(cs_chunks *chunks) {
     cs_trace_begin_step(&chunks->trace);
-    return cs_pager_look_ahead(chunks);
+    return cs_pager_prefetch(chunks);
 }
 
 cs_status cs_chunks_end_step(cs_chunks *chunks, bool typical) {

@@ -17,8 +17,8 @@ typedef struct {
     const cs_tier *homes;
     /* By tier, device and host. A cache needs a slot more than are ever held at once. */
     int cache[CS_DISK_TIER];
-    int reach[CS_DISK_TIER]; /* how many chunks to fetch ahead */
-    const char *folder;      /* for those whose home is the disk */
+    int prefetch[CS_DISK_TIER]; /* how many chunks to fetch ahead */
+    const char *folder;         /* for those whose home is the disk */
     double timeout;
 } cs_chunk_layout;
 

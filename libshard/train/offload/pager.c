@@ -24,7 +24,7 @@ void cs_pager_drop(cs_chunk *chunk, cs_tier tier) {
 /* ---- Transfers ---- */
 
 static bool is_idle(const cs_chunks *self, const cs_chunk_slot *slot) {
-    return slot->ticket == 0 || cs_swap_is_done(self->swap, slot->ticket);
+    return slot->request == 0 || cs_swap_is_done(self->swap, slot->request);
 }
 
 static cs_status await_disk(cs_chunks *self, const cs_chunk_slot *slot, int32_t distance) {
@@ -33,7 +33,7 @@ static cs_status await_disk(cs_chunks *self, const cs_chunk_slot *slot, int32_t 
     if (distance != NOW)
         return NOT_NOW;
     double start = cs_now();
-    cs_status status = cs_swap_wait(self->swap, slot->ticket);
+    cs_status status = cs_swap_wait(self->swap, slot->request);
     self->disk_wait += cs_now() - start;
     return status;
 }
@@ -43,8 +43,8 @@ static cs_status copy_across(cs_chunks *self, const cs_chunk *chunk, cs_tier to,
     cs_device *queue = self->queues[to];
     const cs_kernels *kernels = queue->kernels;
     CS_TRY(await_disk(self, host, distance));
-    CS_TRY(kernels->follow(queue, device->event));
-    CS_TRY(kernels->follow(queue, host->event));
+    CS_TRY(kernels->wait_event(queue, device->event));
+    CS_TRY(kernels->wait_event(queue, host->event));
     CS_TRY(to == CS_DEVICE_TIER ? kernels->upload(queue, device->data, host->data, self->size)
                                 : kernels->download(queue, host->data, device->data, self->size));
     CS_TRY(kernels->record(queue, device->event));
@@ -57,12 +57,12 @@ static cs_status use_disk(cs_chunks *self, cs_chunk *chunk, cs_tier to, int32_t 
     if (to == CS_DISK_TIER)
         CS_TRY(await_disk(self, slot, distance));
     else
-        CS_TRY(await_disk(self, &(cs_chunk_slot){.ticket = slot->last_read}, distance));
-    CS_TRY(self->device->kernels->await(self->device, slot->event));
+        CS_TRY(await_disk(self, &(cs_chunk_slot){.request = slot->last_read}, distance));
+    CS_TRY(self->device->kernels->finish_event(self->device, slot->event));
     if (to == CS_DISK_TIER)
-        slot->ticket = cs_swap_write(self->swap, slot->data, chunk->place);
+        slot->request = cs_swap_write(self->swap, slot->data, chunk->place);
     else
-        slot->ticket = slot->last_read = cs_swap_read(self->swap, slot->data, chunk->place);
+        slot->request = slot->last_read = cs_swap_read(self->swap, slot->data, chunk->place);
     chunk->is_valid[to] = true;
     return CS_OK;
 }
@@ -72,12 +72,12 @@ static cs_status fill_with_zeros(cs_chunks *self, const cs_chunk_slot *slot, cs_
     const cs_kernels *kernels = self->device->kernels;
     if (tier == CS_HOST_TIER) {
         CS_TRY(await_disk(self, slot, distance));
-        CS_TRY(kernels->await(self->device, slot->event));
+        CS_TRY(kernels->finish_event(self->device, slot->event));
         memset(slot->data, 0, self->size);
         return CS_OK;
     }
     cs_device *queue = self->queues[tier];
-    CS_TRY(kernels->follow(queue, slot->event));
+    CS_TRY(kernels->wait_event(queue, slot->event));
     CS_TRY(kernels->zero(queue, slot->data, self->size));
     return kernels->record(queue, slot->event);
 }
@@ -92,11 +92,11 @@ static bool is_only_copy(const cs_chunk *chunk, cs_tier tier) {
 }
 
 /* How long until a slot's content is wanted there. Without a trace, how long ago it last was. */
-static int64_t time_to_spare(const cs_chunks *self, const cs_chunk_slot *slot, cs_tier tier) {
+static int64_t reuse_distance(const cs_chunks *self, const cs_chunk_slot *slot, cs_tier tier) {
     if (slot->chunk == CS_NO_CHUNK)
         return INT64_MAX;
     const cs_chunk *chunk = &self->chunks[slot->chunk];
-    if (chunk->holders > 0)
+    if (chunk->references > 0)
         return NOW;
     if (!self->trace.is_following)
         return (int64_t)(self->clock - chunk->last_use);
@@ -112,15 +112,15 @@ typedef bool slot_filter(const cs_chunks *self, const cs_chunk_slot *slot);
 
 /* Of the cache's slots that pass the filter and can be spared for longer than `least`: the one that
  * can the longest, and how many there are. */
-static cs_chunk_slot *survey(int *count, const cs_chunks *self, cs_tier tier, slot_filter *filter,
-                             int64_t least) {
+static cs_chunk_slot *scan_cache(int *count, const cs_chunks *self, cs_tier tier,
+                                 slot_filter *filter, int64_t least) {
     cs_chunk_slot *best = NULL;
     int64_t longest = least;
     *count = 0;
     for (size_t p = 0; p < CS_LENGTH(self->pools[tier]); p++) {
         const cs_slot_pool *pool = &self->pools[tier][p];
         for (int i = pool->homes; i < pool->count; i++) {
-            int64_t time = time_to_spare(self, &pool->slots[i], tier);
+            int64_t time = reuse_distance(self, &pool->slots[i], tier);
             if (time <= least || (filter && !filter(self, &pool->slots[i])))
                 continue;
             ++*count;
@@ -154,10 +154,10 @@ static cs_status write_back(cs_chunks *self, int number, cs_tier from, int32_t d
 static cs_chunk_slot *choose_victim(const cs_chunks *self, cs_tier tier, int32_t distance) {
     int count, better;
     cs_chunk_slot *ready =
-        tier == CS_HOST_TIER ? survey(&count, self, tier, is_ready_for_reuse, distance) : NULL;
+        tier == CS_HOST_TIER ? scan_cache(&count, self, tier, is_ready_for_reuse, distance) : NULL;
     cs_chunk_slot *best =
-        survey(&better, self, tier, NULL, ready ? time_to_spare(self, ready, tier) : distance);
-    return ready && (!best || better <= self->reach[tier] / 2) ? ready : best;
+        scan_cache(&better, self, tier, NULL, ready ? reuse_distance(self, ready, tier) : distance);
+    return ready && (!best || better <= self->prefetch[tier] / 2) ? ready : best;
 }
 
 static cs_status claim_slot(cs_chunks *self, int number, cs_tier tier, int32_t distance) {
@@ -201,9 +201,9 @@ static cs_status bring(cs_chunks *self, int number, cs_tier tier, int32_t distan
     cs_chunk *chunk = &self->chunks[number];
     if (chunk->is_valid[tier])
         return CS_OK;
-    chunk->holders++; /* making room on one tier must not evict it from the other */
+    chunk->references++; /* making room on one tier must not evict it from the other */
     cs_status status = bring_held(self, number, tier, distance);
-    chunk->holders--;
+    chunk->references--;
     chunk->is_valid[tier] = status == CS_OK;
     return status;
 }
@@ -212,20 +212,20 @@ cs_status cs_pager_fetch(cs_chunks *self, int chunk, cs_tier tier) {
     CS_TRY(bring(self, chunk, tier, NOW));
     const cs_chunk_slot *slot = self->chunks[chunk].slots[tier];
     if (tier == CS_DEVICE_TIER)
-        return self->device->kernels->follow(self->device, slot->event);
+        return self->device->kernels->wait_event(self->device, slot->event);
     CS_TRY(await_disk(self, slot, NOW));
-    return self->device->kernels->await(self->device, slot->event);
+    return self->device->kernels->finish_event(self->device, slot->event);
 }
 
 /* Starts writing the host's next victims, so that they are clean when their turn comes. */
 static cs_status write_behind(cs_chunks *self) {
     int count, better;
-    int32_t distance = self->reach[CS_HOST_TIER];
-    cs_chunk_slot *dirty = survey(&count, self, CS_HOST_TIER, needs_writing, distance);
+    int32_t distance = self->prefetch[CS_HOST_TIER];
+    cs_chunk_slot *dirty = scan_cache(&count, self, CS_HOST_TIER, needs_writing, distance);
     if (!dirty)
         return CS_OK;
-    survey(&better, self, CS_HOST_TIER, NULL, time_to_spare(self, dirty, CS_HOST_TIER));
-    bool is_due = better < self->reach[CS_HOST_TIER] / 2;
+    scan_cache(&better, self, CS_HOST_TIER, NULL, reuse_distance(self, dirty, CS_HOST_TIER));
+    bool is_due = better < self->prefetch[CS_HOST_TIER] / 2;
     return is_due ? write_back(self, dirty->chunk, CS_HOST_TIER, distance) : CS_OK;
 }
 
@@ -233,21 +233,21 @@ static cs_status as_far_as_possible(cs_status status) {
     return status == NOT_NOW ? CS_OK : status;
 }
 
-cs_status cs_pager_look_ahead(cs_chunks *self) {
+cs_status cs_pager_prefetch(cs_chunks *self) {
     const cs_trace *trace = &self->trace;
     if (!trace->is_following)
         return CS_OK;
     int32_t end = (int32_t)CS_MIN(trace->count, MAX_LOOK_AHEAD);
     int seen = 0, seen_for_device = 0;
-    for (int32_t distance = 0; distance < end && seen < self->reach[CS_HOST_TIER]; distance++) {
+    for (int32_t distance = 0; distance < end && seen < self->prefetch[CS_HOST_TIER]; distance++) {
         const cs_use *use = cs_trace_ahead(trace, distance);
         const cs_chunk *chunk = &self->chunks[use->chunk];
-        if (cs_trace_distance(trace, use->chunk) != distance || chunk->holders > 0 ||
+        if (cs_trace_distance(trace, use->chunk) != distance || chunk->references > 0 ||
             (chunk->home == use->tier && chunk->is_valid[use->tier]))
             continue;
         seen++;
         bool all_the_way =
-            use->tier == CS_HOST_TIER || seen_for_device++ < self->reach[CS_DEVICE_TIER];
+            use->tier == CS_HOST_TIER || seen_for_device++ < self->prefetch[CS_DEVICE_TIER];
         if (all_the_way)
             CS_TRY(as_far_as_possible(bring(self, use->chunk, use->tier, distance)));
         else if (!chunk->is_valid[CS_DEVICE_TIER] && !is_zeros(chunk))

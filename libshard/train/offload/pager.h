@@ -9,12 +9,12 @@
 #define CS_NO_CHUNK (-1)
 #define CS_MEMORY_TIERS CS_DISK_TIER
 
-/* Whatever uses a slot first waits for its last use: `event` on a queue, `ticket` on the disk. */
+/* Whatever uses a slot first waits for its last use: `event` on a queue, `request` on the disk. */
 typedef struct {
     char *data;
     int chunk;
     cs_event *event;
-    cs_swap_ticket ticket, last_read;
+    cs_swap_request request, last_read;
 } cs_chunk_slot;
 
 typedef struct {
@@ -22,7 +22,7 @@ typedef struct {
     int place; /* in the swap file */
     cs_chunk_slot *slots[CS_MEMORY_TIERS];
     bool is_valid[CS_TIER_COUNT]; /* none: the chunk is zeros */
-    int holders;
+    int references;
     uint64_t last_use;
 } cs_chunk;
 
@@ -40,7 +40,7 @@ struct cs_chunks {
     cs_chunk *chunks;
     int count;
     cs_slot_pool pools[CS_MEMORY_TIERS][2]; /* the second is what cs_chunks_grow adds */
-    int reach[CS_MEMORY_TIERS];
+    int prefetch[CS_MEMORY_TIERS];
     cs_swap *swap;
     cs_trace trace;
     uint64_t clock;
@@ -50,7 +50,7 @@ struct cs_chunks {
 /* Makes the chunk's copy on `tier` valid, for work that starts after this call. */
 cs_status cs_pager_fetch(cs_chunks *self, int chunk, cs_tier tier);
 /* Starts what transfers it can for the coming uses, without waiting for the disk. */
-cs_status cs_pager_look_ahead(cs_chunks *self);
+cs_status cs_pager_prefetch(cs_chunks *self);
 /* Marks a copy out of date, and frees its slot unless that is its home. */
 void cs_pager_drop(cs_chunk *chunk, cs_tier tier);
 

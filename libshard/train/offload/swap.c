@@ -28,7 +28,7 @@ struct cs_swap {
     pthread_cond_t changed;
     transfer *ring;
     size_t depth;
-    cs_swap_ticket asked, done;
+    cs_swap_request asked, done;
     bool closing;
     cs_status failure;
     char message[CS_MESSAGE_SIZE];
@@ -70,33 +70,33 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-static cs_swap_ticket ask(cs_swap *self, transfer job) {
+static cs_swap_request ask(cs_swap *self, transfer job) {
     pthread_mutex_lock(&self->lock);
     self->ring[self->asked % self->depth] = job;
-    cs_swap_ticket ticket = ++self->asked;
+    cs_swap_request request = ++self->asked;
     pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
-    return ticket;
+    return request;
 }
 
-cs_swap_ticket cs_swap_read(cs_swap *swap, void *data, int place) {
+cs_swap_request cs_swap_read(cs_swap *swap, void *data, int place) {
     return ask(swap, (transfer){data, place, false});
 }
 
-cs_swap_ticket cs_swap_write(cs_swap *swap, void *data, int place) {
+cs_swap_request cs_swap_write(cs_swap *swap, void *data, int place) {
     return ask(swap, (transfer){data, place, true});
 }
 
-bool cs_swap_is_done(cs_swap *swap, cs_swap_ticket ticket) {
+bool cs_swap_is_done(cs_swap *swap, cs_swap_request request) {
     pthread_mutex_lock(&swap->lock);
-    bool done = swap->done >= ticket && swap->failure == CS_OK;
+    bool done = swap->done >= request && swap->failure == CS_OK;
     pthread_mutex_unlock(&swap->lock);
     return done;
 }
 
 /* False at the deadline. It is counted in ticks, so that a suspension, as by Ctrl-Z, costs one. */
 static bool await_change(cs_swap *swap) {
-    cs_swap_ticket before = swap->done;
+    cs_swap_request before = swap->done;
     for (double left = swap->timeout; swap->done == before && swap->failure == CS_OK;) {
         if (left <= 0)
             return false;
@@ -109,9 +109,9 @@ static bool await_change(cs_swap *swap) {
 }
 
 /* Each transfer that completes renews the deadline. */
-cs_status cs_swap_wait(cs_swap *swap, cs_swap_ticket ticket) {
+cs_status cs_swap_wait(cs_swap *swap, cs_swap_request request) {
     pthread_mutex_lock(&swap->lock);
-    while (swap->done < ticket && swap->failure == CS_OK && !swap->is_stuck)
+    while (swap->done < request && swap->failure == CS_OK && !swap->is_stuck)
         swap->is_stuck = !await_change(swap);
     cs_status failure = swap->failure;
     pthread_mutex_unlock(&swap->lock);

@@ -9,7 +9,7 @@
 
 typedef struct cs_swap cs_swap;
 /* Stands for a transfer and all before it; 0 for none. */
-typedef uint64_t cs_swap_ticket;
+typedef uint64_t cs_swap_request;
 
 /* Reserves the space of `count` chunks. At most `depth` transfers may be outstanding. */
 cs_status cs_swap_open(cs_swap **swap, const char *folder, size_t chunk_size, int count, int depth,
@@ -17,10 +17,10 @@ cs_status cs_swap_open(cs_swap **swap, const char *folder, size_t chunk_size, in
 /* False if a transfer is stuck, whose memory must then never be freed. */
 bool cs_swap_close(cs_swap *swap);
 
-cs_swap_ticket cs_swap_read(cs_swap *swap, void *data, int place);
-cs_swap_ticket cs_swap_write(cs_swap *swap, void *data, int place);
+cs_swap_request cs_swap_read(cs_swap *swap, void *data, int place);
+cs_swap_request cs_swap_write(cs_swap *swap, void *data, int place);
 /* False for good once a transfer has failed. */
-bool cs_swap_is_done(cs_swap *swap, cs_swap_ticket ticket);
-cs_status cs_swap_wait(cs_swap *swap, cs_swap_ticket ticket);
+bool cs_swap_is_done(cs_swap *swap, cs_swap_request request);
+cs_status cs_swap_wait(cs_swap *swap, cs_swap_request request);
 
 #endif

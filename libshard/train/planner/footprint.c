@@ -88,7 +88,7 @@ uint64_t cs_started_gpu_bytes(int ranks) {
            CS_GROUP_SCRATCH_SIZE;
 }
 
-/* Each communicator has a ring, and a team of all ranks uses the job's. Those of tp and of the
+/* Each communicator has a ring, and a subgroup of all ranks uses the job's. Those of tp and of the
  * ranks that share a KV head also sum in place, for which NCCL may add a tree of the same size. */
 static uint64_t nccl_collective_bytes(const cs_network *network) {
     cs_mesh mesh = network->mesh;

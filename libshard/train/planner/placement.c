@@ -93,9 +93,9 @@ static void cut(search *self, size_t limit, cs_tier home) {
     for (cs_part part = 0; part < CS_PART_COUNT; part++)
         paging->chunks[part] = (int)CS_CEIL_DIV(self->policy.shards[part], size);
     /* A layer's weights arrive while another's gradients leave. */
-    paging->reach[CS_DEVICE_TIER] =
+    paging->prefetch[CS_DEVICE_TIER] =
         (int)CS_CEIL_DIV(layer_bytes(self, CS_WORKING) + layer_bytes(self, CS_GRADIENT), size) + 2;
-    paging->reach[CS_HOST_TIER] = CS_MAX(2 * paging->reach[CS_DEVICE_TIER], LEAST_HOST_CACHE);
+    paging->prefetch[CS_HOST_TIER] = CS_MAX(2 * paging->prefetch[CS_DEVICE_TIER], LEAST_HOST_CACHE);
 }
 
 /* Gemini's automatic placement: the device takes all that it can. A cache serves the weights and
@@ -124,18 +124,19 @@ static bool page(search *self, size_t limit, cs_tier home) {
     cs_paging *paging = &self->placement.paging;
     bool is_auto = self->strategy->offload == CS_OFFLOAD_AUTO;
     cut(self, limit, home);
-    widen(self, &paging->cache[CS_DEVICE_TIER], paging->reach[CS_DEVICE_TIER] + 1, CS_DEVICE_TIER);
+    widen(self, &paging->cache[CS_DEVICE_TIER], paging->prefetch[CS_DEVICE_TIER] + 1,
+          CS_DEVICE_TIER);
     if (is_auto && !cs_device_is_host(self->strategy, self->cluster))
         fill_device(self);
 
     int pinned = sum_of(paging->pinned), others = sum_of(paging->chunks) - pinned;
-    int *cache = &paging->cache[CS_HOST_TIER], *reach = &paging->reach[CS_HOST_TIER];
+    int *cache = &paging->cache[CS_HOST_TIER], *prefetch = &paging->prefetch[CS_HOST_TIER];
     if (home == CS_HOST_TIER) {
         *cache = CS_MIN(pinned, LEAST_HOST_CACHE); /* only the pinned ones ever visit */
     } else {
         bool takes_all = is_auto || self->strategy->host_memory > 0;
-        widen(self, cache, takes_all ? others : CS_MIN(2 * *reach, others), CS_HOST_TIER);
-        *reach = CS_MIN(*reach, *cache / 2); /* the rest is in use, or on its way back */
+        widen(self, cache, takes_all ? others : CS_MIN(2 * *prefetch, others), CS_HOST_TIER);
+        *prefetch = CS_MIN(*prefetch, *cache / 2); /* the rest is in use, or on its way back */
     }
     return fits(self);
 }

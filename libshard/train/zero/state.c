@@ -14,11 +14,12 @@ static cs_status allocate_zeroed(cs_device *device, void **memory, size_t size) 
 
 static cs_status create_chunks(cs_state *state, const char *folder, double timeout) {
     const cs_paging *paging = &state->paging;
-    cs_chunk_layout layout = {.size = paging->chunk_size,
-                              .cache = {cs_warm_up_cache(paging), paging->cache[CS_HOST_TIER]},
-                              .reach = {paging->reach[CS_DEVICE_TIER], paging->reach[CS_HOST_TIER]},
-                              .folder = folder,
-                              .timeout = timeout};
+    cs_chunk_layout layout = {
+        .size = paging->chunk_size,
+        .cache = {cs_warm_up_cache(paging), paging->cache[CS_HOST_TIER]},
+        .prefetch = {paging->prefetch[CS_DEVICE_TIER], paging->prefetch[CS_HOST_TIER]},
+        .folder = folder,
+        .timeout = timeout};
     for (cs_part part = 0; part < CS_PART_COUNT; part++) {
         state->first_chunk[part] = layout.count;
         layout.count += paging->chunks[part];

@@ -49,14 +49,14 @@ static inline int64_t cs_passes_per_step(const cs_strategy *strategy) {
 typedef struct {
     size_t chunk_size; /* 0 without offload */
     int chunks[CS_PART_COUNT], pinned[CS_PART_COUNT];
-    cs_tier home;            /* of the others */
-    int cache[CS_DISK_TIER]; /* slots on the device and on the host */
-    int reach[CS_DISK_TIER]; /* how many chunks each fetches ahead */
+    cs_tier home;               /* of the others */
+    int cache[CS_DISK_TIER];    /* slots on the device and on the host */
+    int prefetch[CS_DISK_TIER]; /* how many chunks each fetches ahead */
 } cs_paging;
 
 /* The slots of the device's cache that it has before a step is measured. */
 static inline int cs_warm_up_cache(const cs_paging *paging) {
-    return CS_MIN(paging->cache[CS_DEVICE_TIER], paging->reach[CS_DEVICE_TIER] + 1);
+    return CS_MIN(paging->cache[CS_DEVICE_TIER], paging->prefetch[CS_DEVICE_TIER] + 1);
 }
 
 #endif

@@ -37,21 +37,22 @@ static char *whole_of(const cs_zero *self, cs_part part, int unit, const cs_memb
     return start + cs_dtype_bytes(dtype, member->offset);
 }
 
-static cs_status take_ticket(const cs_zero *self, cs_unit_transfer *transfer, int unit) {
+static cs_status record_event(const cs_zero *self, cs_unit_transfer *transfer, int unit) {
     transfer->unit = unit;
-    return self->groups->comm->collectives->take_ticket(self->groups->comm, &transfer->ticket);
+    return self->groups->comm->collectives->record_event(self->groups->comm, &transfer->event);
 }
 
-static cs_status follow(const cs_zero *self, const cs_unit_transfer *transfer) {
-    return self->groups->comm->collectives->follow(self->groups->comm, transfer->ticket);
+static cs_status wait_event(const cs_zero *self, const cs_unit_transfer *transfer) {
+    return self->groups->comm->collectives->wait_event(self->groups->comm, transfer->event);
 }
 
-static cs_status gather(const cs_zero *self, const cs_shared_array *arrays, size_t count,
+static cs_status gather(const cs_zero *self, const cs_sharded_array *arrays, size_t count,
                         cs_dtype dtype) {
     const cs_process_groups *groups = self->groups;
     if (!groups->dp || count == 0)
         return CS_OK;
-    return groups->comm->collectives->gather_shares(groups->comm, groups->dp, arrays, count, dtype);
+    return groups->comm->collectives->all_gather_shards(groups->comm, groups->dp, arrays, count,
+                                                        dtype);
 }
 
 /* ---- Weights ---- */
@@ -81,7 +82,7 @@ static cs_status start_gather(cs_zero *self, int number) {
         other->unit = NO_UNIT;
 
     const cs_unit *unit = unit_at(self, number);
-    cs_shared_array arrays[CS_LENGTH(unit->members)];
+    cs_sharded_array arrays[CS_LENGTH(unit->members)];
     size_t count = 0;
     for (const cs_member *member = unit->members; member < unit->members + unit->count; member++) {
         if (whole && is_tied(self, member, CS_HEAD))
@@ -89,10 +90,10 @@ static cs_status start_gather(cs_zero *self, int number) {
         char *weight = whole_of(self, CS_WORKING, number, member);
         if (self->state->policy.shards[CS_WORKING] > 0)
             CS_TRY(copy_own_shard(self, weight, member->parameter));
-        arrays[count++] = (cs_shared_array){weight, (size_t)member->parameter->share};
+        arrays[count++] = (cs_sharded_array){weight, (size_t)member->parameter->shard};
     }
     CS_TRY(gather(self, arrays, count, self->state->policy.dtype[CS_WORKING]));
-    return take_ticket(self, &self->gathers[number % 2], number);
+    return record_event(self, &self->gathers[number % 2], number);
 }
 
 static cs_status bind_weights(cs_zero *zero, cs_module modules[CS_SLOT_COUNT], int unit, int next) {
@@ -110,7 +111,7 @@ static cs_status bind_weights(cs_zero *zero, cs_module modules[CS_SLOT_COUNT], i
             modules[member->slot] = (cs_module){values, .rows = member->parameter->rows,
                                                 .columns = member->parameter->columns};
     }
-    return follow(zero, &zero->gathers[unit % 2]);
+    return wait_event(zero, &zero->gathers[unit % 2]);
 }
 
 void cs_zero_invalidate(cs_zero *zero) {
@@ -162,7 +163,7 @@ static cs_status finish_reduction(cs_zero *self) {
     if (number == NO_UNIT)
         return CS_OK;
     self->reduction.unit = NO_UNIT;
-    CS_TRY(follow(self, &self->reduction));
+    CS_TRY(wait_event(self, &self->reduction));
     const cs_unit *unit = unit_at(self, number);
     for (const cs_member *member = unit->members; member < unit->members + unit->count; member++)
         if (is_reduced_now(self, member))
@@ -181,7 +182,7 @@ static cs_status bind_gradients(cs_zero *zero, cs_module modules[CS_SLOT_COUNT],
         if (!is_whole(zero, CS_GRADIENT) || begins_gradient(zero, member))
             CS_TRY(device->kernels->zero(
                 device, gradient,
-                cs_dtype_bytes(CS_F32, parameter->share * zero->state->network->mesh.dp)));
+                cs_dtype_bytes(CS_F32, parameter->shard * zero->state->network->mesh.dp)));
         cs_module *module = &modules[member->slot];
         *(member->is_bias ? &module->dbias : &module->dweight) = gradient;
         if (!member->is_bias) {
@@ -197,7 +198,7 @@ static cs_status start_reduction(cs_zero *zero, int unit) {
     const cs_process_groups *groups = zero->groups;
     const cs_collectives *collectives = groups->comm->collectives;
     const cs_unit *ended = unit_at(zero, unit);
-    cs_shared_array arrays[CS_LENGTH(ended->members)];
+    cs_sharded_array arrays[CS_LENGTH(ended->members)];
     size_t count = 0;
     for (const cs_member *member = ended->members; member < ended->members + ended->count;
          member++) {
@@ -205,18 +206,18 @@ static cs_status start_reduction(cs_zero *zero, int unit) {
         if (!is_reduced_now(zero, member))
             continue;
         void *gradient = whole_of(zero, CS_GRADIENT, unit, member);
-        cs_team *sharers =
+        cs_subgroup *sharers =
             parameter->sharers == zero->state->network->mesh.tp ? groups->tp : groups->kv;
         if (parameter->sharers > 1)
             CS_TRY(collectives->all_reduce(groups->comm, sharers, gradient,
                                            (size_t)(parameter->rows * parameter->columns), CS_F32));
-        arrays[count++] = (cs_shared_array){gradient, (size_t)parameter->share};
+        arrays[count++] = (cs_sharded_array){gradient, (size_t)parameter->shard};
     }
     if (groups->dp && count > 0)
-        CS_TRY(collectives->reduce_shares(groups->comm, groups->dp, arrays, count));
+        CS_TRY(collectives->reduce_scatter(groups->comm, groups->dp, arrays, count));
     if (replicates_all(zero))
         CS_TRY(gather(zero, arrays, count, CS_F32));
-    return take_ticket(zero, &zero->reduction, unit);
+    return record_event(zero, &zero->reduction, unit);
 }
 
 /* ---- Passes. Layer n is unit n + 1. ---- */
@@ -282,8 +283,8 @@ cs_status cs_zero_start(cs_zero *zero) {
             continue;
         for (size_t i = 0; i < state->network->parameter_count; i++) {
             const cs_parameter *parameter = &state->network->parameters[i];
-            cs_shared_array array = {cs_state_whole(state, role, parameter),
-                                     (size_t)parameter->share};
+            cs_sharded_array array = {cs_state_whole(state, role, parameter),
+                                      (size_t)parameter->shard};
             CS_TRY(gather(zero, &array, 1, state->policy.dtype[role]));
         }
     }

@@ -9,7 +9,7 @@
 
 typedef struct {
     int unit;
-    cs_ticket ticket;
+    cs_comm_event event;
 } cs_unit_transfer;
 
 typedef struct {

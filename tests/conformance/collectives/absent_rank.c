@@ -57,7 +57,7 @@ static cs_status giving_up(suite *self) {
 }
 
 const suite_case absent_rank_cases[] = {
-    {"forming teams", form_teams},
+    {"forming subgroups", split_subgroups},
     {"connecting", connecting},
     {"giving up on an absent rank", giving_up},
     {0},

@@ -17,7 +17,8 @@ static cs_status run_alone(suite *self, trial settings) {
     return check_trials(self);
 }
 
-static cs_status run_all_lengths(suite *self, kind operation, const team *members, cs_dtype dtype) {
+static cs_status run_all_lengths(suite *self, kind operation, const subgroup *members,
+                                 cs_dtype dtype) {
     for (size_t i = 0; i < CS_LENGTH(lengths); i++)
         CS_TRY(run_alone(self, (trial){operation, members, dtype, lengths[i], .count = 1}));
     return CS_OK;
@@ -30,10 +31,11 @@ static cs_status whole_job(suite *self) {
 }
 
 static cs_status one_array(suite *self) {
-    for (const team *each = self->teams; each < self->teams + self->team_count; each++) {
-        CS_TRY(run_all_lengths(self, REDUCE_SHARES, each, CS_F32));
+    for (const subgroup *each = self->subgroups; each < self->subgroups + self->subgroup_count;
+         each++) {
+        CS_TRY(run_all_lengths(self, REDUCE_SCATTER, each, CS_F32));
         for (size_t i = 0; i < CS_LENGTH(floats); i++) {
-            CS_TRY(run_all_lengths(self, GATHER_SHARES, each, floats[i]));
+            CS_TRY(run_all_lengths(self, ALL_GATHER_SHARDS, each, floats[i]));
             CS_TRY(run_all_lengths(self, ALL_REDUCE, each, floats[i]));
         }
         /* So that each member's part of the sum is several pieces too. */
@@ -43,23 +45,24 @@ static cs_status one_array(suite *self) {
     return CS_OK;
 }
 
-/* Teams of one shape need not agree on lengths. */
+/* Subgroups of one shape need not agree on lengths. */
 static cs_status lists_of_arrays(suite *self) {
     static const size_t counts[] = {0, 2, 4, MAX_ARRAYS};
-    for (const team *each = self->teams; each < self->teams + self->team_count; each++) {
+    for (const subgroup *each = self->subgroups; each < self->subgroups + self->subgroup_count;
+         each++) {
         size_t length = 2000 + (size_t)each->first;
         for (size_t i = 0; i < CS_LENGTH(counts); i++) {
+            CS_TRY(run_alone(
+                self, (trial){ALL_GATHER_SHARDS, each, CS_BF16, length, .count = counts[i]}));
             CS_TRY(
-                run_alone(self, (trial){GATHER_SHARES, each, CS_BF16, length, .count = counts[i]}));
-            CS_TRY(
-                run_alone(self, (trial){REDUCE_SHARES, each, CS_F32, length, .count = counts[i]}));
+                run_alone(self, (trial){REDUCE_SCATTER, each, CS_F32, length, .count = counts[i]}));
         }
     }
     return CS_OK;
 }
 
 /* A checksum of the result must be the same on all members, and the second time. */
-static cs_status sum_twice(suite *self, const team *members, cs_dtype dtype) {
+static cs_status sum_twice(suite *self, const subgroup *members, cs_dtype dtype) {
     uint32_t seed = ++self->seed, checksums[2];
     for (size_t run = 0; run < 2; run++) {
         CS_TRY(run_alone(self, (trial){ALL_REDUCE, members, dtype, 70001, .seed = seed, true}));
@@ -78,13 +81,14 @@ static cs_status sum_twice(suite *self, const team *members, cs_dtype dtype) {
 }
 
 static cs_status repeatable_sums(suite *self) {
-    for (size_t i = 0; i < self->team_count * CS_LENGTH(floats); i++)
-        CS_TRY(sum_twice(self, &self->teams[i / CS_LENGTH(floats)], floats[i % CS_LENGTH(floats)]));
+    for (size_t i = 0; i < self->subgroup_count * CS_LENGTH(floats); i++)
+        CS_TRY(sum_twice(self, &self->subgroups[i / CS_LENGTH(floats)],
+                         floats[i % CS_LENGTH(floats)]));
     return CS_OK;
 }
 
 /* As in training: the next operations are under way while one's result is used. */
-static cs_status tickets_followed_late(suite *self) {
+static cs_status events_followed_late(suite *self) {
     size_t count = 90, lag = 3;
     CS_TRY(add_mixed_trials(self, count));
     for (size_t i = 0; i < count + lag; i++) {
@@ -96,22 +100,22 @@ static cs_status tickets_followed_late(suite *self) {
     return check_trials(self);
 }
 
-/* More tickets than a back end keeps apart. 37 and their number have no common factor. */
-static cs_status tickets_out_of_order(suite *self) {
+/* More events than a back end keeps apart. 37 and their number have no common factor. */
+static cs_status events_out_of_order(suite *self) {
     cs_comm *comm = self->group->comm;
     CS_TRY(add_mixed_trials(self, MAX_TRIALS));
     CS_TRY(start_all(self));
-    CS_TRY(comm->collectives->follow(comm, 0));
+    CS_TRY(comm->collectives->wait_event(comm, 0));
     for (size_t i = 0; i < MAX_TRIALS; i++)
         CS_TRY(follow_and_collect(self, i * 37 % MAX_TRIALS));
     return check_trials(self);
 }
 
-static cs_status one_ticket_for_many(suite *self) {
+static cs_status one_event_for_many(suite *self) {
     cs_comm *comm = self->group->comm;
     CS_TRY(add_mixed_trials(self, 12));
     CS_TRY(start_all(self));
-    CS_TRY(comm->collectives->follow(comm, self->trials[self->trial_count - 1].ticket));
+    CS_TRY(comm->collectives->wait_event(comm, self->trials[self->trial_count - 1].event));
     return collect_all(self);
 }
 
@@ -162,14 +166,14 @@ static cs_status exchange_with_idle_ranks(suite *self) {
 
 /* The device's stream of a GPU is its only view of memory, so this watches host memory alone. */
 static cs_status progress_without_calls(suite *self) {
-    if (self->team_count == 0 || self->group->device != cs_cpu_device())
+    if (self->subgroup_count == 0 || self->group->device != cs_cpu_device())
         return CS_OK;
-    const team *members = self->teams;
-    size_t share = CS_COMM_SCRATCH_SIZE,
+    const subgroup *members = self->subgroups;
+    size_t shard = CS_COMM_SCRATCH_SIZE,
            neighbour = (size_t)((members->member + 1) % members->size);
-    CS_TRY(add_trial(self, (trial){GATHER_SHARES, members, CS_F32, share / 4, .count = 1}));
+    CS_TRY(add_trial(self, (trial){ALL_GATHER_SHARDS, members, CS_F32, shard / 4, .count = 1}));
     const trial *gather = self->trials;
-    size_t last = gather->starts[0] + (neighbour + 1) * share - sizeof(uint32_t);
+    size_t last = gather->starts[0] + (neighbour + 1) * shard - sizeof(uint32_t);
     const volatile uint32_t *watched = (void *)(gather->memory + last), poison = *watched;
     CS_TRY(start_all(self));
     for (double start = cs_now(); *watched == poison;)
@@ -181,13 +185,13 @@ static cs_status progress_without_calls(suite *self) {
 
 const suite_case working_cases[] = {
     {"operations of the whole job", whole_job},
-    {"forming teams", form_teams},
+    {"forming subgroups", split_subgroups},
     {"one array", one_array},
     {"lists of arrays", lists_of_arrays},
     {"repeatable sums", repeatable_sums},
-    {"tickets followed late", tickets_followed_late},
-    {"tickets out of order", tickets_out_of_order},
-    {"one ticket for many operations", one_ticket_for_many},
+    {"events followed late", events_followed_late},
+    {"events out of order", events_out_of_order},
+    {"one event for many operations", one_event_for_many},
     {"waiting for a late rank", waiting_for_a_late_rank},
     {"ending exchanges", ending_exchanges},
     {"an exchange with idle ranks", exchange_with_idle_ranks},

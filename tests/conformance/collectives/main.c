@@ -12,7 +12,7 @@ enum { PASSED, FAILED, WRONG_USAGE, SKIPPED = 77 };
 static int run_cases(cs_group *group, const suite_case *cases) {
     static suite self;
     self.group = group;
-    self.everyone = (team){.stride = 1, .size = group->size, .member = group->rank};
+    self.everyone = (subgroup){.stride = 1, .size = group->size, .member = group->rank};
     cs_status status = CS_OK;
     for (const suite_case *each = cases; each->run && status == CS_OK; each++) {
         status = each->run(&self);
@@ -26,8 +26,8 @@ static int run_cases(cs_group *group, const suite_case *cases) {
     }
     if (status != CS_OK)
         return FAILED;
-    printf("rank %d of %d passed: %zu operations, %zu teams\n", group->rank, group->size,
-           self.checked, self.team_count);
+    printf("rank %d of %d passed: %zu operations, %zu subgroups\n", group->rank, group->size,
+           self.checked, self.subgroup_count);
     return PASSED;
 }
 

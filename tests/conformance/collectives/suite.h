@@ -4,14 +4,14 @@
 
 #include "trial.h"
 
-#define MAX_TEAMS 16
+#define MAX_SUBGROUPS 16
 #define MAX_TRIALS 160
 
 typedef struct {
     cs_group *group;
-    team everyone;
-    team teams[MAX_TEAMS]; /* one of each shape that divides the job */
-    size_t team_count;
+    subgroup everyone;
+    subgroup subgroups[MAX_SUBGROUPS]; /* one of each shape that divides the job */
+    size_t subgroup_count;
     trial trials[MAX_TRIALS]; /* those that hold memory */
     size_t trial_count;
     uint32_t seed;
@@ -29,13 +29,13 @@ extern const suite_case working_cases[], absent_rank_cases[];
 
 extern const cs_dtype floats[3];
 
-cs_status form_teams(suite *self);
+cs_status split_subgroups(suite *self);
 cs_status add_trial(suite *self, trial settings);
-/* Operations of every kind, on every team in turn. */
+/* Operations of every kind, on every subgroup in turn. */
 cs_status add_mixed_trials(suite *self, size_t count);
 cs_status start_all(suite *self);
 cs_status follow_and_collect(suite *self, size_t index);
-/* Collects every trial, with no `follow`, and checks it. */
+/* Collects every trial, with no `wait_event`, and checks it. */
 cs_status collect_all(suite *self);
 /* Of trials that have all been collected. */
 cs_status check_trials(suite *self);

@@ -7,31 +7,31 @@
 #define GUARD 256
 #define POISON 0xff /* a NaN in every dtype */
 
-static const char *const names[] = {"broadcast",     "all_gather",    "exchange",
-                                    "gather_shares", "reduce_shares", "all_reduce"};
+static const char *const names[] = {"broadcast",         "all_gather",     "exchange",
+                                    "all_gather_shards", "reduce_scatter", "all_reduce"};
 
 static size_t width_of(const trial *self) {
     return (size_t)cs_dtype_bytes(self->dtype, 1);
 }
 
 /* The arrays of a list differ in length, and every third is empty. */
-static size_t share_of(const trial *self, size_t array) {
+static size_t shard_of(const trial *self, size_t array) {
     if (self->kind == EXCHANGE)
         return self->length;
     return array % 3 == 1 ? 0 : self->length + array;
 }
 
 static size_t length_of(const trial *self, size_t array) {
-    bool has_shares = self->kind != BROADCAST && self->kind != ALL_REDUCE;
-    return share_of(self, array) * (size_t)(has_shares ? self->team->size : 1);
+    bool has_shards = self->kind != BROADCAST && self->kind != ALL_REDUCE;
+    return shard_of(self, array) * (size_t)(has_shards ? self->subgroup->size : 1);
 }
 
 static int root_of(const trial *self) {
-    return (int)(self->seed % (uint32_t)self->team->size);
+    return (int)(self->seed % (uint32_t)self->subgroup->size);
 }
 
 static uint32_t hash(const trial *self, int member, size_t array, size_t index) {
-    int rank = self->team->first + member * self->team->stride;
+    int rank = self->subgroup->first + member * self->subgroup->stride;
     uint64_t bits = (uint64_t)self->seed << 48 ^ (uint64_t)rank << 36 ^ array << 28 ^ index;
     bits *= 0x9e3779b97f4a7c15u;
     return (uint32_t)((bits ^ bits >> 31) * 0xd6e8feb86659fd93u >> 32);
@@ -44,7 +44,7 @@ static float term(const trial *self, int member, size_t array, size_t index) {
     if (self->inexact)
         return (float)bits * 0x1p-32f;
     bool rounds_once = self->dtype == CS_F32 || self->group->device == cs_cpu_device();
-    int most = rounds_once ? 256 : CS_MAX(256 / self->team->size, 1);
+    int most = rounds_once ? 256 : CS_MAX(256 / self->subgroup->size, 1);
     return (float)((int)(bits % (uint32_t)(2 * most + 1)) - most);
 }
 
@@ -64,43 +64,43 @@ static void write_sums(const trial *self, char *data, size_t array, size_t start
     }
 }
 
-/* Share `place` of `data` gets the bytes that `member` starts with in its share `origin`. */
+/* Shard `place` of `data` gets the bytes that `member` starts with in its shard `origin`. */
 static void write_bytes(const trial *self, char *data, size_t array, int place, int member,
                         int origin) {
-    size_t size = share_of(self, array) * width_of(self);
+    size_t size = shard_of(self, array) * width_of(self);
     for (size_t i = 0; i < size; i++)
         data[(size_t)place * size + i] = (char)hash(self, member, array, (size_t)origin * size + i);
 }
 
-/* An exchange sends share m of its first array to rank m, and receives into the second. */
+/* An exchange sends shard m of its first array to rank m, and receives into the second. */
 static void write_inputs(const trial *self, char *data, size_t array) {
-    int own = self->team->member;
+    int own = self->subgroup->member;
     switch (self->kind) {
     case BROADCAST:
         if (own == root_of(self))
             write_bytes(self, data, array, 0, own, 0);
         break;
     case ALL_GATHER:
-    case GATHER_SHARES: write_bytes(self, data, array, own, own, own); break;
+    case ALL_GATHER_SHARDS: write_bytes(self, data, array, own, own, own); break;
     case EXCHANGE:
-        for (int peer = 0; array == 0 && peer < self->team->size; peer++)
+        for (int peer = 0; array == 0 && peer < self->subgroup->size; peer++)
             write_bytes(self, data, 0, peer, own, peer);
         break;
-    case REDUCE_SHARES:
+    case REDUCE_SCATTER:
     case ALL_REDUCE: write_sums(self, data, array, 0, length_of(self, array), own, 1); break;
     }
 }
 
 /* Over the inputs. What may be anything is copied from the actual results. */
 static void write_results(const trial *self, char *data, size_t array) {
-    int own = self->team->member, size = self->team->size;
-    size_t share = share_of(self, array);
-    if (self->kind == REDUCE_SHARES || self->inexact)
+    int own = self->subgroup->member, size = self->subgroup->size;
+    size_t shard = shard_of(self, array);
+    if (self->kind == REDUCE_SCATTER || self->inexact)
         memcpy(data, self->after + self->starts[array], length_of(self, array) * width_of(self));
     switch (self->kind) {
     case BROADCAST: write_bytes(self, data, array, 0, root_of(self), 0); break;
     case ALL_GATHER:
-    case GATHER_SHARES:
+    case ALL_GATHER_SHARDS:
         for (int member = 0; member < size; member++)
             write_bytes(self, data, array, member, member, member);
         break;
@@ -108,19 +108,19 @@ static void write_results(const trial *self, char *data, size_t array) {
         for (int peer = 0; array == 1 && peer < size; peer++)
             write_bytes(self, data, 0, peer, peer, own);
         break;
-    case REDUCE_SHARES:
-        write_sums(self, data, array, (size_t)own * share, (size_t)(own + 1) * share, 0, size);
+    case REDUCE_SCATTER:
+        write_sums(self, data, array, (size_t)own * shard, (size_t)(own + 1) * shard, 0, size);
         break;
     case ALL_REDUCE:
         if (!self->inexact)
-            write_sums(self, data, array, 0, share, 0, size);
+            write_sums(self, data, array, 0, shard, 0, size);
         break;
     }
 }
 
 cs_status trial_prepare(trial *self, cs_group *group) {
     self->group = group;
-    if (self->kind != GATHER_SHARES && self->kind != REDUCE_SHARES)
+    if (self->kind != ALL_GATHER_SHARDS && self->kind != REDUCE_SCATTER)
         self->count = self->kind == EXCHANGE ? 2 : 1;
     /* Arrays are aligned to their elements, and mostly to no more. */
     self->size = GUARD + self->seed % 4 * width_of(self);
@@ -140,9 +140,9 @@ cs_status trial_prepare(trial *self, cs_group *group) {
     return CS_OK;
 }
 
-/* Each share travels as two messages, which must match in order. */
+/* Each shard travels as two messages, which must match in order. */
 static cs_status start_exchange(const trial *self, cs_comm *comm) {
-    size_t most = 2 * (size_t)self->team->size, count = 0, cut = self->length / 2;
+    size_t most = 2 * (size_t)self->subgroup->size, count = 0, cut = self->length / 2;
     cs_message *sends;
     CS_TRY(CS_NEW(sends, 2 * most));
     cs_message *receives = sends + most;
@@ -160,18 +160,19 @@ static cs_status start_exchange(const trial *self, cs_comm *comm) {
 }
 
 static cs_status start_operation(const trial *self, cs_comm *comm) {
-    static cs_shared_array arrays[MAX_ARRAYS]; /* the next trial reuses the list */
+    static cs_sharded_array arrays[MAX_ARRAYS]; /* the next trial reuses the list */
     for (size_t array = 0; array < self->count; array++)
         arrays[array] =
-            (cs_shared_array){self->memory + self->starts[array], share_of(self, array)};
+            (cs_sharded_array){self->memory + self->starts[array], shard_of(self, array)};
     const cs_collectives *table = comm->collectives;
-    cs_team *handle = self->team->handle;
+    cs_subgroup *handle = self->subgroup->handle;
     switch (self->kind) {
     case BROADCAST: return table->broadcast(comm, arrays[0].data, self->length, root_of(self));
     case ALL_GATHER: return table->all_gather(comm, arrays[0].data, self->length);
     case EXCHANGE: return start_exchange(self, comm);
-    case GATHER_SHARES: return table->gather_shares(comm, handle, arrays, self->count, self->dtype);
-    case REDUCE_SHARES: return table->reduce_shares(comm, handle, arrays, self->count);
+    case ALL_GATHER_SHARDS:
+        return table->all_gather_shards(comm, handle, arrays, self->count, self->dtype);
+    case REDUCE_SCATTER: return table->reduce_scatter(comm, handle, arrays, self->count);
     default: return table->all_reduce(comm, handle, arrays[0].data, self->length, self->dtype);
     }
 }
@@ -181,7 +182,7 @@ cs_status trial_start(trial *self) {
     cs_comm *comm = self->group->comm;
     CS_TRY(device->kernels->upload(device, self->memory, self->before, self->size));
     CS_TRY(start_operation(self, comm));
-    return comm->collectives->take_ticket(comm, &self->ticket);
+    return comm->collectives->record_event(comm, &self->event);
 }
 
 cs_status trial_collect(trial *self) {
@@ -201,12 +202,13 @@ cs_status trial_check(trial *self) {
         at++;
     while (array + 1 < self->count && self->starts[array + 1] <= at)
         array++;
-    return cs_fail(CS_INVALID,
-                   "%s of %zu %s in a team of %d with stride %d: byte %td of array %zu of %zu is "
-                   "0x%02hhx, not 0x%02hhx",
-                   names[self->kind], self->length, cs_dtype_name(self->dtype), self->team->size,
-                   self->team->stride, (ptrdiff_t)at - (ptrdiff_t)self->starts[array], array,
-                   self->count, (unsigned char)self->after[at], (unsigned char)expected[at]);
+    return cs_fail(
+        CS_INVALID,
+        "%s of %zu %s in a subgroup of %d with stride %d: byte %td of array %zu of %zu is "
+        "0x%02hhx, not 0x%02hhx",
+        names[self->kind], self->length, cs_dtype_name(self->dtype), self->subgroup->size,
+        self->subgroup->stride, (ptrdiff_t)at - (ptrdiff_t)self->starts[array], array, self->count,
+        (unsigned char)self->after[at], (unsigned char)expected[at]);
 }
 
 void trial_free(trial *self) {

@@ -8,18 +8,25 @@
 #define MAX_ARRAYS 150
 
 typedef struct {
-    cs_team *handle; /* NULL for the whole job */
+    cs_subgroup *handle; /* NULL for the whole job */
     int first, stride, size;
     int member;
-} team;
+} subgroup;
 
-typedef enum { BROADCAST, ALL_GATHER, EXCHANGE, GATHER_SHARES, REDUCE_SHARES, ALL_REDUCE } kind;
+typedef enum {
+    BROADCAST,
+    ALL_GATHER,
+    EXCHANGE,
+    ALL_GATHER_SHARDS,
+    REDUCE_SCATTER,
+    ALL_REDUCE
+} kind;
 
 typedef struct {
     kind kind;
-    const team *team;
+    const subgroup *subgroup;
     cs_dtype dtype;
-    size_t length; /* elements in a share of the first array, or in an array without shares */
+    size_t length; /* elements in a shard of the first array, or in an array without shards */
     size_t count;  /* of arrays, where the operation takes a list */
     uint32_t seed; /* the same on all ranks */
     bool inexact;  /* the sums depend on the order of their terms */
@@ -28,13 +35,13 @@ typedef struct {
     size_t starts[MAX_ARRAYS], size; /* bytes, in each of the three images */
     char *memory;                    /* on the device */
     char *before, *after;            /* pinned */
-    cs_ticket ticket;
+    cs_comm_event event;
 } trial;
 
 /* Takes the memory, and leaves the device's image all poison. */
 cs_status trial_prepare(trial *self, cs_group *group);
 /* Has the device write the inputs, starts the operation without waiting for that, and takes a
- * ticket. */
+ * event. */
 cs_status trial_start(trial *self);
 /* Has the device read the results and then destroy them, again without waiting. */
 cs_status trial_collect(trial *self);

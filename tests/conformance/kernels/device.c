@@ -132,12 +132,12 @@ static void check_checksum(trial *t) {
 static cs_status relay(trial *t, cs_device *queue, cs_event *event, array *const stops[4]) {
     const cs_kernels *kernels = t->device->kernels;
     size_t size = (size_t)t->sizes[0];
-    CS_TRY(kernels->follow(queue, event));
-    CS_TRY(kernels->await(t->device, event));
+    CS_TRY(kernels->wait_event(queue, event));
+    CS_TRY(kernels->finish_event(t->device, event));
     cs_device *active = t->device, *idle = queue;
     for (int i = 0; i < 3; i++) {
         CS_TRY(kernels->record(active, event));
-        CS_TRY(kernels->follow(idle, event));
+        CS_TRY(kernels->wait_event(idle, event));
         cs_device *next = idle;
         idle = active;
         active = next;
@@ -146,7 +146,7 @@ static cs_status relay(trial *t, cs_device *queue, cs_event *event, array *const
     uint8_t *pinned = memset(t->arena->again, 0, size);
     CS_TRY(kernels->download(queue, pinned, stops[3]->device, size));
     CS_TRY(kernels->record(queue, event));
-    CS_TRY(kernels->await(queue, event));
+    CS_TRY(kernels->finish_event(queue, event));
     if (memcmp(pinned, stops[0]->bytes, size) != 0)
         fail(t, "the bytes had not arrived when await returned");
     return CS_OK;

@@ -8,5 +8,5 @@ if(NOT MPI_C_FOUND)
   return()
 endif()
 
-add_coloshard_module(mpi channel.c move.c mpi.c queue.c reduce.c roll_call.c world.c)
+add_coloshard_module(mpi channel.c mpi.c operation.c queue.c)
 target_link_libraries(coloshard_mpi PRIVATE MPI::MPI_C Threads::Threads)

@@ -25,12 +25,14 @@ typedef enum { CS_CALLER_WAITS, CS_CALLER_COMPUTES, CS_CALLER_LEFT } cs_caller_s
 typedef struct {
     MPI_Comm world; /* our own copy, apart from any messages of the calling program */
     int rank, size;
-    bool has_joined, has_announced;
-    MPI_Request announcement;
+    bool started_mpi;    /* and not the calling program */
+    bool allows_threads; /* any one thread at a time may call MPI */
+    bool has_joined, has_sent_heartbeat;
+    MPI_Request heartbeat;
     double timeout;
     _Atomic cs_caller_state caller;
     cs_device *device;
-    void *scratch; /* CS_COMM_SCRATCH_SIZE bytes, once there is a team */
+    void *scratch; /* CS_COMM_SCRATCH_SIZE bytes, once there is a subgroup */
     cs_transfer *pending;
     size_t pending_count, capacity;
     char message[CS_MESSAGE_SIZE];
@@ -38,6 +40,11 @@ typedef struct {
 
 #define cs_channel_fail(channel, status, ...)                                                      \
     (snprintf((channel)->message, sizeof(channel)->message, __VA_ARGS__), (status))
+
+/* Starts MPI, and gives the channel its communicator, rank and size. */
+cs_status cs_channel_join(cs_channel *channel, const cs_launch *launch);
+/* When a rank exits without this, the launcher ends the others. */
+cs_status cs_channel_leave(cs_channel *channel);
 
 /* `code` is what MPI returned from an attempt to `action`. */
 cs_status cs_channel_check(cs_channel *channel, int code, const char *action);

@@ -1,7 +1,8 @@
-/* Collectives in host memory over MPI: each call becomes an operation in a queue. */
+/* Collectives in host memory over MPI. Each call becomes an operation in the progress queue. A
+ * subgroup needs no communicator of its own: all ranks run the operations in one order, so their
+ * point-to-point messages match. */
 #include "convert.h"
 #include "ranks/comm/mpi/queue.h"
-#include "ranks/comm/mpi/world.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -9,10 +10,9 @@
 typedef struct {
     cs_comm base;
     cs_error_fn *set_error;
-    cs_world world;
     cs_channel channel;
     cs_queue queue;
-    cs_team everyone; /* heads the list of teams */
+    cs_subgroup everyone; /* heads the list of subgroups */
 } mpi_comm;
 
 #define out_of_memory(set_error) ((set_error)("out of memory"), CS_SYSTEM)
@@ -50,8 +50,8 @@ static cs_status all_gather(cs_comm *comm, void *data, size_t size) {
     mpi_comm *self = (mpi_comm *)comm;
     cs_operation *operation;
     CS_TRY(new_operation(self, &operation, cs_run_gather_to_all, 1));
-    operation->team = &self->everyone;
-    operation->items[0].array = (cs_divided){data, size, size * (size_t)self->everyone.size};
+    operation->subgroup = &self->everyone;
+    operation->items[0].array = (cs_sharded_bytes){data, size, size * (size_t)self->everyone.size};
     return start(self, operation, size);
 }
 
@@ -74,74 +74,72 @@ static cs_status end_exchange(cs_comm *comm) {
     return CS_OK;
 }
 
-static cs_status form_team(cs_comm *comm, cs_team **team, int size, int stride) {
+static cs_status split(cs_comm *comm, cs_subgroup **subgroup, int size, int stride) {
     mpi_comm *self = (mpi_comm *)comm;
     cs_channel *channel = &self->channel;
     if (!channel->scratch)
         CS_TRY(channel->device->kernels->alloc(channel->device, &channel->scratch,
                                                CS_COMM_SCRATCH_SIZE));
-    *team = malloc(sizeof **team);
-    if (!*team)
+    *subgroup = malloc(sizeof **subgroup);
+    if (!*subgroup)
         return out_of_memory(self->set_error);
-    int member = cs_team_member(channel->rank, size, stride);
-    **team = (cs_team){.first = channel->rank - member * stride,
-                       .stride = stride,
-                       .size = size,
-                       .member = member,
-                       .next = self->everyone.next};
-    self->everyone.next = *team;
+    **subgroup = cs_subgroup_of(channel->rank, size, stride);
+    (*subgroup)->next = self->everyone.next;
+    self->everyone.next = *subgroup;
     return CS_OK;
 }
 
-static cs_status start_on_shares(mpi_comm *self, cs_run_fn *run, const cs_team *team,
-                                 const cs_shared_array *arrays, size_t count, cs_dtype dtype) {
+static cs_status start_on_shards(mpi_comm *self, cs_run_fn *run, const cs_subgroup *subgroup,
+                                 const cs_sharded_array *arrays, size_t count, cs_dtype dtype) {
     cs_operation *operation;
     CS_TRY(new_operation(self, &operation, run, count));
-    operation->team = team;
+    operation->subgroup = subgroup;
     operation->dtype = dtype;
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++) {
-        size_t share = arrays[i].share * cs_float_size(dtype);
-        operation->items[i].array = (cs_divided){arrays[i].data, share, share * (size_t)team->size};
-        bytes += share;
+        size_t shard = arrays[i].shard * cs_float_size(dtype);
+        operation->items[i].array =
+            (cs_sharded_bytes){arrays[i].data, shard, shard * (size_t)subgroup->size};
+        bytes += shard;
     }
     return start(self, operation, bytes);
 }
 
-static cs_status gather_shares(cs_comm *comm, cs_team *team, const cs_shared_array *arrays,
-                               size_t count, cs_dtype dtype) {
-    return start_on_shares((mpi_comm *)comm, cs_run_gather, team, arrays, count, dtype);
+static cs_status all_gather_shards(cs_comm *comm, cs_subgroup *subgroup,
+                                   const cs_sharded_array *arrays, size_t count, cs_dtype dtype) {
+    return start_on_shards((mpi_comm *)comm, cs_run_gather, subgroup, arrays, count, dtype);
 }
 
-static cs_status reduce_shares(cs_comm *comm, cs_team *team, const cs_shared_array *arrays,
-                               size_t count) {
-    return start_on_shares((mpi_comm *)comm, cs_run_reduce, team, arrays, count, CS_F32);
+static cs_status reduce_scatter(cs_comm *comm, cs_subgroup *subgroup,
+                                const cs_sharded_array *arrays, size_t count) {
+    return start_on_shards((mpi_comm *)comm, cs_run_reduce_scatter, subgroup, arrays, count,
+                           CS_F32);
 }
 
-static cs_status all_reduce(cs_comm *comm, cs_team *team, void *data, size_t count,
+static cs_status all_reduce(cs_comm *comm, cs_subgroup *subgroup, void *data, size_t count,
                             cs_dtype dtype) {
     mpi_comm *self = (mpi_comm *)comm;
     cs_operation *operation;
     CS_TRY(new_operation(self, &operation, cs_run_all_reduce, 1));
-    operation->team = team;
+    operation->subgroup = subgroup;
     operation->dtype = dtype;
-    size_t width = cs_float_size(dtype), share = CS_CEIL_DIV(count, (size_t)team->size);
-    operation->items[0].array = (cs_divided){data, share * width, count * width};
+    size_t width = cs_float_size(dtype), shard = CS_CEIL_DIV(count, (size_t)subgroup->size);
+    operation->items[0].array = (cs_sharded_bytes){data, shard * width, count * width};
     return start(self, operation, count * width);
 }
 
-static cs_status take_ticket(cs_comm *comm, cs_ticket *ticket) {
-    *ticket = ((mpi_comm *)comm)->queue.started;
+static cs_status record_event(cs_comm *comm, cs_comm_event *event) {
+    *event = ((mpi_comm *)comm)->queue.started;
     return CS_OK;
 }
 
-static cs_status follow(cs_comm *comm, cs_ticket ticket) {
+static cs_status wait_event(cs_comm *comm, cs_comm_event event) {
     mpi_comm *self = (mpi_comm *)comm;
-    return report(self, cs_queue_wait(&self->queue, ticket));
+    return report(self, cs_queue_wait(&self->queue, event));
 }
 
 static cs_status wait_for_all(cs_comm *comm) {
-    return follow(comm, ((mpi_comm *)comm)->queue.started);
+    return wait_event(comm, ((mpi_comm *)comm)->queue.started);
 }
 
 static void close_comm(cs_comm *comm, bool abandon) {
@@ -149,10 +147,10 @@ static void close_comm(cs_comm *comm, bool abandon) {
     bool is_whole = !abandon && cs_queue_wait(&self->queue, self->queue.started) == CS_OK;
     cs_queue_close(&self->queue);
     if (is_whole)
-        cs_world_leave(&self->world, &self->channel);
-    for (cs_team *team = self->everyone.next, *next; team; team = next) {
-        next = team->next;
-        free(team);
+        cs_channel_leave(&self->channel);
+    for (cs_subgroup *subgroup = self->everyone.next, *next; subgroup; subgroup = next) {
+        next = subgroup->next;
+        free(subgroup);
     }
     self->channel.device->kernels->free(self->channel.device, self->channel.scratch);
     free(self->channel.pending);
@@ -164,12 +162,12 @@ static const cs_collectives collectives = {
     .all_gather = all_gather,
     .exchange = exchange,
     .end_exchange = end_exchange,
-    .form_team = form_team,
-    .gather_shares = gather_shares,
-    .reduce_shares = reduce_shares,
+    .split = split,
+    .all_gather_shards = all_gather_shards,
+    .reduce_scatter = reduce_scatter,
     .all_reduce = all_reduce,
-    .take_ticket = take_ticket,
-    .follow = follow,
+    .record_event = record_event,
+    .wait_event = wait_event,
     .wait = wait_for_all,
     .close = close_comm,
 };
@@ -184,11 +182,11 @@ static cs_status open_comm(cs_comm **comm, cs_device *device, const cs_launch *l
         .base = {&collectives},
         .set_error = set_error,
         .channel = {.timeout = timeout, .caller = CS_CALLER_WAITS, .device = device},
-        .everyone = {.stride = 1, .size = launch->size, .member = launch->rank},
+        .everyone = cs_subgroup_of(launch->rank, launch->size, 1),
     };
     cs_queue_init(&self->queue, &self->channel);
-    cs_status status = cs_world_join(&self->world, &self->channel, launch);
-    if (status == CS_OK && self->world.allows_threads)
+    cs_status status = cs_channel_join(&self->channel, launch);
+    if (status == CS_OK && self->channel.allows_threads)
         status = cs_queue_start_worker(&self->queue);
     if (report(self, status) == CS_OK)
         *comm = &self->base;

@@ -1,5 +1,6 @@
 #include "ranks/comm/mpi/queue.h"
 
+#include <assert.h>
 #include <signal.h>
 #include <string.h>
 
@@ -19,6 +20,7 @@ static bool can_run(const cs_queue *queue) {
 
 /* Called with the lock, which it releases meanwhile. */
 static void run_first(cs_queue *queue) {
+    assert(can_run(queue));
     cs_operation *operation = queue->first;
     queue->first = operation->next;
     queue->is_running = true;
@@ -73,7 +75,8 @@ cs_status cs_queue_push(cs_queue *queue, cs_operation *operation, size_t bytes) 
     return status;
 }
 
-cs_status cs_queue_wait(cs_queue *queue, cs_ticket count) {
+cs_status cs_queue_wait(cs_queue *queue, cs_comm_event count) {
+    assert(count <= queue->started);
     pthread_mutex_lock(&queue->lock);
     while (queue->finished < count && queue->failure == CS_OK) {
         atomic_store(&queue->channel->caller, CS_CALLER_WAITS);

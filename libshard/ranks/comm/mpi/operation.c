@@ -1,7 +1,80 @@
-/* Sums. Each member adds up its own share, a piece at a time so that the work stays in cache: to
- * its own values, those of the member before it, then of the one before that, and so on. */
-#include "convert.h"
 #include "ranks/comm/mpi/operation.h"
+
+#include "convert.h"
+
+/* The member that is `distance` places after this rank, or before it if negative, in a circle. */
+static int member_at(const cs_subgroup *subgroup, int distance) {
+    return (subgroup->member + distance + subgroup->size) % subgroup->size;
+}
+
+static int rank_of(const cs_subgroup *subgroup, int member) {
+    return subgroup->first + member * subgroup->stride;
+}
+
+/* A message with member `peer`: up to `most` bytes from `offset` in the shard of member `owner`. */
+static cs_message part_of_shard(const cs_subgroup *subgroup, int peer,
+                                const cs_sharded_bytes *array, int owner, size_t offset,
+                                size_t most) {
+    size_t start = (size_t)owner * array->shard + offset;
+    size_t end = CS_MIN((size_t)(owner + 1) * array->shard, array->size);
+    if (start >= end)
+        return (cs_message){rank_of(subgroup, peer), NULL, 0};
+    return (cs_message){rank_of(subgroup, peer), array->data + start, CS_MIN(end - start, most)};
+}
+
+/* ---- Broadcast, exchange and all-gather ---- */
+
+#define MAX_DIRECT_RANKS 32
+#define MAX_PENDING 128
+
+cs_status cs_run_broadcast(cs_channel *channel, const cs_operation *operation) {
+    CS_TRY(cs_channel_post(channel, CS_BROADCAST, operation->items[0].message));
+    return cs_channel_drain(channel);
+}
+
+cs_status cs_run_exchange(cs_channel *channel, const cs_operation *operation) {
+    for (size_t i = 0; i < operation->count; i++)
+        CS_TRY(cs_channel_post(channel, i < operation->receive_count ? CS_RECEIVE : CS_SEND,
+                               operation->items[i].message));
+    return cs_channel_drain(channel);
+}
+
+/* Each step's send meets the same step's receive, so a rank may drain after any step. */
+cs_status cs_run_gather(cs_channel *channel, const cs_operation *operation) {
+    const cs_subgroup *subgroup = operation->subgroup;
+    for (size_t i = 0; i < operation->count; i++) {
+        const cs_sharded_bytes *array = &operation->items[i].array;
+        for (int distance = 1; distance < subgroup->size; distance++) {
+            int to = member_at(subgroup, distance), from = member_at(subgroup, -distance);
+            CS_TRY(
+                cs_channel_post(channel, CS_SEND,
+                                part_of_shard(subgroup, to, array, subgroup->member, 0, SIZE_MAX)));
+            CS_TRY(cs_channel_post(channel, CS_RECEIVE,
+                                   part_of_shard(subgroup, from, array, from, 0, SIZE_MAX)));
+            if (channel->pending_count >= MAX_PENDING)
+                CS_TRY(cs_channel_drain(channel));
+        }
+    }
+    return cs_channel_drain(channel);
+}
+
+/* MPI's own gather takes fewer steps among many ranks, but not any size. */
+cs_status cs_run_gather_to_all(cs_channel *channel, const cs_operation *operation) {
+    const cs_sharded_bytes *array = &operation->items[0].array;
+    if (channel->size <= MAX_DIRECT_RANKS || array->size > CS_MAX_TRANSFER)
+        return cs_run_gather(channel, operation);
+    cs_transfer gather = {.peer = CS_ALL_PEERS};
+    int code = MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, array->data, (int)array->shard, MPI_BYTE,
+                              channel->world, &gather.request);
+    CS_TRY(cs_channel_check(channel, code, "start a gather"));
+    return cs_transfer_finish(channel, &gather);
+}
+
+/* ---- Reduce-scatter and all-reduce ----
+ *
+ * MPI's own reductions may add in any order, so these are built from sends. Each member adds up its
+ * own shard, a piece at a time so that the work stays in cache: to its own values it adds those of
+ * the member before it, then of the one before that, and so on. */
 
 #define PIECE ((size_t)256 << 10) /* bytes */
 #define RECEIVES_AHEAD 2
@@ -39,25 +112,25 @@ static bool is_past_end(const cs_operation *operation, const step *at) {
 
 static void advance(const cs_operation *operation, step *at) {
     at->number++;
-    if (++at->distance < operation->team->size)
+    if (++at->distance < operation->subgroup->size)
         return;
     at->distance = 1;
     at->offset += PIECE;
-    if (at->offset >= operation->items[at->array].array.share) {
+    if (at->offset >= operation->items[at->array].array.shard) {
         at->offset = 0;
         at->array++;
     }
 }
 
 static cs_message piece_of(const cs_operation *operation, const step *at, int owner, int peer) {
-    return cs_part_of_share(operation->team, peer, &operation->items[at->array].array, owner,
-                            at->offset, PIECE);
+    return part_of_shard(operation->subgroup, peer, &operation->items[at->array].array, owner,
+                         at->offset, PIECE);
 }
 
 /* The piece that a step adds to, with the rank that its addend comes from. */
 static cs_message own_piece(const cs_operation *operation, const step *at) {
-    const cs_team *team = operation->team;
-    return piece_of(operation, at, team->member, cs_member_at(team, -at->distance));
+    const cs_subgroup *subgroup = operation->subgroup;
+    return piece_of(operation, at, subgroup->member, member_at(subgroup, -at->distance));
 }
 
 /* Starts the transfers that there is room for once `done` steps are over. */
@@ -68,7 +141,7 @@ static cs_status run_ahead(reduction *self, size_t done) {
         cs_transfer *send = &self->sends[at->number % SEND_SLOTS];
         if (at->number >= SEND_SLOTS)
             CS_TRY(cs_transfer_finish(self->channel, send));
-        int to = cs_member_at(operation->team, at->distance);
+        int to = member_at(operation->subgroup, at->distance);
         CS_TRY(cs_transfer_start(self->channel, send, CS_SEND, piece_of(operation, at, to, to)));
     }
     for (step *at = &self->to_receive;
@@ -110,11 +183,11 @@ static void add_arrival(reduction *self, const step *at) {
         cast(device, sums, CS_F32, own.data, dtype, count);
     cast(device, widened, CS_F32, arrival, dtype, count);
     add(sums, widened, count);
-    if (at->distance == self->operation->team->size - 1)
+    if (at->distance == self->operation->subgroup->size - 1)
         cast(device, own.data, dtype, sums, CS_F32, count);
 }
 
-cs_status cs_run_reduce(cs_channel *channel, const cs_operation *operation) {
+cs_status cs_run_reduce_scatter(cs_channel *channel, const cs_operation *operation) {
     step at = {.distance = 1};
     reduction self = {.channel = channel,
                       .operation = operation,
@@ -133,6 +206,6 @@ cs_status cs_run_reduce(cs_channel *channel, const cs_operation *operation) {
 
 /* Each sum is made by one member alone, so all get the same bits. */
 cs_status cs_run_all_reduce(cs_channel *channel, const cs_operation *operation) {
-    CS_TRY(cs_run_reduce(channel, operation));
+    CS_TRY(cs_run_reduce_scatter(channel, operation));
     return cs_run_gather(channel, operation);
 }
