@@ -20,61 +20,70 @@ static cs_status fail_at(const char *start, const char *place, const char *cause
     return cs_fail(CS_DAMAGED, "invalid JSON at line %zu: %s", line, cause);
 }
 
-/* Whether `screen` has nothing to do at this byte. */
-static bool is_plain(char byte) {
-    return byte > '\0' && byte < 0x7f && byte != '"' && byte != '\\' && byte != 'N' &&
-           byte != 'I' && byte != '-';
+const char *cs_json_string_end(const char *quote) {
+    const char *at = quote + 1;
+    while (*at && *at != '"')
+        at += *at == '\\' && at[1] ? 2 : 1;
+    return at + (*at == '"');
+}
+
+const char *cs_json_member_end(const char *member) {
+    for (size_t depth = 0; *member && (depth > 0 || !strchr(",]}", *member));) {
+        depth += *member == '{' || *member == '[';
+        depth -= *member == '}' || *member == ']';
+        member = *member == '"' ? cs_json_string_end(member) : member + 1;
+    }
+    return member;
+}
+
+/* The code unit of a \uXXXX at `text`, or -1. */
+static long escaped_unit(const char *text) {
+    if (!cs_starts_with(text, "\\u") || strspn(text + 2, "0123456789abcdefABCDEF") < 4)
+        return -1;
+    return strtol((char[]){text[2], text[3], text[4], text[5], '\0'}, NULL, 16);
+}
+
+/* Returns what is wrong with the escape at `text`, or else "" and its length. cJSON would cut a
+ * string short at a malformed \u, as in "C:\users". */
+static cs_label check_escape(size_t *length, const char *text) {
+    enum { SURROGATE_MASK = ~0x3ff, HIGH = 0xd800, LOW = 0xdc00 };
+    long unit = escaped_unit(text), half = unit & SURROGATE_MASK;
+    *length = unit < 0 ? 2 : half == HIGH ? 12 : 6;
+    if (unit < 0 && text[1] == 'u')
+        return (cs_label){"\\u needs four hexadecimal digits"};
+    if (!text[1] || !strchr("\"\\/bfnrtu", text[1]))
+        return (cs_label){"a backslash that starts no escape"};
+    if (half == LOW || (half == HIGH && (escaped_unit(text + 6) & SURROGATE_MASK) != LOW))
+        return cs_label_printf("%.6s is half of a surrogate pair, not a character", text);
+    return (cs_label){""};
 }
 
 static size_t non_finite_length(const char *text) {
     static const char *const words[] = {"NaN", "Infinity", "-Infinity"};
     for (size_t i = 0; i < CS_LENGTH(words); i++)
-        if (*text == *words[i] && cs_starts_with(text, words[i]))
+        if (cs_starts_with(text, words[i]))
             return strlen(words[i]);
     return 0;
 }
 
-/* Checks what cJSON does not. If there is a NaN, an Infinity or an allowed NUL, `patched` gets
- * the text with its stand-in. */
-static cs_status screen(cs_text *patched, const cs_text *text, bool allow_nuls) {
-    const char *start = text->data, *end = start + text->length, *copied = start;
+/* One pass over the text before cJSON sees it. It checks the escapes, and the limits: cJSON
+ * recurses, and takes some 80 bytes for each value. It also replaces what cJSON cannot hold:
+ * NaN and Infinity with null, and \u0000 with CS_JSON_NUL. `patched` stays empty if there is
+ * nothing to replace. */
+static cs_status prepare(cs_text *patched, const char *start, bool allow_nuls) {
+    const char *at = start, *copied = start;
+    long depth = 0, values = 0;
     bool in_string = false;
-    for (const char *at = start; at < end;) {
-        if (is_plain(*at)) {
-            at++;
-            continue;
-        }
-        size_t length = cs_utf8_length(at);
-        if (length == 0)
-            return fail_at(start, at, "the text is not UTF-8");
-        bool escaped_nul = in_string && *at == '\\' && cs_starts_with(at, "\\u0000");
-        if (*at == '\0' || (escaped_nul && !allow_nuls))
-            return fail_at(start, at, "a NUL character");
+    for (size_t length; *(at += strcspn(at, in_string ? "\"\\" : "\",[]{}NI-")); at += length) {
+        const char *replacement = NULL;
+        length = 1;
         if (*at == '"') {
             in_string = !in_string;
-        } else if (in_string && !escaped_nul) {
-            length += *at == '\\' && (at[1] == '"' || at[1] == '\\');
-        } else if (escaped_nul || non_finite_length(at) > 0) {
-            length = escaped_nul ? strlen("\\u0000") : non_finite_length(at);
-            cs_text_append(patched, copied, (size_t)(at - copied));
-            cs_text_add(patched, escaped_nul ? CS_JSON_NUL : "null");
-            copied = at + length;
-        }
-        at += length;
-    }
-    if (copied != start)
-        cs_text_append(patched, copied, (size_t)(end - copied));
-    return cs_text_status(patched);
-}
-
-/* cJSON recurses, and takes some 80 bytes for each value. */
-static cs_status check_extent(const cs_text *text) {
-    long depth = 0, values = 0;
-    for (const char *at = text->data; *at; at++) {
-        if (*at == '"') {
-            for (at++; *at != '"'; at += *at == '\\' && at[1] ? 2 : 1)
-                if (*at == '\0')
-                    return CS_OK;
+        } else if (*at == '\\') {
+            cs_label fault = check_escape(&length, at);
+            replacement = cs_starts_with(at, "\\u0000") ? CS_JSON_NUL : NULL;
+            if (*fault.text || (replacement && !allow_nuls))
+                return fail_at(start, at, replacement ? "a NUL character" : fault.text);
         } else if (*at == ']' || *at == '}') {
             depth--;
         } else if (*at == ',' || *at == '[' || *at == '{') {
@@ -82,58 +91,61 @@ static cs_status check_extent(const cs_text *text) {
                 return cs_fail(CS_DAMAGED, CS_PAST_LIMIT("levels of nesting", CS_MAX_NESTING));
             if (++values > CS_MAX_VALUES)
                 return cs_fail(CS_UNSUPPORTED, CS_PAST_LIMIT("values", CS_MAX_VALUES));
+        } else if (non_finite_length(at) > 0) {
+            length = non_finite_length(at);
+            replacement = "null";
+        }
+        if (replacement) {
+            cs_text_append(patched, copied, (size_t)(at - copied));
+            cs_text_add(patched, replacement);
+            copied = at + length;
         }
     }
-    return CS_OK;
+    if (copied != start)
+        cs_text_add(patched, copied);
+    return cs_text_status(patched);
 }
 
 static int compare_keys(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static cs_status check_own_keys(const cJSON *object) {
-    const char *few[8], **keys = few;
-    size_t count = 0, size = (size_t)cJSON_GetArraySize(object);
-    if (size > CS_LENGTH(few))
-        CS_TRY(CS_NEW(keys, size));
-    for (const cJSON *member = object->child; member; member = member->next)
+static cs_status check_keys(const cJSON *item) {
+    size_t count = 0;
+    for (const cJSON *child = item->child; child; child = child->next, count++)
+        CS_TRY(check_keys(child));
+    if (count < 2 || !cJSON_IsObject(item))
+        return CS_OK;
+    const char **keys;
+    CS_TRY(CS_NEW(keys, count));
+    count = 0;
+    for (const cJSON *member = item->child; member; member = member->next)
         keys[count++] = member->string;
     qsort(keys, count, sizeof *keys, compare_keys);
     cs_status status = CS_OK;
     for (size_t i = 1; i < count && status == CS_OK; i++)
         if (strcmp(keys[i - 1], keys[i]) == 0)
             status = cs_fail(CS_DAMAGED, "invalid JSON: the key \"%s\" is given twice", keys[i]);
-    if (keys != few)
-        free(keys);
+    free(keys);
     return status;
 }
 
-static cs_status check_keys(const cJSON *item) {
-    if (cJSON_IsObject(item))
-        CS_TRY(check_own_keys(item));
-    for (const cJSON *child = item->child; child; child = child->next)
-        CS_TRY(check_keys(child));
-    return CS_OK;
-}
-
 /* cJSON stops one character past a brace that follows a comma, which may be the end of the text. */
-static bool ends_in_trailing_comma(const cs_text *text) {
-    const char *comma = strrchr(text->data, ',');
+static bool ends_in_trailing_comma(const char *text) {
+    const char *comma = strrchr(text, ',');
     return comma && strcmp(comma + 1 + strspn(comma + 1, " \t\r\n"), "}") == 0;
 }
 
-static cs_status parse(cJSON **object, const cs_text *text) {
-    CS_TRY(check_extent(text));
-    const char *end = text->data;
-    *object = cJSON_ParseWithLengthOpts(text->data, text->length + 1, &end, false);
-    if (!*object)
-        return fail_at(text->data, end,
+static cs_status parse(cJSON **object, const char *text) {
+    const char *end = text;
+    if (!(*object = cJSON_ParseWithOpts(text, &end, false)))
+        return fail_at(text, end,
                        *end || ends_in_trailing_comma(text)
                            ? "unexpected text (comments and trailing commas are not JSON)"
                            : "the text ends too soon");
     end += strspn(end, " \t\r\n");
     if (*end != '\0')
-        return fail_at(text->data, end, "more text after the end");
+        return fail_at(text, end, "more text after the end");
     if (!cJSON_IsObject(*object))
         return cs_fail(CS_DAMAGED, "expected a JSON object");
     return check_keys(*object);
@@ -141,10 +153,15 @@ static cs_status parse(cJSON **object, const cs_text *text) {
 
 cs_status cs_json_parse(cJSON **object, const cs_text *text, bool allow_nuls) {
     *object = NULL;
+    const char *start = text->data;
+    size_t valid = cs_utf8_valid_length((cs_str){start, strlen(start)});
+    if (valid < text->length)
+        return fail_at(start, start + valid,
+                       start[valid] ? "the text is not UTF-8" : "a NUL character");
     cs_text patched = {0};
-    cs_status status = screen(&patched, text, allow_nuls);
+    cs_status status = prepare(&patched, start, allow_nuls);
     if (status == CS_OK)
-        status = parse(object, patched.data ? &patched : text);
+        status = parse(object, patched.data ? patched.data : start);
     cs_text_free(&patched);
     if (status != CS_OK) {
         cJSON_Delete(*object);
@@ -157,22 +174,15 @@ cs_status cs_json_parse_object(cJSON **object, const cs_text *text) {
     return cs_json_parse(object, text, false);
 }
 
-const char *cs_json_member_end(const char *member) {
-    size_t depth = 0;
-    bool in_string = false;
-    for (; *member; member++) {
-        if (in_string && *member == '\\' && member[1])
-            member++;
-        else if (*member == '"')
-            in_string = !in_string;
-        else if (!in_string && (*member == '{' || *member == '['))
-            depth++;
-        else if (!in_string && depth == 0 && strchr(",]}", *member))
-            break;
-        else if (!in_string && (*member == '}' || *member == ']'))
-            depth--;
+cs_str cs_json_restore_nuls(char *string) {
+    char *out = string;
+    for (const char *in = string; *in; out++) {
+        bool is_nul = in[0] == CS_JSON_NUL[0] && in[1] == CS_JSON_NUL[1];
+        *out = (char)(is_nul ? '\0' : *in);
+        in += is_nul ? 2 : 1;
     }
-    return member;
+    *out = '\0';
+    return (cs_str){string, (size_t)(out - string)};
 }
 
 const cJSON *cs_json_get(const cJSON *object, const char *key) {

@@ -1,5 +1,5 @@
-/* The one door to cJSON's parser, which alone accepts duplicate keys, trailing junk and invalid
- * UTF-8, cuts strings at \u0000, rounds large integers and ignores case in look-ups. */
+/* All JSON is parsed here. cJSON alone would accept duplicate keys, trailing text and invalid
+ * UTF-8, refuse Python's NaN, cut strings at \u0000, round large integers and ignore case. */
 #ifndef CS_BASE_JSON_READ_H
 #define CS_BASE_JSON_READ_H
 
@@ -16,9 +16,13 @@ cs_status cs_json_parse_object(cJSON **object, const cs_text *text);
 /* The same, but a string may hold \u0000. It becomes CS_JSON_NUL, which UTF-8 never has. */
 #define CS_JSON_NUL "\xc0\x80"
 cs_status cs_json_parse(cJSON **object, const cs_text *text, bool allow_nuls);
+/* Turns each CS_JSON_NUL back into a NUL, in place. */
+cs_str cs_json_restore_nuls(char *string);
 
-/* For text that is too large to parse at once. From the start of an object's member, finds the
- * comma or bracket that ends it, or else the end of the text. It checks nothing. */
+/* These find places in JSON text, and check nothing. Both stop at the end of the text.
+ * The first gives what follows the string that opens at `quote`. The second gives the comma or
+ * bracket that ends a member, so that a huge object can be parsed one member at a time. */
+const char *cs_json_string_end(const char *quote);
 const char *cs_json_member_end(const char *member);
 
 /* These take NULL and values of the wrong type, and then return NULL or false. A look-up is

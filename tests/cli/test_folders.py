@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -177,15 +178,13 @@ def test_base_supplies_config_and_tokenizer(llama):
     assert snapshot("out") == snapshot("expected")
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
-)
-def test_a_config_saved_on_windows_gives_the_same_bytes(llama, encoding, newline):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_config_saved_on_windows_gives_the_same_bytes(llama, encoding):
     config = llama / "config.json"
     text = config.read_text().replace("{", '{\n  "note": "naïve 🙂",', 1)
     config.write_text(text, encoding="utf-8")
     run("distribute llama --mesh 2x4 -o clean")
-    config.write_text(text, encoding=encoding, newline=newline)
+    config.write_text(text, encoding=encoding, newline="\r\n")
     run("distribute llama --mesh 2x4 -o windows")
     assert snapshot("windows") == snapshot("clean")
 
@@ -193,10 +192,32 @@ def test_a_config_saved_on_windows_gives_the_same_bytes(llama, encoding, newline
 def test_an_index_and_a_layout_saved_on_windows(parts):
     command = f"distribute indexed --mesh 2x2 {write_layout({'*.down_proj.*': ['R', 'S1']})}"
     run(command, "-o clean")
-    for path, encoding in [(INDEX, "utf-16"), (Path("layout.json"), "utf-8-sig")]:
-        path.write_text(path.read_text() + "\n\n", encoding=encoding, newline="\r\n")
+    for path in [INDEX, Path("layout.json")]:
+        path.write_text(path.read_text() + "\n\n", encoding="utf-8-sig", newline="\r\n")
     run(command, "-o windows")
     assert snapshot("windows") == snapshot("clean")
+
+
+@pytest.mark.parametrize("path", [INDEX, INDEX.with_name("config.json")], ids=["index", "config"])
+def test_utf16_is_refused_with_a_command_that_mends_it(parts, path):
+    run("merge indexed -o clean")
+    path.write_text(path.read_text(), encoding="utf-16", newline="\r\n")
+    convert = "iconv -f UTF-16LE -t UTF-8"
+    refused("merge indexed -o out", code=CHECK_FAILED, saying=[path.name, "is in UTF-16", convert])
+    path.write_bytes(subprocess.check_output([*convert.split(), path]))
+    run("merge indexed -o out")
+    assert snapshot("out") == snapshot("clean")
+
+
+def test_a_cast_changes_nothing_in_a_config_but_the_weights_dtypes(llama):
+    config = llama / "config.json"
+    extra = r"""{ "a:{\"" :[ 1e400,{"torch_dtype" : "TYPE" } ,[ ],-Infinity ], "empty": { },
+        "note": "\"dtype\": \"float32\"", "part":{"dtype":"int8","inner":{"dtype":"TYPE"}},"""
+    rest = config.read_text().removeprefix("{")
+    config.write_text(extra.replace("TYPE", "float32") + rest)
+    run("merge llama --dtype fp16 -o out")
+    rest = rest.replace(json.loads("{" + rest)["dtype"], "float16")
+    assert Path("out/config.json").read_text() == extra.replace("TYPE", "float16") + rest
 
 
 def test_a_config_with_pythons_numbers_keeps_them_through_a_cast(llama):

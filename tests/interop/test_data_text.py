@@ -71,8 +71,6 @@ SAVERS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
-    "utf-16-le": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
-    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
 }
 
 
@@ -85,7 +83,7 @@ def test_text_and_jsonl_however_they_are_saved(model, saver):
     assert sorted(os.listdir()) == ["a.TXT", "a.jsonl"]
 
 
-@pytest.mark.parametrize("saver", ["crlf", "utf-16-le"])
+@pytest.mark.parametrize("saver", ["crlf", "cr"])
 def test_characters_and_line_ends_across_the_edge_of_a_read(model, saver):
     for shift in range(7):
         text = "a" * shift + "😀\nb" * 10_000
@@ -250,9 +248,13 @@ def test_invalid_utf8_far_into_a_file(model, bad):
     refused(saved("a.txt", good + bad), model.folder, status=DAMAGED, saying=saying)
 
 
-def test_truncated_utf16(model):
-    saved("a.txt", "one\ntwo".encode("utf-16")[:-1])
-    refused("a.txt", model.folder, status=DAMAGED, saying=["line 2:", "UTF-16", "offset 14"])
+@pytest.mark.parametrize("mark", ["\ufeff", ""])
+@pytest.mark.parametrize("encoding", ["UTF-16LE", "UTF-16BE"])
+def test_utf16_is_refused_with_the_command_that_converts_it(model, encoding, mark):
+    for name in ["a.txt", "a.jsonl"]:
+        saved(name, mark + lines([{"text": prose(9)}]), encoding)
+        saying = [f"{name}: the text is in UTF-16", f"iconv -f {encoding} -t UTF-8"]
+        refused(name, model.folder, status=DAMAGED, saying=saying)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])

@@ -147,7 +147,7 @@ def test_ones_give_the_scale_times_the_rank(ones, rslora, value):
 
 def test_settings_saved_on_windows(ones):
     config = Path("adapter/adapter_config.json")
-    config.write_text(config.read_text() + "\n", encoding="utf-16", newline="\r\n")
+    config.write_text(config.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
     run(ones)
     assert load_file("out/model.safetensors")["w.weight"].unique().tolist() == [8]
 

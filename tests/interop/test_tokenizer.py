@@ -243,7 +243,7 @@ def test_opt(prefix_space):
     assert tokenize(".")[0]["before"] == [2]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_vocabulary_and_merges_as_an_editor_leaves_them(encoding):
     save_vocabulary_and_merges()
     write("config.json", {"model_type": "gpt2"})
@@ -343,6 +343,8 @@ def test_folder_without_a_usable_tokenizer():
     for cause, text in BAD_DOWNLOADS.items():
         Path("merges.txt").write_text(text)
         assert_refused(".", "merges.txt", cause)
+    Path("merges.txt").write_text("#version: 0.2\n", encoding="utf-16")
+    assert_refused(".", "merges.txt", "UTF-16", "iconv")
     Path("merges.txt").unlink()
     assert_refused(".", "merges.txt")
     write("tokenizer_config.json", {"tokenizer_class": "CLIPTokenizer"})

@@ -46,6 +46,7 @@ Test(json_read, refuses_malformed_text_with_the_cause) {
         {BYTES("{\"a\": 1, \"b\": 2, \"a\": 1}"), "\"a\" is given twice"},
         {BYTES("{\"x\": [{\"b\": 1, \"\\u0062\": 2}]}"), "\"b\" is given twice"},
         {BYTES("{\"a\\u0000b\": 1}"), "NUL"},
+        {BYTES("{\"path\": \"C:\\users\"}"), "four hexadecimal digits"},
         {BYTES("{}\0junk"), "NUL"},
         {BYTES("{\"Latin-1\": \"\xe9\"}"), "not UTF-8"},
         {BYTES("{\"overlong\": \"\xc0\xaf\"}"), "not UTF-8"},
@@ -87,10 +88,6 @@ Test(json_read, reads_a_file_however_an_editor_saved_it) {
         {BYTES("{\n\"k\":\"é\"}")},
         {BYTES("\xef\xbb\xbf{\r\n\"k\":\"é\"}")},
         {BYTES("{\r\"k\":\"é\"}")},
-        {BYTES("\xff\xfe{\0\r\0\n\0\"\0k\0\"\0:\0\"\0\xe9\0\"\0}\0")},
-        {BYTES("{\0\n\0\"\0k\0\"\0:\0\"\0\xe9\0\"\0}\0")},
-        {BYTES("\xfe\xff\0{\0\n\0\"\0k\0\"\0:\0\"\0\xe9\0\"\0}")},
-        {BYTES("\0{\0\n\0\"\0k\0\"\0:\0\"\0\xe9\0\"\0}")},
     };
     cs_path path = scratch_path("config.json");
     for (size_t i = 0; i < CS_LENGTH(files); i++) {
@@ -107,12 +104,31 @@ Test(json_read, reads_a_file_however_an_editor_saved_it) {
     }
 }
 
+Test(json_read, refuses_utf16_with_the_command_that_converts_it) {
+    static const struct {
+        const char *data;
+        size_t size;
+    } files[] = {
+        {BYTES("\xff\xfe{\0\r\0\n\0\"\0k\0\"\0:\0\"\0\xe9\0\"\0}\0")},
+        {BYTES("{\0\n\0\"\0k\0\"\0:\0\"\0\xe9\0\"\0}\0")},
+        {BYTES("\xfe\xff\0{\0\n\0\"\0k\0\"\0:\0\"\0\xe9\0\"\0}")},
+        {BYTES("\0{\0\n\0\"\0k\0\"\0:\0\"\0\xe9\0\"\0}")},
+    };
+    cs_path path = scratch_path("config.json");
+    for (size_t i = 0; i < CS_LENGTH(files); i++) {
+        write_file(path.text, files[i].data, files[i].size);
+        cJSON *object;
+        assert_fails(cs_json_load_object(&object, path.text), CS_DAMAGED,
+                     i < 2 ? "iconv -f UTF-16LE -t UTF-8" : "iconv -f UTF-16BE -t UTF-8");
+    }
+}
+
 Test(json_read, names_a_file_that_it_refuses) {
     cs_path path = scratch_path("config.json");
     cJSON *object;
     write_file(path.text, BYTES("\xff\xfe{\0}"));
     assert_fails(cs_json_load_object(&object, path.text), CS_DAMAGED,
-                 "config.json: the text is neither UTF-8 nor valid UTF-16");
+                 "config.json: the text is in UTF-16");
     write_file(path.text, BYTES(""));
     assert_fails(cs_json_load_object(&object, path.text), CS_DAMAGED,
                  "config.json: the file is empty");

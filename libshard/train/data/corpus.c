@@ -3,9 +3,9 @@
  * notes and the first error the same however many lanes there are. */
 #include "train/data/corpus.h"
 
+#include "base/encoding.h"
 #include "base/memory.h"
 #include "train/data/meter.h"
-#include "train/data/text_reader.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -31,11 +31,49 @@ typedef struct {
     lane *lanes;
     size_t lane_count;
 
-    cs_text_reader reader;
+    cs_file *file;
+    uint64_t offset; /* of the next block to read */
+    int64_t line;    /* likewise, from 1 */
     cs_text pending; /* read, but in no passage yet */
     int64_t pending_line;
     bool started, exhausted;
 } tokenising;
+
+static int64_t count_lines(const char *text, size_t length) {
+    int64_t count = 0;
+    for (size_t i = 0; i < length; i++)
+        count += text[i] == '\n';
+    return count;
+}
+
+/* Adds the file's next block to the pending text, as valid UTF-8 with LF line ends. A character or
+ * a CRLF that the block's end may cut in two is left for the next block. */
+static cs_status read_block(tokenising *self) {
+    enum { BLOCK = 64 * 1024, LONGEST_CHARACTER = 4 };
+    cs_file *file = self->file;
+    char block[BLOCK + 1];
+    size_t size = CS_MIN(file->size - self->offset, BLOCK), skipped = 0;
+    bool is_last = self->offset + size == file->size;
+    CS_TRY(cs_file_read(file, self->offset, block, size));
+    block[size] = '\0';
+    if (self->offset == 0) {
+        cs_status status = cs_refuse_utf16((cs_str){block, size});
+        CS_TRY(cs_blame(status, "%s", file->path));
+        skipped = cs_starts_with(block, CS_UTF8_BOM) ? strlen(CS_UTF8_BOM) : 0;
+    }
+    size -= !is_last && block[size - 1] == '\r';
+    size_t valid = cs_utf8_valid_length((cs_str){block, size});
+    size_t length = cs_unify_line_ends(block + skipped, valid - skipped);
+    cs_text_append(&self->pending, block + skipped, length);
+    self->line += count_lines(block + skipped, length);
+    self->offset += valid;
+    if (valid == size || (!is_last && size - valid < LONGEST_CHARACTER))
+        return cs_text_status(&self->pending);
+    return cs_fail(CS_DAMAGED,
+                   "%s: line %" PRId64 ": invalid UTF-8 at byte offset %" PRIu64
+                   "; save the file as UTF-8",
+                   file->path, self->line, self->offset);
+}
 
 /* Where the pending text may be cut, or 0. */
 static size_t find_cut(const tokenising *self) {
@@ -48,15 +86,15 @@ static size_t find_cut(const tokenising *self) {
 
 static cs_status read_to_cut(tokenising *self, size_t *cut) {
     for (size_t wanted = PASSAGE_SIZE; wanted <= MAX_PASSAGE_SIZE; wanted *= 2) {
-        while (self->pending.length < wanted && !cs_text_reader_at_end(&self->reader))
-            CS_TRY(cs_text_reader_append(&self->pending, &self->reader));
-        self->exhausted = cs_text_reader_at_end(&self->reader);
+        while (self->pending.length < wanted && self->offset < self->file->size)
+            CS_TRY(read_block(self));
+        self->exhausted = self->offset == self->file->size;
         *cut = self->exhausted ? self->pending.length : find_cut(self);
         if (*cut > 0 || self->exhausted)
             return CS_OK;
     }
     return cs_fail(CS_UNSUPPORTED, "%s: line %" PRId64 ": more than %" PRIu64 " MiB %s",
-                   self->reader.file->path, self->pending_line, MAX_PASSAGE_SIZE / CS_MIB,
+                   self->file->path, self->pending_line, MAX_PASSAGE_SIZE / CS_MIB,
                    self->rules.is_jsonl ? "in one line; each line must be one record"
                                         : "of text in which the tokenizer has no place to pause; "
                                           "split it into the records of a .jsonl");
@@ -77,9 +115,7 @@ static cs_status take_passage(cs_passage *passage, tokenising *self) {
     passage->text.data[cut] = '\0';
     passage->text.length = cut;
 
-    self->pending_line = self->reader.line;
-    for (size_t i = 0; i < self->pending.length; i++)
-        self->pending_line -= self->pending.data[i] == '\n';
+    self->pending_line = self->line - count_lines(self->pending.data, self->pending.length);
     return cs_text_status(&self->pending);
 }
 
@@ -97,7 +133,7 @@ static void *encode(void *argument) {
 
 static cs_status start(lane *next, tokenising *self) {
     CS_TRY(take_passage(&next->passage, self));
-    next->end_offset = self->reader.offset;
+    next->end_offset = self->offset;
     next->passage.rules = &self->rules;
     if (!next->passage.encoder)
         CS_TRY(cs_encoder_create(&next->passage.encoder, self->tokenizer));
@@ -123,7 +159,7 @@ static cs_status collect(tokenising *self, lane *oldest) {
     pthread_join(oldest->thread, NULL);
     oldest->state = IDLE;
     if (oldest->status != CS_OK)
-        return cs_fail(oldest->status, "%s: %s", self->reader.file->path, oldest->message);
+        return cs_fail(oldest->status, "%s: %s", self->file->path, oldest->message);
     CS_TRY(store(self->corpus, &oldest->passage));
     return cs_meter_show(&self->meter, oldest->end_offset);
 }
@@ -148,7 +184,8 @@ static cs_status run_lanes(tokenising *self) {
     return CS_OK;
 }
 
-static cs_status tokenise(tokenising *self, cs_file *file, const char *model_folder) {
+static cs_status tokenise(tokenising *self, const char *model_folder) {
+    cs_file *file = self->file;
     if (!model_folder)
         return cs_fail(CS_INVALID, "%s: text needs a model folder with a tokenizer", file->path);
     cs_status status = cs_tokenizer_open(&self->tokenizer, model_folder);
@@ -157,7 +194,6 @@ static cs_status tokenise(tokenising *self, cs_file *file, const char *model_fol
     if (self->rules.specials.end < 0)
         cs_note(self->meter.context, "%s: the model names no end token, so none ends a text",
                 file->path);
-    CS_TRY(cs_text_reader_open(&self->reader, file));
     CS_TRY(CS_NEW(self->lanes, self->lane_count));
     CS_TRY(cs_meter_show(&self->meter, 0));
     CS_TRY(run_lanes(self));
@@ -178,9 +214,11 @@ cs_status cs_corpus_create(cs_corpus *corpus, cs_file *file, cs_data_form form,
                   .vocab = options->vocab},
         .meter = {.context = context, .activity = "tokenising", .total = file->size},
         .lane_count = (size_t)context->threads,
+        .file = file,
+        .line = 1,
         .pending_line = 1,
     };
-    cs_status status = tokenise(&self, file, options->model_folder);
+    cs_status status = tokenise(&self, options->model_folder);
     for (size_t i = 0; self.lanes && i < self.lane_count; i++) {
         if (self.lanes[i].state == RUNNING)
             pthread_join(self.lanes[i].thread, NULL);
@@ -188,7 +226,6 @@ cs_status cs_corpus_create(cs_corpus *corpus, cs_file *file, cs_data_form form,
     }
     free(self.lanes);
     cs_text_free(&self.pending);
-    cs_text_reader_close(&self.reader);
     cs_tokenizer_free(self.tokenizer);
     return status;
 }

@@ -5,78 +5,19 @@
 
 #include <string.h>
 
-/* cJSON's strings end at a NUL. So U+0000 passes through it as SHIFT and '0', and U+0001, which
- * is SHIFT itself, as SHIFT and '1'. */
-#define SHIFT '\x01'
-
-enum { ESCAPE_LENGTH = 6, LISTED_KEYS = 12 };
-
-/* The code unit of a \uXXXX at `text`, or -1. */
-static long escaped_unit(const char *text) {
-    if (text[0] != '\\' || text[1] != 'u' || strspn(text + 2, "0123456789abcdefABCDEF") < 4)
-        return -1;
-    return strtol((char[]){text[2], text[3], text[4], text[5], '\0'}, NULL, 16);
-}
-
-static bool is_surrogate(long unit, long first) {
-    return unit >= first && unit < first + 0x400;
-}
-
-/* Of the escape at `text`. cJSON would cut a string short at a malformed \u. */
-static cs_status measure_escape(size_t *length, const char *text) {
-    *length = text[1] == 'u' ? ESCAPE_LENGTH : 2;
-    if (text[1] != 'u')
-        return text[1] != '\0' && strchr("\"\\/bfnrt", text[1])
-                   ? CS_OK
-                   : cs_fail(CS_DAMAGED, "invalid JSON: a backslash that starts no escape");
-    long unit = escaped_unit(text);
-    if (unit < 0)
-        return cs_fail(CS_DAMAGED, "invalid JSON: \\u needs four hexadecimal digits");
-    if (is_surrogate(unit, 0xd800) && is_surrogate(escaped_unit(text + ESCAPE_LENGTH), 0xdc00))
-        *length += ESCAPE_LENGTH;
-    else if (is_surrogate(unit, 0xd800) || is_surrogate(unit, 0xdc00))
-        return cs_fail(CS_DAMAGED, "%.6s is half of a surrogate pair, not a character", text);
-    return CS_OK;
-}
-
-static cs_status shift_nuls(cs_text *shifted, const char *line, const char *end) {
-    const char *copied = line;
-    for (const char *at = line; at < end;) {
-        size_t length = 1;
-        long unit = *at == SHIFT ? SHIFT : -1;
-        if (*at == '\\') {
-            CS_TRY(measure_escape(&length, at));
-            unit = escaped_unit(at);
-        }
-        if (unit == 0 || unit == SHIFT) {
-            cs_text_append(shifted, copied, (size_t)(at - copied));
-            cs_text_add(shifted, unit == 0 ? "\\u00010" : "\\u00011");
-            copied = at + length;
-        }
-        at += length;
-    }
-    cs_text_append(shifted, copied, (size_t)(end - copied));
-    return cs_text_status(shifted);
-}
-
-static cs_str restore_nuls(char *string) {
-    size_t length = 0;
-    for (const char *at = string; *at; at++)
-        string[length++] = (char)(*at == SHIFT ? *++at - '0' : *at);
-    return (cs_str){string, length};
-}
+enum { LISTED_KEYS = 12 };
 
 static cs_status parse_json(cJSON **json, const char *line, const char *end) {
     static const char own_place[] = "invalid JSON at line 1: ";
-    cs_text shifted = {0};
-    cs_status status = shift_nuls(&shifted, line, end);
-    if (status == CS_OK)
-        status = cs_json_parse_object(json, &shifted);
-    cs_text_free(&shifted);
+    cs_text text = {0};
+    cs_text_append(&text, line, (size_t)(end - line));
+    CS_TRY(cs_text_status(&text));
+    cs_status status = cs_json_parse(json, &text, true);
+    cs_text_free(&text);
     if (status == CS_OK || !cs_starts_with(cs_last_error(), own_place))
         return status;
-    cs_label cause = cs_label_printf("%s", cs_last_error() + strlen(own_place));
-    return cs_fail(status, "invalid JSON: %s; each line must be one whole record", cause.text);
+    return cs_fail(status, "invalid JSON: %s; each line must be one whole record",
+                   cs_last_error() + strlen(own_place));
 }
 
 static const char *type_name(const cJSON *item) {
@@ -96,7 +37,7 @@ static cs_status take_field(cs_str *field, const cJSON *json, const char *key) {
     const cJSON *item = cs_json_get(json, key);
     if (!cJSON_IsString(item))
         return cs_fail(CS_DAMAGED, "\"%s\" is %s, not a string", key, type_name(item));
-    *field = restore_nuls(item->valuestring);
+    *field = cs_json_restore_nuls(item->valuestring);
     return CS_OK;
 }
 

@@ -5,8 +5,6 @@
 
 #include "base/memory.h"
 
-#include <utf8proc.h>
-
 /* NEXT follows RIGHT. It shows that no accent will be composed with RIGHT. */
 enum { LEFT, RIGHT, NEXT, WINDOW };
 

@@ -50,10 +50,8 @@ cs_status cs_token_id(int32_t *id, const cJSON *item) {
 
 cs_status cs_token_text(cs_text *text, const char *string) {
     text->length = 0;
-    for (const char *nul; (nul = strstr(string, CS_JSON_NUL)); string = nul + strlen(CS_JSON_NUL)) {
-        cs_text_append(text, string, (size_t)(nul - string));
-        cs_text_append(text, "", 1);
-    }
     cs_text_add(text, string);
-    return cs_text_status(text);
+    CS_TRY(cs_text_status(text));
+    text->length = cs_json_restore_nuls(text->data).length;
+    return CS_OK;
 }

@@ -2,8 +2,6 @@
 
 #include "base/memory.h"
 
-#include <utf8proc.h>
-
 enum { DOTTED_CAPITAL_I = 0x130 };
 
 typedef struct {

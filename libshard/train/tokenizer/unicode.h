@@ -4,6 +4,8 @@
 
 #include "train/tokenizer/tables.h"
 
+#include <utf8proc.h>
+
 typedef int32_t cs_char;
 
 typedef enum { CS_NFC, CS_NFD, CS_NFKC, CS_NFKD } cs_normal_form;
@@ -22,15 +24,13 @@ static inline bool cs_starts_char(char byte) {
 }
 
 static inline size_t cs_char_length(char first) {
-    uint8_t byte = (uint8_t)first;
-    return byte < 0x80 ? 1 : byte < 0xe0 ? 2 : byte < 0xf0 ? 3 : 4;
+    return (size_t)utf8proc_utf8class[(uint8_t)first];
 }
 
 static inline cs_char cs_char_at(const char *text) {
-    size_t length = cs_char_length(*text);
-    cs_char code = length == 1 ? (uint8_t)*text : (uint8_t)*text & (0x7f >> length);
-    for (size_t i = 1; i < length; i++)
-        code = code << 6 | (text[i] & 0x3f);
+    cs_char code = (uint8_t)*text;
+    if (code >= 0x80)
+        utf8proc_iterate((const uint8_t *)text, -1, &code);
     return code;
 }
 
