@@ -86,9 +86,8 @@ static exit_code distribute(arguments *parsed, const cs_launch *launch) {
         return launch->rank == 0 ? rehearse(parsed, launch) : EXIT_DONE;
     int ranks = cs_mesh_size(parsed->plan.mesh);
     if (launch->size == 1 && ranks > 1)
-        return launch_gpu_ranks(&(gpu_job){run_as_rank, parsed, ranks,
-                                           parsed->common.context.timeout,
-                                           .catch_signals = catch_interrupts});
+        return launch_ranks(&(local_job){CS_CUDA, ranks, parsed->common.context.timeout,
+                                         run_as_rank, parsed, .catch_signals = catch_interrupts});
     return run_as_rank(parsed);
 }
 

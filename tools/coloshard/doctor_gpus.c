@@ -5,7 +5,7 @@
 #include "base/dtype.h"
 #include "base/gpu_presence.h"
 #include "base/memory.h"
-#include "isolate.h"
+#include "common/isolate.h"
 #include "ranks/check/kernels.h"
 
 #include <string.h>

@@ -3,9 +3,9 @@
 
 #include "base/memory.h"
 #include "common/interrupts.h"
+#include "common/isolate.h"
 #include "common/launcher.h"
 #include "common/watchdog.h"
-#include "isolate.h"
 
 #include <stdatomic.h>
 
@@ -63,9 +63,9 @@ static cs_status run_ranks(void *data) {
     if (is_launched(probe->report)) {
         code = run_rank(probe);
     } else {
-        CS_TRY(probe_gpus(probe->ranks));
-        code = launch_gpu_ranks(
-            &(gpu_job){run_rank, probe, probe->ranks, timeout, .catch_signals = catch_interrupts});
+        CS_TRY(probe_gpus(probe->ranks, timeout));
+        code = launch_ranks(&(local_job){CS_CUDA, probe->ranks, timeout, run_rank, probe,
+                                         .catch_signals = catch_interrupts});
     }
     if (probe->has_failure)
         return cs_fail(CS_SYSTEM, "%s", probe->failure);

@@ -3,11 +3,11 @@
 
 #include "base/machine.h"
 #include "base/memory.h"
+#include "common/isolate.h"
 #include "cpu/blas.h"
 #include "cpu/paths.h"
 #include "hdf5/library.h"
 #include "hub/library.h"
-#include "isolate.h"
 #include "storage/path.h"
 
 #include <fnmatch.h>

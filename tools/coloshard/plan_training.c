@@ -2,7 +2,7 @@
 #include "plan.h"
 
 #include "base/context.h"
-#include "common/launcher.h"
+#include "common/isolate.h"
 #include "layout/mesh.h"
 #include "train/resume.h"
 
@@ -28,7 +28,7 @@ static cs_device_kind choose_device(const arguments *parsed) {
     const training_arguments *given = &parsed->training;
     if (given->device.is_named)
         return given->device.kind;
-    if (given->gpus > 0 || probe_gpus(1) == CS_OK)
+    if (given->gpus > 0 || probe_gpus(1, parsed->common.context.timeout) == CS_OK)
         return CS_CUDA;
     cs_note(&parsed->common.context,
             "this machine has no GPU, so this is a plan for CPUs; pass --device cuda to plan for "

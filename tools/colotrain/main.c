@@ -1,9 +1,9 @@
 /* Choosing the device, and who starts the ranks. */
 #include "base/gpu_presence.h"
+#include "common/isolate.h"
 #include "common/launcher.h"
+#include "common/lifeline.h"
 #include "layout/mesh.h"
-#include "lifeline.h"
-#include "mpirun.h"
 #include "run.h"
 #include "stop.h"
 
@@ -17,7 +17,6 @@ static exit_code run_as_gpu_rank(void *parsed) {
 }
 
 static exit_code run_as_cpu_rank(arguments *parsed) {
-    catch_stop_signals_as_child();
     parsed->device.kind = CS_CPU;
     exit_code code = run_as_rank(parsed);
     lifeline_report(code);
@@ -48,20 +47,18 @@ static exit_code run_here(arguments *parsed) {
     return run_as_rank(parsed);
 }
 
-static exit_code start_ranks(arguments *parsed, int ranks, char *const *words) {
-    cs_status status =
-        parsed->device.is_named ? CS_OK : choose_device(&parsed->device.kind, probe_gpus(1));
+static exit_code start_ranks(arguments *parsed, int ranks) {
+    double timeout = parsed->common.context.timeout;
+    cs_status status = parsed->device.is_named
+                           ? CS_OK
+                           : choose_device(&parsed->device.kind, probe_gpus(1, timeout));
     if (status != CS_OK)
         return conclude(status);
-    double timeout = parsed->common.context.timeout;
-    if (parsed->device.kind == CS_CPU)
-        return launch_cpu_ranks(ranks, words, timeout);
-    return launch_gpu_ranks(&(gpu_job){run_as_gpu_rank, parsed, ranks, timeout,
-                                       .catch_signals = catch_stop_signals,
-                                       .stop_signal = SIGUSR1});
+    return launch_ranks(&(local_job){parsed->device.kind, ranks, timeout, run_as_gpu_rank, parsed,
+                                     parsed->words, catch_stop_signals, SIGUSR1});
 }
 
-static exit_code start(arguments *parsed, char *const *words) {
+static exit_code start(arguments *parsed) {
     cs_launch launch;
     cs_status status = cs_launch_detect(&launch);
     if (status != CS_OK)
@@ -72,7 +69,7 @@ static exit_code start(arguments *parsed, char *const *words) {
     if ((status = cs_train_mesh(&mesh, &parsed->train)) != CS_OK)
         return conclude(status);
     int ranks = cs_mesh_size(mesh);
-    return ranks > 1 ? start_ranks(parsed, ranks, words) : run_here(parsed);
+    return ranks > 1 ? start_ranks(parsed, ranks) : run_here(parsed);
 }
 
 static exit_code dispatch(char *const *words) {
@@ -80,14 +77,14 @@ static exit_code dispatch(char *const *words) {
         print_help(stderr);
         return EXIT_USAGE;
     }
-    /* Before the console looks for a terminal. */
-    bool has_parent;
-    cs_status status = lifeline_attach(&has_parent);
-    if (status != CS_OK)
-        return conclude(status);
-
+    if (has_lifeline()) { /* before the console looks for a terminal */
+        catch_stop_signals_as_child();
+        cs_status attached = lifeline_attach();
+        if (attached != CS_OK)
+            return conclude(attached);
+    }
     arguments parsed;
-    status = parse_arguments(&parsed, words);
+    cs_status status = parse_arguments(&parsed, words);
     console_open(&parsed.common);
     exit_code code = EXIT_DONE;
     if (status != CS_OK)
@@ -97,7 +94,7 @@ static exit_code dispatch(char *const *words) {
     else if (parsed.version)
         print_line("colotrain " CS_VERSION);
     else
-        code = has_parent ? run_as_cpu_rank(&parsed) : start(&parsed, words);
+        code = has_lifeline() ? run_as_cpu_rank(&parsed) : start(&parsed);
     free_arguments(&parsed);
     return code;
 }

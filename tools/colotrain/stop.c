@@ -13,7 +13,8 @@ static cs_trainer *_Atomic listener;
 static atomic_int requests_under_way;
 static _Atomic double first_request; /* when */
 
-void request_stop(int signal_number) {
+/* What the first signal does, on whichever thread. */
+static void request_stop(int signal_number) {
     if (!was_interrupted()) {
         first_request = cs_now();
         note_interrupt(signal_number);

@@ -9,8 +9,6 @@ void catch_stop_signals(void);
 /* For a rank that this program started, which may hear of one request twice: directly, and from
  * its parent. A second signal kills only the parent, which takes the ranks with it. */
 void catch_stop_signals_as_child(void);
-/* What the first signal does. Safe on any thread. */
-void request_stop(int signal_number);
 
 /* Requests, an earlier one included, go to `trainer` and no longer cancel. NULL: to nobody. */
 void send_stops_to(cs_trainer *trainer);

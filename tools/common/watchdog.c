@@ -2,13 +2,14 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "common/stopped.h"
 #include "ranks/comm/group.h"
 #include "storage/stall.h"
 
+#include <glob.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <unistd.h>
 
 #define TICK_SECONDS 0.25
@@ -44,13 +45,67 @@ _Noreturn void watchdog_give_up(const char *activity) {
     end_process();
 }
 
+static FILE *open_detail(pid_t process, const char *name) {
+    return fopen(cs_label_printf("/proc/%ld/%s", (long)process, name).text, "re");
+}
+
+/* 0 if the process is not stopped. Its `stat` reads "PID (NAME) STATE PARENT ...". */
+static pid_t parent_if_stopped(pid_t process) {
+    char text[128] = "";
+    FILE *file = open_detail(process, "stat");
+    if (!file)
+        return 0;
+    const char *end = fread(text, 1, sizeof text - 1, file) > 0 ? strrchr(text, ')') : NULL;
+    fclose(file);
+    bool stands_still = end && (cs_starts_with(end, ") T ") || cs_starts_with(end, ") t "));
+    return stands_still ? (pid_t)strtol(end + strlen(") T "), NULL, 10) : 0;
+}
+
+bool is_stopped(pid_t process) {
+    return parent_if_stopped(process) != 0;
+}
+
+/* -1 if it has none. */
+static int read_number(pid_t process, const char *prefix) {
+    FILE *file = open_detail(process, "environ");
+    if (!file)
+        return -1;
+    int number = -1;
+    cs_text entry = {0};
+    while (getdelim(&entry.data, &entry.capacity, '\0', file) > 0)
+        if (cs_starts_with(entry.data, prefix))
+            number = (int)strtol(entry.data + strlen(prefix), NULL, 10);
+    free(entry.data);
+    fclose(file);
+    return number;
+}
+
+/* A rank that this one's launcher started on this machine, and that is stopped; or -1. */
+static int find_stopped_rank(void) {
+    /* Inner launchers first, as in cs_launch_detect. */
+    static const char *const prefixes[] = {
+        "RANK=", "OMPI_COMM_WORLD_RANK=", "PMI_RANK=", "SLURM_PROCID="};
+    int rank = -1;
+    glob_t found = {0};
+    if (getppid() > 0 && glob("/proc/[0-9]*", GLOB_NOSORT, NULL, &found) == 0) {
+        for (char **path = found.gl_pathv; rank < 0 && *path; path++) {
+            pid_t process = (pid_t)strtol(*path + strlen("/proc/"), NULL, 10);
+            if (parent_if_stopped(process) == getppid())
+                for (size_t i = 0; rank < 0 && i < CS_LENGTH(prefixes); i++)
+                    rank = read_number(process, prefixes[i]);
+        }
+    }
+    globfree(&found);
+    return rank;
+}
+
 static void check_meeting(const char *meeting, double waited) {
     if (waited < watch.timeout)
         return;
-    stopped_rank late = find_stopped_rank(getppid());
-    if (late.pid)
+    int late = find_stopped_rank();
+    if (late >= 0)
         cs_set_error("timed out after %g s waiting for rank %d to %s; it is stopped", watch.timeout,
-                     late.rank, meeting);
+                     late, meeting);
     else if (waited >= watch.meeting_limit)
         cs_set_error("timed out after %.0f s waiting for the other ranks to %s", waited, meeting);
     else

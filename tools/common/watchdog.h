@@ -5,6 +5,8 @@
 
 #include "common/console.h"
 
+#include <sys/types.h>
+
 /* Slack for a wait that has a deadline of its own, and a better message. */
 #define WATCHDOG_GRACE_SECONDS 3.0
 
@@ -14,6 +16,8 @@ void watchdog_start(double timeout);
 double watchdog_clock(void);
 /* Ends the process, leaving behind the threads that are stuck in `activity`. */
 _Noreturn void watchdog_give_up(const char *activity);
+/* Whether a signal or a debugger has stopped the process, which then cannot say so itself. */
+bool is_stopped(pid_t process);
 
 /* cs_group_join and cs_group_leave with a deadline. Leaving passes `code` on, or its failure. */
 cs_status join_ranks(cs_group **group, cs_device_kind kind, const cs_context *context);

@@ -1,4 +1,4 @@
-#include "isolate.h"
+#include "common/isolate.h"
 
 #include "base/memory.h"
 #include "common/watchdog.h"
@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 /* The memory that parent and child share. */
-static struct {
+static struct shared_memory {
     atomic_uint announcements;
     cs_label activity;
     bool has_returned;
@@ -31,8 +31,15 @@ void announce(const char *format, ...) {
     shared->announcements++;
 }
 
+pid_t start_child(void) {
+    fflush(NULL);
+    pid_t child = fork();
+    if (child == 0)
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+    return child;
+}
+
 static _Noreturn void be_child(cs_status (*work)(void *data)) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(STDERR_FILENO, STDOUT_FILENO); /* NCCL logs to stdout, where it would spoil the JSON */
     console_mute();
     shared->status = work(shared->data);
@@ -71,17 +78,28 @@ static cs_status await_child(pid_t child, double timeout) {
 
 cs_status run_isolated(cs_status (*work)(void *data), void *data, size_t size, double timeout) {
     size_t whole = sizeof *shared + size;
-    shared = mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (shared == MAP_FAILED)
+    void *memory = mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
         return cs_out_of_memory();
+    struct shared_memory *outer = shared; /* isolated work may isolate more */
+    shared = memory;
     memcpy(shared->data, data, size);
     announce("starting");
-    fflush(NULL);
-    pid_t child = fork();
+    pid_t child = start_child();
     if (child == 0)
         be_child(work);
     cs_status status = await_child(child, timeout);
     memcpy(data, shared->data, size);
-    munmap(shared, whole);
+    munmap(memory, whole);
+    shared = outer;
     return status;
+}
+
+static cs_status count_gpus(void *ranks) {
+    announce("looking for GPUs");
+    return cs_device_probe(CS_CUDA, *(int *)ranks);
+}
+
+cs_status probe_gpus(int ranks, double timeout) {
+    return run_isolated(count_gpus, &ranks, sizeof ranks, timeout);
 }
