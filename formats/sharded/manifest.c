@@ -152,7 +152,7 @@ static cs_status read_tensor(cs_catalog *catalog, const cJSON *item) {
             return malformed(cs_role_name(role));
     }
     if (cs_split_from_json(&tensor.split, cs_json_get(item, "layout"), &tensor.shape) != CS_OK ||
-        cs_split_check_heads(&tensor.split, catalog->mesh.tp) != CS_OK)
+        cs_split_check_heads(&tensor.split, catalog->mesh) != CS_OK)
         return CS_DAMAGED;
     if (!cs_split_on_bytes(&tensor.split, &tensor.shape, tensor.dtype[CS_WORKING], catalog->mesh))
         return malformed("layout");

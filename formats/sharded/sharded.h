@@ -30,23 +30,23 @@ bool cs_train_state_read(cs_train_state *state, const cJSON *manifest);
 void cs_train_state_write(cs_json_writer *manifest, const cs_train_state *state);
 
 /* One role's files. A piece's offset is the size of those before it, which follows from the
- * layout. Ranks in one zone of the mesh share their offsets. To bound memory where tensors of many
- * shapes make many zones, only every `stride`-th offset is stored. */
+ * layout. Ranks of one size class share their offsets. To bound memory where tensors of many
+ * shapes make many classes, only every `stride`-th offset is stored. */
 typedef struct {
     size_t *order, count; /* the tensors that have the role, in the order of their data */
     size_t *position;     /* in `order`, by tensor */
     size_t stride;
-    uint64_t *offsets; /* [zone][position / stride][part] */
-    uint64_t *sizes;   /* of each file's data: [zone][part] */
+    uint64_t *offsets; /* [class][position / stride][part] */
+    uint64_t *sizes;   /* of each file's data: [class][part] */
 } cs_role_map;
 
 typedef struct {
     cs_store store; /* its files are [rank][role][part] */
     cs_ranks ranks; /* only these have files */
     int parts;
-    int *zone_of; /* by rank, from the first: ranks whose boxes all have the same sizes share one */
-    int zones;
-    bool *is_mapped; /* by zone */
+    int *class_of; /* each rank's size class, from the first rank on */
+    int classes;
+    bool *is_mapped; /* by class */
     cs_role_map maps[CS_ROLE_COUNT];
     char *folder;
 } cs_sharded_store;

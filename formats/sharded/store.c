@@ -2,7 +2,6 @@
 #include "sharded/sharded.h"
 
 #include "base/memory.h"
-#include "layout/zones.h"
 #include "safetensors/header.h"
 
 #include <string.h>
@@ -19,7 +18,7 @@ static void add_tensor(uint64_t *totals, const cs_catalog *catalog, size_t index
 }
 
 int cs_sharded_zone(const cs_sharded_store *sharded, int rank) {
-    return sharded->zone_of[rank - sharded->ranks.first];
+    return sharded->class_of[rank - sharded->ranks.first];
 }
 
 static bool is_mapped(const cs_sharded_store *sharded, int rank) {
@@ -44,49 +43,18 @@ static cs_data_file *file_of(const cs_sharded_store *sharded, int rank, cs_role 
     return &sharded->store.files[row * (size_t)sharded->parts + (size_t)part];
 }
 
-static void add_up(int *values, int count) {
-    for (int *value = values + 1; value < values + count; value++)
-        *value += value[-1];
-}
-
-/* `starts` is zeroed, and has a place for each index along dp and then along tp. */
-static void number_zones(cs_sharded_store *sharded, int *starts) {
+static cs_status find_size_classes(cs_sharded_store *sharded) {
     const cs_catalog *catalog = sharded->store.catalog;
-    cs_mesh mesh = catalog->mesh;
-    int *along_dp = starts, *along_tp = starts + mesh.dp;
-    for (size_t i = 0; i < catalog->count; i++) {
-        cs_zones dp, tp;
-        cs_split_zones(&dp, &tp, &catalog->tensors[i].split, &catalog->tensors[i].shape, mesh);
-        for (int z = 1; z < dp.count; z++)
-            along_dp[dp.starts[z]] = 1;
-        for (int z = 1; z < tp.count; z++)
-            along_tp[tp.starts[z]] = 1;
-    }
-    add_up(along_dp, mesh.dp);
-    add_up(along_tp, mesh.tp);
-
-    int width = along_tp[mesh.tp - 1] + 1, first = sharded->ranks.first, first_row = 0;
-    for (int dp = 0, rank = 0; dp < mesh.dp; dp++) {
-        for (int tp = 0; tp < mesh.tp; tp++, rank++) {
-            if (!cs_ranks_contain(sharded->ranks, rank))
-                continue;
-            if (rank == first)
-                first_row = along_dp[dp];
-            int zone = (along_dp[dp] - first_row) * width + along_tp[tp];
-            sharded->zone_of[rank - first] = zone;
-            sharded->zones = CS_MAX(sharded->zones, zone + 1);
-        }
-    }
-}
-
-static cs_status find_zones(cs_sharded_store *sharded) {
-    cs_mesh mesh = sharded->store.catalog->mesh;
-    int *starts;
-    CS_TRY(CS_NEW(sharded->zone_of, sharded->ranks.count));
-    CS_TRY(CS_NEW(starts, mesh.dp + mesh.tp));
-    number_zones(sharded, starts);
-    free(starts);
-    return CS_NEW(sharded->is_mapped, sharded->zones);
+    uint8_t *changes;
+    CS_TRY(CS_NEW(sharded->class_of, sharded->ranks.count));
+    CS_TRY(CS_NEW(changes, cs_mesh_size(catalog->mesh)));
+    for (size_t i = 0; i < catalog->count; i++)
+        cs_size_classes_mark(changes, &catalog->tensors[i].split, &catalog->tensors[i].shape,
+                             catalog->mesh);
+    sharded->classes =
+        cs_size_classes_number(sharded->class_of, changes, catalog->mesh, sharded->ranks);
+    free(changes);
+    return CS_NEW(sharded->is_mapped, sharded->classes);
 }
 
 static cs_status prepare_map(cs_sharded_store *sharded, cs_role role) {
@@ -97,7 +65,7 @@ static cs_status prepare_map(cs_sharded_store *sharded, cs_role role) {
     for (size_t position = 0; position < map->count; position++)
         map->position[map->order[position]] = position;
 
-    size_t files = (size_t)sharded->zones * (size_t)sharded->parts;
+    size_t files = (size_t)sharded->classes * (size_t)sharded->parts;
     size_t allowance = CS_MIB + 128 * map->count;
     map->stride = 1 + files * map->count * sizeof *map->offsets / allowance;
     CS_TRY(CS_NEW(map->sizes, files));
@@ -129,13 +97,14 @@ cs_status cs_sharded_store_create(cs_store **store, const cs_store_ops *ops,
     *store = &sharded->store;
     sharded->ranks = cs_mesh_resolve_ranks(catalog->mesh, ranks);
     sharded->parts = 1;
-    for (size_t i = 0; catalog->mesh.tp > 1 && i < catalog->count; i++)
-        sharded->parts = CS_MAX(sharded->parts, catalog->tensors[i].split.section_count);
+    for (size_t i = 0; i < catalog->count; i++)
+        sharded->parts =
+            CS_MAX(sharded->parts, cs_split_max_boxes(&catalog->tensors[i].split, catalog->mesh));
 
     size_t file_count = (size_t)sharded->ranks.count * CS_ROLE_COUNT * (size_t)sharded->parts;
     CS_TRY(CS_NEW(sharded->store.files, file_count));
     sharded->store.file_count = file_count;
-    CS_TRY(find_zones(sharded));
+    CS_TRY(find_size_classes(sharded));
     CS_FOR_EACH_ROLE (role)
         CS_TRY(prepare_map(sharded, role));
     return cs_copy_string(&sharded->folder, folder);
@@ -149,7 +118,7 @@ void cs_sharded_store_free(cs_store *store) {
         free(sharded->maps[role].offsets);
         free(sharded->maps[role].sizes);
     }
-    free(sharded->zone_of);
+    free(sharded->class_of);
     free(sharded->is_mapped);
     free(sharded->folder);
     free(sharded);

@@ -125,9 +125,12 @@ typedef struct {
 #define CS_MAX_RANKS 65536
 #define CS_MAX_SECTIONS 8
 
-/* Rank = dp index * tp + tp index. */
+/* The axes, outermost first, are pp, dp, ep and tp:
+ *
+ *     rank = ((pp index * dp + dp index) * ep + ep index) * tp + tp index */
 typedef struct {
     int dp, tp;
+    int pp, ep; /* 0 stands for 1. Nothing is placed along these, so more than 1 is refused. */
 } cs_mesh;
 
 /* Takes "8", "2x4" or "dp=2,tp=4". `*tp_named` tells whether tp was asked for by name. */

@@ -37,14 +37,17 @@ static void mix_tensor(uint64_t *digest, const cs_tensor *tensor) {
     mix_string(digest, tensor->name);
     mix_bytes(digest, tensor->shape.dims, (size_t)tensor->shape.ndim * sizeof(int64_t));
     mix_bytes(digest, tensor->dtype, sizeof tensor->dtype);
-    MIX(digest, tensor->file, (int64_t)tensor->origin, tensor->is_dequantized, split->dp_dim,
-        split->tp_dim, split->dp_outer, split->head_size);
+    MIX(digest, tensor->file, (int64_t)tensor->origin, tensor->is_dequantized, split->count,
+        split->head_size);
+    mix_bytes(digest, split->placements, sizeof split->placements);
     for (int i = 0; i < split->section_count; i++)
-        MIX(digest, split->sections[i], split->repeat[i]);
+        MIX(digest, split->section_axis, split->sections[i], split->repeat[i]);
 }
 
 static void mix_catalog(uint64_t *digest, const cs_catalog *catalog) {
-    MIX(digest, catalog->mesh.dp, catalog->mesh.tp, catalog->layout, catalog->is_compressed);
+    CS_FOR_EACH_AXIS (axis)
+        MIX(digest, cs_axis_size(catalog->mesh, axis));
+    MIX(digest, catalog->layout, catalog->is_compressed);
     for (size_t i = 0; i < catalog->count; i++)
         mix_tensor(digest, &catalog->tensors[i]);
     for (size_t i = 0; i < catalog->metadata.keys.count; i++) {

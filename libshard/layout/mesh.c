@@ -3,10 +3,38 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+const char *cs_axis_name(cs_axis axis) {
+    static const char *const names[] = {
+        [CS_PP] = "pp", [CS_DP] = "dp", [CS_EP] = "ep", [CS_TP] = "tp"};
+    return names[axis];
+}
+
+bool cs_mesh_equal(cs_mesh a, cs_mesh b) {
+    CS_FOR_EACH_AXIS (axis)
+        if (cs_axis_size(a, axis) != cs_axis_size(b, axis))
+            return false;
+    return true;
+}
+
+cs_status cs_mesh_check_axes(cs_mesh mesh) {
+    CS_FOR_EACH_AXIS (axis)
+        if (axis != CS_DP && axis != CS_TP && cs_axis_size(mesh, axis) != 1)
+            return cs_fail(CS_INVALID,
+                           "the mesh has %s=%d, but tensors are placed only along dp and tp; "
+                           "leave that axis out",
+                           cs_axis_name(axis), cs_axis_size(mesh, axis));
+    return CS_OK;
+}
+
+cs_status cs_mesh_check(cs_mesh mesh) {
+    CS_TRY(cs_mesh_check_axes(mesh));
+    return cs_mesh_make(&mesh, mesh.dp, mesh.tp);
+}
+
 cs_status cs_mesh_make(cs_mesh *mesh, int64_t dp, int64_t tp) {
     if (dp < 1 || tp < 1 || dp > CS_MAX_RANKS / tp)
         return cs_fail(CS_INVALID, "a mesh has from 1 to %d ranks", CS_MAX_RANKS);
-    *mesh = (cs_mesh){(int)dp, (int)tp};
+    *mesh = (cs_mesh){.dp = (int)dp, .tp = (int)tp};
     return CS_OK;
 }
 
@@ -47,7 +75,7 @@ cs_status cs_mesh_check_ranks(cs_mesh mesh, cs_ranks ranks) {
 }
 
 cs_status cs_mesh_check_job(cs_mesh mesh, int processes) {
-    CS_TRY(cs_mesh_make(&mesh, mesh.dp, mesh.tp));
+    CS_TRY(cs_mesh_check(mesh));
     if (cs_mesh_size(mesh) == processes)
         return CS_OK;
     return cs_fail(

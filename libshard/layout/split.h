@@ -1,4 +1,6 @@
-/* How one tensor is divided, on any mesh. Boxes are computed from this when they are needed. */
+/* How one tensor is divided, on any mesh. Boxes are computed from this when they are needed.
+ *
+ * Along each axis of the mesh, a tensor is split, is on one index only, or is repeated. */
 #ifndef CS_LAYOUT_SPLIT_H
 #define CS_LAYOUT_SPLIT_H
 
@@ -7,38 +9,77 @@
 
 #define CS_NO_DIM (-1)
 
+/* The fields are narrow because every tensor of a catalog has room for one on each axis. */
 typedef struct {
-    int dp_dim, tp_dim; /* the dimension that each mesh axis divides, or CS_NO_DIM */
-    bool dp_outer;      /* where both divide the same one: S01 rather than S10 */
+    uint8_t axis;
+    int8_t dim;     /* the dimension that the axis splits, or CS_NO_DIM */
+    uint16_t index; /* with CS_NO_DIM: the only index of the axis that has the tensor */
+} cs_axis_placement;
 
-    /* The tp dimension of an attention or fused weight. tp divides it section by section, and
-     * by whole heads unless `head_size` is 0. With no sections it is a plain dimension. */
-    int section_count;
+/* A zeroed split repeats the tensor on every rank. */
+typedef struct {
+    /* One for each axis along which the tensor is not repeated, in the order of the dimensions.
+     * Where several split one dimension, each divides the share that the one before it leaves. */
+    int count;
+    cs_axis_placement placements[CS_AXIS_COUNT];
+
+    /* For an attention or fused weight. `section_axis` is the first to split its dimension, and
+     * does so section by section, and by whole heads unless `head_size` is 0. */
+    uint8_t section_axis, section_count;
+    bool repeat[CS_MAX_SECTIONS]; /* KV heads: with fewer heads than ranks, each is repeated */
     int64_t sections[CS_MAX_SECTIONS];
     int64_t head_size;
-    bool repeat[CS_MAX_SECTIONS]; /* KV heads: with fewer heads than ranks, each is repeated */
 } cs_split;
+
+/* ---- Describing a split (split.c) ---- */
 
 cs_split cs_split_replicated(void);
 /* Dimension 0 by dp, then by tp. */
 cs_split cs_split_storage(const cs_shape *shape);
+/* These two take an axis along which the tensor is still repeated. The first nests it inside the
+ * axes that already split `dim`. */
+void cs_split_add(cs_split *split, cs_axis axis, int dim);
+void cs_split_confine(cs_split *split, cs_axis axis, int index);
+/* The dimension that the axis splits, or CS_NO_DIM. */
+int cs_split_dim(const cs_split *split, cs_axis axis);
 bool cs_split_equal(const cs_split *a, const cs_split *b);
+
+/* A token, such as "S10", names the axes that split one dimension. */
 const char *cs_split_token(const cs_split *split, int dim);
+cs_status cs_split_add_token(cs_split *split, const char *token, int dim);
 
 /* The rest of this file trusts a split that has passed these two. They fail with CS_INVALID. */
 cs_status cs_split_check_shape(const cs_split *split, const cs_shape *shape);
-cs_status cs_split_check_heads(const cs_split *split, int tp);
-bool cs_split_on_bytes(const cs_split *split, const cs_shape *shape, cs_dtype dtype, cs_mesh mesh);
+cs_status cs_split_check_heads(const cs_split *split, cs_mesh mesh);
 
-/* Empty boxes are left out. */
+/* On how many indices of the sections' axis, which has `size`, each head of one section is; and
+ * the most repeated head of any section. */
+int cs_section_repeats(const cs_split *split, int section, int size);
+int cs_split_repeats(const cs_split *split, int size);
+/* The most boxes that one rank can hold. */
+int cs_split_max_boxes(const cs_split *split, cs_mesh mesh);
+
+/* ---- What the ranks hold (holding.c) ---- */
+
+/* Empty boxes are left out. As in DTensor, the local shape is [0] on a rank that is not on the
+ * tensor's one index of some axis. */
 void cs_split_holding(cs_holding *holding, const cs_split *split, const cs_shape *shape,
                       cs_mesh mesh, int rank);
-/* The lowest rank whose whole local tensor is the same as this one's by the axes that it ignores.
- */
+/* The rank at index 0 of every axis along which the tensor is repeated, and else where `rank` is.
+ * The two have the same local tensor. */
 int cs_split_twin(const cs_split *split, cs_mesh mesh, int rank);
-/* On how many tp ranks each head of one section is, and the most repeated head of any. */
-int cs_section_repeats(const cs_split *split, int section, int tp);
-int cs_split_repeats(const cs_split *split, int tp);
+/* The lowest rank from `rank` on that may hold a box; the mesh's size if there is none. */
+int cs_split_next_holder(const cs_split *split, const cs_shape *shape, cs_mesh mesh, int rank);
+/* Whether no rank's box starts or stops inside a byte, which 4- and 6-bit values can. */
+bool cs_split_on_bytes(const cs_split *split, const cs_shape *shape, cs_dtype dtype, cs_mesh mesh);
+
+/* Ranks are in one size class if their boxes of every tensor have the same sizes. To find the
+ * classes, zero `changes`, which has a byte for each rank, and mark each tensor in it. Numbering
+ * fills `class_of[rank - ranks.first]`, and returns the number of classes. */
+void cs_size_classes_mark(uint8_t *changes, const cs_split *split, const cs_shape *shape,
+                          cs_mesh mesh);
+int cs_size_classes_number(int *class_of, const uint8_t *changes, cs_mesh mesh, cs_ranks ranks);
+
 /* Which elements of the local tensor come from the flat `range` of the whole one. */
 cs_range cs_holding_overlap(const cs_holding *holding, const cs_shape *shape, cs_range range);
 

@@ -2,31 +2,14 @@
 
 #include <string.h>
 
-static cs_status read_token(cs_split *split, const char *token, int dim) {
-    if (token && strcmp(token, "R") == 0)
-        return CS_OK;
-    bool both = token && (strcmp(token, "S01") == 0 || strcmp(token, "S10") == 0);
-    bool by_dp = both || (token && strcmp(token, "S0") == 0);
-    bool by_tp = both || (token && strcmp(token, "S1") == 0);
-    if (!by_dp && !by_tp)
-        return cs_fail(CS_INVALID, "\"%s\" is not one of R, S0, S1, S01, S10", token ? token : "?");
-    if ((by_dp && split->dp_dim != CS_NO_DIM) || (by_tp && split->tp_dim != CS_NO_DIM))
-        return cs_fail(CS_INVALID, "a mesh axis can divide only one dimension");
-    if (by_dp)
-        split->dp_dim = dim;
-    if (by_tp)
-        split->tp_dim = dim;
-    split->dp_outer = both && token[1] == '0';
-    return CS_OK;
-}
-
 static cs_status read_tokens(cs_split *split, const cJSON *tokens, const cs_shape *shape) {
     if (!cJSON_IsArray(tokens) || cJSON_GetArraySize(tokens) != shape->ndim)
         return cs_fail(CS_INVALID, "its shape %s needs a list of %d tokens, one for each dimension",
                        cs_shape_label(shape).text, shape->ndim);
     int dim = 0;
     for (const cJSON *token = tokens->child; token; token = token->next)
-        CS_TRY(read_token(split, cs_json_string(token), dim++));
+        CS_TRY(
+            cs_split_add_token(split, cJSON_IsString(token) ? cs_json_string(token) : "?", dim++));
     return CS_OK;
 }
 
@@ -65,8 +48,8 @@ static cs_status read_long_form(cs_split *split, const cJSON *object, const cs_s
     if (head_size && !cs_json_count(head_size, &split->head_size))
         return cs_fail(CS_INVALID, "\"head_size\" is not a size");
     if (split->head_size > 0 && split->section_count == 0) {
-        split->section_count = 1;
-        split->sections[0] = split->tp_dim == CS_NO_DIM ? 0 : shape->dims[split->tp_dim];
+        int dim = cs_split_dim(split, split->section_axis);
+        split->sections[split->section_count++] = dim == CS_NO_DIM ? 0 : shape->dims[dim];
     }
     if (repeat)
         CS_TRY(read_repeat(split, repeat));
@@ -74,7 +57,7 @@ static cs_status read_long_form(cs_split *split, const cJSON *object, const cs_s
 }
 
 cs_status cs_split_from_json(cs_split *split, const cJSON *item, const cs_shape *shape) {
-    *split = cs_split_replicated();
+    *split = (cs_split){.section_axis = CS_TP};
     return cJSON_IsObject(item) ? read_long_form(split, item, shape)
                                 : read_tokens(split, item, shape);
 }

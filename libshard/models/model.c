@@ -192,15 +192,16 @@ cs_status cs_model_split(cs_split *split, const cs_model *model, const char *nam
                          const cs_shape *shape, int tp) {
     *split = cs_split_replicated();
     if (shape->ndim > 0)
-        split->dp_dim = 0;
+        cs_split_add(split, CS_DP, 0);
     int64_t layer;
     const cs_rule *rule = cs_model_match(model, name, &layer);
     if (!rule || rule->tp_dim == CS_NO_DIM)
         return CS_OK;
 
-    cs_split divided = *split;
+    cs_split divided = {.section_axis = CS_TP};
     cs_size size = rule->shape[rule->tp_dim];
-    divided.tp_dim = rule->tp_dim;
+    cs_split_add(&divided, CS_TP, rule->tp_dim);
+    cs_split_add(&divided, CS_DP, 0);
     add_sections(&divided, model, size);
     bool right_rank = shape->ndim == (rule->shape[1] == CS_SIZE_NONE ? 1 : 2);
     if (right_rank && cs_split_check_shape(&divided, shape) == CS_OK)

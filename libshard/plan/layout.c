@@ -39,9 +39,9 @@ static cs_status choose_kind(cs_layout_kind *kind, const cs_plan *plan,
     return CS_OK;
 }
 
-static cs_status check_heads(const cs_catalog *catalog, int tp) {
+static cs_status check_heads(const cs_catalog *catalog, cs_mesh mesh) {
     for (size_t i = 0; i < catalog->count; i++)
-        if (cs_split_check_heads(&catalog->tensors[i].split, tp) != CS_OK)
+        if (cs_split_check_heads(&catalog->tensors[i].split, mesh) != CS_OK)
             return cs_blame(CS_INVALID, "%s", catalog->tensors[i].name);
     return CS_OK;
 }
@@ -51,9 +51,9 @@ static cs_status refuse_mesh(const cs_plan *plan) {
     int ranks = cs_mesh_size(catalog->mesh);
     cs_label meshes = cs_label_printf("%dx1", ranks);
     for (int tp = 2; tp <= ranks; tp++)
-        if (ranks % tp == 0 && check_heads(catalog, tp) == CS_OK)
+        if (ranks % tp == 0 && check_heads(catalog, (cs_mesh){.dp = ranks / tp, .tp = tp}) == CS_OK)
             meshes = cs_label_printf("%s, %dx%d", meshes.text, ranks / tp, tp);
-    check_heads(catalog, catalog->mesh.tp);
+    check_heads(catalog, catalog->mesh);
     return cs_fail(
         CS_INVALID, "%s. Meshes of %d ranks that work: %s%s", cs_last_error(), ranks, meshes.text,
         plan->training == CS_NO_TRAINING ? ". To split for storage only, pass --layout storage"
@@ -84,8 +84,7 @@ static cs_status replicate_scales(cs_plan *plan, bool *overridden) {
         if (!cs_fp8_find_weight(&weight, &plan->source->contents.catalog,
                                 cs_plan_origin(plan, tensor)->name))
             continue;
-        if (overridden[i] &&
-            (tensor->split.dp_dim != CS_NO_DIM || tensor->split.tp_dim != CS_NO_DIM))
+        if (overridden[i] && tensor->split.count > 0)
             return cs_fail(CS_INVALID,
                            "the layout would split %s, but every rank needs the scales of an FP8 "
                            "weight; give it R in each dimension",
@@ -136,13 +135,14 @@ static cs_status lay_out(cs_plan *plan, const cs_plan_options *options, bool *ov
     CS_TRY(replicate_scales(plan, overridden));
     if (kind == CS_BY_RULES)
         CS_TRY(apply_rules(plan, overridden));
-    if (check_heads(target, target->mesh.tp) != CS_OK)
+    if (check_heads(target, target->mesh) != CS_OK)
         return refuse_mesh(plan);
     return check_bytes(plan, overridden);
 }
 
 cs_status cs_plan_layout(cs_plan *plan, const cs_plan_options *options) {
-    CS_TRY(cs_mesh_make(&plan->target.mesh, options->mesh.dp, options->mesh.tp));
+    CS_TRY(cs_mesh_check(options->mesh));
+    plan->target.mesh = options->mesh;
     bool *overridden;
     CS_TRY(CS_NEW(overridden, plan->target.count));
     cs_status status = lay_out(plan, options, overridden);

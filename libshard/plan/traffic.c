@@ -28,7 +28,7 @@ static cs_status estimate(cs_traffic *traffic, const cs_plan *plan, int *read_bi
     uint64_t landed, at_root, ranks = (uint64_t)cs_mesh_size(plan->target.mesh);
     cs_catalog stored = plan->source->contents.catalog;
     if (plan->source->contents.is_archive)
-        stored.mesh = (cs_mesh){1, 1};
+        stored.mesh = (cs_mesh){.dp = 1, .tp = 1};
     CS_TRY(weigh(&traffic->read, &at_root, &stored, read_bits));
     CS_TRY(weigh(&landed, &at_root, &plan->target, sent_bits));
     traffic->root_read = landed - at_root;

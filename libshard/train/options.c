@@ -43,6 +43,7 @@ cs_status cs_train_check_options(const cs_train_options *options) {
     CS_TRY(cs_path_check_local(options->out));
     if (options->strategy.offload_dir)
         CS_TRY(cs_path_check_local(options->strategy.offload_dir));
+    CS_TRY(cs_mesh_check_axes(options->strategy.mesh));
     CS_TRY(cs_strategy_check(&options->strategy));
     CS_TRY(require(is_amount(optimizer->lr) && is_amount(optimizer->weight_decay) &&
                        is_amount(optimizer->clip),

@@ -1,6 +1,7 @@
 /* The public API on random models, with budgets so small that every tensor takes many tiles. */
 #include "base/crc32c.h"
 #include "base/memory.h"
+#include "colotrain.h"
 #include "layout/split_json.h"
 #include "random_model.h"
 #include "safetensors/header.h"
@@ -133,7 +134,7 @@ Test(pipeline, any_model_survives_any_layout_mesh_and_budget) {
 
 Test(pipeline, a_lone_rank_holds_the_model_and_saves_it) {
     uint64_t state = 6;
-    model self = make_model(&state, (cs_mesh){1, 1});
+    model self = make_model(&state, (cs_mesh){.dp = 1, .tp = 1});
     cs_group *group;
     assert_ok(cs_group_join(&group, CS_CPU, &(cs_context){.max_memory = 1024}));
     /* The second load finds its own layout, and reads its own files. */
@@ -185,7 +186,7 @@ Test(pipeline, overlapping_flat_ranges_are_read_in_one_call) {
 
 Test(pipeline, reading_a_box_checks_the_rest_of_its_block) {
     uint64_t state = 7;
-    model self = make_model(&state, (cs_mesh){1, 1});
+    model self = make_model(&state, (cs_mesh){.dp = 1, .tp = 1});
     carry_out(&state, "shards", "source.safetensors", (cs_plan_options){.mesh = {1, 1}});
     cs_path path = scratch_path("shards/rank-00000-part-1.safetensors");
     cs_text content;
@@ -202,5 +203,41 @@ Test(pipeline, reading_a_box_checks_the_rest_of_its_block) {
                          "rank-00000-part-1");
     cs_close(checkpoint);
     cs_text_free(&content);
+    cs_text_free(&self.data);
+}
+
+Test(pipeline, axes_without_rules_are_refused_by_name) {
+    uint64_t state = 9;
+    model self = make_model(&state, (cs_mesh){.dp = 1, .tp = 1});
+    cs_path path = scratch_path("source.safetensors");
+    cs_checkpoint *source;
+    cs_group *group;
+    assert_ok(cs_open(&source, path.text, NULL, NULL));
+    assert_ok(cs_group_join(&group, CS_CPU, &(cs_context){0}));
+    const struct {
+        cs_mesh mesh;
+        const char *words;
+    } cases[] = {{{1, 1, 2, 0}, "pp=2"}, {{1, 1, 1, 4}, "ep=4"}, {{1, 1, -1, 0}, "pp=-1"}};
+    for (size_t i = 0; i < CS_LENGTH(cases); i++) {
+        const char *words = cases[i].words;
+        cs_load_options load = {.plan.mesh = cases[i].mesh};
+        cs_train_options train = cs_train_defaults();
+        train.model = train.data = train.out = path.text;
+        train.strategy.mesh = cases[i].mesh;
+        cs_plan *plan;
+        cs_shard *shard;
+        cs_trainer *trainer;
+        cs_report report;
+        cs_mesh mesh;
+        assert_fails(cs_plan_create(&plan, source, &load.plan), CS_INVALID, words);
+        assert_fails(cs_shard_load(&shard, &report, group, path.text, &load), CS_INVALID, words);
+        assert_fails(cs_train_mesh(&mesh, &train), CS_INVALID, words);
+        assert_fails(cs_trainer_create(&trainer, group, &train), CS_INVALID, words);
+    }
+    cs_plan *plan;
+    assert_ok(cs_plan_create(&plan, source, &(cs_plan_options){.mesh = {2, 4, 1, 1}}));
+    cs_plan_free(plan);
+    cs_group_leave(group);
+    cs_close(source);
     cs_text_free(&self.data);
 }

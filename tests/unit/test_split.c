@@ -1,5 +1,4 @@
 #include "layout/split_json.h"
-#include "layout/zones.h"
 #include "random_model.h"
 #include "support.h"
 
@@ -13,28 +12,37 @@ static void assert_extent(const cs_holding *holding, int box, int dim, int64_t b
 }
 
 Test(split, gpt2_rank_5_of_2x4) {
-    const cs_split fused = {
-        .tp_dim = 1, .section_count = 3, .sections = {768, 768, 768}, .head_size = 64};
+    cs_split fused = {
+        .section_axis = CS_TP, .section_count = 3, .sections = {768, 768, 768}, .head_size = 64};
+    cs_split_add(&fused, CS_TP, 1);
+    cs_split_add(&fused, CS_DP, 0);
     cs_holding holding;
-    cs_split_holding(&holding, &fused, &(cs_shape){2, {768, 2304}}, (cs_mesh){2, 4}, 5);
+    cs_split_holding(&holding, &fused, &(cs_shape){2, {768, 2304}}, (cs_mesh){.dp = 2, .tp = 4}, 5);
     cr_assert_eq(holding.count, 3);
     for (int box = 0; box < 3; box++) {
         assert_extent(&holding, box, 0, 384, 768);
         assert_extent(&holding, box, 1, 192 + (int64_t)768 * box, 384 + (int64_t)768 * box);
     }
-    cs_split_holding(&holding, &(cs_split){0}, &(cs_shape){2, {50257, 768}}, (cs_mesh){2, 4}, 5);
+    cs_split rows = {0};
+    assert_ok(cs_split_add_token(&rows, "S10", 0));
+    cs_split_holding(&holding, &rows, &(cs_shape){2, {50257, 768}}, (cs_mesh){.dp = 2, .tp = 4}, 5);
     assert_extent(&holding, 0, 0, 18848, 25130);
 }
 
 Test(split, kv_heads_repeat_on_the_ranks_that_use_them) {
-    const cs_split kv = {.section_count = 1, .sections = {8}, .head_size = 4, .repeat = {true}};
+    cs_split kv = {.section_axis = CS_TP,
+                   .section_count = 1,
+                   .sections = {8},
+                   .head_size = 4,
+                   .repeat = {true}};
+    assert_ok(cs_split_add_token(&kv, "S10", 0));
     for (int rank = 0; rank < 4; rank++) {
         cs_holding holding;
-        cs_split_holding(&holding, &kv, &(cs_shape){2, {8, 32}}, (cs_mesh){1, 4}, rank);
+        cs_split_holding(&holding, &kv, &(cs_shape){2, {8, 32}}, (cs_mesh){.dp = 1, .tp = 4}, rank);
         assert_extent(&holding, 0, 0, rank < 2 ? 0 : 4, rank < 2 ? 4 : 8);
         cr_assert_eq(holding.boxes[0].first_holder, rank < 2 ? 0 : 2);
     }
-    assert_fails(cs_split_check_heads(&kv, 3), CS_INVALID, "2 KV heads");
+    assert_fails(cs_split_check_heads(&kv, (cs_mesh){.dp = 1, .tp = 3}), CS_INVALID, "2 KV heads");
 }
 
 /* Counts the originals of each element, and checks that the local tensor keeps their order. */
@@ -62,7 +70,7 @@ Test(split, originals_cover_any_tensor_exactly_once) {
         cs_shape shape = random_shape(&state, 5);
         cs_split split = random_split(&state, &shape, mesh.tp);
         assert_ok(cs_split_check_shape(&split, &shape));
-        assert_ok(cs_split_check_heads(&split, mesh.tp));
+        assert_ok(cs_split_check_heads(&split, mesh));
         int *originals = calloc((size_t)cs_shape_count(&shape) + 1, sizeof *originals);
         for (int rank = 0; rank < cs_mesh_size(mesh); rank++) {
             cs_holding holding;
@@ -93,25 +101,21 @@ Test(split, survives_json) {
     }
 }
 
-static int zone_start(const cs_zones *zones, int index) {
-    int start = 0;
-    for (int z = 0; z < zones->count; z++)
-        if (zones->starts[z] <= index && zones->starts[z] > start)
-            start = zones->starts[z];
-    return start;
-}
-
 Test(split, shortcuts_agree_with_asking_every_rank) {
     uint64_t state = 4;
     for (int trial = 0; trial < 5000; trial++) {
-        cs_mesh mesh = {1 + trial % 13, 1 + trial / 13 % 12};
+        cs_mesh mesh = {.dp = 1 + trial % 13, .tp = 1 + trial / 13 % 12};
         cs_shape shape = random_shape(&state, trial % 2 ? 5 : 60);
         cs_split split = random_split(&state, &shape, mesh.tp);
-        cs_zones dp, tp;
-        cs_split_zones(&dp, &tp, &split, &shape, mesh);
+        uint8_t changes[13 * 12] = {0};
+        int class_of[13 * 12];
+        cs_size_classes_mark(changes, &split, &shape, mesh);
+        cs_size_classes_number(class_of, changes, mesh, (cs_ranks){0, cs_mesh_size(mesh)});
         bool on_bytes[] = {true, true};
         for (int rank = 0; rank < cs_mesh_size(mesh); rank++) {
-            int first = zone_start(&dp, rank / mesh.tp) * mesh.tp + zone_start(&tp, rank % mesh.tp);
+            int first = 0;
+            while (class_of[first] != class_of[rank])
+                first++;
             cs_holding own, firsts;
             cs_split_holding(&own, &split, &shape, mesh, rank);
             cs_split_holding(&firsts, &split, &shape, mesh, first);

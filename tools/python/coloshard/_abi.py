@@ -75,7 +75,7 @@ class cs_box(ctypes.Structure):
 
 
 class cs_mesh(ctypes.Structure):
-    _fields_ = (("dp", c_int), ("tp", c_int))
+    _fields_ = (("dp", c_int), ("tp", c_int), ("pp", c_int), ("ep", c_int))
 
 
 class cs_ranks(ctypes.Structure):
