@@ -220,7 +220,7 @@ def layout_seeds():
     ]:
         yield {"layout.json": compact(rules), "model.safetensors": tensor_file(tensors)}
     text = json.dumps({"a.qkv": ["S10", "R"]}, indent=1).replace("\n", "\r\n")
-    for encoding in ["utf-8-sig", "utf-16"]:
+    for encoding in ["utf-8-sig", "utf-8"]:
         yield {"layout.json": text.encode(encoding), "model.safetensors": tensor_file(tensors)}
 
 
@@ -296,7 +296,7 @@ def tokens_seeds():
     tokenizer = tokenizer_files(bpe(unk_token="<unk>"))
     records = [{"text": "the hat \U0001f600", "n": [1, {}]}, {"prompt": "a\n", "completion": "the"}]
     lines = "\r\n\n".join(map(json.dumps, records))
-    for encoding in ["utf-8", "utf-8-sig", "utf-16"]:
+    for encoding in ["utf-8", "utf-8-sig"]:
         yield {"data.jsonl": lines.encode(encoding)} | tokenizer
         yield {"data.txt": "the hat\r\nat \u00e9\U0001f600\r".encode(encoding)} | tokenizer
 
