@@ -9,37 +9,26 @@
 #include "ranks/check/kernels.h"
 #include "train/planner/advice.h"
 
-static void note_untrained(const cs_trainer *self, const cs_catalog *catalog) {
+/* Notes the tensors that the model does not use, or else its parameters that have no moments. */
+static void note_untrained(const cs_trainer *self, const cs_catalog *catalog, bool frozen) {
     size_t count = 0;
     const char *example = NULL;
     for (const cs_tensor *tensor = catalog->tensors; tensor < catalog->tensors + catalog->count;
          tensor++) {
         int64_t layer;
-        if (!tensor->is_buffer && !cs_inventory_match(&self->network.model, tensor->name, &layer) &&
-            count++ == 0)
+        bool is_used = cs_inventory_match(&self->network.model, tensor->name, &layer);
+        bool is_noted = frozen ? is_used && tensor->dtype[CS_EXP_AVG] == CS_NO_DTYPE
+                               : !is_used && !tensor->is_buffer;
+        if (is_noted && count++ == 0)
             example = tensor->name;
     }
     if (count > 0)
         cs_note(&self->group->context,
-                "%zu tensors that config.json does not call for, such as %s, are not used; "
-                "checkpoints carry them as they are",
-                count, example);
-}
-
-static void note_frozen(const cs_trainer *self, const cs_catalog *catalog) {
-    size_t count = 0;
-    const char *example = NULL;
-    for (const cs_tensor *tensor = catalog->tensors; tensor < catalog->tensors + catalog->count;
-         tensor++) {
-        int64_t layer;
-        if (tensor->dtype[CS_EXP_AVG] == CS_NO_DTYPE &&
-            cs_inventory_match(&self->network.model, tensor->name, &layer) && count++ == 0)
-            example = tensor->name;
-    }
-    if (count > 0)
-        cs_note(&self->group->context,
-                "%zu parameters, such as %s, were frozen and have no optimizer state; they "
-                "stay frozen",
+                frozen
+                    ? "%zu parameters, such as %s, were frozen and have no optimizer state; they "
+                      "stay frozen"
+                    : "%zu tensors that config.json does not call for, such as %s, are not used; "
+                      "checkpoints carry them as they are",
                 count, example);
 }
 
@@ -58,14 +47,14 @@ static cs_status read_progress(cs_trainer *self, const cs_checkpoint *source) {
         return cs_fail(
             CS_INVALID, "%s has no %s to resume; to start from its weights, pass it to --model",
             source->contents.path, has_moments ? "record of the step" : "optimizer state");
-    /* Its manifest would not know of the model's ties. */
+    /* An archive that was written without its config does not record the model's ties. */
     bool lacks_tie = source->contents.is_archive && source->model.tied && !catalog->ties.keys.count;
     if (source->base && (catalog->layout != CS_UNSHARDED || lacks_tie))
         return cs_fail(CS_INVALID, "%s has no %s; write it again from its source with --base %s",
                        source->contents.path, CS_CONFIG_NAME, source->base);
     if (catalog->train.step > INT64_MAX / 2 / self->setup.strategy.global_batch)
         return cs_fail(CS_DAMAGED, "%s: its step is too large", source->contents.path);
-    note_frozen(self, catalog);
+    note_untrained(self, catalog, true);
     self->progress = catalog->train;
     return CS_OK;
 }
@@ -84,7 +73,7 @@ cs_status cs_trainer_configure(cs_keeper *keeper, cs_plan_options *plan,
     cs_strategy *strategy = &self->setup.strategy;
     CS_TRY(cs_network_read_model(&self->network, source));
     override_dropout(&self->network.architecture, self->options.dropout);
-    note_untrained(self, &source->contents.catalog);
+    note_untrained(self, &source->contents.catalog, false);
     if (strategy->precision == CS_NO_DTYPE)
         strategy->precision = self->group->device->fastest_dtype;
     plan->dtype = strategy->precision;
@@ -136,7 +125,8 @@ cs_status cs_trainer_measure_cluster(cs_trainer *trainer) {
     CS_TRY(cs_group_agree(group, status));
     CS_TRY(measure_room(trainer, room));
 
-    /* All ranks get one placement, so it is made for the worst that any has. */
+    /* All ranks get one placement, so it is made for the worst that any has. The complement turns
+     * the least room into a maximum. */
     enum { RANKS, THREADS, DEVICE_LACK, HOST_LACK, COUNT };
     uint64_t worst[COUNT] = {ranks, (uint64_t)threads, ~room[CS_DEVICE_TIER], ~room[CS_HOST_TIER]};
     CS_TRY(cs_group_max(group, worst, COUNT));
@@ -203,6 +193,8 @@ static cs_status stop_on_difference(void *user, const cs_comparison *comparison)
                    finding);
 }
 
+/* Compares the kernels with the CPU's at this model's shape. A driver, a compiler or a GPU that
+ * gets one wrong would otherwise spoil a run unseen. */
 cs_status cs_trainer_check_gpu(const cs_trainer *trainer) {
     cs_device *device = trainer->group->device;
     cs_model_shape shape = shape_of(&trainer->network, &trainer->setup.strategy);

@@ -19,7 +19,8 @@
 #include <string.h>
 #include <sys/file.h>
 
-/* So a run also continues from a copy of one of its steps, resharded for instance. */
+/* Whether `out` has a step with the run's id. This lets a run go on there from a copy of one of its
+ * steps, such as a resharded one. */
 static bool holds_step_of(const char *out, const cs_run_record *run) {
     const char *id = cs_run_record_get(run, CS_RUN_ID);
     for (int64_t step = INT64_MAX; id && (step = cs_run_latest(out, step - 1)) != CS_NO_STEP;)
@@ -122,7 +123,7 @@ static void place_in_data(cs_trainer *self) {
     progress->order = order;
 }
 
-/* The tokenizer reads a folder, so an archive's side files get one for the while. */
+/* The tokenizer reads a folder, so an archive's side files are unpacked into a temporary one. */
 static cs_status unpack_tokenizer(cs_path *folder, cs_staging *scratch, const char *out,
                                   const cs_checkpoint *source) {
     CS_TRY(cs_path_join(folder, out, "tokenizer"));

@@ -16,7 +16,8 @@ static void *address(cs_keeper *keeper, size_t index, cs_role role) {
     return span.data;
 }
 
-/* From `device_data` into the chunks, or else from the chunks to `host`. */
+/* Copies a range of the rank's local tensor from `device_data` into the chunks, or else from the
+ * chunks to `host`. */
 static cs_status transfer(cs_trainer *self, size_t index, cs_role role, cs_range range,
                           const char *device_data, char *host) {
     cs_device *device = self->group->device;

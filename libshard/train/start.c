@@ -7,7 +7,7 @@
 
 #include <unistd.h>
 
-static cs_status share_findings(cs_trainer *self) {
+static cs_status broadcast_model(cs_trainer *self) {
     cs_group *group = self->group;
     cs_network *network = &self->network;
     CS_TRY(cs_group_broadcast(group, &network->model, sizeof network->model, 0));
@@ -19,7 +19,7 @@ static cs_status share_findings(cs_trainer *self) {
     return status;
 }
 
-static cs_status share_data_findings(cs_trainer *self) {
+static cs_status broadcast_progress(cs_trainer *self) {
     int64_t *counts[] = {&self->setup.samples, &self->setup.steps, &self->eval_samples};
     for (size_t i = 0; i < CS_LENGTH(counts); i++)
         CS_TRY(cs_group_broadcast(self->group, counts[i], sizeof *counts[i], 0));
@@ -31,16 +31,16 @@ static cs_status upload_positions(cs_trainer *self) {
     const cs_activations *memory = &self->activations;
     const cs_network *network = &self->network;
     cs_device *device = self->group->device;
-    int64_t count = memory->turns ? memory->length * network->model.head_size : memory->tokens;
+    int64_t count = memory->rope_table ? memory->length * network->model.head_size : memory->tokens;
     size_t size = cs_dtype_bytes(CS_F32, count);
     void *table;
     CS_TRY(device->kernels->alloc_pinned(device, &table, size));
-    if (memory->turns)
+    if (memory->rope_table)
         cs_rope_fill(table, &network->architecture.rope, memory->length, network->model.head_size);
     for (int64_t i = 0; memory->positions && i < count; i++)
         ((int32_t *)table)[i] =
             (int32_t)(i % memory->length + network->architecture.position_offset);
-    void *place = memory->turns ? (void *)memory->turns : memory->positions;
+    void *place = memory->rope_table ? (void *)memory->rope_table : memory->positions;
     cs_status status = device->kernels->upload(device, place, table, size);
     if (status == CS_OK)
         status = device->kernels->finish(device);
@@ -76,7 +76,7 @@ static cs_status reserve(cs_keeper *keeper, cs_shard *shard) {
     cs_trainer *self = (cs_trainer *)keeper;
     cs_group *group = self->group;
     const cs_catalog *catalog = cs_shard_catalog(shard);
-    CS_TRY(share_findings(self));
+    CS_TRY(broadcast_model(self));
     self->network.model.family = cs_family_find(catalog->family);
     self->setup.family = catalog->family;
     self->setup.parameters = cs_catalog_summary(catalog).parameters;
@@ -89,7 +89,7 @@ static cs_status reserve(cs_keeper *keeper, cs_shard *shard) {
         group, group->rank == 0 ? cs_trainer_open_run(self, shard->source) : CS_OK);
     self->is_origin_blameless = status != CS_OK;
     CS_TRY(status);
-    CS_TRY(share_data_findings(self));
+    CS_TRY(broadcast_progress(self));
     CS_TRY(cs_group_agree(group, check_room_to_save(self, shard)));
     CS_TRY(
         cs_group_break_on(group, cs_process_groups_create(&self->groups, group, &self->network)));

@@ -17,7 +17,7 @@
 /* What the ranks add up after the passes. */
 typedef struct {
     double loss, squares;
-    int64_t culprit; /* the last parameter whose gradient is not finite, or -1 */
+    int64_t non_finite; /* the last parameter whose gradient is not finite, or -1 */
 } totals;
 
 static void add_totals(void *values, const void *others, size_t count) {
@@ -25,7 +25,7 @@ static void add_totals(void *values, const void *others, size_t count) {
     totals *sum = values;
     const totals *more = others;
     *sum = (totals){sum->loss + more->loss, sum->squares + more->squares,
-                    CS_MAX(sum->culprit, more->culprit)};
+                    CS_MAX(sum->non_finite, more->non_finite)};
 }
 
 static double loss_scale_of(const cs_trainer *self) {
@@ -48,35 +48,32 @@ static cs_status run_passes(cs_trainer *self, int64_t count, bool training) {
     for (int64_t number = 0; number < count; number++) {
         pass.first_token = cs_batch_offset(batch, number);
         CS_TRY(cs_batch_upload(batch, pass.memory, number));
-        if (training)
-            CS_TRY(cs_zero_begin_pass(&self->zero, number, count));
-        CS_TRY(cs_zero_run_pass(&self->zero, &pass));
+        CS_TRY(cs_zero_run_pass(&self->zero, &pass, number, count));
         CS_TRY(cs_batch_download_losses(batch, pass.memory, number));
     }
-    if (training) {
-        CS_TRY(cs_zero_end_passes(&self->zero));
+    if (training)
         CS_TRY(device->kernels->download(device, self->squares, self->zero.squares,
                                          self->network.parameter_count * sizeof *self->squares));
-    }
     return cs_process_groups_synchronize(&self->groups);
 }
 
 static cs_status compute(cs_trainer *self, totals *sum, int64_t passes, bool training) {
     CS_TRY(cs_group_break_on(self->group, run_passes(self, passes, training)));
-    *sum = (totals){.loss = cs_batch_loss(&self->batch, passes), .culprit = -1};
+    *sum = (totals){.loss = cs_batch_loss(&self->batch, passes), .non_finite = -1};
     for (size_t i = 0; training && i < self->network.parameter_count; i++) {
         if (self->network.parameters[i].is_frozen)
             continue;
         if (!self->network.parameters[i].is_replica)
             sum->squares += self->squares[i];
         if (!isfinite(self->squares[i])) /* backward comes to the last one first */
-            sum->culprit = (int64_t)i;
+            sum->non_finite = (int64_t)i;
     }
     return cs_group_reduce(self->group, sum, 1, sizeof *sum, add_totals);
 }
 
-static cs_status give_up(const cs_trainer *self, const cs_step_metrics *metrics, int64_t culprit) {
-    size_t tensor = self->network.parameters[culprit].tensor;
+static cs_status fail_non_finite(const cs_trainer *self, const cs_step_metrics *metrics,
+                                 int64_t non_finite) {
+    size_t tensor = self->network.parameters[non_finite].tensor;
     return cs_fail(CS_REFUSED, "step %" PRId64 ": the gradient of %s is not finite%s (loss %g); %s",
                    metrics->step, cs_shard_catalog(self->shard)->tensors[tensor].name,
                    self->progress.loss_scale > 0 ? ", even at a loss scale of 1" : "",
@@ -103,7 +100,8 @@ static double disk_wait_of(const cs_trainer *self) {
     return self->state.chunks ? cs_chunks_disk_wait(self->state.chunks) : 0;
 }
 
-static cs_status conclude(cs_trainer *self, cs_step_metrics *metrics, double start, double waited) {
+static cs_status finish_step(cs_trainer *self, cs_step_metrics *metrics, double start,
+                             double waited) {
     cs_group *group = self->group;
     cs_device_usage usage;
     CS_TRY(cs_group_break_on(group, group->device->kernels->measure(group->device, &usage)));
@@ -111,7 +109,7 @@ static cs_status conclude(cs_trainer *self, cs_step_metrics *metrics, double sta
     if (group->kind == CS_CPU && self->setup.strategy.device_memory > 0)
         host -= CS_MIN(host, usage.peak);
     CS_TRY(cs_group_sum_local(group, &host));
-    enum { NANOSECONDS, DISK_WAIT, DEVICE, HOST, STOP, WRITING, UNFORESEEN, COUNT };
+    enum { NANOSECONDS, DISK_WAIT, DEVICE, HOST, STOP, WRITING, OFF_TRACE, COUNT };
     const cs_chunks *chunks = self->state.chunks;
     uint64_t largest[COUNT] = {[NANOSECONDS] = (uint64_t)((cs_now() - start) * 1e9),
                                [DISK_WAIT] = (uint64_t)((disk_wait_of(self) - waited) * 1e9),
@@ -119,11 +117,11 @@ static cs_status conclude(cs_trainer *self, cs_step_metrics *metrics, double sta
                                [HOST] = host,
                                [STOP] = self->stop_requested,
                                [WRITING] = cs_save_is_writing(&self->save),
-                               [UNFORESEEN] = !chunks || !cs_chunks_kept_to_trace(chunks)};
+                               [OFF_TRACE] = !chunks || !cs_chunks_kept_to_trace(chunks)};
     CS_TRY(cs_group_max(group, largest, COUNT));
     metrics->seconds = (double)largest[NANOSECONDS] * 1e-9;
     metrics->disk_wait = (double)largest[DISK_WAIT] * 1e-9;
-    metrics->prefetched = !largest[UNFORESEEN];
+    metrics->prefetched = !largest[OFF_TRACE];
     metrics->peak_device = largest[DEVICE];
     metrics->peak_host = largest[HOST];
     metrics->stop_requested = largest[STOP];
@@ -161,16 +159,16 @@ cs_status cs_trainer_step(cs_trainer *trainer, cs_step_metrics *metrics) {
                                  .lr = cs_learning_rate(&trainer->options.optimizer,
                                                         progress->updates, trainer->setup.steps),
                                  .loss_scale = loss_scale_of(trainer),
-                                 .skipped = sum.culprit >= 0,
+                                 .skipped = sum.non_finite >= 0,
                                  .tokens = strategy->global_batch * strategy->seq_len};
     trainer->has_diverged = !isfinite(metrics->loss);
     if (progress->loss_scale > 0 ? !cs_rescale_loss(progress, metrics->skipped)
                                  : metrics->skipped) {
         CS_TRY(cs_trainer_complete_save(trainer)); /* it may be the last good state */
-        return give_up(trainer, metrics, sum.culprit);
+        return fail_non_finite(trainer, metrics, sum.non_finite);
     }
     CS_TRY(cs_group_break_on(trainer->group, apply(trainer, metrics)));
-    return conclude(trainer, metrics, start, waited);
+    return finish_step(trainer, metrics, start, waited);
 }
 
 void cs_trainer_request_stop(cs_trainer *trainer) {

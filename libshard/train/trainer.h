@@ -1,5 +1,13 @@
-/* A trainer's parts. start.c makes them, with review.c, folder.c, site.c and keeper.c; step.c
- * trains and evaluates; and saving.c saves. */
+/* A trainer, from its start to its last save. The folders below do the work, and each uses only
+ * those before it:
+ *
+ *     model/    the parameters and activations of one rank, and forward and backward
+ *     offload/  memory in chunks that move between the device, the host and disk
+ *     zero/     the sharded state, the collectives around each unit, and the optimizer
+ *     planner/  what all that takes of memory, where it goes, and what would fit instead
+ *
+ * Here, resume.c finds the checkpoint to start from, and start.c loads it, calling on preflight.c
+ * and run.c before any weights are read. step.c trains and evaluates, and save.c saves. */
 #ifndef CS_TRAIN_TRAINER_H
 #define CS_TRAIN_TRAINER_H
 
@@ -20,7 +28,7 @@ struct cs_trainer {
     cs_train_setup setup;
     cs_origin origin;
     bool has_default_batch;   /* on rank 0 */
-    bool is_origin_blameless; /* the start has failed on other input */
+    bool is_origin_blameless; /* the start failed on the data or the output, not on the origin */
     int run_lock;             /* a descriptor, or -1 */
 
     cs_dataset *data, *eval_data; /* on rank 0 */
@@ -34,7 +42,7 @@ struct cs_trainer {
     cs_zero zero;
     cs_activations activations;
     void *activation_memory;
-    double *squares; /* the pinned twin of the zero's */
+    double *squares; /* a copy of `zero.squares` in pinned host memory */
 
     cs_train_state progress;
     bool has_diverged; /* the latest loss was not finite */
@@ -46,13 +54,13 @@ struct cs_trainer {
     int64_t safe_step;  /* the latest that was resumed from or saved in full, or CS_NO_STEP */
 };
 
-/* On rank 0: settles the strategy and the progress by the source, or refuses it. */
+/* On rank 0: completes the strategy and the progress from the source, or refuses it. */
 cs_status cs_trainer_configure(cs_keeper *keeper, cs_plan_options *plan,
                                const cs_checkpoint *source);
 /* On rank 0: claims the run's folder, opens the data, and makes the run's record. */
 cs_status cs_trainer_open_run(cs_trainer *trainer, cs_checkpoint *source);
 
-/* Collective. Starts the device's math, and fills in the site. */
+/* Collective. Starts the device's math, and fills in the cluster. */
 cs_status cs_trainer_measure_cluster(cs_trainer *trainer);
 /* Collective. Fills in the placement, or fails with what would fit. */
 cs_status cs_trainer_place(cs_trainer *trainer, const cs_shard *shard);

@@ -129,7 +129,8 @@ size_t cs_activations_lay_out(cs_activations *self, void *memory, cs_tape *tapes
     if (network->architecture.rope.kind == CS_NO_ROPE)
         self->positions = take_words(&from, 1);
     else
-        self->turns = take_bytes(&from, cs_dtype_bytes(CS_F32, self->length * model->head_size));
+        self->rope_table =
+            take_bytes(&from, cs_dtype_bytes(CS_F32, self->length * model->head_size));
     if (model->options & CS_IF_PROJECTED)
         self->embedded = take(&from, network->embedding);
     self->dresidual = take(&from, model->hidden);

@@ -6,8 +6,8 @@
 #include "colotrain.h"
 #include "train/model/network.h"
 
-/* The side of a norm that is not the residual stream: its output, or if it comes after the sum,
- * its input. */
+/* What a norm keeps for backward. The residual stream is kept anyway, so `values` is the norm's
+ * output if it comes before its branch, and its input if it comes after the residual sum. */
 typedef struct {
     void *values;
     float *statistics;
@@ -20,13 +20,14 @@ typedef struct {
 /* What a layer's forward leaves for its backward. With recomputation, the layers share all of it
  * but `input`. */
 typedef struct {
-    void *input, *middle; /* the residual stream before attention, and before the MLP */
+    void *input,
+        *middle; /* [N, hidden]: the residual stream before attention, and before the MLP */
     cs_norm_tape attention_norm, mlp_norm;
     cs_norm_tape query_norm, key_norm; /* their inputs */
     cs_qkv qkv;
-    void *attended;
-    float *log_sums;
-    void *gate, *up;
+    void *attended;  /* [N, heads * head_size] */
+    float *log_sums; /* [samples, heads, length] */
+    void *gate, *up; /* [N, mlp] */
 } cs_tape;
 
 typedef struct {
@@ -36,7 +37,7 @@ typedef struct {
     int64_t loss_rows, logit_stride; /* the loss takes this many tokens at a time */
 
     int32_t *inputs, *targets, *positions;
-    float *turns, *losses;
+    float *rope_table, *losses; /* [length, head_size]: cosines, then sines; and [N] */
     cs_tape *tapes;  /* host memory; the one after the last layer's has the head's input */
     void *embedded;  /* the table's rows, before they are projected in */
     void *dresidual; /* the gradient of the residual stream */
@@ -50,7 +51,7 @@ typedef struct {
 
     cs_norm_tape final_norm;
     void *projected, *dprojected;
-    float *logits;
+    float *logits; /* [loss_rows, logit_stride] */
     void *dlogits;
     cs_logit_summary *summaries;
 } cs_activations;

@@ -12,7 +12,7 @@ typedef struct {
     const cs_strategy *strategy;
     int32_t *inputs, *targets; /* [global batch, length] */
     float *losses;             /* of this rank's tokens, pass after pass */
-    int64_t counted;           /* targets */
+    int64_t counted;           /* the targets that count towards the loss */
 } cs_batch;
 
 size_t cs_batch_bytes(const cs_strategy *strategy);

@@ -1,7 +1,12 @@
 /* A transformer layer: attention and then an MLP, each a branch beside the residual stream.
  *
- * A branch takes the whole hidden state and works on this tp rank's heads or features. So its
- * output is summed over tp in forward, and the gradient of its input is in backward. */
+ *     q, k, v = x Wq, x Wk, x Wv          [N, heads * head_size], with kv_heads for k and v
+ *     y = attend(rope(q), rope(k), v) Wo  [N, hidden]
+ *     y = (f(x Wgate) * x Wup) Wdown      [N, mlp] inside; without a gate, f(x Wup) Wdown
+ *
+ * Tensor parallelism is Megatron's. A branch's first projections are column-parallel and its last
+ * is row-parallel, so each tp rank works on its own heads or features. Forward then all-reduces the
+ * branch's output, and backward the gradient of its input. */
 #include "train/model/modules.h"
 
 #include <math.h>
@@ -28,8 +33,8 @@ static cs_status project(const layer *self, void *y, cs_slot slot, const void *x
 }
 
 /* For a branch's last projection. `dx` may be `x`. */
-static cs_status project_backward(const layer *self, void *dx, const void *dy, cs_slot slot,
-                                  const void *x) {
+static cs_status row_parallel_backward(const layer *self, void *dx, const void *dy, cs_slot slot,
+                                       const void *x) {
     cs_linear map = linear(self, slot, x);
     CS_TRY(cs_linear_backward_weights(self->pass, dy, &map));
     return cs_linear_backward_input(self->pass, dx, false, dy, &map);
@@ -38,20 +43,21 @@ static cs_status project_backward(const layer *self, void *dx, const void *dy, c
 typedef struct {
     cs_slot slot;
     const void *dy;
-} fan_out;
+} column_gradient;
 
 /* For a branch's first projections, which all read `x`. The gradients of their weights are computed
  * while that of `x` is summed over tp. */
-static cs_status fan_backward(const layer *self, const void *x, const fan_out *fan, int count) {
+static cs_status column_parallel_backward(const layer *self, const void *x,
+                                          const column_gradient *gradients, int count) {
     void *dx = self->memory->dbranch_input;
     for (int i = 0; i < count; i++) {
-        cs_linear map = linear(self, fan[i].slot, x);
-        CS_TRY(cs_linear_backward_input(self->pass, dx, i > 0, fan[i].dy, &map));
+        cs_linear map = linear(self, gradients[i].slot, x);
+        CS_TRY(cs_linear_backward_input(self->pass, dx, i > 0, gradients[i].dy, &map));
     }
     CS_TRY(cs_tp_start_all_reduce(self->pass, dx, self->pass->network->model.hidden));
     for (int i = 0; i < count; i++) {
-        cs_linear map = linear(self, fan[i].slot, x);
-        CS_TRY(cs_linear_backward_weights(self->pass, fan[i].dy, &map));
+        cs_linear map = linear(self, gradients[i].slot, x);
+        CS_TRY(cs_linear_backward_weights(self->pass, gradients[i].dy, &map));
     }
     return cs_tp_wait(self->pass);
 }
@@ -105,7 +111,7 @@ static head_path path_of(const layer *self, cs_slot projection, void *values) {
                        cs_norm_of(self->pass, module, tape.values, tape.statistics, heads, size),
                        tape.values,
                        {memory->dtype, memory->samples, memory->length, heads, size, values,
-                        memory->turns, false}};
+                        memory->rope_table, false}};
 }
 
 static cs_status path_forward(const layer *self, void *y, cs_slot projection, const void *x) {
@@ -143,15 +149,15 @@ static cs_status attention_forward(const layer *self, void *y, const void *x) {
 static cs_status attention_backward(const layer *self, const void *dy, const void *x) {
     const cs_qkv *d = &self->memory->dqkv;
     void *dattended = self->memory->dattended;
-    CS_TRY(project_backward(self, dattended, dy, CS_ATTENTION_OUT, self->tape->attended));
+    CS_TRY(row_parallel_backward(self, dattended, dy, CS_ATTENTION_OUT, self->tape->attended));
     cs_attention attention = attention_of(self);
     CS_TRY(CS_MATH(self->pass, attend_backward, d->q, d->k, d->v, dattended, &attention));
     if (self->modules[CS_QKV].weight)
-        return fan_backward(self, x, &(fan_out){CS_QKV, d->q}, 1);
+        return column_parallel_backward(self, x, &(column_gradient){CS_QKV, d->q}, 1);
     CS_TRY(path_backward(self, d->q, CS_QUERY));
     CS_TRY(path_backward(self, d->k, CS_KEY));
-    return fan_backward(self, x, (fan_out[]){{CS_QUERY, d->q}, {CS_KEY, d->k}, {CS_VALUE, d->v}},
-                        3);
+    return column_parallel_backward(
+        self, x, (column_gradient[]){{CS_QUERY, d->q}, {CS_KEY, d->k}, {CS_VALUE, d->v}}, 3);
 }
 
 /* ---- The MLP ---- */
@@ -180,10 +186,11 @@ static cs_status mlp_backward(const layer *self, const void *dy, const void *x) 
     void *wide = self->memory->wide, *gate = self->tape->gate, *up = self->tape->up;
     cs_activation activation = activation_of(self);
     CS_TRY(CS_MATH(self->pass, activate, wide, &activation));
-    CS_TRY(project_backward(self, wide, dy, CS_DOWN, wide));
+    CS_TRY(row_parallel_backward(self, wide, dy, CS_DOWN, wide));
     CS_TRY(CS_MATH(self->pass, activate_backward, gate ? gate : up, gate ? up : NULL, wide,
                    &activation));
-    return fan_backward(self, x, (fan_out[]){{CS_UP, up}, {CS_GATE, gate}}, gate ? 2 : 1);
+    return column_parallel_backward(self, x, (column_gradient[]){{CS_UP, up}, {CS_GATE, gate}},
+                                    gate ? 2 : 1);
 }
 
 /* ---- A branch with its norm and its sum: x + branch(norm(x)), or norm(x + branch(x)) ---- */
@@ -199,45 +206,45 @@ static const branch attention_branch = {attention_forward, attention_backward, C
                                         CS_ATTENTION_OUT, CS_DROP_ATTENTION};
 static const branch mlp_branch = {mlp_forward, mlp_backward, CS_MLP_NORM, CS_DOWN, CS_DROP_MLP};
 
-static cs_norm norm_of(const layer *self, const branch *way, cs_norm_tape tape, const void *x) {
+static cs_norm norm_of(const layer *self, const branch *part, cs_norm_tape tape, const void *x) {
     const cs_network *network = self->pass->network;
-    return cs_norm_of(self->pass, &self->modules[way->norm],
+    return cs_norm_of(self->pass, &self->modules[part->norm],
                       network->architecture.norm_after ? tape.values : x, tape.statistics, 1,
                       network->model.hidden);
 }
 
 /* `y` may be NULL if the norm comes first. */
-static cs_status block_forward(const layer *self, void *y, const branch *way, cs_norm_tape tape,
+static cs_status block_forward(const layer *self, void *y, const branch *part, cs_norm_tape tape,
                                const void *x) {
     const cs_pass *pass = self->pass;
     bool after = pass->network->architecture.norm_after;
     void *result = y ? self->memory->branch : NULL;
-    cs_norm norm = norm_of(self, way, tape, x);
+    cs_norm norm = norm_of(self, part, tape, x);
     if (!after)
         CS_TRY(CS_MATH(pass, norm, tape.values, &norm));
-    CS_TRY(way->forward(self, result, after ? x : tape.values));
+    CS_TRY(part->forward(self, result, after ? x : tape.values));
     if (!y)
         return CS_OK;
     CS_TRY(cs_tp_all_reduce(pass, result, norm.width));
-    CS_TRY(cs_add(pass, after ? tape.values : y, x, result, self->modules[way->last].bias,
-                  cs_dropout_at(pass, way->kind, self->number)));
+    CS_TRY(cs_add(pass, after ? tape.values : y, x, result, self->modules[part->last].bias,
+                  cs_dropout_at(pass, part->kind, self->number)));
     return after ? CS_MATH(pass, norm, y, &norm) : CS_OK;
 }
 
-static cs_status block_backward(const layer *self, const branch *way, cs_norm_tape tape,
+static cs_status block_backward(const layer *self, const branch *part, cs_norm_tape tape,
                                 const void *x) {
     const cs_pass *pass = self->pass;
     bool after = pass->network->architecture.norm_after;
     void *dresidual = self->memory->dresidual, *dinput = self->memory->dbranch_input;
-    const cs_module *norm_module = &self->modules[way->norm];
-    cs_norm norm = norm_of(self, way, tape, x);
+    const cs_module *norm_module = &self->modules[part->norm];
+    cs_norm norm = norm_of(self, part, tape, x);
     if (after)
         CS_TRY(cs_norm_backward(pass, dresidual, false, dresidual, norm_module, &norm));
-    cs_dropout dropout = cs_dropout_at(pass, way->kind, self->number);
+    cs_dropout dropout = cs_dropout_at(pass, part->kind, self->number);
     void *dresult = dropout.rate > 0 ? self->memory->branch : dresidual;
     if (dropout.rate > 0)
         CS_TRY(cs_add(pass, dresult, NULL, dresidual, NULL, dropout));
-    CS_TRY(way->backward(self, dresult, after ? x : tape.values));
+    CS_TRY(part->backward(self, dresult, after ? x : tape.values));
     return after ? cs_add(pass, dresidual, dresidual, dinput, NULL, (cs_dropout){0})
                  : cs_norm_backward(pass, dresidual, true, dinput, norm_module, &norm);
 }

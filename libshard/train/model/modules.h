@@ -6,7 +6,7 @@
 #include "ranks/comm/group.h"
 #include "train/model/activations.h"
 
-/* A subgroup that would have only this rank is NULL. */
+/* The ranks that this one works with along each axis of the mesh; NULL where it is alone. */
 typedef struct {
     cs_device *device;
     cs_comm *comm;
@@ -22,7 +22,8 @@ cs_status cs_process_groups_wait(const cs_process_groups *groups);
 /* Blocks until the device and the collectives have nothing left to do. */
 cs_status cs_process_groups_synchronize(const cs_process_groups *groups);
 
-/* A slot of a unit, in device memory. What the model lacks is NULL. */
+/* The weights and gradients of one slot of a unit, in device memory. What the model lacks is NULL.
+ */
 typedef struct {
     const void *weight, *bias;
     float *dweight, *dbias;
@@ -40,7 +41,7 @@ typedef struct {
     int64_t first_token;
 } cs_pass;
 
-/* ---- The units. `modules` are the unit's, by slot. Backward works on `memory->flow`. ---- */
+/* ---- The units. `modules` are by slot. Backward updates `memory->dresidual` in place. ---- */
 
 cs_status cs_embed_forward(const cs_pass *pass, const cs_module *modules);
 cs_status cs_embed_backward(const cs_pass *pass, const cs_module *modules);

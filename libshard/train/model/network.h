@@ -6,12 +6,13 @@
 #include "models/architecture.h"
 #include "source/checkpoint.h"
 
-/* Counts are elements of the tp-local tensor, whose rows dp divides. */
+/* This tp rank's part of a tensor, as [rows, columns], whose rows dp divides. Counts are elements.
+ */
 typedef struct {
     size_t tensor; /* in the catalog */
     int64_t rows, columns;
-    int64_t shard;  /* of each dp rank, padded to be equal */
-    cs_range own;   /* this rank's, without padding */
+    int64_t shard;  /* the size of each dp rank's shard, padded to be equal */
+    cs_range own;   /* this rank's shard, without padding */
     int64_t offset; /* of its shard among those of all parameters; dp times that, of its whole */
     bool decays;
     bool is_frozen;  /* it is not updated, and its gradient does not count */
@@ -59,13 +60,13 @@ cs_status cs_network_read_model(cs_network *network, const cs_checkpoint *source
 /* `network` starts zeroed but for its model and architecture. Free it even after a failure. */
 cs_status cs_network_build(cs_network *network, const cs_catalog *catalog, int rank);
 /* For a model that the trainer does not implement: rank 0's units by size alone, as the numbers in
- * the names group them, and the widths of a usual transformer. Enough to weigh, not to run. */
+ * the names group them, and the widths of a usual transformer. It can be planned, but not run. */
 cs_status cs_network_approximate(cs_network *network, const cs_catalog *catalog);
 void cs_network_free(cs_network *network);
 
 /* The weight in that slot, or NULL. */
 const cs_parameter *cs_unit_weight(const cs_unit *unit, cs_slot slot);
-/* Units take turns at the two ends of one buffer, so it is as large as the largest pair. */
+/* The most elements that two neighbouring units have together. */
 int64_t cs_network_largest_pair(const cs_network *network);
 
 #endif

@@ -3,6 +3,8 @@
 #include "base/memory.h"
 #include "base/text.h"
 
+#include <assert.h>
+
 static cs_status fill_pool(cs_chunks *self, cs_slot_pool *pool, cs_tier tier, int homes,
                            int cache) {
     const cs_kernels *kernels = self->device->kernels;
@@ -47,6 +49,7 @@ static cs_status build(cs_chunks *self, const cs_chunk_layout *layout) {
 }
 
 cs_status cs_chunks_create(cs_chunks **chunks, cs_device *device, const cs_chunk_layout *layout) {
+    assert(layout->size % CS_SWAP_ALIGNMENT == 0);
     CS_TRY(CS_NEW(*chunks, 1));
     **chunks = (cs_chunks){.device = device,
                            .size = layout->size,
@@ -108,9 +111,11 @@ cs_status cs_chunks_acquire(void **data, cs_chunks *chunks, int chunk, cs_tier t
 
 cs_status cs_chunks_release(cs_chunks *chunks, int chunk, cs_tier tier) {
     cs_chunk *held = &chunks->chunks[chunk];
+    assert(held->references > 0);
     if (tier == CS_DEVICE_TIER)
         CS_TRY(chunks->device->kernels->record(chunks->device, held->slots[tier]->event));
-    /* The trace counts uses in a row as one, so the next use may be this chunk's too. */
+    /* The trace counts uses in a row as one, so the latest chunk may be used again at once. It
+     * stays held during the prefetch, which could otherwise evict it. */
     bool is_latest = held->last_use == chunks->clock;
     held->references -= !is_latest;
     cs_status status = is_latest ? cs_pager_prefetch(chunks) : CS_OK;
@@ -119,6 +124,7 @@ cs_status cs_chunks_release(cs_chunks *chunks, int chunk, cs_tier tier) {
 }
 
 void cs_chunks_discard(cs_chunks *chunks, int chunk) {
+    assert(chunks->chunks[chunk].references == 0);
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
         cs_pager_drop(&chunks->chunks[chunk], tier);
 }

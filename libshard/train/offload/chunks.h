@@ -29,13 +29,13 @@ void cs_chunks_free(cs_chunks *chunks);
 cs_status cs_chunks_grow(cs_chunks *chunks, int slots);
 
 /* Holds a chunk on the device, for the device's later work, or in host memory, at once. A chunk is
- * held on one tier at a time, by any number of holders. */
+ * held on one tier at a time, any number of times. */
 cs_status cs_chunks_acquire(void **data, cs_chunks *chunks, int chunk, cs_tier tier, bool modifies);
 cs_status cs_chunks_release(cs_chunks *chunks, int chunk, cs_tier tier);
-/* Makes a chunk that is not held zeros again, which spares moving its old values. */
+/* Resets a chunk, which must not be held, to zeros. That spares moving its old values. */
 void cs_chunks_discard(cs_chunks *chunks, int chunk);
 
-/* Around each step. The first `typical` one is the warm-up. */
+/* Call these around each step. The first `typical` step is the warm-up. */
 cs_status cs_chunks_begin_step(cs_chunks *chunks);
 cs_status cs_chunks_end_step(cs_chunks *chunks, bool typical);
 /* Whether the last step used the chunks just as the warm-up did, so that they were fetched ahead.

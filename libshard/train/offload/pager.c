@@ -91,7 +91,8 @@ static bool is_only_copy(const cs_chunk *chunk, cs_tier tier) {
     return chunk->is_valid[tier] && copies == 1;
 }
 
-/* How long until a slot's content is wanted there. Without a trace, how long ago it last was. */
+/* How many uses from now the slot's chunk is needed on this tier; the largest is the best victim. A
+ * chunk whose next use can do without this copy ranks above all that are needed. */
 static int64_t reuse_distance(const cs_chunks *self, const cs_chunk_slot *slot, cs_tier tier) {
     if (slot->chunk == CS_NO_CHUNK)
         return INT64_MAX;
@@ -110,8 +111,8 @@ static int64_t reuse_distance(const cs_chunks *self, const cs_chunk_slot *slot, 
 
 typedef bool slot_filter(const cs_chunks *self, const cs_chunk_slot *slot);
 
-/* Of the cache's slots that pass the filter and can be spared for longer than `least`: the one that
- * can the longest, and how many there are. */
+/* Counts the cache's slots that pass the filter and whose reuse distance is above `least`, and
+ * returns the one with the largest. */
 static cs_chunk_slot *scan_cache(int *count, const cs_chunks *self, cs_tier tier,
                                  slot_filter *filter, int64_t least) {
     cs_chunk_slot *best = NULL;
@@ -149,8 +150,8 @@ static cs_status write_back(cs_chunks *self, int number, cs_tier from, int32_t d
     return bring(self, number, from == CS_HOST_TIER ? CS_DEVICE_TIER : CS_HOST_TIER, distance);
 }
 
-/* The best slot to give up. On the host, one that is ready does if it is among the better half of
- * what fetching ahead could use, so that a slow write holds nothing up. */
+/* On the host, a clean and idle slot is preferred to a better one that the disk still has to write,
+ * unless many are better. So a slow write holds nothing up. */
 static cs_chunk_slot *choose_victim(const cs_chunks *self, cs_tier tier, int32_t distance) {
     int count, better;
     cs_chunk_slot *ready =

@@ -1,4 +1,12 @@
-/* The inside of cs_chunks: chunks.c has its memory and its interface, and pager.c moves chunks. */
+/* The inside of cs_chunks: chunks.c has its memory and its interface, and pager.c moves chunks.
+ *
+ * A chunk may have a valid copy on several tiers, and a write leaves only one. Data between the
+ * device and the disk passes through the host. A full cache evicts by Belady's rule: the victim is
+ * the slot whose chunk the trace uses furthest ahead, or without a trace the least recently used.
+ * It is written back first if it is the only copy. After each release, the pager prefetches the
+ * coming uses, nearest first. A prefetch evicts only what is needed later than its own chunk, and
+ * gives way where it would have to wait for the disk. The host's next victims are written to disk
+ * early, so that they are clean when their turn comes. */
 #ifndef CS_OFFLOAD_PAGER_H
 #define CS_OFFLOAD_PAGER_H
 

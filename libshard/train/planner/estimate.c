@@ -1,4 +1,5 @@
-/* Estimating a run: the site and the strategy that a trainer would find, without the machines. */
+/* Estimating a run: the cluster and the strategy that a trainer would find, without the machines.
+ */
 #include "train/planner/advice.h"
 
 #include "base/context.h"
@@ -20,7 +21,7 @@ static cs_cluster assume_cluster(const cs_train_options *train, cs_device_kind k
                         .saves_in_background = train->save_every > 0};
 }
 
-/* Leaves the trial at the first mesh that fits, or else at the first that can be run at all. */
+/* Leaves the candidate at the first mesh that fits, or else at the first that can be run at all. */
 static cs_status search_meshes(cs_workload *workload, cs_candidate *candidate) {
     const cs_candidate blank = *candidate;
     int ranks = cs_mesh_size(blank.strategy.mesh);

@@ -37,17 +37,6 @@ static bool holds(search *self, cs_tier tier) {
     return is_within(self, shared ? CS_HOST_TIER : tier);
 }
 
-/* Raises `*slots` towards `most` as far as the tier holds them. */
-static void widen(search *self, int *slots, int most, cs_tier tier) {
-    for (int least = *slots; least < most; *slots = least) {
-        *slots = least + (most - least + 1) / 2;
-        if (holds(self, tier))
-            least = *slots;
-        else
-            most = *slots - 1;
-    }
-}
-
 static int sum_of(const int counts[CS_PART_COUNT]) {
     int sum = 0;
     for (cs_part part = 0; part < CS_PART_COUNT; part++)
@@ -66,16 +55,23 @@ static void pin(cs_paging *paging, int count) {
         paging->pinned[part] = CS_MIN(each, paging->chunks[part]);
 }
 
-static void pin_most(search *self, int least, int most) {
-    while (least < most) {
-        int count = least + (most - least + 1) / 2;
-        pin(&self->placement.paging, count);
-        if (holds(self, CS_DEVICE_TIER))
+/* Sets the size of the tier's cache, or with `pins` the number of pinned chunks, to the largest
+ * from `least` to `most` that the tier holds. */
+static void grow(search *self, cs_tier tier, bool pins, int least, int most) {
+    cs_paging *paging = &self->placement.paging;
+    for (;;) {
+        int count = least < most ? least + (most - least + 1) / 2 : least;
+        if (pins)
+            pin(paging, count);
+        else
+            paging->cache[tier] = count;
+        if (least >= most)
+            return;
+        if (holds(self, tier))
             least = count;
         else
             most = count - 1;
     }
-    pin(&self->placement.paging, least);
 }
 
 static size_t layer_bytes(const search *self, cs_part part) {
@@ -108,24 +104,23 @@ static void fill_device(search *self) {
     pin(paging, hot);
     *cache = 0;
     if (holds(self, CS_DEVICE_TIER)) {
-        pin_most(self, hot, sum_of(paging->chunks));
+        grow(self, CS_DEVICE_TIER, true, hot, sum_of(paging->chunks));
         return;
     }
     pin(paging, 0);
     *cache = staging;
     if (paging->home == CS_HOST_TIER && !is_within(self, CS_HOST_TIER)) {
         *cache = LEAST_DEVICE_CACHE;
-        pin_most(self, 0, hot);
+        grow(self, CS_DEVICE_TIER, true, 0, hot);
     }
-    widen(self, cache, hot, CS_DEVICE_TIER);
+    grow(self, CS_DEVICE_TIER, false, *cache, hot);
 }
 
 static bool page(search *self, size_t limit, cs_tier home) {
     cs_paging *paging = &self->placement.paging;
     bool is_auto = self->strategy->offload == CS_OFFLOAD_AUTO;
     cut(self, limit, home);
-    widen(self, &paging->cache[CS_DEVICE_TIER], paging->prefetch[CS_DEVICE_TIER] + 1,
-          CS_DEVICE_TIER);
+    grow(self, CS_DEVICE_TIER, false, LEAST_DEVICE_CACHE, paging->prefetch[CS_DEVICE_TIER] + 1);
     if (is_auto && !cs_device_is_host(self->strategy, self->cluster))
         fill_device(self);
 
@@ -135,7 +130,7 @@ static bool page(search *self, size_t limit, cs_tier home) {
         *cache = CS_MIN(pinned, LEAST_HOST_CACHE); /* only the pinned ones ever visit */
     } else {
         bool takes_all = is_auto || self->strategy->host_memory > 0;
-        widen(self, cache, takes_all ? others : CS_MIN(2 * *prefetch, others), CS_HOST_TIER);
+        grow(self, CS_HOST_TIER, false, *cache, takes_all ? others : CS_MIN(2 * *prefetch, others));
         *prefetch = CS_MIN(*prefetch, *cache / 2); /* the rest is in use, or on its way back */
     }
     return fits(self);

@@ -1,5 +1,11 @@
-/* Where a rank's state goes under the memory budgets, and what each tier then holds. A plan and a
- * trainer both come here, so the run does what the plan said. */
+/* Where a rank's state goes under the memory budgets, and what each tier then holds. `plan` and the
+ * trainer both come here, so a run does what its plan said.
+ *
+ * The state stays on the device unless offload is asked for, or is automatic and needed. Then the
+ * search cuts it into chunks, and grows each cache, and the number of chunks that are pinned to the
+ * device, by bisection for as long as the tier's budget holds. If even the smallest caches do not
+ * fit, it halves the chunk size and tries again. Automatic offload tries the host before the
+ * disk. */
 #ifndef CS_TRAIN_PLANNER_PLACEMENT_H
 #define CS_TRAIN_PLANNER_PLACEMENT_H
 
@@ -23,7 +29,7 @@ int64_t cs_checkpoints_at_once(const cs_train_options *options);
 
 typedef struct {
     cs_paging paging;
-    cs_train_memory stored; /* rank 0's checkpoint: counted once, as a search weighs often */
+    cs_train_memory stored; /* rank 0's checkpoint: counted once, as a search estimates often */
     cs_budget streaming;
     bool has_room_for_copy; /* of the state in host memory, to save in the background */
     cs_footprint footprint;

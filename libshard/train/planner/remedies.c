@@ -1,6 +1,9 @@
-/* Searching for a set-up that fits. From the least costly change to the most: a higher stage,
- * another micro-batch, recomputation, another mesh, 16 bits, host offload, disk offload. A costlier
- * change is made only if no combination of the cheaper ones fits. */
+/* Searching for a set-up that fits. The changes, from the least costly to the most, are: a higher
+ * ZeRO stage, another micro-batch, recomputation, another mesh, 16 bits, host offload, disk
+ * offload. Each try_ function varies one of them, and for each value calls the function for the
+ * next cheaper change. The first candidate that fits ends the search, so a costlier change is made
+ * only if no combination of the cheaper ones fits. The search runs up to three times: on the same
+ * machines, on more ranks, and with larger budgets. */
 #include "train/planner/advice.h"
 
 #include "base/memory.h"
@@ -38,7 +41,8 @@ static int64_t least_factor(int64_t number) {
     return number;
 }
 
-/* Smaller ones, and last a step of one pass, whose gradients can take the weights' place. */
+/* Tries smaller micro-batches, and last the largest: in a step of one pass, the gradients can
+ * reuse the weights' memory. */
 static cs_status try_micro_batches(search *self, cs_candidate candidate) {
     int64_t *micro = &candidate.strategy.micro_batch, first = *micro;
     CS_TRY(try_stages(self, candidate));
@@ -50,7 +54,7 @@ static cs_status try_micro_batches(search *self, cs_candidate candidate) {
     return *micro > first ? try_stages(self, candidate) : CS_OK;
 }
 
-/* The leanest that a mesh, a precision and an offload allow, which saves trying all the rest. */
+/* If these options do not fit, no others do with this mesh, precision and offload. */
 static cs_status try_leanest(search *self, cs_candidate candidate) {
     candidate.strategy.zero_stage = 3;
     candidate.strategy.recompute = true;
@@ -127,7 +131,7 @@ static uint64_t round_above(uint64_t bytes) {
 }
 
 /* Lowers the lifted budgets to what the set-up that was found needs. The budgets shape the
- * placement, so it is weighed again under them. */
+ * placement, so it is estimated again under them. */
 static cs_status name_budgets(search *self, const cs_candidate *asked) {
     cs_candidate candidate = self->found;
     candidate.cluster = asked->cluster;

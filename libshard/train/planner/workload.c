@@ -30,7 +30,7 @@ static bool has_other_modules(const cs_checkpoint *source) {
     return false;
 }
 
-/* A model that the trainer refuses still has its state, so it is weighed from a sketch. */
+/* A model that the trainer refuses still has its state, so it is estimated from its sizes. */
 static void describe_roughly(cs_workload_model *self) {
     const cs_checkpoint *source = self->tenant.source;
     const cs_model least = {.vocab = 1, .heads = 1, .kv_heads = 1};

@@ -1,4 +1,5 @@
-/* Models on a site, weighed under one strategy after another by the trainer's own placement. */
+/* The models that share a cluster. Their memory is estimated under one strategy after another, by
+ * the placement that the trainer itself uses. */
 #ifndef CS_TRAIN_PLANNER_WORKLOAD_H
 #define CS_TRAIN_PLANNER_WORKLOAD_H
 
@@ -8,7 +9,7 @@ typedef struct {
     cs_tenant tenant;
     cs_certainty certainty;
     cs_network described; /* its model and architecture alone */
-    cs_plan *plan;        /* for the mesh and precision that were weighed last, or NULL */
+    cs_plan *plan;        /* for the mesh and precision that were tried last, or NULL */
     cs_network network;   /* likewise */
 } cs_workload_model;
 
@@ -19,7 +20,7 @@ typedef struct {
     int threads;        /* of each rank; 0: its share of this machine's cores */
 } cs_workload;
 
-/* A strategy on a site, and what cs_workload_estimate found of it. */
+/* A strategy on a cluster, and the memory that cs_workload_estimate found it to take. */
 typedef struct {
     cs_strategy strategy;
     cs_cluster cluster;
@@ -31,12 +32,13 @@ typedef struct {
 cs_status cs_workload_add(cs_workload *workload, cs_tenant tenant);
 void cs_workload_free(cs_workload *workload);
 
-/* Settles the trial's strategy, which has its mesh and precision, and fills in the findings. */
+/* Completes the candidate's strategy, which has its mesh and precision, and fills in the findings.
+ */
 cs_status cs_workload_estimate(cs_workload *workload, cs_candidate *candidate);
-/* Sets the ranks and the threads of a site that has its kind, for a mesh of that size. */
+/* Sets the ranks and the threads of a cluster that has its kind, for a mesh of that size. */
 void cs_workload_size_cluster(const cs_workload *workload, cs_cluster *cluster, int ranks);
 
-/* Whether a failure to weigh only rules that trial out, as a tp that the heads refuse does. */
+/* Whether a failure only rules one candidate out, as a tp that does not divide the heads does. */
 static inline bool cs_is_ruled_out(cs_status status) {
     return status == CS_INVALID || status == CS_DAMAGED;
 }

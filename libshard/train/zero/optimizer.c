@@ -33,7 +33,9 @@ static cs_range updated_range(const cs_state *state, const cs_parameter *paramet
     return sharded ? parameter->own : (cs_range){0, parameter->rows * parameter->columns};
 }
 
-/* Works on the start of `*left`, and takes that off. Without `step`, only casts the weights. */
+/* Updates as much of the start of `*left` as is contiguous in every part, on the tier where its
+ * moments live, and takes that off `*left`. Without `step`, only casts the weights from the
+ * masters. */
 static cs_status update_span(cs_state *state, const cs_parameter *parameter, cs_range *left,
                              cs_adamw *step) {
     const cs_policy *policy = &state->policy;
@@ -65,6 +67,8 @@ static cs_status update_span(cs_state *state, const cs_parameter *parameter, cs_
     return CS_OK;
 }
 
+/* With offload, chunks whose values are about to be overwritten, or have been used up, are
+ * discarded so that they are never moved. */
 static cs_status update_all(cs_state *state, cs_adamw *step, float shrink) {
     const cs_network *network = state->network;
     const cs_policy *policy = &state->policy;

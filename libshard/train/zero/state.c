@@ -2,6 +2,8 @@
 
 #include "base/memory.h"
 
+#include <assert.h>
+
 /* Left to the libraries, which may take more in later steps. */
 #define DEVICE_MARGIN (256 * CS_MIB)
 
@@ -71,6 +73,7 @@ static size_t offset_of(const cs_state *state, cs_part part, const cs_parameter 
 
 cs_status cs_state_acquire(cs_span *span, cs_state *state, cs_access access,
                            const cs_parameter *parameter, cs_range range) {
+    assert(access.tier == CS_DEVICE_TIER || state->chunks);
     cs_part part = access.part, storage = state->policy.storage[part];
     size_t width = cs_dtype_bytes(state->policy.dtype[part], 1);
     *span = (cs_span){.count = cs_range_length(range), .tier = access.tier};
@@ -78,6 +81,7 @@ cs_status cs_state_acquire(cs_span *span, cs_state *state, cs_access access,
         span->data = (char *)cs_state_whole(state, part, parameter) + (size_t)range.begin * width;
         return CS_OK;
     }
+    assert(parameter->own.begin <= range.begin && range.end <= parameter->own.end);
     size_t offset = offset_of(state, part, parameter, range.begin), size = state->paging.chunk_size;
     void *start = state->shards[storage];
     if (state->chunks) {

@@ -19,7 +19,7 @@ typedef struct {
     bool has_grown;
 } cs_state;
 
-/* Elements of a parameter that lie side by side. */
+/* Elements of a parameter that are contiguous in memory. */
 typedef struct {
     void *data;
     int64_t count;
@@ -40,8 +40,8 @@ void cs_state_free(cs_state *state);
 
 /* The padded whole of a parameter, in a part that is held whole. */
 void *cs_state_whole(const cs_state *state, cs_part part, const cs_parameter *parameter);
-/* As much of the start of `range` as lies together. If the part has shards, the range is within the
- * parameter's `own`. */
+/* Gives as much of the start of `range` as is contiguous. If the part has shards, the range must be
+ * within the parameter's `own`. */
 cs_status cs_state_acquire(cs_span *span, cs_state *state, cs_access access,
                            const cs_parameter *parameter, cs_range range);
 cs_status cs_state_release(cs_state *state, const cs_span *span);

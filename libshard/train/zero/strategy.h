@@ -20,14 +20,14 @@ bool cs_strategy_yield_batch(cs_strategy *strategy, const cs_train_state *saved)
 /* For a strategy that has its mesh and precision: fills in the rest, and checks it. */
 cs_status cs_strategy_settle(cs_strategy *strategy, const cs_network *network);
 
-/* The roles, and then the gradient. */
+/* A part of the model's state: a cs_role (weights, masters or moments), or the gradient. */
 typedef unsigned cs_part;
 #define CS_GRADIENT ((cs_part)CS_ROLE_COUNT)
 #define CS_PART_COUNT (CS_ROLE_COUNT + 1)
 
 typedef struct {
     cs_dtype dtype[CS_PART_COUNT];
-    /* The part whose storage it has: fp32 weights are their own masters, and a gradient may take
+    /* The part whose storage each uses: fp32 weights are their own masters, and a gradient may take
      * the place of its weight. */
     cs_part storage[CS_PART_COUNT];
     /* Bytes, by storage. A part without shards has this rank's within its whole. With offload

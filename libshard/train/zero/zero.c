@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 
+#include <assert.h>
 #include <string.h>
 
 #define NO_UNIT (-1)
@@ -23,7 +24,7 @@ static bool is_tied(const cs_zero *self, const cs_member *member, cs_slot side) 
     return self->state->network->tied && member->slot == side;
 }
 
-/* Of the member's whole weight or gradient. Even units start a buffer, and odd ones end it. */
+/* The address of the member's whole weight or gradient. */
 static char *whole_of(const cs_zero *self, cs_part part, int unit, const cs_member *member) {
     const cs_policy *policy = &self->state->policy;
     if (is_whole(self, part))
@@ -72,6 +73,8 @@ static cs_status copy_own_shard(const cs_zero *self, char *whole, const cs_param
     return CS_OK;
 }
 
+/* Copies this rank's shards to their places in the unit's whole weights, and starts all-gathering
+ * the rest around them. Does nothing if the unit is there or on its way. */
 static cs_status start_gather(cs_zero *self, int number) {
     bool whole = is_whole(self, CS_WORKING);
     if (whole ? number < self->fresh_units : self->gathers[number % 2].unit == number)
@@ -96,7 +99,10 @@ static cs_status start_gather(cs_zero *self, int number) {
     return record_event(self, &self->gathers[number % 2], number);
 }
 
+/* Points the modules at the unit's weights, which last until the next call, and prefetches
+ * `next`. */
 static cs_status bind_weights(cs_zero *zero, cs_module modules[CS_SLOT_COUNT], int unit, int next) {
+    assert(next == NO_UNIT || abs(next - unit) == 1);
     CS_TRY(start_gather(zero, unit));
     if (next != NO_UNIT)
         CS_TRY(start_gather(zero, next));
@@ -135,6 +141,8 @@ static bool is_reduced_now(const cs_zero *self, const cs_member *member) {
     return !is_whole(self, CS_GRADIENT) || ends_gradient(self, member);
 }
 
+/* Moves this rank's shard of a reduced gradient into the state, and adds to its squared norm once
+ * it is complete. */
 static cs_status keep_own_shard(cs_zero *self, const float *whole, const cs_member *member) {
     cs_device *device = self->groups->device;
     const cs_policy *policy = &self->state->policy;
@@ -172,6 +180,7 @@ static cs_status finish_reduction(cs_zero *self) {
     return CS_OK;
 }
 
+/* Points the modules at the unit's whole gradients, which backward adds to. */
 static cs_status bind_gradients(cs_zero *zero, cs_module modules[CS_SLOT_COUNT], int unit) {
     cs_device *device = zero->groups->device;
     const cs_unit *bound = unit_at(zero, unit);
@@ -193,6 +202,8 @@ static cs_status bind_gradients(cs_zero *zero, cs_module modules[CS_SLOT_COUNT],
     return CS_OK;
 }
 
+/* Finishes the previous unit's reduction, and starts this one's. Where several tp ranks each
+ * computed a part of a gradient, they all-reduce it first. */
 static cs_status start_reduction(cs_zero *zero, int unit) {
     CS_TRY(finish_reduction(zero));
     const cs_process_groups *groups = zero->groups;
@@ -222,16 +233,6 @@ static cs_status start_reduction(cs_zero *zero, int unit) {
 
 /* ---- Passes. Layer n is unit n + 1. ---- */
 
-static cs_status forward(const cs_pass *pass, cs_zero *zero, int head) {
-    cs_module modules[CS_SLOT_COUNT];
-    for (int unit = 0; unit < head; unit++) {
-        CS_TRY(bind_weights(zero, modules, unit, unit + 1));
-        CS_TRY(unit == 0 ? cs_embed_forward(pass, modules)
-                         : cs_layer_forward(pass, modules, unit - 1, true));
-    }
-    return CS_OK;
-}
-
 static cs_status backward_unit(const cs_pass *pass, const cs_module *modules, int unit, int head) {
     if (unit == head)
         return cs_head_run(pass, modules);
@@ -242,10 +243,26 @@ static cs_status backward_unit(const cs_pass *pass, const cs_module *modules, in
     return cs_layer_backward(pass, modules, unit - 1);
 }
 
-cs_status cs_zero_run_pass(cs_zero *zero, const cs_pass *pass) {
+static cs_status begin_training_pass(cs_zero *zero, int64_t number, int64_t count) {
+    assert(0 <= number && number < count);
+    CS_TRY(finish_reduction(zero));
+    zero->is_first_pass = number == 0;
+    zero->is_last_pass = number == count - 1;
+    cs_device *device = zero->groups->device;
+    size_t size = zero->state->network->parameter_count * sizeof *zero->squares;
+    return number == 0 ? device->kernels->zero(device, zero->squares, size) : CS_OK;
+}
+
+cs_status cs_zero_run_pass(cs_zero *zero, const cs_pass *pass, int64_t number, int64_t count) {
     int head = pass->network->unit_count - 1;
     cs_module modules[CS_SLOT_COUNT];
-    CS_TRY(forward(pass, zero, head));
+    if (pass->training)
+        CS_TRY(begin_training_pass(zero, number, count));
+    for (int unit = 0; unit < head; unit++) {
+        CS_TRY(bind_weights(zero, modules, unit, unit + 1));
+        CS_TRY(unit == 0 ? cs_embed_forward(pass, modules)
+                         : cs_layer_forward(pass, modules, unit - 1, true));
+    }
     if (!pass->training) {
         CS_TRY(bind_weights(zero, modules, head, NO_UNIT));
         return cs_head_run(pass, modules);
@@ -259,20 +276,7 @@ cs_status cs_zero_run_pass(cs_zero *zero, const cs_pass *pass) {
         CS_TRY(backward_unit(pass, modules, unit, head));
         CS_TRY(start_reduction(zero, unit));
     }
-    return CS_OK;
-}
-
-cs_status cs_zero_begin_pass(cs_zero *zero, int64_t number, int64_t count) {
-    CS_TRY(finish_reduction(zero));
-    zero->is_first_pass = number == 0;
-    zero->is_last_pass = number == count - 1;
-    cs_device *device = zero->groups->device;
-    size_t size = zero->state->network->parameter_count * sizeof *zero->squares;
-    return number == 0 ? device->kernels->zero(device, zero->squares, size) : CS_OK;
-}
-
-cs_status cs_zero_end_passes(cs_zero *zero) {
-    return finish_reduction(zero);
+    return zero->is_last_pass ? finish_reduction(zero) : CS_OK;
 }
 
 cs_status cs_zero_start(cs_zero *zero) {
