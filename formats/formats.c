@@ -112,8 +112,7 @@ static const struct {
 };
 
 cs_status cs_format_open(cs_contents *contents, const char *path, const cs_reading *reading) {
-    if (!cs_path_exists(path))
-        return cs_fail_errno("%s", path);
+    CS_TRY(cs_path_require(&(cs_stat){0}, path));
     cs_file_recall_failure(); /* forgets earlier work's */
     CS_TRY(cs_refuse_foreign(path));
     size_t i = 0;

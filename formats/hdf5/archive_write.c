@@ -6,7 +6,6 @@
 #include "huggingface/huggingface.h"
 #include "sharded/sharded.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #define STAGED_NAME "archive.h5"
@@ -164,19 +163,23 @@ cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const c
     CS_TRY(CS_NEW(whole->locations, catalog->count));
     CS_TRY(CS_NEW(whole->store.files, 1));
     whole->store.file_count = 1;
+    if (!cs_path_is_local(folder)) /* libhdf5 opens the file itself */
+        return cs_fail(CS_UNSUPPORTED, "%s: an HDF5 file must be local; write it here and copy it",
+                       folder);
     cs_path layout, path;
     CS_TRY(cs_path_join(&layout, folder, LAYOUT_NAME));
     CS_TRY(cs_path_join(&path, folder, STAGED_NAME));
     cs_path_remove(layout.text);
     CS_TRY(edit(*store, folder, layout.text, CS_HDF5_CREATE, lay_out));
     /* A job that carries on has its file already, and only learns the offsets again. */
-    struct stat laid_out;
+    cs_stat laid_out;
+    CS_TRY(cs_path_require(&laid_out, layout.text));
     bool is_new = !cs_path_exists(path.text);
-    if (stat(layout.text, &laid_out) != 0 || (is_new && rename(layout.text, path.text) != 0))
-        return cs_fail_errno("cannot create %s", path.text);
+    if (is_new)
+        CS_TRY(cs_path_rename(layout.text, path.text));
     cs_file *file = &whole->store.files->file;
-    CS_TRY(cs_file_take_over(file, path.text, (uint64_t)laid_out.st_size));
+    CS_TRY(cs_file_take_over(file, path.text, laid_out.size));
     if (is_new) /* it has its full size, but nothing that a journal speaks of */
-        file->opened.st_size = 0;
+        file->opened.size = 0;
     return CS_OK;
 }

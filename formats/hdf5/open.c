@@ -166,6 +166,8 @@ static cs_status read_contents(cs_contents *contents, const cs_reading *reading)
 }
 
 cs_status cs_hdf5_open(cs_contents *contents, const char *path, const cs_reading *reading) {
+    if (!cs_path_is_local(path)) /* libhdf5 opens the file itself */
+        return cs_fail(CS_UNSUPPORTED, "%s: an HDF5 file must be local; copy it here first", path);
     cs_path file, folder;
     CS_TRY(cs_path_is_folder(path) ? cs_path_join(&file, path, KERAS_NAME)
                                    : cs_path_printf(&file, "%s", path));

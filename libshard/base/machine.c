@@ -1,7 +1,7 @@
 #include "base/machine.h"
 
 #include "base/memory.h"
-#include "storage/path.h"
+#include "base/path.h"
 
 #include <ctype.h>
 #include <sched.h>

@@ -1,11 +1,16 @@
 #include "base/module.h"
 
-#include "storage/path.h"
+#include "base/path.h"
 
 #include <dlfcn.h>
 #include <link.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+static cs_status resolve(cs_path *file, const char *path) {
+    return realpath(path, file->text) ? CS_OK : cs_fail_errno("%s", path);
+}
 
 /* The file that this code was loaded from: the shared library, or else the program. */
 static cs_status own_file(cs_path *file) {
@@ -13,7 +18,7 @@ static cs_status own_file(cs_path *file) {
     Dl_info info;
     struct link_map *object;
     if (!dladdr1(&anchor, &info, (void **)&object, RTLD_DL_LINKMAP) || !object->l_name[0])
-        return cs_path_resolve(file, "/proc/self/exe");
+        return resolve(file, "/proc/self/exe");
     /* The name may be relative to a folder that the process has left. The origin is absolute. */
     cs_path origin, loaded;
     void *self = dlopen(object->l_name, RTLD_LAZY | RTLD_NOLOAD);
@@ -23,7 +28,7 @@ static cs_status own_file(cs_path *file) {
     if (!has_origin)
         return cs_fail(CS_SYSTEM, "cannot tell where %s was loaded from", object->l_name);
     CS_TRY(cs_path_join(&loaded, origin.text, cs_path_name(object->l_name)));
-    return cs_path_resolve(file, loaded.text);
+    return resolve(file, loaded.text);
 }
 
 static cs_status module_folder(cs_path *modules) {
@@ -36,7 +41,7 @@ static cs_status module_folder(cs_path *modules) {
     CS_TRY(cs_path_parent(&above, folder.text));
     CS_TRY(cs_path_join(modules, above.text, "lib/coloshard"));
     /* A multiarch folder such as lib/x86_64-linux-gnu lies one level deeper. */
-    if (!cs_path_is_folder(modules->text) && strcmp(cs_path_name(above.text), "lib") == 0)
+    if (access(modules->text, F_OK) != 0 && strcmp(cs_path_name(above.text), "lib") == 0)
         return cs_path_join(modules, above.text, "coloshard");
     return CS_OK;
 }
@@ -51,7 +56,7 @@ cs_status cs_module_find(const void **table, const char *name, const char *symbo
                          cs_module_scope scope) {
     cs_path path;
     CS_TRY(module_path(&path, name));
-    if (!cs_path_exists(path.text))
+    if (access(path.text, F_OK) != 0)
         return cs_fail(CS_UNSUPPORTED,
                        "this build has no %s back end (%s is absent); install its development "
                        "files and build again",
@@ -69,5 +74,5 @@ cs_status cs_module_find(const void **table, const char *name, const char *symbo
 
 bool cs_module_exists(const char *name) {
     cs_path path;
-    return module_path(&path, name) == CS_OK && cs_path_exists(path.text);
+    return module_path(&path, name) == CS_OK && access(path.text, F_OK) == 0;
 }

@@ -143,7 +143,7 @@ static cs_status fill_partial(download *self) {
     }
     /* No space is reserved, since the length tells where to resume. */
     CS_TRY(cs_file_take_over(&self->out, self->partial.text, 0));
-    self->out.size = (uint64_t)self->out.opened.st_size;
+    self->out.size = self->out.opened.size;
     CS_TRY(hash_kept_part(self));
     cs_path url;
     CS_TRY(cs_file_url(&url, self->repository, file));

@@ -78,14 +78,11 @@ static cs_status fill_snapshot(const cs_path *snapshot, cs_repository *self,
 
 static cs_status fill_view(cs_path *folder, cs_hub_view **view, cs_repository *self,
                            const cs_hub_file *lacking_index) {
-    CS_TRY(cs_view_open(view, folder, self));
-    CS_TRY(cs_view_fill(*view));
+    CS_TRY(cs_hub_view_open(view, folder, self, first_lacking(self, false)));
     if (lacking_index)
         CS_TRY(choose_by_index(self, folder->text, lacking_index));
-    for (bool has_more = true; has_more;) {
-        CS_TRY(cs_view_fill(*view));
+    for (bool has_more = true; has_more;)
         CS_TRY(cs_choose_side_files(&has_more, self, folder->text));
-    }
     return CS_OK;
 }
 

@@ -1,5 +1,5 @@
-/* Names on the Hugging Face Hub as sources. A name becomes a local folder, which the formats then
- * read as any other. */
+/* Names on the Hugging Face Hub as sources. A name becomes a folder, in the cache or in a storage
+ * of its own, which the formats then read as any other. */
 #ifndef CS_HUB_HUB_H
 #define CS_HUB_HUB_H
 
@@ -11,7 +11,7 @@ typedef enum {
     CS_HUB_ADAPTER,    /* those and an adapter's weights */
 } cs_hub_want;
 
-/* Stand-ins for files that are not in the cache, which cs_file reads by range requests. */
+/* A read-only storage that fetches by range requests whatever the cache lacks. */
 typedef struct cs_hub_view cs_hub_view;
 
 /* Gives `source` itself unless it is absent and spelled as a Hub name. For such a name it gives the

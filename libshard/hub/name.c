@@ -16,13 +16,7 @@ bool cs_is_contained_path(const char *path) {
     for (const char *at = path; at && *at; at++)
         if ((unsigned char)*at < ' ')
             return false;
-    for (const char *part = path; part;) {
-        size_t length = strcspn(part, "/");
-        if (length <= 2 && strspn(part, ".") == length)
-            return false;
-        part = part[length] ? part + length + 1 : NULL;
-    }
-    return path != NULL;
+    return path && cs_is_inner_path(path);
 }
 
 /* An owner's or a model's name, by the Hub's rules. */

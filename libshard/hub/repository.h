@@ -75,9 +75,9 @@ cs_status cs_download(cs_repository *repository, const cs_hub_file *only);
 
 /* ---- view.c ---- */
 
-/* The view comes to own the repository once `*view` is set, even if this fails. */
-cs_status cs_view_open(cs_hub_view **view, cs_path *folder, cs_repository *repository);
-/* Adds the wanted files that it does not have yet. */
-cs_status cs_view_fill(cs_hub_view *view);
+/* `uncached` is any wanted file that the cache lacks. The view comes to own the repository once
+ * `*view` is set, even if this fails. */
+cs_status cs_hub_view_open(cs_hub_view **view, cs_path *folder, cs_repository *repository,
+                           const cs_hub_file *uncached);
 
 #endif

@@ -1,34 +1,75 @@
-/* A temporary folder that looks like the snapshot: links to the files that the cache has, and
- * stand-ins for the rest. */
+/* A model on the Hub as a read-only row of the storage table, hf://ORG/NAME@COMMIT. It shows the
+ * wanted files. Those that the cache has are read from there, and the rest by range requests. */
 #include "hub/repository.h"
 
 #include "base/memory.h"
-#include "storage/file.h"
+#include "storage/storage.h"
 
+#include <assert.h>
 #include <string.h>
-#include <unistd.h>
 
 /* Readers take a header in many small steps, so a request brings at least this much. */
 #define WINDOW (16 * CS_KIB)
 
-typedef struct remote_file {
-    cs_stand_in stand_in;
-    cs_hub_view *view;
-    const cs_hub_file *file;
+typedef struct {
+    const cs_hub_file *listed;
+    cs_file cached; /* open if the cache has it */
     cs_path shortcut;
     uint64_t window_begin, window_end;
     char window[WINDOW];
-    struct remote_file *next;
-} remote_file;
+} view_file;
 
 struct cs_hub_view {
+    cs_storage storage;
+    cs_path prefix;
     cs_repository *repository;
-    cs_path root, folder;
-    remote_file *files;
+    view_file **files; /* by their place in the listing; NULL until first used */
     pthread_t opener;
     cs_context context;   /* whose callbacks are for the opener's thread alone */
-    pthread_mutex_t lock; /* for the client and the windows */
+    pthread_mutex_t lock; /* for the client and `files` */
 };
+
+static const char *name_in_model(const cs_storage *storage, const char *path) {
+    path += strlen(storage->prefix);
+    return path + (*path == '/');
+}
+
+/* What follows `folder` in the name of a wanted file; NULL if it is not such a file's folder. */
+static const char *name_below(const cs_hub_file *file, const char *folder) {
+    size_t length = strlen(folder) - cs_ends_with(folder, "/");
+    if (!file->is_wanted || strncmp(file->name, folder, length) != 0)
+        return NULL;
+    return length == 0 ? file->name : file->name[length] == '/' ? file->name + length + 1 : NULL;
+}
+
+static cs_status stat_path(cs_storage *storage, const char *path, cs_stat *found) {
+    const cs_repository *repository = ((cs_hub_view *)storage)->repository;
+    const char *name = name_in_model(storage, path);
+    for (size_t i = 0; i < repository->count; i++)
+        if (name_below(&repository->files[i], name))
+            found->kind = CS_FOLDER;
+    const cs_hub_file *file = cs_listing_find(repository, name);
+    if (!file || !file->is_wanted)
+        return CS_OK;
+    found->kind = CS_FILE;
+    found->size = file->size;
+    found->is_remote = !cs_snapshot_has(repository, file);
+    found->version = strtoull(cs_label_printf("%.16s", cs_blob_name(file)).text, NULL, 16);
+    return CS_OK;
+}
+
+static cs_status list(cs_storage *storage, const char *folder, cs_names *names) {
+    const cs_repository *repository = ((cs_hub_view *)storage)->repository;
+    for (size_t i = 0; i < repository->count; i++) {
+        const char *rest = name_below(&repository->files[i], name_in_model(storage, folder));
+        if (!rest)
+            continue;
+        cs_path entry;
+        CS_TRY(cs_path_printf(&entry, "%.*s", (int)strcspn(rest, "/"), rest));
+        CS_TRY(cs_sorted_names_insert(names, entry.text));
+    }
+    return names->count > 0 ? CS_OK : cs_fail(CS_SYSTEM, "%s: no such folder", folder);
+}
 
 typedef struct {
     char *data;
@@ -41,106 +82,100 @@ static cs_status take(void *user, uint64_t offset, const char *data, size_t size
     return CS_OK;
 }
 
-static cs_status fetch(remote_file *self, uint64_t begin, uint64_t end, void *data) {
-    cs_repository *repository = self->view->repository;
+static cs_status fetch(cs_hub_view *view, view_file *file, uint64_t begin, uint64_t end,
+                       void *data) {
     cs_path url;
-    CS_TRY(cs_file_url(&url, repository, self->file));
+    CS_TRY(cs_file_url(&url, view->repository, file->listed));
     destination to = {data, begin};
-    cs_hub_request request = {url.text, begin, end, take, &to, .shortcut = &self->shortcut};
-    cs_status status = cs_hub_get(&repository->client, &request);
-    return cs_blame(status, "%s", self->file->name);
+    cs_hub_request request = {url.text, begin, end, take, &to, .shortcut = &file->shortcut};
+    cs_status status = cs_hub_get(&view->repository->client, &request);
+    return cs_blame(status, "%s", file->listed->name);
 }
 
-static cs_status read_locked(remote_file *self, uint64_t offset, void *data, size_t size) {
-    if (offset > self->file->size || size > self->file->size - offset)
-        return cs_fail(CS_DAMAGED, "%s: the file ends early", self->file->name);
+static cs_status find_file(view_file **file, cs_hub_view *view, const cs_hub_file *listed) {
+    view_file **slot = &view->files[listed - view->repository->files];
+    if ((*file = *slot))
+        return CS_OK;
+    CS_TRY(CS_NEW(*slot, 1));
+    *file = *slot;
+    (*file)->listed = listed;
+    cs_path cached;
+    CS_TRY(cs_snapshot_path(&cached, view->repository, listed->name));
+    return cs_snapshot_has(view->repository, listed) ? cs_file_open(&(*file)->cached, cached.text)
+                                                     : CS_OK;
+}
+
+static cs_status read_locked(cs_hub_view *view, const cs_hub_file *listed, uint64_t offset,
+                             void *data, size_t size) {
+    view_file *file;
+    CS_TRY(find_file(&file, view, listed));
+    if (file->cached.path)
+        return cs_file_read(&file->cached, offset, data, size);
+    if (offset > listed->size || size > listed->size - offset)
+        return cs_fail(CS_DAMAGED, "%s: the file ends early", listed->name);
     if (size > WINDOW)
-        return fetch(self, offset, offset + size, data);
-    if (offset < self->window_begin || offset + size > self->window_end) {
-        uint64_t end = CS_MIN(offset + WINDOW, self->file->size);
-        self->window_begin = self->window_end = offset;
-        CS_TRY(fetch(self, offset, end, self->window));
-        self->window_end = end;
+        return fetch(view, file, offset, offset + size, data);
+    if (offset < file->window_begin || offset + size > file->window_end) {
+        uint64_t end = CS_MIN(offset + WINDOW, listed->size);
+        file->window_begin = file->window_end = offset;
+        CS_TRY(fetch(view, file, offset, end, file->window));
+        file->window_end = end;
     }
-    memcpy(data, self->window + (offset - self->window_begin), size);
+    memcpy(data, file->window + (offset - file->window_begin), size);
     return CS_OK;
 }
 
-static cs_status read_remote(cs_stand_in *stand_in, uint64_t offset, void *data, size_t size) {
-    remote_file *self = (remote_file *)stand_in;
-    cs_hub_view *view = self->view;
+static cs_status read_file(cs_file *file, uint64_t offset, void *data, size_t size) {
+    cs_hub_view *view = (cs_hub_view *)file->storage;
+    const cs_hub_file *listed =
+        cs_listing_find(view->repository, name_in_model(file->storage, file->path));
+    assert(listed);
     pthread_mutex_lock(&view->lock);
     cs_context *context = &view->repository->client.context;
     bool is_opener = pthread_equal(pthread_self(), view->opener);
     context->note = is_opener ? view->context.note : NULL;
     context->progress = is_opener ? view->context.progress : NULL;
-    cs_status status = read_locked(self, offset, data, size);
+    cs_status status = read_locked(view, listed, offset, data, size);
     pthread_mutex_unlock(&view->lock);
     return status;
 }
 
-static cs_status add_remote(cs_hub_view *view, const cs_hub_file *file, const char *path) {
-    remote_file *self;
-    CS_TRY(CS_NEW(self, 1));
-    self->stand_in = (cs_stand_in){.size = file->size, .read = read_remote};
-    self->view = view;
-    self->file = file;
-    self->next = view->files;
-    view->files = self;
-    CS_TRY(cs_stand_in_create(&self->stand_in, path));
-    /* Being offline or refused shows now, and not as some reader's complaint. */
-    char first;
-    return self->next ? CS_OK : read_locked(self, 0, &first, CS_MIN(file->size, 1));
-}
-
-static cs_status add_file(cs_hub_view *view, const cs_hub_file *file) {
-    cs_path path, cached, target;
-    CS_TRY(cs_path_join(&path, view->folder.text, file->name));
-    if (cs_path_exists(path.text))
-        return CS_OK;
-    CS_TRY(cs_folder_create_above(path.text));
-    if (!cs_snapshot_has(view->repository, file))
-        return add_remote(view, file, path.text);
-    CS_TRY(cs_snapshot_path(&cached, view->repository, file->name));
-    CS_TRY(cs_path_resolve(&target, cached.text));
-    return symlink(target.text, path.text) == 0 ? CS_OK
-                                                : cs_fail_errno("cannot link %s", path.text);
-}
-
-cs_status cs_view_fill(cs_hub_view *view) {
-    for (size_t i = 0; i < view->repository->count; i++)
-        if (view->repository->files[i].is_wanted)
-            CS_TRY(add_file(view, &view->repository->files[i]));
-    return CS_OK;
-}
-
-cs_status cs_view_open(cs_hub_view **view, cs_path *folder, cs_repository *repository) {
+cs_status cs_hub_view_open(cs_hub_view **view, cs_path *folder, cs_repository *repository,
+                           const cs_hub_file *uncached) {
     CS_TRY(CS_NEW(*view, 1));
     cs_hub_view *self = *view;
+    self->storage =
+        (cs_storage){self->prefix.text, .stat = stat_path, .list = list, .read = read_file};
     self->repository = repository;
     self->opener = pthread_self();
     self->context = repository->client.context;
     pthread_mutex_init(&self->lock, NULL);
-    cs_path root;
-    CS_TRY(cs_path_join(&root, cs_temporary_folder(), "coloshard-XXXXXX"));
-    if (!mkdtemp(root.text))
-        return cs_fail_errno("cannot create %s", root.text);
-    self->root = root;
-    CS_TRY(cs_path_join(&self->folder, root.text, repository->name.repository.text));
-    *folder = self->folder;
-    return cs_folder_create(folder->text);
+    CS_TRY(CS_NEW(self->files, repository->count));
+    /* A process may have several views of one model, which want different files. */
+    cs_label name = cs_label_printf("%.7s", repository->commit);
+    for (int copy = 2;; copy++) {
+        CS_TRY(cs_path_printf(&self->prefix, "hf://%s@%s", repository->name.repository.text,
+                              name.text));
+        if (cs_storage_mount(&self->storage))
+            break;
+        name = cs_label_printf("%.7s#%d", repository->commit, copy);
+    }
+    *folder = self->prefix;
+    /* Being offline or refused shows now, and not as some reader's complaint. */
+    char first;
+    return read_locked(self, uncached, 0, &first, CS_MIN(uncached->size, 1));
 }
 
 void cs_hub_view_close(cs_hub_view *view) {
     if (!view)
         return;
-    for (remote_file *file = view->files, *next; file; file = next) {
-        next = file->next;
-        cs_stand_in_withdraw(&file->stand_in);
-        free(file);
+    cs_storage_unmount(&view->storage);
+    for (size_t i = 0; view->files && i < view->repository->count; i++) {
+        if (view->files[i])
+            cs_file_close(&view->files[i]->cached);
+        free(view->files[i]);
     }
-    if (*view->root.text)
-        cs_path_remove(view->root.text);
+    free(view->files);
     pthread_mutex_destroy(&view->lock);
     cs_repository_close(view->repository);
     free(view);

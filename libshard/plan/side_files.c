@@ -134,7 +134,7 @@ static mode_t access_to_weights(const cs_checkpoint *source) {
     const cs_store *store = source->contents.store;
     mode_t access = 0;
     for (size_t i = 0; store && i < store->file_count; i++)
-        access |= store->files[i].file.opened.st_mode;
+        access |= store->files[i].file.opened.mode;
     for (size_t i = 0; !source->contents.is_archive && i < source->side_files.paths.count; i++)
         access |= cs_path_mode(source->side_files.paths.items[i]);
     return access ? access : ACCESSPERMS;

@@ -90,7 +90,7 @@ cs_status cs_checkpoint_check_output(const cs_checkpoint *checkpoint, const char
                                      bool overwrite) {
     const cs_contents *contents = &checkpoint->contents;
     cs_path resolved;
-    CS_TRY(cs_path_check_local(path));
+    CS_TRY(cs_path_check_writable(path));
     CS_TRY(cs_path_resolve(&resolved, path));
     CS_TRY(check_apart(path, resolved.text, contents->path));
     CS_TRY(check_apart(path, resolved.text, checkpoint->base));

@@ -49,9 +49,9 @@ static cs_status create_store(cs_checkpoint *checkpoint, const char *config) {
 /* A lone config takes nothing with it, since what lies beside it may be anything. */
 static cs_status find_side_files(cs_checkpoint *checkpoint, const char *path) {
     cs_side_files *files = &checkpoint->side_files;
-    if (!cs_path_exists(path))
-        return cs_fail_errno("%s", path);
-    if (cs_path_is_folder(path)) {
+    cs_stat found;
+    CS_TRY(cs_path_require(&found, path));
+    if (found.kind == CS_FOLDER) {
         CS_TRY(cs_copy_string(&checkpoint->contents.side_folder, path));
         return cs_side_files_add(files, path, NULL);
     }

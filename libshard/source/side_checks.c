@@ -73,14 +73,15 @@ static cs_status check_content(cs_file *file, const char *name) {
     return is_json ? check_json_ends(file->path) : CS_OK;
 }
 
-/* The Hub's files are not fetched for this. */
-static cs_status check_looks(const char *name, const char *path) {
+/* A model that was not downloaded has no files fetched for this. */
+static cs_status check_looks(const cs_checkpoint *checkpoint, const char *name, const char *path) {
     cs_file_kind kind = cs_file_kind_of(name);
     if (kind != CS_SETTINGS_FILE && kind != CS_WEIGHTS_FILE)
         return CS_OK;
     cs_file file;
     CS_TRY(cs_file_open(&file, path));
-    cs_status status = file.stand_in ? CS_OK : check_content(&file, name);
+    cs_status status =
+        checkpoint->view && file.opened.is_remote ? CS_OK : check_content(&file, name);
     cs_file_close(&file);
     return status;
 }
@@ -109,7 +110,7 @@ static cs_status compare_with_manifest(bool *has_changed, const cs_contents *con
 
 static cs_status check_file(const cs_checkpoint *checkpoint, const char *name, const char *path,
                             bool allows_edits) {
-    cs_status status = check_looks(name, path);
+    cs_status status = check_looks(checkpoint, name, path);
     if (status != CS_OK && checkpoint->contents.is_archive)
         cs_prefix_error("%s: %s", checkpoint->contents.path, name);
     CS_TRY(status);

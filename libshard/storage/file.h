@@ -1,21 +1,19 @@
-/* Files that many threads read or write by position. All of the library's data I/O is here.
- * Descriptors are kept only while the process has some to spare, so any number can be "open". */
+/* Files, in any storage, that many threads read or write by position. All of the library's data I/O
+ * is here. Any number of files can be open. */
 #ifndef CS_STORAGE_FILE_H
 #define CS_STORAGE_FILE_H
 
-#include "base/text.h"
-#include "storage/stand_in.h"
+#include "storage/path.h"
 
 #include <stdatomic.h>
-#include <sys/stat.h>
 
 typedef struct {
+    cs_storage *storage;
     char *path;
     uint64_t size;
     bool writable, is_scratch;
-    struct stat opened; /* tells whether a file being read has been replaced or changed */
-    atomic_int fd;
-    cs_stand_in *stand_in; /* NULL for an ordinary file */
+    cs_stat opened; /* tells whether a file being read has been replaced or changed */
+    atomic_int fd;  /* of a local file, or -1 */
 } cs_file;
 
 /* A zeroed cs_file, and one that failed to open, may be closed. */
@@ -26,7 +24,8 @@ cs_status cs_file_create(cs_file *file, const char *path, uint64_t size);
 cs_status cs_file_take_over(cs_file *file, const char *path, uint64_t size);
 /* A descriptor for reading and writing a new file without a name in `folder`, or -1. */
 int cs_open_unnamed(const char *folder);
-/* Such a file with its space reserved, which can also be read. */
+/* Such a file with its space reserved, which can also be read. It goes to the temporary folder if
+ * `folder` is not local. */
 cs_status cs_file_create_temporary(cs_file *file, const char *folder, uint64_t size);
 /* Likewise, but where it can, it bypasses the page cache: offsets, sizes and addresses must be
  * multiples of 4096. */
@@ -38,16 +37,14 @@ cs_status cs_file_read(cs_file *file, uint64_t offset, void *data, size_t size);
 cs_status cs_file_write(cs_file *file, uint64_t offset, const void *data, size_t size);
 /* The CRC remainder (see crc32c.h) of a stretch of any length. */
 cs_status cs_file_remainder(uint32_t *remainder, cs_file *file, uint64_t offset, uint64_t size);
-/* Fails as this thread's last read did, if one has failed since the call before. It is for a caller
- * of code that takes a file that it cannot read for one of another kind. */
+/* Fails as this thread's last read did, if one has failed since the call before. */
 cs_status cs_file_recall_failure(void);
 cs_status cs_file_sync(cs_file *file);
 cs_status cs_file_check_unchanged(const cs_file *file);
 
-/* Equal only for the very same file, unchanged. It leaves out the device number, since each host
- * has its own for a network file system. */
+/* Equal only for the very same file, unchanged. */
 typedef struct {
-    int64_t facts[6];
+    uint64_t facts[4];
 } cs_file_identity;
 
 cs_file_identity cs_file_identify(const cs_file *file);

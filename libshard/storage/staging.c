@@ -1,4 +1,8 @@
-#include "storage/staging.h"
+/* How the local row commits an output. It is built in a hidden folder beside its destination, on
+ * which the job holds a lock, so a folder that nobody has locked is a dead job's. The commit syncs
+ * that folder, renames it to the destination or swaps the two, and syncs their parent. A kill at
+ * any point therefore leaves the old output or the new one, whole. */
+#include "storage/storage.h"
 
 #include "storage/keep.h"
 
@@ -9,7 +13,6 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/random.h>
-#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <time.h>
 #include <unistd.h>
@@ -18,9 +21,9 @@ static cs_status refuse_existing(const char *destination) {
     return cs_fail(CS_REFUSED, "%s already exists; pass --overwrite to replace it", destination);
 }
 
-cs_status cs_staging_check(const char *destination, bool overwrite) {
+cs_status cs_local_check_output(cs_storage *self, const char *destination, bool overwrite) {
+    (void)self;
     cs_path resolved, parent, current;
-    CS_TRY(cs_path_check_local(destination));
     CS_TRY(cs_path_resolve(&resolved, destination));
     CS_TRY(cs_path_parent(&parent, resolved.text));
     struct stat own, above;
@@ -62,7 +65,6 @@ bool cs_staging_would_clear(const char *destination, const char *path) {
 /* `lock` is closed afterwards, unless the visitor takes it and leaves -1. */
 typedef void visitor(void *state, const char *folder, int *lock);
 
-/* A staging folder that nobody has locked is a dead job's. */
 static void visit_abandoned(const char *destination, visitor *visit, void *state) {
     cs_path resolved, parent, stem, folder;
     cs_names entries;
@@ -84,12 +86,30 @@ static void visit_abandoned(const char *destination, visitor *visit, void *state
     cs_names_free(&entries);
 }
 
+/* The disk space that a file or a whole tree takes, as far as can be seen. */
+static uint64_t disk_usage(const char *path) {
+    struct stat found;
+    if (lstat(path, &found) != 0)
+        return 0;
+    uint64_t bytes = (uint64_t)found.st_blocks * 512;
+    cs_names entries = {0};
+    cs_path entry;
+    if (S_ISDIR(found.st_mode) && cs_folder_list(&entries, path) == CS_OK)
+        for (size_t i = 0; i < entries.count; i++)
+            if (cs_path_join(&entry, path, entries.items[i]) == CS_OK)
+                bytes += disk_usage(entry.text);
+    cs_names_free(&entries);
+    return bytes;
+}
+
 static void add_usage(void *bytes, const char *folder, int *lock) {
     (void)lock;
-    *(uint64_t *)bytes += cs_path_usage(folder);
+    *(uint64_t *)bytes += disk_usage(folder);
 }
 
 cs_status cs_staging_check_space(const char *destination, uint64_t bytes) {
+    if (!cs_path_is_local(destination))
+        return CS_OK;
     cs_path place;
     CS_TRY(cs_path_nearest_folder(&place, destination));
     struct statvfs disk;
@@ -148,15 +168,13 @@ static void put_back(void *state, const char *folder, int *lock) {
         self->status = cs_fail_errno("cannot put %s back", aside.text);
 }
 
-static cs_status name_folder(cs_staging *staging, const char *destination, bool overwrite,
-                             uint64_t job) {
-    *staging = (cs_staging){.overwrite = overwrite, .lock = -1};
+static cs_status name_folder(cs_staging *staging, const char *destination, uint64_t job) {
     cs_path parent, stem;
     CS_TRY(cs_path_resolve(&staging->destination, destination));
     CS_TRY(cs_path_parent(&parent, staging->destination.text));
     CS_TRY(cs_folder_establish(parent.text));
     recovery recovered = {staging->destination.text, CS_OK};
-    if (overwrite)
+    if (staging->overwrite)
         visit_abandoned(destination, put_back, &recovered);
     CS_TRY(recovered.status);
     CS_TRY(staging_stem(&stem, staging->destination.text));
@@ -175,15 +193,6 @@ static cs_status make_folder(cs_staging *staging, const char *destination) {
     return cs_path_is_folder(staging->destination.text)
                ? cs_keep_access(staging->folder.text, staging->destination.text, false)
                : CS_OK;
-}
-
-cs_status cs_staging_begin(cs_staging *staging, const char *destination, bool overwrite,
-                           uint64_t job) {
-    CS_TRY(name_folder(staging, destination, overwrite, job));
-    CS_TRY(make_folder(staging, destination));
-    if (staging->is_owner)
-        visit_abandoned(destination, clear_away, staging);
-    return CS_OK;
 }
 
 typedef struct {
@@ -205,13 +214,15 @@ static void adopt(void *state, const char *folder, int *lock) {
     *lock = -1;
 }
 
-cs_status cs_staging_resume(cs_staging *staging, const char *destination, bool overwrite,
-                            const char *mark) {
-    CS_TRY(name_folder(staging, destination, overwrite, cs_staging_new_job()));
-    visit_abandoned(destination, adopt, &(adoption){staging, mark});
+cs_status cs_local_begin(cs_staging *staging, const char *destination, uint64_t job,
+                         const char *mark) {
+    CS_TRY(name_folder(staging, destination, job));
+    if (mark)
+        visit_abandoned(destination, adopt, &(adoption){staging, mark});
     if (!staging->is_owner)
         CS_TRY(make_folder(staging, destination));
-    visit_abandoned(destination, clear_away, staging);
+    if (staging->is_owner)
+        visit_abandoned(destination, clear_away, staging);
     return CS_OK;
 }
 
@@ -316,7 +327,7 @@ static cs_status commit_over(cs_staging *staging, const struct stat *old, cs_nam
     return CS_OK;
 }
 
-cs_status cs_staging_commit(cs_staging *staging, cs_output_lister *list) {
+static cs_status commit_folder(cs_staging *staging, cs_output_lister *list) {
     struct stat old;
     CS_TRY(find_old(&old, staging, S_IFDIR));
     if (!old.st_mode)
@@ -329,7 +340,7 @@ cs_status cs_staging_commit(cs_staging *staging, cs_output_lister *list) {
     return status;
 }
 
-cs_status cs_staging_commit_file(cs_staging *staging, const char *member) {
+static cs_status commit_file(cs_staging *staging, const char *member) {
     cs_path file;
     struct stat old;
     CS_TRY(cs_path_join(&file, staging->folder.text, member));
@@ -339,14 +350,13 @@ cs_status cs_staging_commit_file(cs_staging *staging, const char *member) {
     return commit(staging, file.text, &old);
 }
 
-void cs_staging_abandon(cs_staging *staging) {
-    if (staging->is_owner && staging->lock >= 0)
-        close(staging->lock);
-    staging->is_owner = false;
+cs_status cs_local_commit(cs_staging *staging, const char *member, cs_output_lister *list) {
+    return member ? commit_file(staging, member) : commit_folder(staging, list);
 }
 
-void cs_staging_end(cs_staging *staging) {
-    if (staging->is_owner)
+void cs_local_end(cs_staging *staging, bool keep) {
+    if (!keep)
         cs_path_remove(staging->folder.text);
-    cs_staging_abandon(staging);
+    if (staging->lock >= 0)
+        close(staging->lock);
 }

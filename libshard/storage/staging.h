@@ -1,23 +1,24 @@
-/* Output that appears whole or not at all: built in a hidden folder beside its destination, then
- * renamed. Each job has its own staging folder, so two jobs never mix their files. */
+/* Output that appears whole or not at all: it is written in a staging folder, and then
+ * committed. Each job has its own staging folder, so two jobs never mix their files. */
 #ifndef CS_STORAGE_STAGING_H
 #define CS_STORAGE_STAGING_H
 
 #include "storage/path.h"
 
 typedef struct {
+    cs_storage *storage;
     cs_path destination;
     cs_path folder; /* write here */
     bool overwrite;
     /* Of the processes of a job that share a file system, exactly one owns the folder. */
     bool is_owner;
-    int lock;
+    int lock; /* on a local folder, or -1 */
 } cs_staging;
 
 /* Fails if `destination` is taken and may not be replaced. An empty folder is not taken. */
 cs_status cs_staging_check(const char *destination, bool overwrite);
 /* Fails, giving the shortfall, unless `bytes` fit beside `destination`. What dead jobs left there
- * counts as free. */
+ * counts as free. Only local storage has such a limit. */
 cs_status cs_staging_check_space(const char *destination, uint64_t bytes);
 
 /* Whether `path` is in a staging folder of `destination`. Both must be resolved. */

@@ -6,9 +6,7 @@
 #include "tensor/output.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #define PREFIX "step-"
 #define PRUNED ".pruned-step"
@@ -86,18 +84,18 @@ static bool is_written(const cs_names *written, const char *name) {
 static cs_status find_other_below(cs_path *other, const char *step, const char *name,
                                   const cs_names *written) {
     cs_path path;
-    struct stat facts;
+    cs_stat found;
     CS_TRY(cs_path_join(&path, step, name));
-    if (lstat(path.text, &facts) != 0)
-        return cs_fail_errno("%s", path.text);
-    if (*name && !S_ISDIR(facts.st_mode)) {
+    cs_status status = cs_path_require(&found, path.text);
+    if (!found.is_link) /* where a link leads does not matter */
+        CS_TRY(status);
+    if (*name && (found.is_link || found.kind != CS_FOLDER)) {
         if (!is_written(written, name))
             *other = path;
         return CS_OK;
     }
     cs_names entries;
-    CS_TRY(cs_folder_list(&entries, path.text));
-    cs_status status = CS_OK;
+    status = cs_folder_list(&entries, path.text);
     for (size_t i = 0; status == CS_OK && !other->text[0] && i < entries.count; i++) {
         status = cs_path_printf(&path, "%s%s%s", name, *name ? "/" : "", entries.items[i]);
         if (status == CS_OK)
@@ -162,11 +160,11 @@ static void remove_step(const char *run, int64_t step, const char *pruned) {
     if (cs_run_step_path(&path, run, step) != CS_OK || find_other(&other, run, step) != CS_OK)
         return;
     /* What a link leads to is a copy that the user has put elsewhere, so only the link goes. */
-    struct stat facts;
-    bool is_link = lstat(path.text, &facts) == 0 && S_ISLNK(facts.st_mode);
-    if (other.text[0] && !is_link)
+    cs_stat found;
+    cs_path_stat(&found, path.text);
+    if (other.text[0] && !found.is_link)
         leave_only_others(path.text);
-    else if (rename(path.text, pruned) == 0 && cs_folder_sync(run) == CS_OK)
+    else if (cs_path_rename(path.text, pruned) == CS_OK && cs_folder_sync(run) == CS_OK)
         cs_path_remove(pruned);
 }
 

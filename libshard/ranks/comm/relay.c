@@ -2,7 +2,6 @@
 
 #include "base/memory.h"
 #include "storage/file.h"
-#include "storage/path.h"
 
 static cs_status open_in(cs_file *file, const char *folder, const char *name) {
     cs_path path;
@@ -19,8 +18,7 @@ typedef struct {
 static description describe(const cs_file *file) {
     cs_path folder;
     bool has_folder = cs_path_parent(&folder, file->path) == CS_OK;
-    return (description){file->size, file->opened.st_mode,
-                         has_folder ? cs_path_mode(folder.text) : 0};
+    return (description){file->size, file->opened.mode, has_folder ? cs_path_mode(folder.text) : 0};
 }
 
 static cs_status create_in(cs_file *file, const char *folder, const char *name, description like) {

@@ -1,53 +1,19 @@
+/* What only a file system has: links, permissions, and folders that must be made and synced. */
 #include "storage/path.h"
 
 #include "storage/stall.h"
 
-#include <dirent.h>
+#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <ftw.h>
 #include <linux/magic.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/statfs.h>
 #include <unistd.h>
-
-cs_status cs_path_printf(cs_path *path, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vsnprintf(path->text, sizeof path->text, format, arguments);
-    va_end(arguments);
-    if (length < 0 || length >= PATH_MAX)
-        return cs_fail(CS_UNSUPPORTED, "%.200s...: the path is too long", path->text);
-    return CS_OK;
-}
-
-cs_status cs_path_join(cs_path *path, const char *folder, const char *name) {
-    return cs_path_printf(path, "%s%s%s", folder, cs_ends_with(folder, "/") ? "" : "/", name);
-}
-
-const char *cs_path_name(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
-bool cs_is_entry_name(const char *name) {
-    return *name && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
-}
-
-bool cs_is_inner_path(const char *name) {
-    for (size_t length;; name += length + 1) {
-        length = strcspn(name, "/");
-        if (length <= 2 && strspn(name, ".") == length) /* empty, "." or ".." */
-            return false;
-        if (name[length] == '\0')
-            return true;
-    }
-}
 
 cs_status cs_path_check_local(const char *path) {
     /* Python's pathlib makes "s3:/bucket" of a URL, and scp and rsync take "user@host:folder". */
@@ -66,14 +32,9 @@ cs_status cs_path_check_local(const char *path) {
     return CS_OK;
 }
 
-cs_status cs_path_parent(cs_path *parent, const char *path) {
-    int length = (int)(cs_path_name(path) - path);
-    if (length == 0)
-        return cs_path_printf(parent, ".");
-    return cs_path_printf(parent, "%.*s", length > 1 ? length - 1 : 1, path);
-}
-
 cs_status cs_path_resolve(cs_path *resolved, const char *path) {
+    if (!cs_path_is_local(path))
+        return cs_path_printf(resolved, "%s", path);
     if (realpath(path, resolved->text))
         return CS_OK;
     const char *name = cs_path_name(path);
@@ -89,61 +50,18 @@ cs_status cs_path_resolve(cs_path *resolved, const char *path) {
     return cs_path_join(resolved, parent.text, name);
 }
 
-bool cs_path_within(const char *inner, const char *outer) {
-    size_t length = strlen(outer);
-    return cs_starts_with(inner, outer) &&
-           (length == 1 || inner[length] == '\0' || inner[length] == '/');
-}
-
-bool cs_path_exists(const char *path) {
-    struct stat info;
-    return lstat(path, &info) == 0;
-}
-
-bool cs_path_is_folder(const char *path) {
-    struct stat info;
-    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
-}
-
-mode_t cs_path_mode(const char *path) {
-    struct stat info;
-    return stat(path, &info) == 0 ? info.st_mode & ALLPERMS : ACCESSPERMS;
-}
-
 /* A file system without modes, such as FAT or a mounted bucket, refuses to change one. */
 cs_status cs_path_restrict(const char *path, mode_t allowed) {
+    if (!cs_path_is_local(path))
+        return CS_OK;
     mode_t mode = cs_path_mode(path), excess = mode & ~allowed & (S_IRWXG | S_IRWXO);
     if (excess && chmod(path, mode & ~excess) != 0 && errno != EPERM && !cs_errno_is_unsupported())
         return cs_fail_errno("cannot set the mode of %s", path);
     return CS_OK;
 }
 
-cs_status cs_folder_list(cs_names *names, const char *folder) {
-    *names = (cs_names){0};
-    DIR *listing = opendir(folder);
-    if (!listing)
-        return cs_fail_errno("%s", folder);
-    cs_status status = CS_OK;
-    while (status == CS_OK) {
-        errno = 0;
-        const struct dirent *entry = readdir(listing);
-        if (!entry) {
-            if (errno != 0)
-                status = cs_fail_errno("%s", folder);
-            break;
-        }
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            status = cs_names_add(names, entry->d_name);
-    }
-    closedir(listing);
-    if (status != CS_OK)
-        cs_names_free(names);
-    cs_names_sort(names);
-    return status;
-}
-
 cs_status cs_folder_create(const char *folder) {
-    if (cs_path_is_folder(folder))
+    if (!cs_path_is_local(folder) || cs_path_is_folder(folder))
         return CS_OK;
     cs_path parent;
     CS_TRY(cs_path_parent(&parent, folder));
@@ -163,13 +81,6 @@ cs_status cs_folder_create_above(const char *path) {
 const char *cs_temporary_folder(void) {
     const char *folder = getenv("TMPDIR");
     return folder && *folder ? folder : "/tmp";
-}
-
-bool cs_folder_is_empty(const char *folder) {
-    cs_names entries;
-    bool is_empty = cs_folder_list(&entries, folder) == CS_OK && entries.count == 0;
-    cs_names_free(&entries);
-    return is_empty;
 }
 
 cs_status cs_path_nearest_folder(cs_path *folder, const char *path) {
@@ -192,6 +103,8 @@ cs_status cs_folder_establish(const char *folder) {
 }
 
 cs_status cs_folder_sync(const char *folder) {
+    if (!cs_path_is_local(folder))
+        return CS_OK;
     int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0)
         return cs_fail_errno("%s", folder);
@@ -215,10 +128,13 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
 }
 
 void cs_path_remove(const char *path) {
+    assert(cs_path_is_local(path));
     nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
 cs_status cs_folder_sync_tree(const char *folder) {
+    if (!cs_path_is_local(folder))
+        return CS_OK;
     cs_names entries;
     cs_status status = cs_folder_list(&entries, folder);
     for (size_t i = 0; status == CS_OK && i < entries.count; i++) {
@@ -232,24 +148,9 @@ cs_status cs_folder_sync_tree(const char *folder) {
     return status == CS_OK ? cs_folder_sync(folder) : status;
 }
 
-uint64_t cs_path_usage(const char *path) {
-    struct stat found;
-    if (lstat(path, &found) != 0)
-        return 0;
-    uint64_t bytes = (uint64_t)found.st_blocks * 512;
-    cs_names entries = {0};
-    cs_path entry;
-    if (S_ISDIR(found.st_mode) && cs_folder_list(&entries, path) == CS_OK)
-        for (size_t i = 0; i < entries.count; i++)
-            if (cs_path_join(&entry, path, entries.items[i]) == CS_OK)
-                bytes += cs_path_usage(entry.text);
-    cs_names_free(&entries);
-    return bytes;
-}
-
 bool cs_path_is_in_memory(const char *path) {
     cs_path folder;
     struct statfs found;
-    return cs_path_nearest_folder(&folder, path) == CS_OK && statfs(folder.text, &found) == 0 &&
-           found.f_type == TMPFS_MAGIC;
+    return cs_path_is_local(path) && cs_path_nearest_folder(&folder, path) == CS_OK &&
+           statfs(folder.text, &found) == 0 && found.f_type == TMPFS_MAGIC;
 }

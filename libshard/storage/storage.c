@@ -1,0 +1,169 @@
+/* Finding a path's row in the table, and passing on to it what path.h and staging.h ask. */
+#include "storage/storage.h"
+
+#include <assert.h>
+#include <stdio.h>
+
+static cs_storage *mounted;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static cs_storage *find_mounted(const char *path) {
+    cs_storage *row = mounted;
+    while (row && !cs_path_within(path, row->prefix))
+        row = row->next;
+    return row;
+}
+
+bool cs_storage_mount(cs_storage *storage) {
+    pthread_mutex_lock(&lock);
+    bool is_free = !find_mounted(storage->prefix);
+    if (is_free) {
+        storage->next = mounted;
+        mounted = storage;
+    }
+    pthread_mutex_unlock(&lock);
+    return is_free;
+}
+
+void cs_storage_unmount(cs_storage *storage) {
+    pthread_mutex_lock(&lock);
+    cs_storage **link = &mounted;
+    while (*link && *link != storage)
+        link = &(*link)->next;
+    if (*link)
+        *link = storage->next;
+    pthread_mutex_unlock(&lock);
+}
+
+cs_storage *cs_storage_of(const char *path) {
+    pthread_mutex_lock(&lock);
+    cs_storage *row = find_mounted(path);
+    pthread_mutex_unlock(&lock);
+    return row ? row : &cs_local_storage;
+}
+
+cs_status cs_storage_to_write(cs_storage **storage, const char *path) {
+    *storage = cs_storage_of(path);
+    if (!(*storage)->create)
+        return cs_fail(CS_INVALID, "%s can only be read; name a local path", path);
+    return CS_OK;
+}
+
+bool cs_path_is_local(const char *path) {
+    return cs_storage_of(path) == &cs_local_storage;
+}
+
+cs_status cs_path_check_writable(const char *path) {
+    cs_storage *storage;
+    CS_TRY(cs_storage_to_write(&storage, path));
+    return storage == &cs_local_storage ? cs_path_check_local(path) : CS_OK;
+}
+
+cs_status cs_path_stat(cs_stat *found, const char *path) {
+    cs_storage *storage = cs_storage_of(path);
+    *found = (cs_stat){.kind = CS_ABSENT, .mode = ACCESSPERMS};
+    return storage->stat(storage, path, found);
+}
+
+cs_status cs_path_require(cs_stat *found, const char *path) {
+    CS_TRY(cs_path_stat(found, path));
+    return found->kind == CS_ABSENT ? cs_fail(CS_SYSTEM, "%s: No such file or directory", path)
+                                    : CS_OK;
+}
+
+static cs_stat stat_quietly(const char *path) {
+    char earlier[CS_MESSAGE_SIZE];
+    snprintf(earlier, sizeof earlier, "%s", cs_last_error());
+    cs_stat found;
+    if (cs_path_stat(&found, path) != CS_OK)
+        cs_set_error("%s", earlier);
+    return found;
+}
+
+bool cs_path_exists(const char *path) {
+    cs_stat found = stat_quietly(path);
+    return found.kind != CS_ABSENT || found.is_link;
+}
+
+bool cs_path_is_folder(const char *path) {
+    return stat_quietly(path).kind == CS_FOLDER;
+}
+
+mode_t cs_path_mode(const char *path) {
+    return stat_quietly(path).mode;
+}
+
+cs_status cs_folder_list(cs_names *names, const char *folder) {
+    cs_storage *storage = cs_storage_of(folder);
+    *names = (cs_names){0};
+    cs_status status = storage->list(storage, folder, names);
+    if (status != CS_OK)
+        cs_names_free(names);
+    cs_names_sort(names);
+    return status;
+}
+
+bool cs_folder_is_empty(const char *folder) {
+    cs_names entries;
+    bool is_empty = cs_folder_list(&entries, folder) == CS_OK && entries.count == 0;
+    cs_names_free(&entries);
+    return is_empty;
+}
+
+cs_status cs_path_rename(const char *from, const char *to) {
+    cs_storage *storage;
+    CS_TRY(cs_storage_to_write(&storage, to));
+    assert(storage == cs_storage_of(from));
+    return storage->rename(storage, from, to);
+}
+
+cs_status cs_path_delete(const char *path) {
+    cs_storage *storage;
+    CS_TRY(cs_storage_to_write(&storage, path));
+    return storage->remove(storage, path);
+}
+
+cs_status cs_staging_check(const char *destination, bool overwrite) {
+    CS_TRY(cs_path_check_writable(destination));
+    cs_storage *storage = cs_storage_of(destination);
+    return storage->check_output(storage, destination, overwrite);
+}
+
+static cs_status begin(cs_staging *staging, const char *destination, bool overwrite, uint64_t job,
+                       const char *mark) {
+    *staging = (cs_staging){.overwrite = overwrite, .lock = -1};
+    CS_TRY(cs_storage_to_write(&staging->storage, destination));
+    return staging->storage->begin(staging, destination, job, mark);
+}
+
+cs_status cs_staging_begin(cs_staging *staging, const char *destination, bool overwrite,
+                           uint64_t job) {
+    return begin(staging, destination, overwrite, job, NULL);
+}
+
+cs_status cs_staging_resume(cs_staging *staging, const char *destination, bool overwrite,
+                            const char *mark) {
+    return begin(staging, destination, overwrite, cs_staging_new_job(), mark);
+}
+
+cs_status cs_staging_commit(cs_staging *staging, cs_output_lister *list) {
+    return staging->storage->commit(staging, NULL, list);
+}
+
+cs_status cs_staging_commit_file(cs_staging *staging, const char *member) {
+    return staging->storage->commit(staging, member, NULL);
+}
+
+static void end(cs_staging *staging, bool keep) {
+    if (staging->is_owner)
+        staging->storage->end(staging, keep);
+    staging->is_owner = false;
+}
+
+void cs_staging_end(cs_staging *staging) {
+    end(staging, false);
+}
+
+void cs_staging_abandon(cs_staging *staging) {
+    end(staging, true);
+}

@@ -1,0 +1,63 @@
+/* The table of storages. A row is a place where files live: the local file system, or a model on
+ * the Hub that is read by range. A path's prefix chooses the row, and a path that no row claims is
+ * local. The rest of the library sees only path.h, file.h and staging.h, which call the row.
+ *
+ * To add a storage, fill a cs_storage and mount it before its paths are used. Each operation keeps
+ * the contract of the function named beside it. Any thread may call any of them. */
+#ifndef CS_STORAGE_STORAGE_H
+#define CS_STORAGE_STORAGE_H
+
+#include "storage/file.h"
+#include "storage/staging.h"
+
+struct cs_storage {
+    const char *prefix; /* such as "s3://bucket". The row has this path and all below it */
+
+    /* cs_path_stat. `found` starts as absent, and a folder's path may end in a slash. */
+    cs_status (*stat)(cs_storage *self, const char *path, cs_stat *found);
+    cs_status (*list)(cs_storage *self, const char *folder, cs_names *names); /* in any order */
+    cs_status (*read)(cs_file *file, uint64_t offset, void *data, size_t size);
+    void (*close)(cs_file *file); /* may be NULL */
+
+    /* A read-only row leaves the rest NULL. */
+
+    /* cs_file_create, or cs_file_take_over unless `is_new`. It fills `file->opened`. */
+    cs_status (*create)(cs_file *file, bool is_new);
+    cs_status (*write)(cs_file *file, uint64_t offset, const void *data, size_t size);
+    cs_status (*sync)(cs_file *file);
+    cs_status (*rename)(cs_storage *self, const char *from, const char *to);
+    cs_status (*remove)(cs_storage *self, const char *path); /* cs_path_delete */
+
+    /* cs_staging_check. */
+    cs_status (*check_output)(cs_storage *self, const char *destination, bool overwrite);
+    /* cs_staging_begin, or with a `mark` cs_staging_resume. It names `staging`'s two paths, and
+     * says whether this process is the owner. */
+    cs_status (*begin)(cs_staging *staging, const char *destination, uint64_t job,
+                       const char *mark);
+    /* cs_staging_commit, or with a `member` cs_staging_commit_file. */
+    cs_status (*commit)(cs_staging *staging, const char *member, cs_output_lister *list);
+    /* For the owner: cs_staging_end, or with `keep` cs_staging_abandon. */
+    void (*end)(cs_staging *staging, bool keep);
+
+    cs_storage *next; /* in the table */
+};
+
+/* Adds a row to the table. False if the prefix is taken. */
+bool cs_storage_mount(cs_storage *storage);
+/* Call it once none of the row's files are open. It does nothing to a row that is not mounted. */
+void cs_storage_unmount(cs_storage *storage);
+cs_storage *cs_storage_of(const char *path);
+/* Likewise, but fails for a read-only row. */
+cs_status cs_storage_to_write(cs_storage **storage, const char *path);
+
+/* ---- The local row: local.c has its files, and staging.c its outputs ---- */
+
+extern cs_storage cs_local_storage;
+
+cs_status cs_local_check_output(cs_storage *self, const char *destination, bool overwrite);
+cs_status cs_local_begin(cs_staging *staging, const char *destination, uint64_t job,
+                         const char *mark);
+cs_status cs_local_commit(cs_staging *staging, const char *member, cs_output_lister *list);
+void cs_local_end(cs_staging *staging, bool keep);
+
+#endif
