@@ -1,8 +1,13 @@
+/* The caller posts a loop and works on it too. Each worker that wakes in time joins in, and all
+ * take ranges from one atomic counter until none is left. The caller then closes the loop to
+ * latecomers and waits for the active workers. Both waits spin briefly before they sleep, since the
+ * next loop usually follows at once. */
 #include "base/pool.h"
 
 #include "base/clock.h"
 #include "base/memory.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -13,7 +18,7 @@ typedef struct {
     cs_pool *pool;
     pthread_t thread;
     void *scratch;
-} member;
+} worker;
 
 typedef struct {
     int64_t count, grain;
@@ -23,14 +28,14 @@ typedef struct {
 } loop;
 
 struct cs_pool {
-    member *members; /* the first is the caller */
+    worker *workers; /* the first is the caller */
     int threads;
 
     pthread_mutex_t lock; /* guards what follows; the atomics may be read without it */
-    pthread_cond_t posted, left;
-    loop *open;        /* the loop that has ranges to give, if any */
-    atomic_uint posts; /* of loops, and of the order to stop */
-    atomic_uint helpers;
+    pthread_cond_t posted, idle;
+    loop *open;         /* the loop that has ranges to give, if any */
+    atomic_uint posts;  /* of loops, and of the order to stop */
+    atomic_uint active; /* workers inside the loop, without the caller */
     bool stopping;
 };
 
@@ -44,8 +49,8 @@ static bool may_spin(double since) {
     return cs_now() - since < SPIN_SECONDS;
 }
 
-static void *serve(void *argument) {
-    const member *me = argument;
+static void *run_worker(void *argument) {
+    const worker *me = argument;
     cs_pool *pool = me->pool;
     unsigned seen = 0;
     for (bool stopping = false; !stopping;) {
@@ -58,12 +63,12 @@ static void *serve(void *argument) {
         stopping = pool->stopping;
         loop *shared = pool->open;
         if (shared) {
-            pool->helpers++;
+            pool->active++;
             pthread_mutex_unlock(&pool->lock);
             take_ranges(shared, me->scratch);
             pthread_mutex_lock(&pool->lock);
-            if (--pool->helpers == 0)
-                pthread_cond_signal(&pool->left);
+            if (--pool->active == 0)
+                pthread_cond_signal(&pool->idle);
         }
         pthread_mutex_unlock(&pool->lock);
     }
@@ -81,38 +86,39 @@ static void post(cs_pool *pool, loop *shared) {
 }
 
 /* Waits only for the threads that joined the loop: one that got no core holds nothing up. */
-static void withdraw(cs_pool *pool) {
-    for (double since = cs_now(); pool->helpers > 0 && may_spin(since);)
+static void close_loop(cs_pool *pool) {
+    for (double since = cs_now(); pool->active > 0 && may_spin(since);)
         continue;
     pthread_mutex_lock(&pool->lock);
     pool->open = NULL;
-    while (pool->helpers > 0)
-        pthread_cond_wait(&pool->left, &pool->lock);
+    while (pool->active > 0)
+        pthread_cond_wait(&pool->idle, &pool->lock);
     pthread_mutex_unlock(&pool->lock);
 }
 
 void cs_pool_run(cs_pool *pool, int64_t count, int64_t grain, cs_range_fn *work, const void *job) {
+    assert(grain > 0 || count == 0);
     loop shared = {.count = count, .grain = grain, .work = work, .job = job};
     bool alone = pool->threads == 1 || count <= grain;
     if (!alone)
         post(pool, &shared);
-    take_ranges(&shared, pool->members[0].scratch);
+    take_ranges(&shared, pool->workers[0].scratch);
     if (!alone)
-        withdraw(pool);
+        close_loop(pool);
 }
 
 /* A thread inherits the signal mask, so it is born with the signals blocked. */
-static int start_thread(member *added) {
+static int start_thread(worker *added) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&added->thread, NULL, serve, added);
+    int error = pthread_create(&added->thread, NULL, run_worker, added);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return error;
 }
 
-static cs_status add_member(cs_pool *pool, size_t scratch_size) {
-    member *added = &pool->members[pool->threads];
+static cs_status add_worker(cs_pool *pool, size_t scratch_size) {
+    worker *added = &pool->workers[pool->threads];
     added->pool = pool;
     if (posix_memalign(&added->scratch, 64, CS_MAX(scratch_size, 1)) != 0)
         return cs_out_of_memory();
@@ -132,11 +138,11 @@ cs_status cs_pool_open(cs_pool **pool, int threads, size_t scratch_size) {
     CS_TRY(CS_NEW(made, 1));
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->posted, NULL);
-    pthread_cond_init(&made->left, NULL);
+    pthread_cond_init(&made->idle, NULL);
     threads = CS_MAX(threads, 1);
-    cs_status status = CS_NEW(made->members, threads);
+    cs_status status = CS_NEW(made->workers, threads);
     while (status == CS_OK && made->threads < threads)
-        status = add_member(made, scratch_size);
+        status = add_worker(made, scratch_size);
     if (status == CS_OK)
         *pool = made;
     else
@@ -150,13 +156,13 @@ void cs_pool_close(cs_pool *pool) {
     post(pool, NULL);
     for (int i = 0; i < pool->threads; i++) {
         if (i > 0)
-            pthread_join(pool->members[i].thread, NULL);
-        free(pool->members[i].scratch);
+            pthread_join(pool->workers[i].thread, NULL);
+        free(pool->workers[i].scratch);
     }
-    pthread_cond_destroy(&pool->left);
+    pthread_cond_destroy(&pool->idle);
     pthread_cond_destroy(&pool->posted);
     pthread_mutex_destroy(&pool->lock);
-    free(pool->members);
+    free(pool->workers);
     free(pool);
 }
 

@@ -4,20 +4,20 @@
 
 /* In the trie, leads from a node to the index of the token that ends there. */
 enum { TOKEN = 256 };
-/* In `joints`, beside a token's first or last character. The neighbour of a watched edge decides
+/* In `bigrams`, beside a token's first or last character. The neighbour of a sensitive edge decides
  * whether the token matches, or how much it takes. */
-enum { EDGE = 0x110000, WATCHED_EDGE };
+enum { EDGE = 0x110000, SENSITIVE_EDGE };
 
-static cs_status record_joints(cs_added_set *set, cs_str text, cs_added_token token) {
-    cs_char previous = token.single_word ? WATCHED_EDGE : EDGE;
+static cs_status record_bigrams(cs_added_set *set, cs_str text, cs_added_token token) {
+    cs_char previous = token.single_word ? SENSITIVE_EDGE : EDGE;
     for (size_t at = 0; at < text.length; at += cs_char_length(text.data[at])) {
         cs_char code = cs_char_at(text.data + at);
-        CS_TRY(cs_pair_map_put(&set->joints, previous, code, 0));
+        CS_TRY(cs_pair_map_put(&set->bigrams, previous, code, 0));
         previous = code;
     }
     if (token.single_word || token.right_strip)
-        CS_TRY(cs_pair_map_put(&set->joints, previous, WATCHED_EDGE, 0));
-    return cs_pair_map_put(&set->joints, previous, EDGE, 0);
+        CS_TRY(cs_pair_map_put(&set->bigrams, previous, SENSITIVE_EDGE, 0));
+    return cs_pair_map_put(&set->bigrams, previous, EDGE, 0);
 }
 
 cs_status cs_added_insert(cs_added_set *set, cs_str text, cs_added_token token) {
@@ -36,13 +36,13 @@ cs_status cs_added_insert(cs_added_set *set, cs_str text, cs_added_token token) 
     CS_TRY(cs_pair_map_put(&set->trie, node, TOKEN, (int32_t)set->count));
     set->tokens[set->count++] = token;
     set->starts[(uint8_t)*text.data] = true;
-    return record_joints(set, text, token);
+    return record_bigrams(set, text, token);
 }
 
 void cs_added_free(cs_added_set *set) {
     free(set->tokens);
     cs_pair_map_free(&set->trie);
-    cs_pair_map_free(&set->joints);
+    cs_pair_map_free(&set->bigrams);
 }
 
 static const cs_added_token *longest_at(size_t *end, const cs_added_set *set, cs_str text,
@@ -87,16 +87,16 @@ bool cs_added_next(cs_added_match *match, const cs_added_set *set, cs_str text) 
     return false;
 }
 
-static bool has_joint(const cs_added_set *set, cs_char left, cs_char right) {
-    return cs_pair_map_get(&set->joints, left, right) >= 0;
+static bool has_bigram(const cs_added_set *set, cs_char left, cs_char right) {
+    return cs_pair_map_get(&set->bigrams, left, right) >= 0;
 }
 
 bool cs_added_separates(const cs_added_set *set, cs_char left, cs_char right) {
     return set->count == 0 ||
-           (!cs_is_space(left) && !has_joint(set, left, right) &&
-            !has_joint(set, left, WATCHED_EDGE) && !has_joint(set, WATCHED_EDGE, right));
+           (!cs_is_space(left) && !has_bigram(set, left, right) &&
+            !has_bigram(set, left, SENSITIVE_EDGE) && !has_bigram(set, SENSITIVE_EDGE, right));
 }
 
 bool cs_added_may_end_in(const cs_added_set *set, cs_char last) {
-    return has_joint(set, last, EDGE);
+    return has_bigram(set, last, EDGE);
 }

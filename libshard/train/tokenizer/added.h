@@ -14,8 +14,8 @@ typedef struct {
 typedef struct {
     cs_added_token *tokens;
     size_t count;
-    cs_pair_map trie;   /* from a node and a byte to the next node; the root is 0 */
-    cs_pair_map joints; /* the neighbouring characters in tokens, and at their edges */
+    cs_pair_map trie;    /* from a node and a byte to the next node; the root is 0 */
+    cs_pair_map bigrams; /* the neighbouring characters in tokens, and at their edges */
     bool starts[256];
 } cs_added_set;
 

@@ -9,11 +9,11 @@
 enum { CS_NO_UNKNOWN = -1, CS_UNKNOWN_NOT_IN_VOCABULARY = -2 };
 
 typedef struct {
-    cs_lexicon vocabulary;
+    cs_string_map vocabulary;
     cs_pair_map ranks; /* of the merge of two ids */
     int32_t *merged;   /* by rank, the id that a merge gives */
     size_t merge_count;
-    cs_pair_map joints;    /* the pairs of characters that meet in some merge */
+    cs_pair_map bigrams;   /* the pairs of characters that meet in some merge */
     int32_t byte_ids[256]; /* of <0x00> and so on; -1 without byte fallback */
     int32_t unknown;
     bool bytes_stand_alone; /* every byte has such a token, and none of them merges */

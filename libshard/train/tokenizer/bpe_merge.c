@@ -1,5 +1,6 @@
-/* A word is a linked list of symbols. A heap gives the pair to merge next: the one of lowest rank,
- * and the leftmost among equals. */
+/* A word starts as a linked list with one symbol for each character, and neighbours are merged
+ * until no pair is among the model's merges. Most words recur, so short ones are cached. A heap
+ * gives the pair to merge next: the one of lowest rank, and the leftmost among equals. */
 #include "train/tokenizer/bpe.h"
 
 #include "base/memory.h"
@@ -86,14 +87,15 @@ static bool add_bytes(cs_merger *merger, cs_str character) {
     return true;
 }
 
-/* As in `tokenizers`, an unknown token waits for the next character that is not given as bytes. */
-static cs_status spell(cs_merger *merger, cs_str word) {
+/* Makes a word's first symbols. As in `tokenizers`, the token for an unknown character is added
+ * only at the next character that does not fall back to bytes. */
+static cs_status make_symbols(cs_merger *merger, cs_str word) {
     const cs_bpe *bpe = merger->bpe;
     bool unknown_waits = false;
     merger->symbol_count = 0;
     for (size_t at = 0; at < word.length; at += cs_char_length(word.data[at])) {
         cs_str character = {word.data + at, cs_char_length(word.data[at])};
-        int32_t id = cs_lexicon_get(&bpe->vocabulary, character);
+        int32_t id = cs_string_map_get(&bpe->vocabulary, character);
         if (id < 0 && (add_bytes(merger, character) || bpe->unknown == CS_NO_UNKNOWN))
             continue;
         if (id < 0 && bpe->unknown == CS_UNKNOWN_NOT_IN_VOCABULARY)
@@ -143,7 +145,7 @@ static uint64_t take_pair(cs_merger *merger) {
 
 static cs_status merge(cs_tokens *tokens, cs_merger *merger, cs_str word) {
     CS_TRY(reserve(merger, word.length));
-    CS_TRY(spell(merger, word));
+    CS_TRY(make_symbols(merger, word));
     symbol *symbols = merger->symbols;
     const int32_t *merged = merger->bpe->merged;
     for (int32_t left = 0; left < merger->symbol_count; left++)
@@ -187,12 +189,12 @@ static cs_status merge_cached(cs_tokens *tokens, cs_merger *merger, cs_str word)
 
 static bool is_token(const cs_bpe *bpe, cs_char code) {
     char bytes[4];
-    return cs_lexicon_get(&bpe->vocabulary, (cs_str){bytes, cs_char_write(bytes, code)}) >= 0;
+    return cs_string_map_get(&bpe->vocabulary, (cs_str){bytes, cs_char_write(bytes, code)}) >= 0;
 }
 
 /* A character that is neither a token nor given as bytes may be dropped or fused. */
 bool cs_bpe_separates(const cs_bpe *bpe, cs_char left, cs_char right) {
-    return cs_pair_map_get(&bpe->joints, left, right) < 0 &&
+    return cs_pair_map_get(&bpe->bigrams, left, right) < 0 &&
            (bpe->bytes_stand_alone || (is_token(bpe, left) && is_token(bpe, right)));
 }
 
@@ -213,7 +215,8 @@ static cs_status merge_in_parts(cs_tokens *tokens, cs_merger *merger, cs_str wor
 }
 
 cs_status cs_merge_word(cs_tokens *tokens, cs_merger *merger, cs_str word) {
-    int32_t id = merger->bpe->ignore_merges ? cs_lexicon_get(&merger->bpe->vocabulary, word) : NONE;
+    int32_t id =
+        merger->bpe->ignore_merges ? cs_string_map_get(&merger->bpe->vocabulary, word) : NONE;
     if (id != NONE)
         return cs_tokens_append(tokens, &id, 1);
     return (word.length > CACHED_BYTES ? merge_in_parts : merge_cached)(tokens, merger, word);

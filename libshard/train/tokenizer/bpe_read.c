@@ -14,7 +14,7 @@ static cs_status read_token(cs_bpe *bpe, cs_pair_map *seen, cs_text *text, const
         return cs_fail(CS_DAMAGED, "another token also has the id %d", id);
     CS_TRY(cs_pair_map_put(seen, id, 0, 0));
     CS_TRY(cs_token_text(text, entry->string));
-    return cs_lexicon_put(&bpe->vocabulary, cs_str_of(text), id);
+    return cs_string_map_put(&bpe->vocabulary, cs_str_of(text), id);
 }
 
 cs_status cs_bpe_read_vocabulary(cs_bpe *bpe, const cJSON *vocabulary) {
@@ -37,7 +37,7 @@ cs_status cs_bpe_read_vocabulary(cs_bpe *bpe, const cJSON *vocabulary) {
 
 static cs_status find_token(int32_t *id, const cs_bpe *bpe, const cs_text *token) {
     CS_TRY(cs_text_status(token));
-    *id = token->length > 0 ? cs_lexicon_get(&bpe->vocabulary, cs_str_of(token)) : -1;
+    *id = token->length > 0 ? cs_string_map_get(&bpe->vocabulary, cs_str_of(token)) : -1;
     if (*id < 0)
         return cs_fail(CS_DAMAGED, "\"%.80s\" is not in the vocabulary", token->data);
     return CS_OK;
@@ -50,7 +50,7 @@ static cs_status add_merge(cs_bpe *bpe, merge_parts *parts) {
     if (cs_starts_with(parts->left.data, "<0x") || cs_starts_with(parts->right.data, "<0x"))
         bpe->bytes_stand_alone = false;
     cs_char last = cs_char_at(cs_previous_char(parts->left.data + parts->left.length));
-    CS_TRY(cs_pair_map_put(&bpe->joints, last, cs_char_at(parts->right.data), 0));
+    CS_TRY(cs_pair_map_put(&bpe->bigrams, last, cs_char_at(parts->right.data), 0));
     cs_text_append(&parts->left, parts->right.data, parts->right.length);
     CS_TRY(find_token(&merged, bpe, &parts->left));
     CS_TRY(CS_GROW(bpe->merged, bpe->merge_count));
@@ -147,7 +147,7 @@ static void find_byte_tokens(cs_bpe *bpe) {
     for (unsigned byte = 0; byte < CS_LENGTH(bpe->byte_ids); byte++) {
         cs_label name = cs_label_printf("<0x%02X>", byte);
         bpe->byte_ids[byte] =
-            cs_lexicon_get(&bpe->vocabulary, (cs_str){name.text, strlen(name.text)});
+            cs_string_map_get(&bpe->vocabulary, (cs_str){name.text, strlen(name.text)});
         bpe->bytes_stand_alone &= bpe->byte_ids[byte] >= 0;
     }
 }
@@ -157,7 +157,7 @@ static cs_status read_unknown(cs_bpe *bpe, const cJSON *model) {
     CS_TRY(cs_field_string(&name, model, "unk_token"));
     cs_text text = {0};
     cs_status status = cs_token_text(&text, name);
-    int32_t id = status == CS_OK ? cs_lexicon_get(&bpe->vocabulary, cs_str_of(&text)) : -1;
+    int32_t id = status == CS_OK ? cs_string_map_get(&bpe->vocabulary, cs_str_of(&text)) : -1;
     bpe->unknown = id >= 0 ? id : CS_UNKNOWN_NOT_IN_VOCABULARY;
     cs_text_free(&text);
     return status;
@@ -180,8 +180,8 @@ cs_status cs_bpe_read(cs_bpe *bpe, const cJSON *model) {
 }
 
 void cs_bpe_free(cs_bpe *bpe) {
-    cs_lexicon_free(&bpe->vocabulary);
+    cs_string_map_free(&bpe->vocabulary);
     cs_pair_map_free(&bpe->ranks);
-    cs_pair_map_free(&bpe->joints);
+    cs_pair_map_free(&bpe->bigrams);
     free(bpe->merged);
 }

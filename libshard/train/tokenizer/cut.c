@@ -1,6 +1,8 @@
-/* Follows the characters at a place through the steps. Each step must treat the two sides apart
- * as it treats them together, until one is sure to split there. If none is, BPE must have no
- * merge across the place. Whatever cannot be shown from those characters counts as unsafe. */
+/* Finds where a long text can be cut, so that threads can encode its parts and get the ids of the
+ * whole. The characters on both sides of a candidate place are followed through the steps. Each
+ * step must treat the two sides apart as it treats them together, until one is sure to split there.
+ * If none is, BPE must have no merge across the place. Whatever cannot be shown from those
+ * characters counts as unsafe. */
 #include "train/tokenizer/pipeline.h"
 
 #include "base/memory.h"
@@ -31,8 +33,8 @@ static int matches(cs_matcher *matcher, const cs_pattern *pattern, const cs_char
 }
 
 static verdict after_split(const place *at, cs_matcher *matcher, const cs_step *step) {
-    if (step->seam)
-        return matches(matcher, step->seam, at->chars, 2) == 1 ? SPLITS : UNSAFE;
+    if (step->boundary)
+        return matches(matcher, step->boundary, at->chars, 2) == 1 ? SPLITS : UNSAFE;
     if (!step->by_char || step->invert)
         return UNSAFE;
     int left = matches(matcher, step->pattern, &at->chars[LEFT], 1);

@@ -1,4 +1,4 @@
-/* Regular expressions in Oniguruma's dialect, which tokenizers use, run by PCRE2. */
+/* Regular expressions as tokenizer.json has them. */
 #ifndef CS_TOKENIZER_PATTERN_H
 #define CS_TOKENIZER_PATTERN_H
 
@@ -6,7 +6,7 @@
 
 typedef struct cs_pattern cs_pattern;
 
-/* Syntax that the two dialects read differently is translated or refused. */
+/* Syntax that Oniguruma and PCRE2 read differently is translated or refused. */
 cs_status cs_pattern_compile(cs_pattern **pattern, cs_str source, bool literal);
 void cs_pattern_free(cs_pattern *pattern);
 

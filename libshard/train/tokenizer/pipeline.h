@@ -4,13 +4,14 @@
 #ifndef CS_TOKENIZER_PIPELINE_H
 #define CS_TOKENIZER_PIPELINE_H
 
+#include "storage/path.h"
 #include "train/tokenizer/added.h"
 #include "train/tokenizer/bpe.h"
 #include "train/tokenizer/pattern.h"
 
 #define CS_MAX_STEPS 32
 
-/* Where a segment begins. */
+/* Where a segment begins: at the start of a document, at a cut in one, or anywhere else. */
 typedef enum { CS_AT_START, CS_AT_CUT, CS_FURTHER_ON } cs_segment_start;
 
 typedef struct {
@@ -43,10 +44,10 @@ typedef struct {
 
     cs_added_set added;
 
-    cs_pattern *pattern; /* split, replace */
-    cs_text literal;     /* what the pattern matches, if that is one string */
-    bool by_char;        /* the pattern matches single characters, whatever their neighbours */
-    cs_pattern *seam;    /* matches two characters between which the split always falls */
+    cs_pattern *pattern;  /* split, replace */
+    cs_text literal;      /* what the pattern matches, if that is one string */
+    bool by_char;         /* the pattern matches single characters, whatever their neighbours */
+    cs_pattern *boundary; /* matches two characters between which the split always falls */
     cs_split_behavior behavior;
     bool invert; /* the delimiters are what the pattern does not match */
 
@@ -66,6 +67,25 @@ struct cs_tokenizer {
     cs_tokens before, after;
     int32_t end;
 };
+
+typedef struct {
+    cs_path path;
+    cJSON *json; /* NULL if the file is absent */
+} cs_tokenizer_file;
+
+/* The files of a model's folder that describe its tokenizer. */
+typedef struct {
+    cs_tokenizer_file description; /* tokenizer.json */
+    cs_tokenizer_file vocabulary;  /* vocab.json; read only without a description */
+    cs_tokenizer_file settings;    /* tokenizer_config.json */
+    cs_tokenizer_file special_map; /* special_tokens_map.json */
+    cs_tokenizer_file added;       /* added_tokens.json */
+    cs_tokenizer_file model;       /* config.json */
+} cs_tokenizer_files;
+
+/* Gives a tokenizer that has its steps and vocabulary the added tokens and the end token. Without
+ * a description, it also sets the tokens around a text. */
+cs_status cs_specials_read(cs_tokenizer *tokenizer, const cs_tokenizer_files *files);
 
 /* The steps from "normalizer" and "pre_tokenizer" of tokenizer.json, with no added tokens yet. */
 cs_status cs_steps_read(cs_tokenizer *tokenizer, const cJSON *description);

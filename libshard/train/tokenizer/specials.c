@@ -1,6 +1,6 @@
 /* Gathers the added tokens from all files, in the order and with the precedence of transformers.
  * Like `tokenizers`, it numbers those that are not in the vocabulary itself, in that order. */
-#include "train/tokenizer/sources.h"
+#include "train/tokenizer/pipeline.h"
 
 #include "base/memory.h"
 
@@ -19,25 +19,25 @@ typedef struct {
 
 typedef struct {
     cs_tokenizer *tokenizer;
-    const cs_sources *sources;
+    const cs_tokenizer_files *files;
     entry *entries;
     size_t count;
-    cs_lexicon indices; /* of the entries, by name */
+    cs_string_map indices; /* of the entries, by name */
     int32_t next_id;
     cs_text buffers[CS_MAX_STEPS];
-} gathering;
+} token_list;
 
 typedef struct {
     int64_t id;
     const cJSON *item;
 } numbered;
 
-static entry *find_entry(const gathering *all, const char *name) {
-    int32_t index = name ? cs_lexicon_get(&all->indices, (cs_str){name, strlen(name)}) : -1;
+static entry *find_entry(const token_list *all, const char *name) {
+    int32_t index = name ? cs_string_map_get(&all->indices, (cs_str){name, strlen(name)}) : -1;
     return index >= 0 ? &all->entries[index] : NULL;
 }
 
-static cs_status add_entry(gathering *all, entry added, bool overrides) {
+static cs_status add_entry(token_list *all, entry added, bool overrides) {
     cs_str name = {added.name, strlen(added.name)};
     entry *known = find_entry(all, added.name);
     if (known && overrides) {
@@ -49,12 +49,12 @@ static cs_status add_entry(gathering *all, entry added, bool overrides) {
     if (name.length > MAX_TOKEN_BYTES)
         return cs_not_implemented("an added token of %zu bytes", name.length);
     CS_TRY(cs_token_text(&all->buffers[0], added.name));
-    int32_t id = cs_lexicon_get(&all->tokenizer->bpe.vocabulary, cs_str_of(&all->buffers[0]));
+    int32_t id = cs_string_map_get(&all->tokenizer->bpe.vocabulary, cs_str_of(&all->buffers[0]));
     added.token.id = id >= 0 ? id : all->next_id;
     all->next_id = CS_MAX(all->next_id, added.token.id + 1);
     CS_TRY(CS_GROW(all->entries, all->count));
     all->entries[all->count] = added;
-    return cs_lexicon_put(&all->indices, name, (int32_t)all->count++);
+    return cs_string_map_put(&all->indices, name, (int32_t)all->count++);
 }
 
 /* A token is given as a string, or as an object with its options. */
@@ -62,7 +62,7 @@ static const char *name_of(const cJSON *item) {
     return cs_json_string(cJSON_IsObject(item) ? cs_field(item, "content") : item);
 }
 
-static cs_status add_item(gathering *all, const cJSON *item, bool special, bool overrides) {
+static cs_status add_item(token_list *all, const cJSON *item, bool special, bool overrides) {
     entry added = {.name = name_of(item)};
     if (!added.name)
         return cs_fail(CS_DAMAGED, "an added or special token has no content");
@@ -74,8 +74,8 @@ static cs_status add_item(gathering *all, const cJSON *item, bool special, bool 
     return add_entry(all, added, overrides);
 }
 
-static cs_status add_described(gathering *all) {
-    const cJSON *description = all->sources->description.json, *list;
+static cs_status add_described(token_list *all) {
+    const cJSON *description = all->files->description.json, *list;
     if (!cs_field(description, "added_tokens"))
         return CS_OK;
     CS_TRY(cs_field_list(&list, description, "added_tokens"));
@@ -84,36 +84,36 @@ static cs_status add_described(gathering *all) {
     return CS_OK;
 }
 
-static const cJSON *decoder_of(const cs_sources *sources) {
-    return cs_field(sources->settings.json, "added_tokens_decoder");
+static const cJSON *decoder_of(const cs_tokenizer_files *files) {
+    return cs_field(files->settings.json, "added_tokens_decoder");
 }
 
 /* special_tokens_map.json comes first, unless tokenizer_config.json lists the added tokens. */
-static const cs_source *source_of(const cs_sources *sources, const char *key) {
-    const cs_source *first = decoder_of(sources) ? &sources->settings : &sources->special_map;
-    const cs_source *second = decoder_of(sources) ? &sources->special_map : &sources->settings;
+static const cs_tokenizer_file *source_of(const cs_tokenizer_files *files, const char *key) {
+    const cs_tokenizer_file *first = decoder_of(files) ? &files->settings : &files->special_map;
+    const cs_tokenizer_file *second = decoder_of(files) ? &files->special_map : &files->settings;
     return cs_json_get(first->json, key) ? first : second;
 }
 
-static const cJSON *setting(const cs_sources *sources, const char *key) {
-    return cs_field(source_of(sources, key)->json, key);
+static const cJSON *setting(const cs_tokenizer_files *files, const char *key) {
+    return cs_field(source_of(files, key)->json, key);
 }
 
 /* GPT-2's tokenizer class fills its first three roles unless the files do. */
-static const char *name_in_role(const cs_sources *sources, const char *role) {
-    const cJSON *item = cs_json_get(source_of(sources, role)->json, role);
-    bool has_default = strstr("bos_token eos_token unk_token", role) && !sources->description.json;
+static const char *name_in_role(const cs_tokenizer_files *files, const char *role) {
+    const cJSON *item = cs_json_get(source_of(files, role)->json, role);
+    bool has_default = strstr("bos_token eos_token unk_token", role) && !files->description.json;
     return !item && has_default ? DEFAULT_TOKEN : name_of(item);
 }
 
-static bool is_special(const cs_sources *sources, const char *name) {
+static bool is_special(const cs_tokenizer_files *files, const char *name) {
     for (size_t i = 0; i < CS_LENGTH(roles); i++) {
-        const char *special = name_in_role(sources, roles[i]);
+        const char *special = name_in_role(files, roles[i]);
         if (special && strcmp(name, special) == 0)
             return true;
     }
     for (size_t i = 0; i < CS_LENGTH(role_lists); i++) {
-        const cJSON *list = setting(sources, role_lists[i]);
+        const cJSON *list = setting(files, role_lists[i]);
         for (const cJSON *item = list ? list->child : NULL; item; item = item->next)
             if (name_of(item) && strcmp(name, name_of(item)) == 0)
                 return true;
@@ -136,7 +136,7 @@ static cs_status read_id(int64_t *id, const cJSON *item, bool keyed_by_id) {
 }
 
 /* "added_tokens_decoder" goes from ids to tokens, and added_tokens.json from names to ids. */
-static cs_status add_numbered(gathering *all, const cJSON *object, bool keyed_by_id) {
+static cs_status add_numbered(token_list *all, const cJSON *object, bool keyed_by_id) {
     if (!cJSON_IsObject(object))
         return cs_fail(CS_DAMAGED, "the added tokens are not an object");
     numbered *sorted;
@@ -152,113 +152,113 @@ static cs_status add_numbered(gathering *all, const cJSON *object, bool keyed_by
         const char *name = sorted[i].item->string;
         status = keyed_by_id
                      ? add_item(all, sorted[i].item, false, true)
-                     : add_entry(all, (entry){name, {0}, !is_special(all->sources, name)}, false);
+                     : add_entry(all, (entry){name, {0}, !is_special(all->files, name)}, false);
     }
     free(sorted);
     return status;
 }
 
-static cs_status add_role(gathering *all, const char *role) {
-    const cJSON *item = setting(all->sources, role);
-    const char *name = name_in_role(all->sources, role);
+static cs_status add_role(token_list *all, const char *role) {
+    const cJSON *item = setting(all->files, role);
+    const char *name = name_in_role(all->files, role);
     if (item)
         return add_item(all, item, true, false);
     return name ? add_entry(all, (entry){.name = name}, false) : CS_OK;
 }
 
-static cs_status add_role_list(gathering *all, const char *key) {
-    const cJSON *list = setting(all->sources, key);
+static cs_status add_role_list(token_list *all, const char *key) {
+    const cJSON *list = setting(all->files, key);
     for (const cJSON *item = list ? list->child : NULL; item; item = item->next)
         CS_TRY(add_item(all, item, true, false));
     return CS_OK;
 }
 
-static cs_status gather(gathering *all) {
-    const cs_sources *sources = all->sources;
+static cs_status gather(token_list *all) {
+    const cs_tokenizer_files *files = all->files;
     cs_status status = add_described(all);
-    CS_TRY(cs_blame(status, "%s", sources->description.path.text));
-    if (decoder_of(sources)) {
-        status = add_numbered(all, decoder_of(sources), true);
-        CS_TRY(cs_blame(status, "%s", sources->settings.path.text));
-    } else if (sources->added.json) {
-        status = add_numbered(all, sources->added.json, false);
-        CS_TRY(cs_blame(status, "%s", sources->added.path.text));
+    CS_TRY(cs_blame(status, "%s", files->description.path.text));
+    if (decoder_of(files)) {
+        status = add_numbered(all, decoder_of(files), true);
+        CS_TRY(cs_blame(status, "%s", files->settings.path.text));
+    } else if (files->added.json) {
+        status = add_numbered(all, files->added.json, false);
+        CS_TRY(cs_blame(status, "%s", files->added.path.text));
     }
     for (size_t i = 0; i < CS_LENGTH(roles); i++) {
         status = add_role(all, roles[i]);
-        CS_TRY(cs_blame(status, "%s: %s", source_of(sources, roles[i])->path.text, roles[i]));
+        CS_TRY(cs_blame(status, "%s: %s", source_of(files, roles[i])->path.text, roles[i]));
     }
     for (size_t i = 0; i < CS_LENGTH(role_lists); i++) {
         status = add_role_list(all, role_lists[i]);
-        CS_TRY(cs_blame(status, "%s", source_of(sources, role_lists[i])->path.text));
+        CS_TRY(cs_blame(status, "%s", source_of(files, role_lists[i])->path.text));
     }
     return CS_OK;
 }
 
 /* A token that matches normalized text is itself normalized. */
-static cs_status install(gathering *all, cs_matcher *matcher, const entry *added) {
+static cs_status install(token_list *all, cs_matcher *matcher, const entry *added) {
     cs_step *steps = all->tokenizer->steps;
-    size_t home = added->normalized ? all->tokenizer->normalized_step : 0;
+    size_t step = added->normalized ? all->tokenizer->normalized_step : 0;
     CS_TRY(cs_token_text(&all->buffers[0], added->name));
     cs_segment segment = {cs_str_of(&all->buffers[0]), CS_AT_START};
-    for (size_t i = 1; i < home && segment.text.length > 0; i++)
+    for (size_t i = 1; i < step && segment.text.length > 0; i++)
         CS_TRY(cs_rewrite(&segment, &all->buffers[i], matcher, &steps[i], all->buffers[0].length));
-    return cs_added_insert(&steps[home].added, segment.text, added->token);
+    return cs_added_insert(&steps[step].added, segment.text, added->token);
 }
 
-static cs_status install_all(gathering *all) {
+static cs_status install_all(token_list *all) {
     cs_matcher *matcher;
     CS_TRY(cs_matcher_create(&matcher));
     cs_status status = CS_OK;
     for (size_t i = 0; i < all->count && status == CS_OK; i++)
         status = install(all, matcher, &all->entries[i]);
     cs_matcher_free(matcher);
-    return cs_blame(status, "%s", all->sources->description.path.text);
+    return cs_blame(status, "%s", all->files->description.path.text);
 }
 
-static int32_t id_in_role(const gathering *all, const char *role) {
-    const entry *found = find_entry(all, name_in_role(all->sources, role));
+static int32_t id_in_role(const token_list *all, const char *role) {
+    const entry *found = find_entry(all, name_in_role(all->files, role));
     return found ? found->token.id : -1;
 }
 
-static cs_status choose_end(const gathering *all) {
-    const cs_source *model = &all->sources->model;
+static cs_status choose_end(const token_list *all) {
+    const cs_tokenizer_file *model = &all->files->model;
     const cJSON *id = cs_field(model->json, "eos_token_id");
     if (id && cJSON_IsArray(id))
         id = id->child;
     all->tokenizer->end = id_in_role(all, "eos_token");
-    if (!id || setting(all->sources, "eos_token"))
+    if (!id || setting(all->files, "eos_token"))
         return CS_OK;
     cs_status status = cs_token_id(&all->tokenizer->end, id);
     return cs_blame(status, "%s: eos_token_id", model->path.text);
 }
 
-static cs_status add_if_asked(cs_tokens *tokens, const gathering *all, const char *key,
+static cs_status add_if_asked(cs_tokens *tokens, const token_list *all, const char *key,
                               const char *role) {
     bool asked;
-    cs_status status = cs_field_flag(&asked, all->sources->settings.json, key, false);
-    CS_TRY(cs_blame(status, "%s", all->sources->settings.path.text));
+    cs_status status = cs_field_flag(&asked, all->files->settings.json, key, false);
+    CS_TRY(cs_blame(status, "%s", all->files->settings.path.text));
     int32_t id = id_in_role(all, role);
     return asked && id >= 0 ? cs_tokens_append(tokens, &id, 1) : CS_OK;
 }
 
-static cs_status read_all(gathering *all) {
+static cs_status read_all(token_list *all) {
     CS_TRY(gather(all));
     CS_TRY(install_all(all));
     CS_TRY(choose_end(all));
-    if (all->sources->description.json)
+    if (all->files->description.json)
         return CS_OK;
     CS_TRY(add_if_asked(&all->tokenizer->before, all, "add_bos_token", "bos_token"));
     return add_if_asked(&all->tokenizer->after, all, "add_eos_token", "eos_token");
 }
 
-cs_status cs_specials_read(cs_tokenizer *tokenizer, const cs_sources *sources) {
-    gathering all = {.tokenizer = tokenizer,
-                     .sources = sources,
-                     .next_id = (int32_t)tokenizer->bpe.vocabulary.count};
+cs_status cs_specials_read(cs_tokenizer *tokenizer, const cs_tokenizer_files *files) {
+    token_list all = {.tokenizer = tokenizer,
+                      .files = files,
+                      .next_id = (int32_t)tokenizer->bpe.vocabulary.count};
     cs_status status = read_all(&all);
     free(all.entries);
-    cs_lexicon_free(&all.indices);
+    cs_string_map_free(&all.indices);
     for (size_t i = 0; i < CS_MAX_STEPS; i++)
         cs_text_free(&all.buffers[i]);
     return status;

@@ -2,7 +2,26 @@
 #include "train/tokenizer/pipeline.h"
 
 #include "base/memory.h"
-#include "train/tokenizer/word_patterns.h"
+
+/* The published patterns that split text into words, spelled exactly as tokenizer.json has them. */
+#define CONTRACTIONS "'s|'t|'re|'ve|'m|'ll|'d"
+#define WORD_PREFIX "[^\\r\\n\\p{L}\\p{N}]?"
+#define SPACES "\\s+(?!\\S)|\\s+"
+#define GPT2_WORDS CONTRACTIONS "| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|" SPACES
+#define WORDS_WITH_NUMBERS(numbers)                                                                \
+    "(?i:" CONTRACTIONS ")|" WORD_PREFIX "\\p{L}+|" numbers                                        \
+    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|" SPACES
+#define LLAMA3_WORDS WORDS_WITH_NUMBERS("\\p{N}{1,3}")
+#define QWEN2_WORDS WORDS_WITH_NUMBERS("\\p{N}")
+#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define TEKKEN_WORDS                                                                               \
+    WORD_PREFIX UPPER "*" LOWER "+|" WORD_PREFIX UPPER "+" LOWER                                   \
+                      "*|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|" SPACES
+
+/* No match of the patterns above holds two characters that this one matches. They never look
+ * behind, and look ahead only after white space, so each side of a boundary splits by itself. */
+#define WORD_BOUNDARY "\\p{L}[^\\p{L}\\p{M}]|\\p{N}[^\\p{N}]|\\S "
 
 static const char *const word_patterns[] = {(GPT2_WORDS), (LLAMA3_WORDS), (QWEN2_WORDS),
                                             (TEKKEN_WORDS)};
@@ -44,7 +63,7 @@ static cs_status set_regex(cs_step *step, const char *source) {
     if (step->behavior == CS_ISOLATED)
         for (size_t i = 0; i < CS_LENGTH(word_patterns); i++)
             if (strcmp(source, word_patterns[i]) == 0)
-                CS_TRY(compile_regex(&step->seam, WORD_SEAM));
+                CS_TRY(compile_regex(&step->boundary, WORD_BOUNDARY));
     return compile_regex(&step->pattern, source);
 }
 
@@ -284,7 +303,7 @@ void cs_steps_free(cs_tokenizer *tokenizer) {
         cs_step *step = &tokenizer->steps[i];
         cs_added_free(&step->added);
         cs_pattern_free(step->pattern);
-        cs_pattern_free(step->seam);
+        cs_pattern_free(step->boundary);
         cs_text_free(&step->literal);
         cs_text_free(&step->content);
     }

@@ -11,7 +11,7 @@ struct cs_pair_slot {
     uint32_t stored;
 };
 
-struct cs_lexicon_slot {
+struct cs_string_map_slot {
     uint32_t hash, offset, length, stored;
 };
 
@@ -53,55 +53,55 @@ void cs_pair_map_free(cs_pair_map *map) {
     *map = (cs_pair_map){0};
 }
 
-static struct cs_lexicon_slot *find_key(const cs_lexicon *lexicon, cs_str key, uint32_t hash) {
+static struct cs_string_map_slot *find_key(const cs_string_map *map, cs_str key, uint32_t hash) {
     for (size_t at = hash;; at++) {
-        struct cs_lexicon_slot *slot = &lexicon->slots[at & (lexicon->capacity - 1)];
+        struct cs_string_map_slot *slot = &map->slots[at & (map->capacity - 1)];
         if (!slot->stored || (slot->hash == hash && slot->length == key.length &&
-                              memcmp(lexicon->keys.data + slot->offset, key.data, key.length) == 0))
+                              memcmp(map->keys.data + slot->offset, key.data, key.length) == 0))
             return slot;
     }
 }
 
-static cs_status grow_lexicon(cs_lexicon *lexicon) {
-    cs_lexicon grown = *lexicon;
-    grown.capacity = CS_MAX(2 * lexicon->capacity, LEAST_CAPACITY);
+static cs_status grow_strings(cs_string_map *map) {
+    cs_string_map grown = *map;
+    grown.capacity = CS_MAX(2 * map->capacity, LEAST_CAPACITY);
     CS_TRY(CS_NEW(grown.slots, grown.capacity));
-    for (size_t i = 0; i < lexicon->capacity; i++) {
-        const struct cs_lexicon_slot *slot = &lexicon->slots[i];
+    for (size_t i = 0; i < map->capacity; i++) {
+        const struct cs_string_map_slot *slot = &map->slots[i];
         if (slot->stored) {
-            cs_str key = {lexicon->keys.data + slot->offset, slot->length};
+            cs_str key = {map->keys.data + slot->offset, slot->length};
             *find_key(&grown, key, slot->hash) = *slot;
         }
     }
-    free(lexicon->slots);
-    *lexicon = grown;
+    free(map->slots);
+    *map = grown;
     return CS_OK;
 }
 
-cs_status cs_lexicon_put(cs_lexicon *lexicon, cs_str key, int32_t value) {
-    if (2 * lexicon->count >= lexicon->capacity)
-        CS_TRY(grow_lexicon(lexicon));
-    size_t offset = lexicon->keys.length;
+cs_status cs_string_map_put(cs_string_map *map, cs_str key, int32_t value) {
+    if (2 * map->count >= map->capacity)
+        CS_TRY(grow_strings(map));
+    size_t offset = map->keys.length;
     if (offset + key.length > UINT32_MAX)
         return cs_fail(CS_UNSUPPORTED, "the tokens are too long to be real");
-    cs_text_append(&lexicon->keys, key.data, key.length);
-    CS_TRY(cs_text_status(&lexicon->keys));
+    cs_text_append(&map->keys, key.data, key.length);
+    CS_TRY(cs_text_status(&map->keys));
     uint32_t hash = cs_hash_str(key);
-    struct cs_lexicon_slot *slot = find_key(lexicon, key, hash);
-    lexicon->count += !slot->stored;
-    *slot =
-        (struct cs_lexicon_slot){hash, (uint32_t)offset, (uint32_t)key.length, (uint32_t)value + 1};
+    struct cs_string_map_slot *slot = find_key(map, key, hash);
+    map->count += !slot->stored;
+    *slot = (struct cs_string_map_slot){hash, (uint32_t)offset, (uint32_t)key.length,
+                                        (uint32_t)value + 1};
     return CS_OK;
 }
 
-int32_t cs_lexicon_get(const cs_lexicon *lexicon, cs_str key) {
-    if (lexicon->count == 0)
+int32_t cs_string_map_get(const cs_string_map *map, cs_str key) {
+    if (map->count == 0)
         return -1;
-    return (int32_t)((int64_t)find_key(lexicon, key, cs_hash_str(key))->stored - 1);
+    return (int32_t)((int64_t)find_key(map, key, cs_hash_str(key))->stored - 1);
 }
 
-void cs_lexicon_free(cs_lexicon *lexicon) {
-    free(lexicon->slots);
-    cs_text_free(&lexicon->keys);
-    *lexicon = (cs_lexicon){0};
+void cs_string_map_free(cs_string_map *map) {
+    free(map->slots);
+    cs_text_free(&map->keys);
+    *map = (cs_string_map){0};
 }

@@ -36,14 +36,14 @@ void cs_pair_map_free(cs_pair_map *map);
 
 /* From strings, which it copies, to numbers that are not negative. */
 typedef struct {
-    struct cs_lexicon_slot *slots;
+    struct cs_string_map_slot *slots;
     size_t count, capacity;
     cs_text keys;
-} cs_lexicon;
+} cs_string_map;
 
-cs_status cs_lexicon_put(cs_lexicon *lexicon, cs_str key, int32_t value);
+cs_status cs_string_map_put(cs_string_map *map, cs_str key, int32_t value);
 /* -1 if absent. */
-int32_t cs_lexicon_get(const cs_lexicon *lexicon, cs_str key);
-void cs_lexicon_free(cs_lexicon *lexicon);
+int32_t cs_string_map_get(const cs_string_map *map, cs_str key);
+void cs_string_map_free(cs_string_map *map);
 
 #endif

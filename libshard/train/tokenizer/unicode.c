@@ -26,7 +26,7 @@ static const char_range never_normalized[] = {
     {0x1e2ec, 0x1e2ef}, {0x1e4ec, 0x1e4ef}, {0x1f16c, 0x1f16c}, {0x1fbf0, 0x1fbf9},
 };
 
-const cs_newcomer cs_newcomers[] = {
+const cs_char_category cs_recent_chars[] = {
     {0x897, 0x897, "Mn"},
     {0xcf3, 0xcf3, "Mc"},
     {0xece, 0xece, "Mn"},
@@ -152,7 +152,8 @@ bool cs_is_space(cs_char code) {
 }
 
 bool cs_is_word_char(cs_char code) {
-    for (const cs_newcomer *range = cs_newcomers; range->first && range->first <= code; range++)
+    for (const cs_char_category *range = cs_recent_chars; range->first && range->first <= code;
+         range++)
         if (code <= range->last)
             return strcmp(range->category, "No") != 0;
     return in_categories(code, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_NL) ||

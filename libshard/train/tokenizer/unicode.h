@@ -15,9 +15,9 @@ typedef enum { CS_NFC, CS_NFD, CS_NFKC, CS_NFKD } cs_normal_form;
 typedef struct {
     cs_char first, last;
     char category[3];
-} cs_newcomer;
+} cs_char_category;
 
-extern const cs_newcomer cs_newcomers[];
+extern const cs_char_category cs_recent_chars[];
 
 static inline bool cs_starts_char(char byte) {
     return ((uint8_t)byte & 0xc0) != 0x80;

@@ -1,6 +1,6 @@
 /* A stretch of a text file that one thread turns into tokens. */
-#ifndef CS_DATA_PASSAGE_H
-#define CS_DATA_PASSAGE_H
+#ifndef CS_DATA_TEXT_CHUNK_H
+#define CS_DATA_TEXT_CHUNK_H
 
 #include "base/text.h"
 #include "train/tokenizer/tokenizer.h"
@@ -12,7 +12,7 @@ typedef struct {
 } cs_pair;
 
 /* What can happen to a record that is worth a note. */
-typedef enum { CS_TRUNCATED, CS_DROPPED, CS_TEXT_IGNORED, CS_REMARK_COUNT } cs_remark;
+typedef enum { CS_TRUNCATED, CS_DROPPED, CS_TEXT_IGNORED, CS_RECORD_NOTE_COUNT } cs_record_note;
 
 typedef struct {
     int64_t count, first_line;
@@ -36,12 +36,12 @@ typedef struct {
     cs_tokens documents, pair_ids;
     cs_pair *pairs;
     size_t pair_count;
-    cs_tally remarks[CS_REMARK_COUNT];
-} cs_passage;
+    cs_tally notes[CS_RECORD_NOTE_COUNT];
+} cs_text_chunk;
 
 /* Replaces the last group of fields. Messages give the line; the caller adds the file. */
-cs_status cs_passage_encode(cs_passage *passage);
-void cs_passage_free(cs_passage *passage);
+cs_status cs_text_chunk_encode(cs_text_chunk *chunk);
+void cs_text_chunk_free(cs_text_chunk *chunk);
 
 void cs_tally_add(cs_tally *tally, cs_tally later);
 
