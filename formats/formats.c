@@ -1,18 +1,17 @@
 /* The table of formats, and telling them apart. */
-#include "tensor/format.h"
+#include "formats.h"
 
 #include "base/context.h"
 #include "base/memory.h"
 #include "dcp/dcp.h"
 #include "deepspeed/deepspeed.h"
+#include "folder/run.h"
 #include "foreign.h"
 #include "hdf5/format.h"
 #include "huggingface/huggingface.h"
 #include "safetensors/header.h"
 #include "sharded/sharded.h"
 #include "storage/text_file.h"
-#include "tensor/run.h"
-#include "tensor/side_files.h"
 #include "torch/torch.h"
 
 #include <string.h>
@@ -151,27 +150,6 @@ bool cs_format_claims(const char *name) {
         if (cs_ends_with(name, suffixes[i]))
             return true;
     bool is_index = strstr(name, ".index.") && cs_is_json_name(name);
-    return is_index || cs_is_tensor_file_name(name) || cs_sharded_claims(name) ||
+    return is_index || cs_is_tensor_file_name(name) || cs_is_sharded_name(name) ||
            cs_deepspeed_claims(name);
-}
-
-bool cs_format_writes(const char *name) {
-    return cs_is_tensor_file_name(name) || cs_sharded_claims(name) || cs_ends_with(name, ".h5");
-}
-
-bool cs_format_is_sharded_name(const char *name) {
-    return cs_sharded_claims(name);
-}
-
-const char *cs_tensor_file_suffix(bool is_compressed) {
-    return is_compressed ? CS_COMPRESSED_SUFFIX : CS_SAFETENSORS;
-}
-
-bool cs_is_tensor_file_name(const char *name) {
-    return cs_ends_with(name, CS_SAFETENSORS) || cs_ends_with(name, CS_COMPRESSED_SUFFIX);
-}
-
-cs_status cs_role_folder(cs_path *role_folder, const char *folder, cs_role role) {
-    return role == CS_WORKING ? cs_path_printf(role_folder, "%s", folder)
-                              : cs_path_join(role_folder, folder, cs_role_name(role));
 }

@@ -5,7 +5,6 @@
 #include "base/memory.h"
 #include "deepspeed/folder.h"
 #include "deepspeed/reader.h"
-#include "tensor/side_files.h"
 #include "torch/torch.h"
 
 #include <inttypes.h>

@@ -6,7 +6,6 @@
 #include "safetensors/header.h"
 #include "storage/text_file.h"
 
-#include <fnmatch.h>
 #include <string.h>
 
 bool cs_has_safetensors(const cs_names *entries) {
@@ -154,32 +153,6 @@ cs_status cs_weight_files_find(cs_weight_files *weights, const char *folder, con
     cs_status status = choose(weights, folder, &entries, context);
     cs_names_free(&entries);
     return status;
-}
-
-static bool is_listed_with_others(const char *folder, const char *index, const char *name) {
-    cs_weight_files weights = {0};
-    bool is_listed = use(&weights, folder, index) == CS_OK && weights.files.count > 1 &&
-                     cs_sorted_names_contain(&weights.files, name);
-    cs_weight_files_free(&weights);
-    return is_listed;
-}
-
-bool cs_format_is_part(const char *path) {
-    const char *name = cs_path_name(path);
-    if (cs_path_is_folder(path) || cs_is_json_name(name))
-        return false;
-    if (fnmatch("*model*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9]*", name, 0) == 0 &&
-        strtol(strstr(name, "-of-") + strlen("-of-"), NULL, 10) > 1)
-        return true;
-    cs_path folder;
-    cs_names entries = {0};
-    bool is_part = false;
-    if (cs_path_parent(&folder, path) == CS_OK && cs_folder_list(&entries, folder.text) == CS_OK)
-        for (size_t i = 0; !is_part && i < entries.count; i++)
-            is_part = fnmatch("*.index.*json", entries.items[i], FNM_PERIOD) == 0 &&
-                      is_listed_with_others(folder.text, entries.items[i], name);
-    cs_names_free(&entries);
-    return is_part;
 }
 
 static cs_status check_index(const cs_weight_files *weights, const cs_catalog *tensors,

@@ -4,9 +4,9 @@
 
 #include "base/input_limits.h"
 #include "base/json_write.h"
+#include "folder/names.h"
 #include "tensor/store.h"
 
-#define CS_SAFETENSORS ".safetensors"
 #define CS_LENGTH_FIELD 8
 
 /* Keys of __metadata__ that mark a file of pieces: PyTorch's, and ours. */

@@ -2,9 +2,8 @@
 #include "hub/repository.h"
 
 #include "base/memory.h"
+#include "formats.h"
 #include "storage/text_file.h"
-#include "tensor/format.h"
-#include "tensor/model_files.h"
 
 #include <string.h>
 
@@ -62,7 +61,7 @@ cs_hub_file *cs_choose_weights(cs_repository *repository, cs_hub_want want) {
         standard = find_standard(repository, adapter_names);
     if (standard)
         want_weights(standard);
-    else if (want == CS_HUB_MODEL && cs_listing_find(repository, "coloshard.json"))
+    else if (want == CS_HUB_MODEL && cs_listing_find(repository, CS_MANIFEST_NAME))
         want_all(repository, is_any);
     else if (want == CS_HUB_MODEL && !want_all(repository, is_safetensors))
         want_all(repository, is_pickle);
@@ -91,7 +90,7 @@ cs_status cs_choose_side_files(bool *found_more, cs_repository *repository,
     if (status == CS_OK)
         status = cs_model_files_choose(&own, &files);
     /* A sharded checkpoint keeps all the side files that it was written with. */
-    bool is_sharded = cs_listing_find(repository, "coloshard.json") != NULL;
+    bool is_sharded = cs_listing_find(repository, CS_MANIFEST_NAME) != NULL;
     *found_more = false;
     for (size_t i = 0; i < repository->count; i++) {
         cs_hub_file *file = &repository->files[i];

@@ -2,7 +2,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "tensor/model_files.h"
+#include "folder/names.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "hub/name.h"
 
 #include "base/json_read.h"
-#include "tensor/format.h"
+#include "formats.h"
 
 #include <string.h>
 

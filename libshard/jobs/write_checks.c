@@ -3,10 +3,9 @@
 
 #include "base/context.h"
 #include "models/check.h"
+#include "source/output.h"
 #include "storage/staging.h"
 #include "storage/text_file.h"
-#include "tensor/model_files.h"
-#include "tensor/output.h"
 
 static cs_status check_against(const cs_catalog *target, const char *config_path,
                                const char *path) {
@@ -25,8 +24,8 @@ static cs_status check_against(const cs_catalog *target, const char *config_path
 /* A file takes no config with it, but under a standard name it is loaded with what lies beside it.
  */
 static cs_status check_new_neighbours(const cs_plan *plan, const char *path) {
-    if (cs_format_is_part(path))
-        return !cs_path_exists(path) || cs_format_is_part(plan->source->contents.path)
+    if (cs_is_model_part(path))
+        return !cs_path_exists(path) || cs_is_model_part(plan->source->contents.path)
                    ? CS_OK
                    : cs_fail(CS_REFUSED,
                              "%s is one of the files that make up a model; to replace that model, "

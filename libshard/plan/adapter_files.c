@@ -3,7 +3,6 @@
 
 #include "base/context.h"
 #include "storage/text_file.h"
-#include "tensor/model_files.h"
 
 #include <fnmatch.h>
 #include <string.h>

@@ -65,7 +65,7 @@ static cs_status check_rank_count(const cs_plan *plan) {
 
 cs_status cs_plan_check_whole_source(const cs_plan *plan) {
     const char *path = plan->source->contents.path;
-    if (plan->is_selected || !cs_format_is_part(path))
+    if (plan->is_selected || !cs_is_model_part(path))
         return CS_OK;
     return cs_fail(
         CS_DAMAGED,

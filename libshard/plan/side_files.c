@@ -3,9 +3,8 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "source/output.h"
 #include "source/side_checks.h"
-#include "tensor/model_files.h"
-#include "tensor/output.h"
 
 #include <fnmatch.h>
 #include <string.h>

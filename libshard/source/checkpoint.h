@@ -2,10 +2,9 @@
 #ifndef CS_SOURCE_CHECKPOINT_H
 #define CS_SOURCE_CHECKPOINT_H
 
+#include "formats.h"
 #include "hub/hub.h"
 #include "models/model.h"
-#include "tensor/format.h"
-#include "tensor/side_files.h"
 
 struct cs_checkpoint {
     cs_context context;

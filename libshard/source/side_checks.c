@@ -6,7 +6,6 @@
 #include "base/memory.h"
 #include "safetensors/header.h"
 #include "storage/bad_download.h"
-#include "tensor/model_files.h"
 
 #include <string.h>
 

@@ -1,9 +1,9 @@
 #include "train/resume.h"
 
 #include "base/memory.h"
+#include "folder/run.h"
 #include "layout/box.h"
 #include "source/checkpoint.h"
-#include "tensor/run.h"
 #include "train/options.h"
 
 #include <inttypes.h>

@@ -8,9 +8,9 @@
 #include "base/memory.h"
 #include "layout/mesh.h"
 #include "storage/staging.h"
-#include "tensor/run.h"
 #include "train/identity.h"
 #include "train/options.h"
+#include "train/prune.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -3,7 +3,7 @@
 #include "train/trainer.h"
 
 #include "base/machine.h"
-#include "tensor/run.h"
+#include "train/prune.h"
 
 #include <string.h>
 

@@ -1,17 +1,9 @@
-/* A run's folder, which holds a checkpoint step-N for each step that was saved. */
-#ifndef CS_TENSOR_RUN_H
-#define CS_TENSOR_RUN_H
+/* Which of a run's steps the trainer may replace or remove. It touches only what a save wrote. */
+#ifndef CS_TRAIN_PRUNE_H
+#define CS_TRAIN_PRUNE_H
 
-#include "storage/path.h"
+#include "folder/run.h"
 
-#define CS_NO_STEP (-1)
-
-/* The latest step up to `limit`; CS_NO_STEP if there is none, or no such folder. A folder that has
- * a step's name but nothing of a sharded checkpoint is no step. */
-int64_t cs_run_latest(const char *run, int64_t limit);
-/* Likewise by the names alone, for other trainers that name their checkpoints as we do. */
-int64_t cs_run_latest_by_name(const char *run, int64_t limit);
-cs_status cs_run_step_path(cs_path *path, const char *run, int64_t step);
 /* Whether the step can be read, and is of the run with that id. NULL stands for a run without one.
  */
 bool cs_run_owns(const char *run, int64_t step, const char *id);
@@ -28,7 +20,7 @@ typedef struct {
     bool discards_other_runs;
 } cs_pruning;
 
-/* Removes only what a save wrote. A step loses its name before its files, so a kill leaves none
+/* A step loses its name before its files, so a kill leaves none
  * that is partly there. */
 void cs_run_prune(const char *run, const cs_pruning *pruning);
 

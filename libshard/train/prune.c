@@ -1,64 +1,13 @@
-#include "tensor/run.h"
+#include "train/prune.h"
 
-#include "base/memory.h"
+#include "formats.h"
+#include "source/output.h"
 #include "storage/staging.h"
-#include "tensor/format.h"
-#include "tensor/output.h"
 
-#include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
-#define PREFIX "step-"
 #define PRUNED ".pruned-step"
-
-static int64_t step_of(const char *run, const char *name) {
-    if (!cs_starts_with(name, PREFIX))
-        return CS_NO_STEP;
-    int64_t step = strtoll(name + strlen(PREFIX), NULL, 10);
-    cs_path path;
-    bool is_step = step >= 0 && step < INT64_MAX && cs_run_step_path(&path, run, step) == CS_OK &&
-                   strcmp(cs_path_name(path.text), name) == 0 && cs_path_is_folder(path.text);
-    return is_step ? step : CS_NO_STEP;
-}
-
-int64_t cs_run_latest_by_name(const char *run, int64_t limit) {
-    cs_names entries;
-    int64_t latest = CS_NO_STEP;
-    if (!cs_path_is_folder(run) || cs_folder_list(&entries, run) != CS_OK)
-        return latest;
-    for (size_t i = 0; i < entries.count; i++) {
-        int64_t step = step_of(run, entries.items[i]);
-        if (step <= limit)
-            latest = CS_MAX(latest, step);
-    }
-    cs_names_free(&entries);
-    return latest;
-}
-
-cs_status cs_run_step_path(cs_path *path, const char *run, int64_t step) {
-    return cs_path_join(path, run, cs_label_printf(PREFIX "%" PRId64, step).text);
-}
-
-/* A step that has lost its manifest, or cannot be listed, is still one: to pass over it would
- * silently give an older model. */
-static bool is_step(const char *run, int64_t step) {
-    cs_path path;
-    cs_names entries;
-    if (cs_run_step_path(&path, run, step) != CS_OK || cs_folder_list(&entries, path.text) != CS_OK)
-        return true;
-    bool found = false;
-    for (size_t i = 0; i < entries.count; i++)
-        found |= cs_format_is_sharded_name(entries.items[i]);
-    cs_names_free(&entries);
-    return found;
-}
-
-int64_t cs_run_latest(const char *run, int64_t limit) {
-    int64_t step = cs_run_latest_by_name(run, limit);
-    while (step != CS_NO_STEP && !is_step(run, step))
-        step = cs_run_latest_by_name(run, step - 1);
-    return step;
-}
 
 bool cs_run_owns(const char *run, int64_t step, const char *id) {
     cs_path path;
@@ -74,7 +23,7 @@ bool cs_run_owns(const char *run, int64_t step, const char *id) {
 
 /* Without a sound manifest, `written` has all weights in the folder, and so an export too. */
 static bool is_written(const cs_names *written, const char *name) {
-    bool is_export = cs_format_claims(name) && !cs_format_is_sharded_name(name) &&
+    bool is_export = cs_format_claims(name) && !cs_is_sharded_name(name) &&
                      !cs_starts_with(cs_path_name(name), "rank-");
     return !is_export && cs_sorted_names_contain(written, name);
 }
@@ -111,7 +60,8 @@ static cs_status find_other(cs_path *other, const char *run, int64_t step) {
     CS_TRY(cs_run_step_path(&path, run, step));
     cs_names written = {0};
     other->text[0] = '\0';
-    cs_status status = is_step(run, step) ? cs_output_list_checkpoint(&written, path.text) : CS_OK;
+    cs_status status =
+        cs_run_is_step(run, step) ? cs_output_list_checkpoint(&written, path.text) : CS_OK;
     if (status == CS_OK)
         status = find_other_below(other, path.text, "", &written);
     cs_names_free(&written);
@@ -140,8 +90,9 @@ static void clear_unfinished(const char *run) {
     for (size_t i = 0; i < entries.count; i++) {
         const char *name = entries.items[i];
         cs_path step;
-        if (cs_starts_with(name, "." PREFIX) &&
-            cs_run_step_path(&step, run, strtoll(name + strlen("." PREFIX), NULL, 10)) == CS_OK)
+        if (cs_starts_with(name, "." CS_STEP_PREFIX) &&
+            cs_run_step_path(&step, run, strtoll(name + strlen("." CS_STEP_PREFIX), NULL, 10)) ==
+                CS_OK)
             cs_staging_clear(step.text);
     }
     cs_names_free(&entries);

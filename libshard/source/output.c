@@ -1,24 +1,17 @@
-#include "tensor/output.h"
+#include "source/output.h"
 
+#include "folder/run.h"
 #include "source/side_checks.h"
-#include "tensor/model_files.h"
-#include "tensor/run.h"
 
-#include <fnmatch.h>
 #include <string.h>
 
-#define SHARDED_FILES                                                                              \
-    "@(coloshard.json|rank-+([0-9]).json|rank-+([0-9])-part-+([0-9]).@(safetensors|csz))"
+#define SHARDED_FILES "@(" CS_SHARDED_RECORDS "|rank-+([0-9])-part-+([0-9]).@(safetensors|csz))"
 /* A reader would take these, and not the weights that are written beside them. */
 #define OTHER_TRAINERS_FILES                                                                       \
     "@(.metadata|*.distcp|shard-+([0-9])-*.safetensors|*_@(model|optim)_states.pt)"
 
-static bool matches(const char *glob, const char *name) {
-    return fnmatch(glob, name, FNM_EXTMATCH) == 0;
-}
-
 static bool is_weights(const char *name) {
-    return cs_file_kind_of(name) == CS_WEIGHTS_FILE || matches(SHARDED_FILES, name);
+    return cs_file_kind_of(name) == CS_WEIGHTS_FILE || cs_name_matches(SHARDED_FILES, name);
 }
 
 cs_status cs_output_check_folder(const char *path) {
@@ -29,7 +22,7 @@ cs_status cs_output_check_folder(const char *path) {
 }
 
 static bool are_of_one_checkpoint(const char *a, const char *b) {
-    return matches(SHARDED_FILES, a) == matches(SHARDED_FILES, b) &&
+    return cs_name_matches(SHARDED_FILES, a) == cs_name_matches(SHARDED_FILES, b) &&
            cs_starts_with(a, "adapter_") == cs_starts_with(b, "adapter_");
 }
 
@@ -37,7 +30,7 @@ static cs_status check_entries(const char *folder, const cs_names *entries) {
     const char *weights = NULL;
     for (size_t i = 0; i < entries->count; i++) {
         const char *name = entries->items[i];
-        if (matches(OTHER_TRAINERS_FILES, name))
+        if (cs_name_matches(OTHER_TRAINERS_FILES, name))
             return cs_fail(CS_REFUSED,
                            "%s holds %s, of another trainer's checkpoint, which --overwrite does "
                            "not replace; name a new folder",
@@ -82,7 +75,7 @@ static cs_status list_role(cs_names *names, const char *folder, cs_role role, bo
         cs_path_is_folder(role_folder.text) ? cs_folder_list(&entries, role_folder.text) : CS_OK;
     for (size_t i = 0; status == CS_OK && i < entries.count; i++) {
         const char *entry = entries.items[i];
-        if (only_shards ? !matches(SHARDED_FILES, entry) : !is_weights(entry))
+        if (only_shards ? !cs_name_matches(SHARDED_FILES, entry) : !is_weights(entry))
             continue;
         status = role == CS_WORKING ? cs_path_printf(&name, "%s", entry)
                                     : cs_path_join(&name, cs_role_name(role), entry);
@@ -119,8 +112,9 @@ static cs_status list_loaded(cs_names *names, const char *folder) {
         const char *name = own.items[i];
         cs_file_kind kind = cs_file_kind_of(name);
         if ((kind == CS_SETTINGS_FILE || kind == CS_WEIGHTS_FILE) &&
-            !matches("@(params.json|dict.txt|*_generation_config.json|*@(tokenizer|processor)*/*)",
-                     name))
+            !cs_name_matches(
+                "@(params.json|dict.txt|*_generation_config.json|*@(tokenizer|processor)*/*)",
+                name))
             status = cs_sorted_names_insert(names, name);
     }
     cs_names_free(&own);
@@ -144,7 +138,7 @@ cs_status cs_output_list_checkpoint(cs_names *names, const char *folder) {
     CS_TRY(cs_folder_list(&entries, folder));
     bool has_shards = false, has_others = false;
     for (size_t i = 0; i < entries.count; i++) {
-        bool is_shard = matches(SHARDED_FILES, entries.items[i]);
+        bool is_shard = cs_name_matches(SHARDED_FILES, entries.items[i]);
         has_shards |= is_shard;
         has_others |= !is_shard;
     }

@@ -1,4 +1,8 @@
-#include "tensor/model_files.h"
+/* Which files are a model's own. A model's folder is often a working folder too, with keys, logs
+ * and data in it, so a file counts only if loaders know its name or the model refers to it. The
+ * search starts from the known names, and follows configs to the code and subfolders that they
+ * name, and code to the modules and vocabularies that it needs. */
+#include "folder/side_files.h"
 
 #include "base/dtype.h"
 #include "base/memory.h"
@@ -12,10 +16,6 @@
 #define MAX_DEPTH 4 /* of subfolders, which links could make endless */
 #define WORD "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
-/* These are glibc's extended globs, in which @(a|b) is a choice and ?(a) is optional. */
-#define CODE_CONFIGS                                                                               \
-    "@(config|@(tokenizer|processor|?(video_)preprocessor)_config|config_sentence_transformers)"   \
-    ".json"
 /* A processor or a model loads parts of itself from these, each laid out as a model's folder is. */
 #define PART_FOLDERS "@(?(*_)tokenizer?(_[0-9])|*_processor|?([0-9]_)pooling)"
 /* Of these, only the files that the table below names count. */
@@ -23,53 +23,8 @@
     "@(?(*/)additional_chat_templates|custom_generate|@(licen[cs]es|LICENSES)|language_model|"     \
     "speaker_embeddings?(/v2))"
 
-/* A glob with a slash is for the path from the model's top, and any other for the file's name. */
-static const struct {
-    const char *glob;
-    cs_file_kind kind;
-} known[] = {
-    {CODE_CONFIGS, CS_SETTINGS_FILE},
-    {"@(?(*_)generation|adapter|audio_tokenizer|open_clip)_config.json", CS_SETTINGS_FILE},
-    {"@(quant|quantize|quantization|hf_quant)_config.json", CS_SETTINGS_FILE},
-    {"@(params|modules|sentence_*_config|router_config).json", CS_SETTINGS_FILE},
-    {"chat_template.@(jinja|json)", CS_SETTINGS_FILE},
-    {"?(*/)additional_chat_templates/*.jinja", CS_SETTINGS_FILE},
-    {"@(tokenizer*(.+([0-9]))|tekken|special_tokens_map|added_tokens).json", CS_SETTINGS_FILE},
-    {"@(vocab?(-src|-tgt)|entity_vocab|target_vocab|alphabet).json", CS_SETTINGS_FILE},
-    {"@(byte_maps|emoji|normalizer|word_pronunciation|word_shape).json", CS_SETTINGS_FILE},
-    {"@(vocab.txt|merges.txt|dict.txt|bpe.codes|prophetnet.tokenizer)", CS_SETTINGS_FILE},
-    {"@(tokenizer|tiktoken|spiece|spm|sentencepiece)*.model?(.v+([0-9])*)", CS_SETTINGS_FILE},
-    {"*.@(tiktoken|spm)", CS_SETTINGS_FILE},
-    {"@(spk_dict.pt|speaker_embeddings_path.json)", CS_SETTINGS_FILE},
-    {"speaker_embeddings/*.npy", CS_SETTINGS_FILE},
-    {"language_model/@(attrs.json|unigrams.txt|*gram*.@(bin|binary|arpa)|?(ken)lm.*)",
-     CS_SETTINGS_FILE},
-    {"@(configuration|modeling|tokenization|?(image_|video_)processing|feature_extraction)_*.py",
-     CS_CODE_FILE},
-    {"custom_generate/@(generate.py|requirements.txt)", CS_CODE_FILE},
-    {"@(?(*[-_ ])@(licen[cs]e|notice)?(s)|copying|patents|?(*_)use_policy|read?([ _])me)"
-     "?(.md|.txt|.rst|.pdf|.html)",
-     CS_NOTICE_FILE},
-    {"licen[cs]e[-_]!(*key*|*.[a-z]*)?(.md|.txt)", CS_NOTICE_FILE},
-    {"licen[cs]es/*.@(md|txt)", CS_NOTICE_FILE},
-    {"?(diffusion_pytorch_|adapter_)model?(-+([0-9])-of-+([0-9])).@(safetensors|csz)?(.index.json)",
-     CS_WEIGHTS_FILE},
-    {"@(?(diffusion_)pytorch|adapter)_model?(-+([0-9])-of-+([0-9])).bin?(.index.json)",
-     CS_WEIGHTS_FILE},
-};
-
 static bool matches(const char *glob, const char *name) {
     return fnmatch(glob, name, FNM_EXTMATCH | FNM_PERIOD) == 0;
-}
-
-cs_file_kind cs_file_kind_of(const char *name) {
-    for (size_t i = 0; i < CS_LENGTH(known); i++) {
-        const char *glob = known[i].glob, *subject = strchr(glob, '/') ? name : cs_path_name(name);
-        int any_case = known[i].kind == CS_NOTICE_FILE ? FNM_CASEFOLD : 0;
-        if (fnmatch(glob, subject, FNM_EXTMATCH | FNM_PERIOD | any_case) == 0)
-            return known[i].kind;
-    }
-    return CS_OTHER_FILE;
 }
 
 /* Whether it is known by its place alone, and not by its name in any folder. */
@@ -265,7 +220,7 @@ static cs_status take_entry(const place *here, const char *entry, bool may_refer
         return is_known_by_place(name.text) ? take(here, entry) : CS_OK;
     if (cs_file_kind_of(entry) != CS_OTHER_FILE)
         CS_TRY(take(here, entry));
-    return may_refer && matches("@(" CODE_CONFIGS "|modules.json|router_config.json)", entry)
+    return may_refer && matches("@(" CS_CODE_CONFIGS "|modules.json|router_config.json)", entry)
                ? follow_config(here, entry)
                : CS_OK;
 }
@@ -292,4 +247,39 @@ cs_status cs_model_files_find(cs_names *own, const char *folder) {
 
 cs_status cs_model_files_choose(cs_names *own, const cs_side_files *files) {
     return take_folder(&(place){own, .files = files, .prefix = ""});
+}
+
+static bool is_listed_with_others(const char *folder, const char *index, const char *name) {
+    cs_path path;
+    cJSON *root;
+    if (cs_path_join(&path, folder, index) != CS_OK ||
+        cs_json_load_object(&root, path.text) != CS_OK)
+        return false;
+    bool has_name = false, has_others = false;
+    const cJSON *map = cs_json_get(root, "weight_map");
+    for (const cJSON *entry = map ? map->child : NULL; entry; entry = entry->next) {
+        const char *file = cs_json_string(entry);
+        has_name |= file && strcmp(file, name) == 0;
+        has_others |= file && strcmp(file, name) != 0;
+    }
+    cJSON_Delete(root);
+    return has_name && has_others;
+}
+
+bool cs_is_model_part(const char *path) {
+    const char *name = cs_path_name(path);
+    if (cs_path_is_folder(path) || cs_is_json_name(name))
+        return false;
+    if (fnmatch("*model*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9]*", name, 0) == 0 &&
+        strtol(strstr(name, "-of-") + strlen("-of-"), NULL, 10) > 1)
+        return true;
+    cs_path folder;
+    cs_names entries = {0};
+    bool is_part = false;
+    if (cs_path_parent(&folder, path) == CS_OK && cs_folder_list(&entries, folder.text) == CS_OK)
+        for (size_t i = 0; !is_part && i < entries.count; i++)
+            is_part = fnmatch("*.index.*json", entries.items[i], FNM_PERIOD) == 0 &&
+                      is_listed_with_others(folder.text, entries.items[i], name);
+    cs_names_free(&entries);
+    return is_part;
 }

@@ -1,0 +1,43 @@
+/* What the name of a file in a model's folder says about it. */
+#ifndef CS_FOLDER_NAMES_H
+#define CS_FOLDER_NAMES_H
+
+#include "storage/path.h"
+#include "tensor/compress/container.h"
+
+#define CS_CONFIG_NAME "config.json"
+#define CS_MISTRAL_CONFIG_NAME "params.json"
+#define CS_MANIFEST_NAME "coloshard.json"
+#define CS_SAFETENSORS ".safetensors"
+
+/* Globs here are glibc's extended ones, in which @(a|b) is a choice and ?(a) is optional. */
+bool cs_name_matches(const char *glob, const char *name);
+/* The manifest of a sharded checkpoint, and its ranks' records. */
+#define CS_SHARDED_RECORDS "@(" CS_MANIFEST_NAME "|rank-+([0-9]).json)"
+/* The configs that can name a model's own code. */
+#define CS_CODE_CONFIGS                                                                            \
+    "@(config|@(tokenizer|processor|?(video_)preprocessor)_config|config_sentence_transformers)"   \
+    ".json"
+
+typedef enum {
+    CS_OTHER_FILE,
+    CS_SETTINGS_FILE, /* a config, a chat template, or a tokenizer's or processor's file */
+    CS_CODE_FILE,     /* Python, under a name that transformers gives to a model's modules */
+    CS_NOTICE_FILE,   /* a licence, a notice or the model card */
+    CS_WEIGHTS_FILE,  /* weights or their index, under a name that loaders look for */
+} cs_file_kind;
+
+/* `name` is relative to the model's folder. */
+cs_file_kind cs_file_kind_of(const char *name);
+
+/* Whether a file of this name stays inside an output, and cannot be taken for its weights. */
+bool cs_is_side_file_name(const char *name);
+/* Whether it matches CS_SHARDED_RECORDS. */
+bool cs_is_sharded_name(const char *name);
+/* How a file of tensors ends: ".safetensors", or ".csz" if compressed. */
+const char *cs_tensor_file_suffix(bool is_compressed);
+bool cs_is_tensor_file_name(const char *name);
+/* Working weights are in the folder itself, and each other role in a folder of its name. */
+cs_status cs_role_folder(cs_path *role_folder, const char *folder, cs_role role);
+
+#endif
