@@ -6,7 +6,8 @@
 
 typedef enum { CS_CAST_PORTABLE, CS_CAST_VECTOR } cs_cast_path;
 
-/* The vector path needs an x86-64 processor with AVX2 and F16C. */
+/* Whether the processor has AVX2 and F16C, which the vector path needs. Defined on x86-64 only. */
+bool cs_avx2_available(void);
 bool cs_cast_path_available(cs_cast_path path);
 /* cs_cast on a path that is available. */
 void cs_cast_on(cs_cast_path path, void *to, cs_dtype to_dtype, const void *from,

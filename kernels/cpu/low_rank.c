@@ -1,7 +1,7 @@
 #include "cpu/low_rank.h"
 
 #include "base/memory.h"
-#include "cpu/cast_avx2.h"
+#include "cpu/cast.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 #include "cpu/normal.h"
 
 #include "base/memory.h"
-#include "cpu/cast_avx2.h"
+#include "cpu/cast.h"
 #include "random.h"
 
 #include <float.h>

@@ -1,6 +1,6 @@
 #include "cpu/paths.h"
 
-#include "cpu/cast_avx2.h"
+#include "cpu/cast.h"
 #include "operations.h"
 
 /* Each is math/table.c, compiled with the flags that CMakeLists.txt gives the path. */

@@ -1,6 +1,6 @@
 #include "cpu/planes.h"
 
-#include "cpu/cast_avx2.h"
+#include "cpu/cast.h"
 
 #include <string.h>
 

@@ -133,11 +133,11 @@ static cs_status multiply(const pass *self, matrices out, bool add, float scale,
                          .a = {a.data, a.columns, a.transposed},
                          .b = {b.data, b.columns, b.transposed},
                          .accumulate = add};
-    cs_batch batch = {.count = self->tile.groups,
-                      .out_step = out.step,
-                      .a_step = a.step,
-                      .b_step = b.step,
-                      .scale = scale};
+    cs_gemm_batch batch = {.count = self->tile.groups,
+                           .out_step = out.step,
+                           .a_step = a.step,
+                           .b_step = b.step,
+                           .scale = scale};
     return cs_blas_multiply(self->device, &product, &batch);
 }
 

@@ -120,7 +120,8 @@ static cs_status check_support(const cs_gpu *gpu, const cs_matmul *product, int6
 }
 
 /* cuBLAS is column-major, so it sees each matrix transposed, and works out out' = b' x a'. */
-cs_status cs_blas_multiply(cs_device *device, const cs_matmul *product, const cs_batch *batch) {
+cs_status cs_blas_multiply(cs_device *device, const cs_matmul *product,
+                           const cs_gemm_batch *batch) {
     const cs_gpu *gpu = (const cs_gpu *)device;
     CS_TRY(check_support(gpu, product, batch->count));
     const cs_operand *a = &product->a, *b = &product->b;

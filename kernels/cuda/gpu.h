@@ -28,19 +28,19 @@ cs_status cs_gpu_check(const cs_device *device, cudaError_t error, const char *a
 cs_status cs_gpu_start_math(cs_device *device, int threads);
 void cs_gpu_stop_math(cs_device *device);
 
-/* Products of one shape, on matrices that lie at even steps. Their results do not overlap. */
+/* Products of one shape, on evenly spaced matrices. Their results do not overlap. */
 typedef struct {
     int64_t count;
     int64_t out_step, a_step, b_step; /* in elements */
     float scale;                      /* of a x b */
-} cs_batch;
+} cs_gemm_batch;
 
 /* blas.c. The workspace has CS_CUDA_BLAS_SCRATCH bytes. Stop it even if it failed to start. */
 cs_status cs_blas_start(cs_gpu *gpu, void *workspace);
 void cs_blas_stop(cs_gpu *gpu);
 cs_status cs_blas_describe(char *text, size_t capacity, cs_error_fn *set_error);
 /* No size is 0, and the bias is not read. */
-cs_status cs_blas_multiply(cs_device *device, const cs_matmul *product, const cs_batch *batch);
+cs_status cs_blas_multiply(cs_device *device, const cs_matmul *product, const cs_gemm_batch *batch);
 
 /* attention.c */
 cs_status cs_gpu_attend(cs_device *device, const cs_attention *attention);

@@ -3,6 +3,10 @@
 #include "cuda/launch.h"
 #include "workspace.h"
 
+#define LAUNCH(is_empty, what, launcher, ...)                                                      \
+    ((is_empty) ? CS_OK                                                                            \
+                : cs_gpu_check(device, launcher(__VA_ARGS__, device->stream), "start " what))
+
 static void *scratch_of(const cs_device *device) {
     return ((const cs_gpu *)device)->scratch;
 }
@@ -21,113 +25,79 @@ static cs_status matmul(cs_device *device, const cs_matmul *product) {
     }
     if (product->depth == 0)
         return CS_OK;
-    return cs_blas_multiply(device, &rest, &(cs_batch){.count = 1, .scale = 1});
+    return cs_blas_multiply(device, &rest, &(cs_gemm_batch){.count = 1, .scale = 1});
 }
 
 static cs_status residual(cs_device *device, const cs_residual *sum) {
-    if (sum->rows == 0 || sum->width == 0)
-        return CS_OK;
-    return cs_gpu_check(device, cs_cuda_residual(sum, device->stream), "start a residual sum");
+    return LAUNCH(sum->rows == 0 || sum->width == 0, "a residual sum", cs_cuda_residual, sum);
 }
 
 static cs_status add_rows(cs_device *device, float *sums, const void *x, cs_dtype dtype,
                           int64_t rows, int64_t width) {
-    if (rows == 0 || width == 0)
-        return CS_OK;
-    cudaError_t error =
-        cs_cuda_add_rows(sums, x, dtype, rows, width, scratch_of(device), device->stream);
-    return cs_gpu_check(device, error, "start a sum of rows");
+    return LAUNCH(rows == 0 || width == 0, "a sum of rows", cs_cuda_add_rows, sums, x, dtype, rows,
+                  width, scratch_of(device));
 }
 
 static cs_status embed(cs_device *device, void *y, const void *table, const cs_lookup *lookup) {
-    if (lookup->rows == 0 || lookup->width == 0)
-        return CS_OK;
-    cudaError_t error = cs_cuda_embed(y, table, lookup, device->stream);
-    return cs_gpu_check(device, error, "start an embedding");
+    return LAUNCH(lookup->rows == 0 || lookup->width == 0, "an embedding", cs_cuda_embed, y, table,
+                  lookup);
 }
 
 static cs_status embed_backward(cs_device *device, float *dtable, const void *dy,
                                 const cs_lookup *lookup) {
-    if (lookup->rows == 0 || lookup->width == 0)
-        return CS_OK;
-    cudaError_t error =
-        cs_cuda_embed_backward(dtable, dy, lookup, scratch_of(device), device->stream);
-    return cs_gpu_check(device, error, "start an embedding's backward");
+    return LAUNCH(lookup->rows == 0 || lookup->width == 0, "an embedding's backward",
+                  cs_cuda_embed_backward, dtable, dy, lookup, scratch_of(device));
 }
 
 static cs_status normalize(cs_device *device, void *y, const cs_norm *norm) {
-    if (norm->rows == 0 || norm->width == 0)
-        return CS_OK;
-    return cs_gpu_check(device, cs_cuda_norm(y, norm, device->stream), "start a norm");
+    return LAUNCH(norm->rows == 0 || norm->width == 0, "a norm", cs_cuda_norm, y, norm);
 }
 
 static cs_status norm_backward(cs_device *device, const cs_norm_gradients *gradients,
                                const void *dy, const cs_norm *norm) {
-    if (norm->rows == 0 || norm->width == 0)
-        return CS_OK;
-    cudaError_t error =
-        cs_cuda_norm_backward(gradients, dy, norm, scratch_of(device), device->stream);
-    return cs_gpu_check(device, error, "start a norm's backward");
+    return LAUNCH(norm->rows == 0 || norm->width == 0, "a norm's backward", cs_cuda_norm_backward,
+                  gradients, dy, norm, scratch_of(device));
 }
 
 static cs_status activate(cs_device *device, void *y, const cs_activation *activation) {
-    if (activation->count == 0)
-        return CS_OK;
-    cudaError_t error = cs_cuda_activate(y, activation, device->stream);
-    return cs_gpu_check(device, error, "start an activation");
+    return LAUNCH(activation->count == 0, "an activation", cs_cuda_activate, y, activation);
 }
 
 static cs_status activate_backward(cs_device *device, void *dx, void *dfactor, const void *dy,
                                    const cs_activation *activation) {
-    if (activation->count == 0)
-        return CS_OK;
-    cudaError_t error = cs_cuda_activate_backward(dx, dfactor, dy, activation, device->stream);
-    return cs_gpu_check(device, error, "start an activation's backward");
+    return LAUNCH(activation->count == 0, "an activation's backward", cs_cuda_activate_backward, dx,
+                  dfactor, dy, activation);
 }
 
 static cs_status rotate(cs_device *device, const cs_rotation *rotation) {
-    if (rotation->samples == 0 || rotation->length == 0)
-        return CS_OK;
-    return cs_gpu_check(device, cs_cuda_rotate(rotation, device->stream), "start a rotation");
+    return LAUNCH(rotation->samples == 0 || rotation->length == 0, "a rotation", cs_cuda_rotate,
+                  rotation);
 }
 
 static cs_status summarize_logits(cs_device *device, cs_logit_summary *summaries,
                                   const cs_logits *logits) {
-    if (logits->rows == 0)
-        return CS_OK;
-    cudaError_t error = cs_cuda_summarize_logits(summaries, logits, device->stream);
-    return cs_gpu_check(device, error, "start a summary of logits");
+    return LAUNCH(logits->rows == 0, "a summary of logits", cs_cuda_summarize_logits, summaries,
+                  logits);
 }
 
 static cs_status cross_entropy(cs_device *device, const cs_cross_entropy *result,
                                const cs_logits *logits) {
-    if (logits->rows == 0)
-        return CS_OK;
-    cudaError_t error = cs_cuda_cross_entropy(result, logits, device->stream);
-    return cs_gpu_check(device, error, "start the loss");
+    return LAUNCH(logits->rows == 0, "the loss", cs_cuda_cross_entropy, result, logits);
 }
 
 static cs_status accumulate(cs_device *device, void *to, cs_dtype dtype, const float *from,
                             int64_t count, bool add) {
-    if (count == 0)
-        return CS_OK;
-    cudaError_t error = cs_cuda_accumulate(to, dtype, from, count, add, device->stream);
-    return cs_gpu_check(device, error, "start an accumulation");
+    return LAUNCH(count == 0, "an accumulation", cs_cuda_accumulate, to, dtype, from, count, add);
 }
 
 static cs_status add_squares(cs_device *device, double *sum, const void *x, cs_dtype dtype,
                              int64_t count) {
-    if (count == 0)
-        return CS_OK;
-    cudaError_t error =
-        cs_cuda_add_squares(sum, x, dtype, count, scratch_of(device), device->stream);
-    return cs_gpu_check(device, error, "start a sum of squares");
+    return LAUNCH(count == 0, "a sum of squares", cs_cuda_add_squares, sum, x, dtype, count,
+                  scratch_of(device));
 }
 
 static cs_status adamw(cs_device *device, const cs_adamw *step) {
-    if (step->count == 0)
-        return CS_OK;
-    return cs_gpu_check(device, cs_cuda_adamw(step, device->stream), "start an AdamW step");
+    return LAUNCH(step->count == 0, "an AdamW step", cs_cuda_adamw, step);
 }
 
 static const cs_math math = {

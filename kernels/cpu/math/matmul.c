@@ -4,7 +4,6 @@
 #include "cpu/math/arrays.h"
 #include "cpu/math/table.h"
 #include "cpu/parallel.h"
-#include "cpu/tiling.h"
 
 /* The rows bound what OpenBLAS packs at once, and the columns what a cache must hold. */
 enum { WIDE_ROWS = 1024, WIDE_COLUMNS = 3072 };
