@@ -60,7 +60,8 @@ static void add_property(cs_text *out, cs_str escape, bool in_class) {
     cs_str name = {escape.data + strlen("\\p{"), escape.length - strlen("\\p{}")};
     cs_text_add(out, in_class ? "" : "[");
     cs_text_append(out, escape.data, escape.length);
-    for (const cs_char_category *range = cs_recent_chars; range->first; range++)
+    for (const cs_char_category *range = cs_recent_chars; range < cs_recent_chars + cs_recent_count;
+         range++)
         if (strncmp(range->category, name.data, name.length) == 0)
             cs_text_printf(out, "\\x{%x}-\\x{%x}", (unsigned)range->first, (unsigned)range->last);
     cs_text_add(out, in_class ? "" : "]");

@@ -11,13 +11,14 @@ typedef int32_t cs_char;
 typedef enum { CS_NFC, CS_NFD, CS_NFKC, CS_NFKD } cs_normal_form;
 
 /* The letters, marks and numbers of Unicode 15 and 16, which `tokenizers` knows and PCRE2 and
- * utf8proc may not. They are in order, and end in a zeroed entry. */
+ * utf8proc may not. They are in order. */
 typedef struct {
     cs_char first, last;
     char category[3];
 } cs_char_category;
 
 extern const cs_char_category cs_recent_chars[];
+extern const size_t cs_recent_count;
 
 static inline bool cs_starts_char(char byte) {
     return ((uint8_t)byte & 0xc0) != 0x80;
