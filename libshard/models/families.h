@@ -1,11 +1,26 @@
-/* The families with rules, and help for reading their configs. */
+/* The families with rules, and help for writing one.
+ *
+ * To add a family, copy phi3.c, which is the shortest, and add a row to CS_FAMILIES. */
 #ifndef CS_MODELS_FAMILIES_H
 #define CS_MODELS_FAMILIES_H
 
 #include "models/architecture.h"
 
-extern const cs_family cs_gpt2, cs_opt, cs_llama, cs_mistral, cs_qwen2, cs_qwen3, cs_phi3,
-    cs_gpt_neox, cs_bloom;
+/* clang-format off */
+#define CS_FAMILIES(ROW) \
+    ROW(cs_gpt2) \
+    ROW(cs_opt) \
+    ROW(cs_llama) \
+    ROW(cs_mistral) \
+    ROW(cs_qwen2) \
+    ROW(cs_qwen3) \
+    ROW(cs_phi3) \
+    ROW(cs_gpt_neox) \
+    ROW(cs_bloom)
+/* clang-format on */
+
+#define CS_DECLARE_FAMILY(name) extern const cs_family name;
+CS_FAMILIES(CS_DECLARE_FAMILY)
 
 /* `fallback` if the key is absent or null; also if it is malformed, which `model` remembers. */
 int64_t cs_config_size(cs_model *model, const cJSON *config, const char *key, int64_t fallback);
@@ -28,6 +43,7 @@ void cs_config_read_grouped_heads(cs_model *model, const cJSON *config);
 #define KV CS_SIZE_KV
 #define QKV_BLOCKS CS_SIZE_QKV_BLOCKS
 #define QKV_BY_HEAD CS_SIZE_QKV_BY_HEAD
+#define EXPERTS CS_SIZE_EXPERTS
 #define WHOLE CS_NO_DIM
 #define PADDING_ROW(default_id) .has_padding_row = true, .padding_id = (default_id)
 #define AS(slot) (CS_##slot << CS_SLOT_SHIFT)

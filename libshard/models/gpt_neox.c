@@ -3,21 +3,21 @@
 
 static const cs_rule rules[] = {
     {"embed_in.weight", {VOCAB, HIDDEN}, 0, CS_IS_EMBEDDING},
-    {"layers.#.input_layernorm.weight", {HIDDEN}, WHOLE, 0},
-    {"layers.#.input_layernorm.bias", {HIDDEN}, WHOLE, 0},
-    {"layers.#.attention.query_key_value.weight", {QKV_BY_HEAD, HIDDEN}, 0, 0},
-    {"layers.#.attention.query_key_value.bias", {QKV_BY_HEAD}, 0, CS_IF_QKV_BIAS},
-    {"layers.#.attention.dense.weight", {HIDDEN, QUERIES}, 1, 0},
-    {"layers.#.attention.dense.bias", {HIDDEN}, WHOLE, CS_IF_OUTPUT_BIAS},
-    {"layers.#.post_attention_layernorm.weight", {HIDDEN}, WHOLE, 0},
-    {"layers.#.post_attention_layernorm.bias", {HIDDEN}, WHOLE, 0},
-    {"layers.#.mlp.dense_h_to_4h.weight", {MLP, HIDDEN}, 0, 0},
-    {"layers.#.mlp.dense_h_to_4h.bias", {MLP}, 0, 0},
-    {"layers.#.mlp.dense_4h_to_h.weight", {HIDDEN, MLP}, 1, 0},
-    {"layers.#.mlp.dense_4h_to_h.bias", {HIDDEN}, WHOLE, 0},
-    {"layers.#.attention.bias", {0}, WHOLE, CS_IS_BUFFER},
-    {"layers.#.attention.masked_bias", {0}, WHOLE, CS_IS_BUFFER},
-    {"layers.#.attention.rotary_emb.inv_freq", {0}, WHOLE, CS_IS_BUFFER},
+    {"layers.{layer}.input_layernorm.weight", {HIDDEN}, WHOLE, 0},
+    {"layers.{layer}.input_layernorm.bias", {HIDDEN}, WHOLE, 0},
+    {"layers.{layer}.attention.query_key_value.weight", {QKV_BY_HEAD, HIDDEN}, 0, 0},
+    {"layers.{layer}.attention.query_key_value.bias", {QKV_BY_HEAD}, 0, CS_IF_QKV_BIAS},
+    {"layers.{layer}.attention.dense.weight", {HIDDEN, QUERIES}, 1, 0},
+    {"layers.{layer}.attention.dense.bias", {HIDDEN}, WHOLE, CS_IF_OUTPUT_BIAS},
+    {"layers.{layer}.post_attention_layernorm.weight", {HIDDEN}, WHOLE, 0},
+    {"layers.{layer}.post_attention_layernorm.bias", {HIDDEN}, WHOLE, 0},
+    {"layers.{layer}.mlp.dense_h_to_4h.weight", {MLP, HIDDEN}, 0, 0},
+    {"layers.{layer}.mlp.dense_h_to_4h.bias", {MLP}, 0, 0},
+    {"layers.{layer}.mlp.dense_4h_to_h.weight", {HIDDEN, MLP}, 1, 0},
+    {"layers.{layer}.mlp.dense_4h_to_h.bias", {HIDDEN}, WHOLE, 0},
+    {"layers.{layer}.attention.bias", {0}, WHOLE, CS_IS_BUFFER},
+    {"layers.{layer}.attention.masked_bias", {0}, WHOLE, CS_IS_BUFFER},
+    {"layers.{layer}.attention.rotary_emb.inv_freq", {0}, WHOLE, CS_IS_BUFFER},
     {"final_layer_norm.weight", {HIDDEN}, WHOLE, 0},
     {"final_layer_norm.bias", {HIDDEN}, WHOLE, 0},
     {"embed_out.weight", {VOCAB, HIDDEN}, 0, CS_IS_HEAD},
@@ -30,5 +30,5 @@ static void read_config(cs_model *model, const cJSON *config) {
                                        CS_IF_QKV_BIAS | CS_IF_OUTPUT_BIAS);
 }
 
-const cs_family cs_gpt_neox = {"gpt_neox", "gpt_neox.", rules, read_config,
-                               .has_padding_row = false};
+const cs_family cs_gpt_neox = {
+    .model_type = "gpt_neox", .prefix = "gpt_neox.", .rules = rules, .read_config = read_config};

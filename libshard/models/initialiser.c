@@ -58,8 +58,8 @@ static uint64_t key_of(uint64_t seed, const char *name) {
 static cs_initialiser initialiser_of(const recipe *self, const cs_tensor *tensor) {
     if (tensor->shape.ndim == 1)
         return (cs_initialiser){.constant = cs_ends_with(tensor->name, ".bias") ? 0 : 1};
-    int64_t layer, width = tensor->shape.dims[1];
-    unsigned traits = cs_model_match(self->model, tensor->name, &layer)->traits;
+    int64_t width = tensor->shape.dims[1];
+    unsigned traits = cs_rule_match(self->model, tensor->name).rule->traits;
     double divisor = traits & CS_SHRINKS_WITH_DEPTH ? sqrt(2.0 * (double)self->model->layers) : 1;
     cs_initialiser made = {.key = key_of(self->seed, tensor->name),
                            .deviation = (float)(self->deviation / divisor)};

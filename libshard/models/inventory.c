@@ -1,38 +1,31 @@
 #include "models/inventory.h"
 
+#include "base/input_limits.h"
 #include "base/memory.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#define MAX_LAYERS 65536
+static bool lacks_option(const cs_model *model, const cs_rule *rule) {
+    return rule->traits & CS_IF_ANY & ~model->options;
+}
+
+/* Whether the config calls for the rule's tensors as parameters of their own. */
+static bool is_required(const cs_model *model, const cs_rule *rule) {
+    if ((rule->traits & (CS_IS_BUFFER | CS_IS_SYNONYM)) || lacks_option(model, rule))
+        return false;
+    return !(rule->traits & CS_IS_HEAD) || (model->has_head && !model->tied);
+}
 
 static int64_t instances(const cs_model *model, const cs_rule *rule) {
-    bool absent = (rule->traits & (CS_IS_BUFFER | CS_IS_SYNONYM)) ||
-                  (rule->traits & CS_IF_ANY & ~model->options) ||
-                  ((rule->traits & CS_IS_HEAD) && (model->tied || !model->has_head));
-    return absent ? 0 : strchr(rule->name, '#') ? CS_MIN(model->layers, MAX_LAYERS) : 1;
-}
-
-static cs_shape expected_shape(const cs_model *model, const cs_rule *rule) {
-    return (cs_shape){rule->shape[1] == CS_SIZE_NONE ? 1 : 2,
-                      {cs_model_size(model, rule->shape[0]), cs_model_size(model, rule->shape[1])}};
-}
-
-static cs_label instance_name(const char *prefix, const cs_rule *rule, int64_t layer) {
-    const char *mark = strchr(rule->name, '#');
-    if (!mark)
-        return cs_label_printf("%s%s", rule->traits & CS_IS_HEAD ? "" : prefix, rule->name);
-    return cs_label_printf("%s%.*s%" PRId64 "%s", prefix, (int)(mark - rule->name), rule->name,
-                           layer, mark + 1);
+    return is_required(model, rule) ? cs_rule_count(model, rule) : 0;
 }
 
 const char *cs_inventory_bare_prefix(const cs_model *model) {
     return strchr(model->family->prefix, '.') + 1;
 }
 
-/* Layers for multi-token prediction have the names of ordinary ones, under a prefix of their own.
- */
+/* Layers for multi-token prediction are named as ordinary ones, under a prefix of their own. */
 static bool is_for_prediction(const char *prefix) {
     return cs_starts_with(prefix, "mtp") || strstr(prefix, ".mtp");
 }
@@ -41,13 +34,13 @@ cs_prefix cs_inventory_prefix(const cs_catalog *catalog, const cs_model *model) 
     cs_prefix found = {cs_label_printf("%s", model->family->prefix), .is_loadable = true};
     bool has_bare = false, has_other = false;
     cs_prefix other = {0};
-    for (size_t i = 0, length; i < catalog->count; i++) {
+    for (size_t i = 0; i < catalog->count; i++) {
         const char *name = catalog->tensors[i].name;
-        int64_t layer;
-        const cs_rule *rule = cs_model_match_prefix(&length, model, name, &layer);
-        if (!rule || (layer < 0 && !(rule->traits & CS_IS_EMBEDDING)))
+        cs_match match = cs_rule_match(model, name);
+        if (!match.rule ||
+            (match.numbers[CS_CAPTURE_LAYER] < 0 && !(match.rule->traits & CS_IS_EMBEDDING)))
             continue;
-        cs_label own = cs_label_printf("%.*s", (int)length, name);
+        cs_label own = cs_label_printf("%.*s", (int)match.prefix_length, name);
         if (strcmp(own.text, found.name.text) == 0)
             return found;
         if (strcmp(own.text, cs_inventory_bare_prefix(model)) == 0) {
@@ -74,20 +67,27 @@ const cs_rule *cs_inventory_rule(const cs_model *model, unsigned trait) {
 
 cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, unsigned trait) {
     cs_label prefix = cs_inventory_prefix(catalog, model).name;
-    cs_label name = instance_name(prefix.text, cs_inventory_rule(model, trait), 0);
+    cs_label name = cs_rule_name(model, cs_inventory_rule(model, trait), prefix.text, 0);
     size_t longest = 0;
     /* The head stands beside the rest, so it has only the start of their prefix. */
-    for (size_t i = 0, length; trait == CS_IS_HEAD && i < catalog->count; i++) {
-        int64_t layer;
+    for (size_t i = 0; trait == CS_IS_HEAD && i < catalog->count; i++) {
         const char *own = catalog->tensors[i].name;
-        const cs_rule *rule = cs_model_match_prefix(&length, model, own, &layer);
-        if (rule && (rule->traits & CS_IS_HEAD) && length >= longest &&
-            strncmp(own, prefix.text, length) == 0) {
+        cs_match match = cs_rule_match(model, own);
+        if (match.rule && (match.rule->traits & CS_IS_HEAD) && match.prefix_length >= longest &&
+            strncmp(own, prefix.text, match.prefix_length) == 0) {
             name = cs_label_printf("%s", own);
-            longest = length + 1;
+            longest = match.prefix_length + 1;
         }
     }
     return name;
+}
+
+static bool is_valid_shape(const cs_shape *shape) {
+    int64_t room = INT64_MAX;
+    for (int d = 0; d < shape->ndim; room /= shape->dims[d++])
+        if (shape->dims[d] < 1 || shape->dims[d] > CS_MIN(room, INT32_MAX))
+            return false;
+    return true;
 }
 
 cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model) {
@@ -95,16 +95,20 @@ cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model) {
         return cs_fail(CS_UNSUPPORTED, "there are no rules for this model_type, so its tensors "
                                        "cannot be listed from the config; give the weights too");
     CS_TRY(cs_model_check_config(model));
-    if (model->layers < 1 || model->layers > MAX_LAYERS)
+    if (model->layers < 1 || model->layers > CS_MAX_CAPTURE_VALUES)
         return cs_fail(CS_DAMAGED, "the number of layers is missing or out of range");
+    if (model->experts > CS_MAX_CAPTURE_VALUES)
+        return cs_fail(CS_DAMAGED, "the number of experts is out of range");
     for (const cs_rule *rule = model->family->rules; rule->name; rule++) {
-        cs_tensor tensor = {.shape = expected_shape(model, rule),
-                            .dtype = {[CS_WORKING] = model->dtype},
-                            .split = cs_split_replicated()};
-        for (int64_t layer = 0; layer < instances(model, rule); layer++) {
-            cs_label name = instance_name(model->family->prefix, rule, layer);
-            int64_t longest = CS_MAX(tensor.shape.dims[0], tensor.shape.dims[1]);
-            if (longest > INT32_MAX || cs_shape_count(&tensor.shape) == 0)
+        cs_tensor tensor = {.shape = cs_rule_shape(model, rule),
+                            .dtype = {[CS_WORKING] = model->dtype}};
+        int64_t count = instances(model, rule);
+        if (is_required(model, rule) && (count == 0 || count > CS_MAX_TENSORS))
+            return cs_fail(CS_DAMAGED, "the number of tensors like %s is missing or out of range",
+                           rule->name);
+        for (int64_t instance = 0; instance < count; instance++) {
+            cs_label name = cs_rule_name(model, rule, model->family->prefix, instance);
+            if (!is_valid_shape(&tensor.shape))
                 return cs_fail(CS_DAMAGED, "a size of %s is missing or out of range", name.text);
             CS_TRY(cs_catalog_add(catalog, name.text, &tensor));
         }
@@ -135,7 +139,7 @@ static bool is_encoded(const cs_catalog *catalog, const char *name) {
 
 static cs_status check_instance(const cs_catalog *catalog, const cs_model *model, const char *name,
                                 cs_shape expected, const char *path) {
-    bool may_be_packed = model->quantized && expected.ndim == 2 && strchr(name, '.');
+    bool may_be_packed = model->quantized && expected.ndim >= 2 && strchr(name, '.');
     if (may_be_packed && is_encoded(catalog, name))
         return CS_OK;
     size_t index;
@@ -156,10 +160,10 @@ static cs_status check_instance(const cs_catalog *catalog, const cs_model *model
 
 /* A tied embedding may be stored as the head alone. */
 static cs_label stored_name(const cs_catalog *catalog, const cs_model *model, const char *prefix,
-                            const cs_rule *rule, int64_t layer) {
+                            const cs_rule *rule, int64_t instance) {
     if (rule->traits & CS_IS_HEAD)
         return cs_inventory_name(catalog, model, CS_IS_HEAD);
-    cs_label name = instance_name(prefix, rule, layer);
+    cs_label name = cs_rule_name(model, rule, prefix, instance);
     size_t index;
     if (!model->tied || !(rule->traits & CS_IS_EMBEDDING) ||
         cs_catalog_find(catalog, name.text, &index))
@@ -178,13 +182,13 @@ static bool needs_head(const cs_model *model, const char *prefix) {
  * model that was saved. What it does not know outside the layers is another task's head. */
 static bool is_surplus(const cs_model *model, const char *prefix, const char *name) {
     size_t stack;
-    int64_t layer = cs_layer_number(&stack, name), matched;
+    int64_t layer = cs_layer_number(&stack, name);
     const cs_rule *rule = model->family->rules;
-    while (rule->name && !strchr(rule->name, '#'))
+    while (rule->name && !strchr(rule->name, '{'))
         rule++;
     if (layer < 0 || !rule->name)
         return false;
-    cs_label layers = cs_label_printf("%s%.*s", prefix, (int)strcspn(rule->name, "#"), rule->name);
+    cs_label layers = cs_label_printf("%s%.*s", prefix, (int)strcspn(rule->name, "{"), rule->name);
     if (!cs_starts_with(name, layers.text))
         return false;
     if (model->layers > 0 && layer >= model->layers)
@@ -192,8 +196,11 @@ static bool is_surplus(const cs_model *model, const char *prefix, const char *na
     /* Quantizers add tensors, such as biases of zero, and so may a model's own code. */
     if (model->quantized || model->outline.has_custom_code || model->has_cross_attention)
         return false;
-    rule = cs_model_match(model, name, &matched);
-    return rule ? (rule->traits & CS_IF_ANY & ~model->options) != 0 : cs_ends_with(name, ".weight");
+    cs_match match = cs_rule_match(model, name);
+    if (!match.rule)
+        return cs_ends_with(name, ".weight");
+    return lacks_option(model, match.rule) ||
+           (cs_rule_count(model, match.rule) > 0 && !cs_match_is_in_range(model, &match));
 }
 
 static cs_status check_surplus(const cs_catalog *catalog, const cs_model *model, const char *prefix,
@@ -219,17 +226,20 @@ cs_status cs_inventory_check(const cs_catalog *catalog, const cs_model *model, c
     for (const cs_rule *rule = model->family->rules; rule->name; rule++) {
         if ((rule->traits & CS_IS_HEAD) && !needs_head(model, prefix.text))
             continue;
-        for (int64_t layer = 0; layer < instances(model, rule); layer++) {
-            cs_label name = stored_name(catalog, model, prefix.text, rule, layer);
+        for (int64_t instance = 0; instance < instances(model, rule); instance++) {
+            cs_label name = stored_name(catalog, model, prefix.text, rule, instance);
             CS_TRY(cs_tolerate(problems, check_instance(catalog, model, name.text,
-                                                        expected_shape(model, rule), path)));
+                                                        cs_rule_shape(model, rule), path)));
         }
     }
     return cs_tolerate(problems, check_surplus(catalog, model, prefix.text, path));
 }
 
 const cs_rule *cs_inventory_match(const cs_model *model, const char *name, int64_t *layer) {
-    const cs_rule *rule = cs_model_match(model, name, layer);
-    bool used = rule && ((rule->traits & CS_IS_HEAD) || CS_MAX(*layer, 0) < instances(model, rule));
-    return used ? rule : NULL;
+    cs_match match = cs_rule_match(model, name);
+    *layer = match.numbers[CS_CAPTURE_LAYER];
+    if (!match.rule || (match.rule->traits & CS_IS_HEAD))
+        return match.rule;
+    return is_required(model, match.rule) && cs_match_is_in_range(model, &match) ? match.rule
+                                                                                 : NULL;
 }

@@ -6,25 +6,28 @@
 
 static const cs_rule rules[] = {
     {"embed_tokens.weight", {VOCAB, HIDDEN}, 0, AS(TOKENS) | CS_IS_EMBEDDING},
-    {"layers.#.input_layernorm.weight", {HIDDEN}, WHOLE, AS(ATTENTION_NORM)},
-    {"layers.#.self_attn.q_proj.weight", {QUERIES, HIDDEN}, 0, AS(QUERY)},
-    {"layers.#.self_attn.q_proj.bias", {QUERIES}, 0, AS(QUERY) | CS_IF_QKV_BIAS},
-    {"layers.#.self_attn.k_proj.weight", {KV, HIDDEN}, 0, AS(KEY)},
-    {"layers.#.self_attn.k_proj.bias", {KV}, 0, AS(KEY) | CS_IF_QKV_BIAS},
-    {"layers.#.self_attn.v_proj.weight", {KV, HIDDEN}, 0, AS(VALUE)},
-    {"layers.#.self_attn.v_proj.bias", {KV}, 0, AS(VALUE) | CS_IF_QKV_BIAS},
-    {"layers.#.self_attn.o_proj.weight", {HIDDEN, QUERIES}, 1, AS(ATTENTION_OUT)},
-    {"layers.#.self_attn.o_proj.bias", {HIDDEN}, WHOLE, AS(ATTENTION_OUT) | CS_IF_OUTPUT_BIAS},
-    {"layers.#.self_attn.q_norm.weight", {HEAD}, WHOLE, AS(QUERY_NORM) | CS_IF_QK_NORM},
-    {"layers.#.self_attn.k_norm.weight", {HEAD}, WHOLE, AS(KEY_NORM) | CS_IF_QK_NORM},
-    {"layers.#.self_attn.rotary_emb.inv_freq", {0}, WHOLE, CS_IS_BUFFER},
-    {"layers.#.post_attention_layernorm.weight", {HIDDEN}, WHOLE, AS(MLP_NORM)},
-    {"layers.#.mlp.gate_proj.weight", {MLP, HIDDEN}, 0, AS(GATE)},
-    {"layers.#.mlp.gate_proj.bias", {MLP}, 0, AS(GATE) | CS_IF_MLP_BIAS},
-    {"layers.#.mlp.up_proj.weight", {MLP, HIDDEN}, 0, AS(UP)},
-    {"layers.#.mlp.up_proj.bias", {MLP}, 0, AS(UP) | CS_IF_MLP_BIAS},
-    {"layers.#.mlp.down_proj.weight", {HIDDEN, MLP}, 1, AS(DOWN)},
-    {"layers.#.mlp.down_proj.bias", {HIDDEN}, WHOLE, AS(DOWN) | CS_IF_MLP_BIAS},
+    {"layers.{layer}.input_layernorm.weight", {HIDDEN}, WHOLE, AS(ATTENTION_NORM)},
+    {"layers.{layer}.self_attn.q_proj.weight", {QUERIES, HIDDEN}, 0, AS(QUERY)},
+    {"layers.{layer}.self_attn.q_proj.bias", {QUERIES}, 0, AS(QUERY) | CS_IF_QKV_BIAS},
+    {"layers.{layer}.self_attn.k_proj.weight", {KV, HIDDEN}, 0, AS(KEY)},
+    {"layers.{layer}.self_attn.k_proj.bias", {KV}, 0, AS(KEY) | CS_IF_QKV_BIAS},
+    {"layers.{layer}.self_attn.v_proj.weight", {KV, HIDDEN}, 0, AS(VALUE)},
+    {"layers.{layer}.self_attn.v_proj.bias", {KV}, 0, AS(VALUE) | CS_IF_QKV_BIAS},
+    {"layers.{layer}.self_attn.o_proj.weight", {HIDDEN, QUERIES}, 1, AS(ATTENTION_OUT)},
+    {"layers.{layer}.self_attn.o_proj.bias",
+     {HIDDEN},
+     WHOLE,
+     AS(ATTENTION_OUT) | CS_IF_OUTPUT_BIAS},
+    {"layers.{layer}.self_attn.q_norm.weight", {HEAD}, WHOLE, AS(QUERY_NORM) | CS_IF_QK_NORM},
+    {"layers.{layer}.self_attn.k_norm.weight", {HEAD}, WHOLE, AS(KEY_NORM) | CS_IF_QK_NORM},
+    {"layers.{layer}.self_attn.rotary_emb.inv_freq", {0}, WHOLE, CS_IS_BUFFER},
+    {"layers.{layer}.post_attention_layernorm.weight", {HIDDEN}, WHOLE, AS(MLP_NORM)},
+    {"layers.{layer}.mlp.gate_proj.weight", {MLP, HIDDEN}, 0, AS(GATE)},
+    {"layers.{layer}.mlp.gate_proj.bias", {MLP}, 0, AS(GATE) | CS_IF_MLP_BIAS},
+    {"layers.{layer}.mlp.up_proj.weight", {MLP, HIDDEN}, 0, AS(UP)},
+    {"layers.{layer}.mlp.up_proj.bias", {MLP}, 0, AS(UP) | CS_IF_MLP_BIAS},
+    {"layers.{layer}.mlp.down_proj.weight", {HIDDEN, MLP}, 1, AS(DOWN)},
+    {"layers.{layer}.mlp.down_proj.bias", {HIDDEN}, WHOLE, AS(DOWN) | CS_IF_MLP_BIAS},
     {"norm.weight", {HIDDEN}, WHOLE, AS(FINAL_NORM)},
     {"lm_head.weight", {VOCAB, HIDDEN}, 0, AS(HEAD) | CS_IS_HEAD},
     {0},
@@ -113,11 +116,27 @@ static void qwen_architecture(cs_architecture *self, const cs_model *model, cs_s
     }
 }
 
-const cs_family cs_llama = {"llama",    "model.",           rules,
-                            read_llama, llama_architecture, PADDING_ROW(CS_NO_PADDING)};
-const cs_family cs_mistral = {
-    "mistral", "model.", rules, read_mistral, mistral_architecture, PADDING_ROW(CS_NO_PADDING)};
-const cs_family cs_qwen2 = {"qwen2",    "model.",          rules,
-                            read_qwen2, qwen_architecture, PADDING_ROW(CS_NO_PADDING)};
-const cs_family cs_qwen3 = {"qwen3",    "model.",          rules,
-                            read_qwen3, qwen_architecture, PADDING_ROW(CS_NO_PADDING)};
+const cs_family cs_llama = {.model_type = "llama",
+                            .prefix = "model.",
+                            .rules = rules,
+                            .read_config = read_llama,
+                            .read_architecture = llama_architecture,
+                            PADDING_ROW(CS_NO_PADDING)};
+const cs_family cs_mistral = {.model_type = "mistral",
+                              .prefix = "model.",
+                              .rules = rules,
+                              .read_config = read_mistral,
+                              .read_architecture = mistral_architecture,
+                              PADDING_ROW(CS_NO_PADDING)};
+const cs_family cs_qwen2 = {.model_type = "qwen2",
+                            .prefix = "model.",
+                            .rules = rules,
+                            .read_config = read_qwen2,
+                            .read_architecture = qwen_architecture,
+                            PADDING_ROW(CS_NO_PADDING)};
+const cs_family cs_qwen3 = {.model_type = "qwen3",
+                            .prefix = "model.",
+                            .rules = rules,
+                            .read_config = read_qwen3,
+                            .read_architecture = qwen_architecture,
+                            PADDING_ROW(CS_NO_PADDING)};

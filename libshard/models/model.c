@@ -3,15 +3,13 @@
 #include "base/memory.h"
 #include "models/families.h"
 
-#include <ctype.h>
 #include <string.h>
 
 /* Small enough that the product of two sizes is a valid element count. */
 #define MAX_CONFIG_SIZE ((int64_t)1 << 23)
 
-static const cs_family *const families[] = {&cs_gpt2,    &cs_opt,      &cs_llama,
-                                            &cs_mistral, &cs_qwen2,    &cs_qwen3,
-                                            &cs_phi3,    &cs_gpt_neox, &cs_bloom};
+#define ADDRESS_OF(family) &(family),
+static const cs_family *const families[] = {CS_FAMILIES(ADDRESS_OF)};
 
 const cs_family *cs_family_find(const char *model_type) {
     for (size_t i = 0; model_type && i < CS_LENGTH(families); i++)
@@ -108,6 +106,8 @@ void cs_model_from_config(cs_model *model, const cJSON *config) {
 int64_t cs_model_size(const cs_model *model, cs_size size) {
     switch (size) {
     case CS_SIZE_NONE: break;
+    case CS_SIZE_LAYERS: return model->layers;
+    case CS_SIZE_EXPERTS: return model->experts;
     case CS_SIZE_HIDDEN: return model->hidden;
     case CS_SIZE_EMBEDDING: return model->embedding;
     case CS_SIZE_VOCAB: return model->vocab;
@@ -121,95 +121,4 @@ int64_t cs_model_size(const cs_model *model, cs_size size) {
     case CS_SIZE_QKV_BY_HEAD: return (model->heads + 2 * model->kv_heads) * model->head_size;
     }
     return 0;
-}
-
-static bool matches_exactly(const char *pattern, const char *name, int64_t *layer) {
-    const char *number = NULL;
-    for (; *pattern; pattern++) {
-        if (*pattern == '#' && isdigit((unsigned char)*name)) {
-            for (number = name; isdigit((unsigned char)*name);)
-                name++;
-        } else if (*pattern == '#' || *pattern != *name++) {
-            return false;
-        }
-    }
-    *layer = number ? strtoll(number, NULL, 10) : -1;
-    return *name == '\0';
-}
-
-/* Drops one leading segment after another. A number ends the search: what follows it belongs to a
- * layer, and must not be taken for one of the model's own tensors. */
-const cs_rule *cs_model_match_prefix(size_t *prefix, const cs_model *model, const char *name,
-                                     int64_t *layer) {
-    *layer = -1;
-    for (*prefix = 0; model->family && !isdigit((unsigned char)name[*prefix]);) {
-        for (const cs_rule *rule = model->family->rules; rule->name; rule++)
-            if (matches_exactly(rule->name, name + *prefix, layer))
-                return rule;
-        const char *dot = strchr(name + *prefix, '.');
-        if (!dot)
-            break;
-        *prefix = (size_t)(dot + 1 - name);
-    }
-    return NULL;
-}
-
-const cs_rule *cs_model_match(const cs_model *model, const char *name, int64_t *layer) {
-    size_t prefix;
-    return cs_model_match_prefix(&prefix, model, name, layer);
-}
-
-static void add_section(cs_split *split, int64_t size, bool repeat) {
-    split->repeat[split->section_count] = repeat;
-    split->sections[split->section_count++] = size;
-}
-
-static void add_sections(cs_split *split, const cs_model *model, cs_size size) {
-    switch (size) {
-    case CS_SIZE_GATE_UP:
-        add_section(split, model->mlp, false);
-        add_section(split, model->mlp, false);
-        break;
-    case CS_SIZE_QUERIES:
-    case CS_SIZE_KV:
-        split->head_size = model->head_size;
-        add_section(split, cs_model_size(model, size), size == CS_SIZE_KV);
-        break;
-    case CS_SIZE_QKV_BLOCKS:
-        add_sections(split, model, CS_SIZE_QUERIES);
-        add_sections(split, model, CS_SIZE_KV);
-        add_sections(split, model, CS_SIZE_KV);
-        break;
-    case CS_SIZE_QKV_BY_HEAD:
-        split->head_size = 3 * model->head_size;
-        add_section(split, cs_model_size(model, size), false);
-        break;
-    default: break;
-    }
-}
-
-cs_status cs_model_split(cs_split *split, const cs_model *model, const char *name,
-                         const cs_shape *shape, int tp) {
-    *split = cs_split_replicated();
-    if (shape->ndim > 0)
-        cs_split_add(split, CS_DP, 0);
-    int64_t layer;
-    const cs_rule *rule = cs_model_match(model, name, &layer);
-    if (!rule || rule->tp_dim == CS_NO_DIM)
-        return CS_OK;
-
-    cs_split divided = {.section_axis = CS_TP};
-    cs_size size = rule->shape[rule->tp_dim];
-    cs_split_add(&divided, CS_TP, rule->tp_dim);
-    cs_split_add(&divided, CS_DP, 0);
-    add_sections(&divided, model, size);
-    bool right_rank = shape->ndim == (rule->shape[1] == CS_SIZE_NONE ? 1 : 2);
-    if (right_rank && cs_split_check_shape(&divided, shape) == CS_OK)
-        *split = divided;
-    else if (tp > 1)
-        return cs_fail(CS_INVALID,
-                       "%s has the shape %s, which the sizes and heads in config.json do not "
-                       "give; name the model's own config with --base",
-                       name, cs_shape_label(shape).text);
-    return CS_OK;
 }

@@ -9,9 +9,11 @@
 #include "models/quantization.h"
 #include "tensor/catalog.h"
 
-/* The length of a dimension. For the one that tp divides, this also says how. */
+/* A size that the config gives. For the dimension that tp divides, it also says how. */
 typedef enum {
     CS_SIZE_NONE,
+    CS_SIZE_LAYERS,
+    CS_SIZE_EXPERTS, /* in each layer */
     CS_SIZE_HIDDEN,
     CS_SIZE_EMBEDDING,
     CS_SIZE_VOCAB,
@@ -69,12 +71,26 @@ typedef enum {
 /* The slot is in the high bits of the traits. */
 #define CS_SLOT_SHIFT 16
 
+#define CS_MAX_RULE_DIMS 3
+#define CS_MAX_CAPTURE_VALUES 65536
+
+/* A rule stands for one tensor, or for one with each value of the captures in its name, as in
+ * "layers.{layer}.mlp.experts.{expert}.up_proj.weight". */
 typedef struct {
-    const char *name; /* after the family's prefix; '#' stands for a layer's number */
-    cs_size shape[2];
-    int tp_dim;
-    unsigned traits;
+    const char *name; /* after the family's prefix */
+    cs_size shape[CS_MAX_RULE_DIMS];
+    int tp_dim;      /* the dimension that tensor parallelism divides, or CS_NO_DIM */
+    unsigned traits; /* CS_IF_..., CS_IS_... and the slot */
 } cs_rule;
+
+typedef enum { CS_CAPTURE_LAYER, CS_CAPTURE_EXPERT, CS_CAPTURE_COUNT } cs_capture;
+
+/* One of the tensors that a rule stands for. */
+typedef struct {
+    const cs_rule *rule;               /* NULL for a name that no rule matches */
+    int64_t numbers[CS_CAPTURE_COUNT]; /* -1 for a capture that the rule lacks */
+    size_t prefix_length;              /* of what comes before the rule's part of the name */
+} cs_match;
 
 #define CS_NO_PADDING INT64_MAX
 
@@ -99,7 +115,7 @@ typedef struct {
 /* A size that the config does not give is 0. */
 struct cs_model {
     const cs_family *family; /* NULL for a model without rules */
-    int64_t layers, hidden, embedding, vocab, positions, mlp, heads, kv_heads, head_size;
+    int64_t layers, experts, hidden, embedding, vocab, positions, mlp, heads, kv_heads, head_size;
     unsigned options; /* CS_IF_... */
     bool tied;
     bool has_head;  /* a language model, not a bare or a classifying one */
@@ -119,18 +135,27 @@ const cs_family *cs_family_find(const char *model_type);
 /* "gpt2, opt, ..." */
 cs_label cs_family_names(void);
 void cs_model_from_config(cs_model *model, const cJSON *config);
-/* For whatever relies on the sizes. Work that does not, such as inspecting, goes on without them.
- */
+/* Call this before relying on the sizes. Work that does not, such as inspecting, goes on anyway. */
 cs_status cs_model_check_config(const cs_model *model);
-/* The rule for a tensor under any prefix, or NULL. `*layer` is -1 outside the layers. */
+int64_t cs_model_size(const cs_model *model, cs_size size);
+
+/* ---- Applying the rules (rules.c) ---- */
+
+/* Matches a tensor's name under any prefix. */
+cs_match cs_rule_match(const cs_model *model, const char *name);
+/* Just the rule, or NULL, and the layer, which is -1 outside the layers. */
 const cs_rule *cs_model_match(const cs_model *model, const char *name, int64_t *layer);
-/* Likewise, and gives the length of that prefix. */
-const cs_rule *cs_model_match_prefix(size_t *prefix, const cs_model *model, const char *name,
-                                     int64_t *layer);
+/* Whether the config has a layer, an expert and so on with each of the match's numbers. */
+bool cs_match_is_in_range(const cs_model *model, const cs_match *match);
+/* How many tensors the rule's captures range over, and the name of one of them, counted from 0. */
+int64_t cs_rule_count(const cs_model *model, const cs_rule *rule);
+cs_label cs_rule_name(const cs_model *model, const cs_rule *rule, const char *prefix,
+                      int64_t instance);
+/* A dimension that the config does not give is 0. */
+cs_shape cs_rule_shape(const cs_model *model, const cs_rule *rule);
 /* Tensor parallelism first, then ZeRO-3. Fails if `tp` is above 1 and the tensor's shape is not
  * the config's. Whether `tp` suits the heads is for cs_split_check_heads. */
 cs_status cs_model_split(cs_split *split, const cs_model *model, const char *name,
                          const cs_shape *shape, int tp);
-int64_t cs_model_size(const cs_model *model, cs_size size);
 
 #endif

@@ -231,6 +231,9 @@ Test(pipeline, axes_without_rules_are_refused_by_name) {
         cs_mesh mesh;
         assert_fails(cs_plan_create(&plan, source, &load.plan), CS_INVALID, words);
         assert_fails(cs_shard_load(&shard, &report, group, path.text, &load), CS_INVALID, words);
+        cs_estimate estimate;
+        cs_estimate_options sizing = {.tenants = {{.source = source}}, .tenant_count = 1};
+        assert_fails(cs_estimate_training(&estimate, &train, &sizing, NULL), CS_INVALID, words);
         assert_fails(cs_train_mesh(&mesh, &train), CS_INVALID, words);
         assert_fails(cs_trainer_create(&trainer, group, &train), CS_INVALID, words);
     }

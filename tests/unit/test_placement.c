@@ -17,7 +17,7 @@ static cs_checkpoint *open_random_model(uint64_t *seed) {
 }
 
 static cs_candidate random_candidate(uint64_t *seed) {
-    cs_mesh mesh = {1 + (int)random_below(seed, 3), 1 + (int)random_below(seed, 2)};
+    cs_mesh mesh = {.dp = 1 + (int)random_below(seed, 3), .tp = 1 + (int)random_below(seed, 2)};
     int64_t offload = 1 + random_below(seed, 4);
     return (cs_candidate){.strategy = {.mesh = mesh,
                                        .zero_stage = 1 + (int)random_below(seed, 3),

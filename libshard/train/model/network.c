@@ -20,8 +20,8 @@ const cs_parameter *cs_unit_weight(const cs_unit *unit, cs_slot slot) {
 
 static cs_holding tp_holding(const cs_network *self, const cs_tensor *tensor) {
     cs_holding holding;
-    cs_split_holding(&holding, &tensor->split, &tensor->shape, (cs_mesh){1, self->mesh.tp},
-                     self->tp_index);
+    cs_split_holding(&holding, &tensor->split, &tensor->shape,
+                     (cs_mesh){.dp = 1, .tp = self->mesh.tp}, self->tp_index);
     return holding;
 }
 

@@ -30,7 +30,7 @@ static cs_status search_meshes(cs_workload *workload, cs_candidate *candidate) {
         if (ranks % tp != 0)
             continue;
         cs_candidate next = blank;
-        next.strategy.mesh = (cs_mesh){ranks / tp, tp};
+        next.strategy.mesh = (cs_mesh){.dp = ranks / tp, .tp = tp};
         cs_status status = cs_workload_estimate(workload, &next);
         if (status != CS_OK && !cs_is_ruled_out(status))
             return status;
@@ -52,7 +52,8 @@ static cs_status estimate_with(cs_estimate *estimate, cs_workload *workload,
     }
     cs_candidate candidate = {.strategy = train->strategy};
     cs_strategy *strategy = &candidate.strategy;
-    cs_mesh mesh = options->search_ranks ? (cs_mesh){options->search_ranks, 1}
+    CS_TRY(cs_mesh_check_axes(strategy->mesh));
+    cs_mesh mesh = options->search_ranks ? (cs_mesh){.dp = options->search_ranks, .tp = 1}
                    : strategy->mesh.dp   ? strategy->mesh
                                          : options->tenants[0].source->contents.catalog.mesh;
     CS_TRY(cs_mesh_make(&strategy->mesh, mesh.dp, mesh.tp));

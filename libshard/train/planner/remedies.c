@@ -78,7 +78,7 @@ static cs_status try_meshes(search *self, cs_candidate candidate) {
     CS_TRY(try_recomputing(self, candidate));
     int ranks = cs_mesh_size(candidate.strategy.mesh), first = candidate.strategy.mesh.tp;
     for (int tp = 1; tp <= candidate.cluster.local_ranks; tp++) {
-        candidate.strategy.mesh = (cs_mesh){ranks / tp, tp};
+        candidate.strategy.mesh = (cs_mesh){.dp = ranks / tp, .tp = tp};
         if (ranks % tp == 0 && tp != first)
             CS_TRY(try_recomputing(self, candidate));
     }
@@ -157,7 +157,7 @@ static cs_status find_leanest_mesh(search *self, cs_candidate candidate) {
     CS_TRY(try_one(self, candidate));
     for (int tp = 1; tp <= candidate.cluster.local_ranks; tp++) {
         search probe = {.workload = self->workload};
-        candidate.strategy.mesh = (cs_mesh){ranks / tp, tp};
+        candidate.strategy.mesh = (cs_mesh){.dp = ranks / tp, .tp = tp};
         if (ranks % tp == 0)
             CS_TRY(try_leanest(&probe, candidate));
         if (probe.is_found &&
