@@ -4,11 +4,24 @@
 #define CS_HUB_CLIENT_H
 
 #include "hub/library.h"
-#include "hub/settings.h"
+#include "storage/path.h"
 
 #define CS_UNKNOWN_SIZE UINT64_MAX
 #define CS_GATED                                                                                   \
     "the model is gated; accept its terms on its page, and set HF_TOKEN to that account's token"
+
+/* What the environment says, by the conventions of huggingface_hub. */
+typedef struct {
+    cs_path cache;
+    cs_path endpoint;     /* without a final slash */
+    cs_path token;        /* empty without one */
+    bool is_token_stored; /* it comes from a login, not from a variable */
+    bool is_offline;
+    double stall_seconds;
+    const char *ca_file, *ca_folder; /* NULL: the system's */
+} cs_hub_settings;
+
+cs_status cs_hub_settings_read(cs_hub_settings *settings);
 
 typedef struct {
     cs_hub_settings settings;

@@ -54,7 +54,7 @@ static cs_status try_lock(bool *has_turn, download *self, const char *path) {
         return cs_fail_errno("cannot create %s", path);
     struct stat held;
     if (flock(self->lock, LOCK_EX | LOCK_NB) == 0) {
-        *has_turn = fstat(self->lock, &held) == 0 && held.st_nlink > 0; /* holders may delete it */
+        *has_turn = fstat(self->lock, &held) == 0 && held.st_nlink > 0; /* others may delete it */
         return CS_OK;
     }
     *has_turn = errno != EWOULDBLOCK;

@@ -1,6 +1,6 @@
-#include "hub/name.h"
+/* Telling a Hub name from a path, and checking the names that become paths in the cache. */
+#include "hub/repository.h"
 
-#include "base/json_read.h"
 #include "formats.h"
 
 #include <string.h>

@@ -11,7 +11,14 @@
 #include "base/json_read.h"
 #include "hub/client.h"
 #include "hub/hub.h"
-#include "hub/name.h"
+
+#define CS_SHA1_DIGITS 40
+#define CS_SHA256_DIGITS 64
+
+typedef struct {
+    cs_label repository; /* "org/name" or "name" */
+    cs_label revision;
+} cs_hub_name;
 
 typedef struct {
     char *name;
@@ -29,6 +36,16 @@ typedef struct {
     cs_hub_file *files;
     size_t count;
 } cs_repository;
+
+/* ---- name.c ---- */
+
+/* False for whatever exists here, or looks as if it was meant to. */
+bool cs_hub_name_parse(cs_hub_name *name, const char *source);
+
+/* These take NULL. */
+bool cs_is_hash(const char *text, size_t digits);
+/* Whether a relative path stays below the folder that it is joined to. */
+bool cs_is_contained_path(const char *path);
 
 /* ---- cache.c ---- */
 

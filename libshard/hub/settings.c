@@ -1,4 +1,4 @@
-#include "hub/settings.h"
+#include "hub/client.h"
 
 #include "storage/file.h"
 

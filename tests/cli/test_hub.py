@@ -217,6 +217,20 @@ def test_a_look_into_a_closed_pipe_leaves_nothing(hub, monkeypatch):
     assert not os.listdir("tmp")
 
 
+def test_a_look_needs_no_local_files_and_names_the_hubs(hub):
+    run("inspect", NAME, env={"TMPDIR": "absent"})
+    hub.models[NAME][WEIGHTS] = hub.models[NAME][WEIGHTS][:-1]
+    refused("inspect", NAME, code=CHECK_FAILED, saying=[f"hf://{NAME}@{COMMIT[:7]}/{WEIGHTS}"])
+
+
+def test_a_look_reads_from_the_cache_what_is_there(hub):
+    reference(huggingface_hub.hf_hub_download, hub, WEIGHTS)
+    sent = hub.sent(WEIGHTS)
+    assert report("inspect", NAME)["tensors"] == list(listed("inspect gpt2").values())
+    assert hub.sent(WEIGHTS) == sent
+    assert not (SNAPSHOT / "config.json").exists()
+
+
 def test_a_failed_header_read_is_not_called_damage(hub):
     hub.faults[WEIGHTS] = [(403, {})] * 20
     refused("inspect", NAME, code=COULD_NOT, saying=[WEIGHTS, "403"])

@@ -2,9 +2,7 @@
 #include "base/dtype.h"
 #include "base/memory.h"
 #include "commands.h"
-#include "common/interrupts.h"
 #include "describe.h"
-#include "storage/path.h"
 
 #include <string.h>
 
@@ -94,11 +92,6 @@ static exit_code show_text(const char *format, const cs_catalog *catalog,
 
 cs_status open_headers(cs_checkpoint **source, const char *path, cs_open_options options,
                        const arguments *parsed) {
-    /* A model on the Hub is read through a temporary folder, which a signal would leave behind. */
-    if (!cs_path_exists(path)) {
-        catch_interrupts();
-        postpone_broken_pipe();
-    }
     options.ties = CS_TIES_SAMPLE;
     options.no_download = true;
     return cs_open(source, path, &options, &parsed->common.context);
