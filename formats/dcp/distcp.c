@@ -16,7 +16,7 @@
 #define CLASS(name) "torch.distributed.checkpoint.metadata." name
 
 typedef struct {
-    cs_state *state;
+    cs_state_dict *state;
     const char *folder;
     cs_problems *problems;
     size_t first_leaf, first_file; /* of this folder */
@@ -62,7 +62,7 @@ static cs_status describe(cs_leaf *leaf, const cs_py *entry) {
 }
 
 static cs_status list_leaves(const listing *self, const cs_py *entries, const cs_py *paths) {
-    cs_state *state = self->state;
+    cs_state_dict *state = self->state;
     if (cs_py_entries(entries) == 0)
         return malformed(self, "state_dict_metadata");
     for (size_t i = 0; i < cs_py_entries(entries); i++) {
@@ -116,15 +116,15 @@ static cs_status take_piece(const listing *self, cs_leaf *leaf, const cs_py *ind
                             const cs_torch_archive *archive) {
     if (!leaf->is_tensor)
         return cs_torch_number(&leaf->number, archive, archive->root);
-    cs_view view;
+    cs_torch_view view;
     cs_shape offsets;
     CS_TRY(cs_torch_view_of(&view, archive, archive->root));
     if (!cs_py_sizes(cs_py_get(index, "offset"), &offsets))
         return cs_fail(CS_DAMAGED, "a piece has no offsets");
     count_halves(&offsets, leaf->dtype);
     CS_TRY(cs_state_add_part(self->state, leaf, &view, &offsets));
-    bool is_step = cs_leaf_is_step(leaf->name) && cs_view_is_number(&view);
-    return is_step ? cs_view_number(&leaf->number, &view) : CS_OK;
+    bool is_step = cs_leaf_is_step(leaf->name) && cs_torch_view_is_number(&view);
+    return is_step ? cs_torch_view_number(&leaf->number, &view) : CS_OK;
 }
 
 static cs_status read_piece(listing *self, const cs_py *index, const cs_py *place) {
@@ -193,7 +193,7 @@ static cs_status read_metadata(listing *self, cs_pickle *pickle, cs_file *file) 
     return CS_OK;
 }
 
-static cs_status read_folder(cs_state *state, const char *folder, cs_problems *problems) {
+static cs_status read_folder(cs_state_dict *state, const char *folder, cs_problems *problems) {
     listing self = {state, folder, problems, state->count, .first_file = state->store.file_count};
     cs_pickle pickle = {0};
     cs_file file = {0};
@@ -226,7 +226,7 @@ cs_status cs_dcp_open(cs_contents *contents, const char *path, const cs_reading 
                                    : cs_path_parent(&folder, path));
     CS_TRY(cs_path_join(&model, folder.text, ACCELERATE_MODEL));
     CS_TRY(cs_path_join(&optimizer, folder.text, ACCELERATE_OPTIMIZER));
-    cs_state *state;
+    cs_state_dict *state;
     CS_TRY(cs_state_create(&state, contents, "dcp", folder.text));
     CS_TRY(cs_copy_string(&contents->side_folder, folder.text));
     bool is_accelerate = cs_path_is_folder(model.text);

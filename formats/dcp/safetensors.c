@@ -31,7 +31,7 @@ bool cs_is_dcp_safetensors(const char *path) {
 }
 
 /* Keeps the leaves in name order. Files list names alike, so new ones are soon rare. */
-static cs_status find_leaf(cs_leaf **leaf, cs_state *state, const cs_entry *entry) {
+static cs_status find_leaf(cs_leaf **leaf, cs_state_dict *state, const cs_entry *entry) {
     size_t low = 0;
     for (size_t high = state->count; low < high;) {
         size_t middle = (low + high) / 2;
@@ -54,7 +54,7 @@ static cs_status find_leaf(cs_leaf **leaf, cs_state *state, const cs_entry *entr
     return CS_OK;
 }
 
-static cs_status add_piece(cs_state *state, cs_data_file *file, const cs_entry *entry,
+static cs_status add_piece(cs_state_dict *state, cs_data_file *file, const cs_entry *entry,
                            const cJSON *place) {
     const cJSON *list = cs_json_get(place, "saved_offsets");
     cs_shape offsets = {0};
@@ -65,7 +65,7 @@ static cs_status add_piece(cs_state *state, cs_data_file *file, const cs_entry *
             return cs_fail(CS_DAMAGED, "its saved_offsets are malformed");
     cs_leaf *leaf;
     CS_TRY(find_leaf(&leaf, state, entry));
-    cs_view view = cs_view_row_major(file, entry->offset, entry->dtype, &entry->shape);
+    cs_torch_view view = cs_torch_view_row_major(file, entry->offset, entry->dtype, &entry->shape);
     CS_TRY(cs_state_add_part(state, leaf, &view, &offsets));
     cs_shape reach = leaf->shape;
     double count = 1;
@@ -77,15 +77,15 @@ static cs_status add_piece(cs_state *state, cs_data_file *file, const cs_entry *
         return cs_fail(CS_DAMAGED, "its saved_offsets are too large: " CS_PAST_LIMIT(
                                        "elements", CS_MAX_ELEMENTS));
     leaf->shape = reach;
-    bool is_step = cs_leaf_is_step(leaf->name) && cs_view_is_number(&view);
-    return is_step ? cs_view_number(&leaf->number, &view) : CS_OK;
+    bool is_step = cs_leaf_is_step(leaf->name) && cs_torch_view_is_number(&view);
+    return is_step ? cs_torch_view_number(&leaf->number, &view) : CS_OK;
 }
 
 static int compare_entries(const void *a, const void *b) {
     return strcmp(((const cs_entry *)a)->name, ((const cs_entry *)b)->name);
 }
 
-static cs_status add_pieces(cs_state *state, cs_data_file *file, cs_header *header,
+static cs_status add_pieces(cs_state_dict *state, cs_data_file *file, cs_header *header,
                             const cJSON *places) {
     if ((size_t)cJSON_GetArraySize(places) != header->count)
         return cs_fail(CS_DAMAGED, CS_OFFSETS_KEY " does not list the file's tensors");
@@ -101,7 +101,7 @@ static cs_status add_pieces(cs_state *state, cs_data_file *file, cs_header *head
     return CS_OK;
 }
 
-static cs_status read_pieces(cs_state *state, cs_data_file *file, cs_header *header) {
+static cs_status read_pieces(cs_state_dict *state, cs_data_file *file, cs_header *header) {
     char *text = (char *)cs_pairs_get(&header->metadata, CS_OFFSETS_KEY);
     if (!text)
         return cs_fail(CS_DAMAGED, "it has no " CS_OFFSETS_KEY " to place its pieces by");
@@ -113,7 +113,7 @@ static cs_status read_pieces(cs_state *state, cs_data_file *file, cs_header *hea
     return status;
 }
 
-static cs_status read_file(cs_state *state, const char *folder, const char *name) {
+static cs_status read_file(cs_state_dict *state, const char *folder, const char *name) {
     cs_data_file *file;
     CS_TRY(cs_state_add_file(&file, state, folder, name));
     cs_header header;
@@ -129,7 +129,7 @@ static int compare_with_leaf(const void *name, const void *leaf) {
 }
 
 /* Each of Adam's steps is saved by one rank, and mostly by the last, whose pieces are smallest. */
-static cs_status check_steps(const cs_state *state, const char *folder) {
+static cs_status check_steps(const cs_state_dict *state, const char *folder) {
     static const char moment[] = ".exp_avg";
     const char *lacking = NULL;
     bool has_steps = false;
@@ -152,7 +152,7 @@ static cs_status check_steps(const cs_state *state, const char *folder) {
     return CS_OK;
 }
 
-static bool splits_all_rows(const cs_state *state) {
+static bool splits_all_rows(const cs_state_dict *state) {
     for (const cs_leaf *leaf = state->leaves; leaf < state->leaves + state->count; leaf++)
         if (leaf->shape.ndim == 2 && leaf->shape.dims[0] > 1 && leaf->part_count > 0 &&
             leaf->parts[0].box.size[0] == leaf->shape.dims[0])
@@ -160,7 +160,7 @@ static bool splits_all_rows(const cs_state *state) {
     return true;
 }
 
-static cs_status read_files(cs_contents *contents, cs_state *state, const cs_names *entries,
+static cs_status read_files(cs_contents *contents, cs_state_dict *state, const cs_names *entries,
                             const cs_reading *reading) {
     const char *folder = contents->path;
     long last = 0;
@@ -189,7 +189,7 @@ static cs_status read_files(cs_contents *contents, cs_state *state, const cs_nam
 
 cs_status cs_dcp_safetensors_open(cs_contents *contents, const char *path,
                                   const cs_reading *reading) {
-    cs_state *state;
+    cs_state_dict *state;
     cs_names entries;
     CS_TRY(cs_state_create(&state, contents, "dcp-safetensors", path));
     contents->has_inferred_shapes = true;

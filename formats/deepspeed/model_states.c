@@ -79,7 +79,7 @@ static cs_status list_trained(cs_zero_reader *reader) {
     return CS_OK;
 }
 
-static cs_status view_fragment(cs_view *view, const cs_zero_reader *reader,
+static cs_status view_fragment(cs_torch_view *view, const cs_zero_reader *reader,
                                const cs_torch_archive *model, size_t index) {
     const char *name;
     cs_shape shape;
@@ -104,7 +104,7 @@ static cs_status list_frozen_partitions(cs_zero_reader *reader) {
     for (size_t i = 0; i < reader->frozen_count; i++) {
         const char *name;
         cs_tensor tensor = {0};
-        cs_view view;
+        cs_torch_view view;
         cs_zero_vector *vector;
         CS_TRY(read_shape(&name, &tensor.shape, shapes, i));
         CS_TRY(view_fragment(&view, reader, &reader->model, i));
@@ -119,7 +119,7 @@ static cs_status list_frozen_partitions(cs_zero_reader *reader) {
 cs_status cs_zero_read_frozen(cs_zero_reader *reader, const cs_torch_archive *model, int rank) {
     for (size_t i = 0; i < reader->frozen_count; i++) {
         cs_zero_vector *vector = reader->store->vectors[reader->first_frozen + i];
-        cs_view view;
+        cs_torch_view view;
         CS_TRY(view_fragment(&view, reader, model, i));
         if (view.dtype != vector->dtype)
             return cs_fail(CS_DAMAGED, "its frozen parameters are in another dtype than rank 0's; "
@@ -129,7 +129,8 @@ cs_status cs_zero_read_frozen(cs_zero_reader *reader, const cs_torch_archive *mo
     return CS_OK;
 }
 
-static cs_status take_working_copy(cs_zero_reader *reader, cs_tensor *tensor, const cs_view *view) {
+static cs_status take_working_copy(cs_zero_reader *reader, cs_tensor *tensor,
+                                   const cs_torch_view *view) {
     cs_zero_place *place = &reader->store->places[tensor->origin];
     if (!place->vectors[CS_MASTER] || place->vectors[CS_MASTER]->dtype != CS_F32 ||
         (view->dtype != CS_BF16 && view->dtype != CS_F16))
@@ -158,7 +159,7 @@ static bool is_buffer(const cs_zero_reader *reader, const char *name) {
 
 static cs_status read_member(cs_zero_reader *reader, size_t listed, const char *name,
                              const cs_py *value) {
-    cs_view view;
+    cs_torch_view view;
     CS_TRY(cs_torch_view_of(&view, &reader->model, value));
     cs_tensor *known = find(reader->catalog, listed, name);
     if (known)

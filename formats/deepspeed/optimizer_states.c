@@ -94,10 +94,11 @@ cs_status cs_zero_read_outline(cs_zero_outline *outline, const cs_torch_archive 
     return read_updates(&outline->updates, optimizer, outline->stage);
 }
 
-cs_status cs_zero_view_partition(cs_view *view, const cs_torch_archive *archive,
+cs_status cs_zero_view_partition(cs_torch_view *view, const cs_torch_archive *archive,
                                  const cs_py *tensor) {
     CS_TRY(cs_torch_view_of(view, archive, tensor));
-    if (view->shape.ndim != 1 || !cs_view_is_contiguous(view) || cs_dtype_bits(view->dtype) < 8)
+    if (view->shape.ndim != 1 || !cs_torch_view_is_contiguous(view) ||
+        cs_dtype_bits(view->dtype) < 8)
         return cs_fail(CS_DAMAGED, "it is not a flat partition but %s %s",
                        cs_dtype_name(view->dtype), cs_shape_label(&view->shape).text);
     return CS_OK;
@@ -111,7 +112,7 @@ cs_status cs_zero_read_groups(cs_zero_reader *reader) {
         CS_FOR_EACH_ROLE (role) {
             if (role == CS_WORKING || (role != CS_MASTER && !outline->has_moments))
                 continue;
-            cs_view view;
+            cs_torch_view view;
             cs_status status =
                 cs_zero_view_partition(&view, &reader->optimizer,
                                        partition_of(&reader->optimizer, outline->stage, i, role));
@@ -145,7 +146,7 @@ static bool is_right_length(const cs_zero_reader *reader, const cs_zero_group *g
 static cs_status read_partition(cs_zero_reader *reader, const cs_torch_archive *optimizer, int rank,
                                 size_t index, cs_role role) {
     const cs_zero_group *group = &reader->groups[index];
-    cs_view view;
+    cs_torch_view view;
     CS_TRY(cs_zero_view_partition(&view, optimizer,
                                   partition_of(optimizer, reader->outline.stage, index, role)));
     if (view.dtype != group->vectors[role]->dtype)

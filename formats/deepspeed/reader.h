@@ -40,7 +40,7 @@ cs_status cs_zero_read_groups(cs_zero_reader *reader);
 cs_status cs_zero_read_partitions(cs_zero_reader *reader, const cs_torch_archive *optimizer,
                                   int rank);
 /* A partition must be a tensor of one dimension, without gaps. */
-cs_status cs_zero_view_partition(cs_view *view, const cs_torch_archive *archive,
+cs_status cs_zero_view_partition(cs_torch_view *view, const cs_torch_archive *archive,
                                  const cs_py *tensor);
 
 /* ---- model_states.c ---- */

@@ -3,57 +3,47 @@
 #include "base/memory.h"
 #include "kernels.h"
 
-static cs_status read_partitions(char *to, const cs_zero_place *place, cs_role role,
-                                 cs_range range) {
-    const cs_zero_vector *vector = place->vectors[role];
-    for (int64_t at = place->skip + range.begin, end = place->skip + range.end; at < end;) {
-        int64_t rank = at / place->share, within = at % place->share;
-        int64_t count = CS_MIN(place->share - within, end - at);
-        uint64_t offset =
-            vector->offsets[rank] + cs_dtype_bytes(vector->dtype, place->base + within);
-        size_t size = cs_dtype_bytes(vector->dtype, count);
-        CS_TRY(cs_data_file_read(&vector->files[rank], offset, to, size));
-        to += size;
+/* Each rank's share of a tensor is a range of it, and so a box of the flattened tensor. */
+static cs_status list_shares(cs_ref tensor, const cs_zero_place *place,
+                             const cs_piece_query *query) {
+    const cs_zero_vector *vector = place->vectors[tensor.role];
+    cs_shape flat = {1, {cs_shape_count(&cs_ref_tensor(tensor)->shape)}};
+    for (int64_t at = query->range.begin; at < query->range.end;) {
+        int64_t rank = (place->skip + at) / place->share,
+                within = (place->skip + at) % place->share;
+        int64_t count = CS_MIN(place->share - within, query->range.end - at);
+        cs_piece piece = {&flat,
+                          {{at}, {count}},
+                          &vector->files[rank],
+                          .offset = vector->offsets[rank] +
+                                    cs_dtype_bytes(vector->dtype, place->base + within)};
+        CS_TRY(query->visit(query->user, &piece));
         at += count;
     }
     return CS_OK;
 }
 
-/* Stage 3 saves no 16-bit weights: they are the masters, rounded. `scratch` takes half of those. */
-static cs_status round_masters(char *to, cs_dtype dtype, const cs_zero_place *place, cs_range range,
-                               void *scratch) {
-    float only;
-    int64_t half = cs_range_length(range) / 2;
-    void *masters = half > 0 ? scratch : &only;
-    for (int64_t at = range.begin; at < range.end;) {
-        int64_t count = CS_MIN(CS_MAX(half, 1), range.end - at);
-        CS_TRY(read_partitions(masters, place, CS_MASTER, (cs_range){at, at + count}));
-        cs_cast(to, dtype, masters, CS_F32, count, false, &(cs_cast_counts){0});
-        to += cs_dtype_bytes(dtype, count);
-        at += count;
-    }
+static cs_status round_masters(void *to, cs_ref tensor, cs_range range, const void *masters,
+                               cs_scratch scratch) {
+    (void)scratch;
+    cs_cast(to, cs_ref_dtype(tensor), masters, CS_F32, cs_range_length(range), false,
+            &(cs_cast_counts){0});
     return CS_OK;
 }
 
-static cs_status fetch(void *to, cs_store *store, size_t index, cs_role role, cs_range range,
-                       void *scratch) {
-    const cs_tensor *tensor = &store->catalog->tensors[index];
-    const cs_zero_place *place = &((cs_zero_store *)store)->places[tensor->origin];
-    if (place->vectors[role])
-        return read_partitions(to, place, role, range);
-    return place->whole.file ? cs_view_read(to, &place->whole, range)
-                             : round_masters(to, tensor->dtype[role], place, range, scratch);
-}
-
-static bool fetches(const cs_store *store, size_t index, cs_role role) {
-    (void)store, (void)index, (void)role;
-    return true;
-}
-
-static int no_pieces(cs_piece pieces[CS_MAX_SECTIONS], const cs_store *store, size_t index,
-                     cs_role role, int holder) {
-    (void)pieces, (void)store, (void)index, (void)role, (void)holder;
-    return 0;
+static cs_status list(cs_ref tensor, const cs_piece_query *query) {
+    const cs_zero_store *self = (const cs_zero_store *)tensor.store;
+    const cs_zero_place *place = &self->places[cs_ref_tensor(tensor)->origin];
+    if (place->vectors[tensor.role])
+        return list_shares(tensor, place, query);
+    cs_piece piece = cs_piece_whole(tensor);
+    if (place->whole.file) {
+        cs_torch_view_locate(&piece, &place->whole, place->whole.file);
+    } else { /* Stage 3 saves no 16-bit weights: they are the masters, rounded. */
+        piece.source = (cs_ref){tensor.store, tensor.index, CS_MASTER};
+        piece.compute = round_masters;
+    }
+    return query->visit(query->user, &piece);
 }
 
 static void free_store(cs_store *store) {
@@ -66,10 +56,9 @@ static void free_store(cs_store *store) {
 }
 
 cs_status cs_zero_store_create(cs_zero_store **store, cs_contents *contents, int ranks) {
-    static const cs_store_ops ops = {no_pieces, .fetches = fetches, .fetch = fetch,
-                                     .free = free_store};
+    static const cs_store_ops ops = {.list = list, .free = free_store};
     CS_TRY(CS_NEW(*store, 1));
-    **store = (cs_zero_store){{&ops, &contents->catalog, .holders = 1}, .ranks = ranks};
+    **store = (cs_zero_store){{&ops, .catalog = &contents->catalog}, .ranks = ranks};
     contents->store = &(*store)->base;
     CS_TRY(CS_NEW(contents->store->files, 2 * (size_t)ranks));
     contents->store->file_count = 2 * (size_t)ranks;

@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     const cs_zero_vector *vectors[CS_ROLE_COUNT];
     int64_t skip, share, base;
-    cs_view whole; /* if it has a file, the working values are here instead */
+    cs_torch_view whole; /* if it has a file, the working values are here instead */
 } cs_zero_place;
 
 typedef struct {

@@ -12,7 +12,7 @@ static cs_status load(cs_text *content, const cs_hdf5_store *self, const cs_hdf5
                        cs_size_label(limit).text);
     *content = (cs_text){.length = (size_t)size, .capacity = (size_t)size + 1};
     CS_TRY(CS_NEW(content->data, content->capacity));
-    return cs_hdf5_read(content->data, self, entry, (cs_range){0, size}, NULL);
+    return cs_hdf5_read(content->data, self, entry, (cs_range){0, size});
 }
 
 static cs_status find(const cs_hdf5_entry **entry, const cs_hdf5_store *self, const char *group,
@@ -48,7 +48,7 @@ static cs_status unpack(cs_unpacked *files, const cs_hdf5_store *self, const cha
     cs_status status = CS_OK;
     for (int64_t done = 0; status == CS_OK && done < size; done += step) {
         cs_range range = {done, CS_MIN(done + step, size)};
-        status = cs_hdf5_read(buffer, self, entry, range, NULL);
+        status = cs_hdf5_read(buffer, self, entry, range);
         if (status == CS_OK)
             status = cs_unpacked_append(files, buffer, (size_t)cs_range_length(range));
     }

@@ -155,10 +155,10 @@ cs_status cs_archive_check(void) {
 
 cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const char *folder) {
     static const cs_store_ops ops = {
-        .pieces = cs_whole_pieces, .seal = seal, .free = cs_whole_store_free};
+        .list = cs_whole_list, .seal = seal, .free = cs_whole_store_free};
     cs_whole_store *whole;
     CS_TRY(CS_NEW(whole, 1));
-    whole->store = (cs_store){&ops, catalog, .holders = 1};
+    whole->store = (cs_store){&ops, .catalog = catalog};
     *store = &whole->store;
     CS_TRY(CS_NEW(whole->locations, catalog->count));
     CS_TRY(CS_NEW(whole->store.files, 1));

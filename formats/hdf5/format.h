@@ -23,8 +23,6 @@ cs_hdf5_dataset cs_hdf5_form(const cs_tensor *tensor, cs_role role);
 typedef struct {
     char *path;
     cs_hdf5_dataset stored;
-    bool is_transposed;
-    int axes[CS_MAX_DIMS]; /* if so, the stored dimension that each of the tensor's is */
 } cs_hdf5_entry;
 
 typedef struct {
@@ -41,18 +39,11 @@ extern const cs_store_ops cs_hdf5_reader;
 
 /* NULL if there is none. */
 const cs_hdf5_entry *cs_hdf5_find(const cs_hdf5_store *store, const char *path);
-/* A flat range of the entry's elements. Only a transposed one needs `scratch`, of the same size. */
+/* A flat range of the entry's elements. */
 cs_status cs_hdf5_read(void *to, const cs_hdf5_store *store, const cs_hdf5_entry *entry,
-                       cs_range range, void *scratch);
+                       cs_range range);
 
 /* Fills the catalog, `sources` and the side files from an archive's manifest. */
 cs_status cs_hdf5_read_archive(cs_contents *contents, const cs_hdf5_entry *manifest);
-
-/* Whether these are the weights of a TensorFlow model of transformers. */
-bool cs_keras_recognises(const cs_hdf5_store *store);
-/* A variable that layers share is saved under each of them. */
-bool cs_keras_same_variable(const cs_hdf5_entry *a, const cs_hdf5_entry *b);
-/* Gives the name and shape that PyTorch has for such a weight, and marks it for transposing. */
-void cs_keras_translate(cs_text *name, cs_shape *shape, cs_hdf5_entry *entry);
 
 #endif

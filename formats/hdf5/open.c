@@ -98,55 +98,44 @@ static cs_status list_entries(cs_hdf5_store *self, const cs_context *context) {
     return CS_OK;
 }
 
-static cs_status add_tensor(cs_catalog *catalog, cs_text *name, cs_hdf5_entry *entry,
-                            bool is_keras) {
-    cs_tensor tensor = {.shape = entry->stored.shape,
-                        .dtype = {entry->stored.dtype},
-                        .split = cs_split_replicated(),
-                        .origin = catalog->count};
-    name->length = 0;
-    if (is_keras)
-        cs_keras_translate(name, &tensor.shape, entry);
-    else
-        cs_text_add(name, entry->path);
-    CS_TRY(cs_text_status(name));
-    for (char *slash = name->data; (slash = strchr(slash, '/'));)
-        *slash = '.';
-    if (strcmp(name->data, "__metadata__") == 0)
-        return cs_fail(CS_UNSUPPORTED, "/%s: safetensors reserves this name", entry->path);
-    return cs_catalog_add(catalog, name->data, &tensor);
-}
-
-static cs_status settle_names(cs_catalog *catalog, const cs_hdf5_store *self, bool is_keras) {
-    cs_catalog_sort(catalog, NULL);
-    for (size_t i = catalog->count - 1; i > 0; i--) {
-        const cs_tensor *pair = &catalog->tensors[i - 1];
-        const cs_hdf5_entry *a = &self->entries[pair[0].origin],
-                            *b = &self->entries[pair[1].origin];
-        if (strcmp(pair[0].name, pair[1].name) != 0)
-            continue;
-        if (!is_keras || !cs_keras_same_variable(a, b))
-            return cs_fail(CS_UNSUPPORTED, "both /%s and /%s would be named %s; rename one",
-                           a->path, b->path, pair->name);
-        cs_catalog_remove(catalog, a < b ? i : i - 1);
+/* A model of transformers has a scope such as tf_bert_model below each top layer. */
+static bool is_keras(const cs_hdf5_store *self) {
+    bool has_scope = false;
+    for (size_t i = 0; i < self->count; i++) {
+        const char *scope = strchr(self->entries[i].path, '/');
+        has_scope |= scope && cs_starts_with(scope, "/tf") && strchr(scope + 1, '/');
     }
-    return CS_OK;
+    return has_scope && self->library->has_attribute(self->file, "keras_version");
 }
 
+/* A dataset is named by its path, with dots. Keras's keep their slashes, for its dialect to read.
+ */
 static cs_status take_datasets(cs_contents *contents, cs_hdf5_store *self) {
-    bool is_keras = cs_keras_recognises(self);
-    if (is_keras)
+    cs_catalog *catalog = &contents->catalog;
+    bool keeps_slashes = is_keras(self);
+    if (keeps_slashes)
         contents->format = "keras";
     CS_TRY(CS_NEW(self->sources, self->count));
-    cs_text name = {0};
-    cs_status status = CS_OK;
-    for (size_t i = 0; status == CS_OK && i < self->count; i++) {
+    for (size_t i = 0; i < self->count; i++) {
+        const cs_hdf5_entry *entry = &self->entries[i];
+        if (strcmp(entry->path, "__metadata__") == 0)
+            return cs_fail(CS_UNSUPPORTED, "/%s: safetensors reserves this name", entry->path);
         self->sources[i][CS_WORKING] = i;
-        status = add_tensor(&contents->catalog, &name, &self->entries[i], is_keras);
+        CS_TRY(cs_catalog_add(catalog, entry->path,
+                              &(cs_tensor){.shape = entry->stored.shape,
+                                           .dtype = {entry->stored.dtype},
+                                           .origin = i}));
+        for (char *slash = catalog->tensors[i].name;
+             !keeps_slashes && (slash = strchr(slash, '/'));)
+            *slash = '.';
     }
-    cs_text_free(&name);
-    CS_TRY(status);
-    return settle_names(&contents->catalog, self, is_keras);
+    size_t twice;
+    if (cs_catalog_sort(catalog, &twice))
+        return CS_OK;
+    const cs_tensor *pair = &catalog->tensors[twice];
+    return cs_fail(CS_UNSUPPORTED, "both /%s and /%s would be named %s; rename one",
+                   self->entries[pair[0].origin].path, self->entries[pair[1].origin].path,
+                   pair->name);
 }
 
 static cs_status read_contents(cs_contents *contents, const cs_reading *reading) {
@@ -160,7 +149,8 @@ static cs_status read_contents(cs_contents *contents, const cs_reading *reading)
     for (size_t i = 0; i < contents->catalog.count; i++)
         CS_FOR_EACH_ROLE (role)
             if (contents->catalog.tensors[i].dtype[role] != CS_NO_DTYPE &&
-                cs_hdf5_reader.fetches(&self->store, i, role))
+                !self->entries[self->sources[contents->catalog.tensors[i].origin][role]]
+                     .stored.is_plain)
                 contents->memory = 4 * self->chunk_limit;
     return CS_OK;
 }
@@ -179,7 +169,7 @@ cs_status cs_hdf5_open(cs_contents *contents, const char *path, const cs_reading
 
     cs_hdf5_store *self;
     CS_TRY(CS_NEW(self, 1));
-    self->store = (cs_store){&cs_hdf5_reader, &contents->catalog, .holders = 1};
+    self->store = (cs_store){&cs_hdf5_reader, .catalog = &contents->catalog};
     self->chunk_limit = reading->context->max_memory / 8;
     contents->store = &self->store;
     CS_TRY(CS_NEW(self->store.files, 1));

@@ -3,23 +3,8 @@
 
 #include "base/memory.h"
 
-#include <string.h>
-
 /* The library keeps some kilobytes for each chunk that one read touches. */
 #define MAX_CHUNKS_A_READ 512
-
-static int stored_axis(const cs_hdf5_entry *entry, int dim) {
-    return entry->is_transposed ? entry->axes[dim] : dim;
-}
-
-static cs_box stored_box(const cs_hdf5_entry *entry, const cs_box *box) {
-    cs_box stored = {0};
-    for (int d = 0; d < entry->stored.shape.ndim; d++) {
-        stored.offset[stored_axis(entry, d)] = box->offset[d];
-        stored.size[stored_axis(entry, d)] = box->size[d];
-    }
-    return stored;
-}
 
 static int64_t chunks_touched(const cs_hdf5_dataset *dataset, const cs_box *box) {
     int64_t count = 1;
@@ -46,35 +31,6 @@ static cs_status read_stored(char *to, const cs_hdf5_store *self, const cs_hdf5_
     return read_stored(to, self, entry, &second);
 }
 
-/* Copies dimension `dim` of the box and those within it, and returns the end of the copy. */
-static char *transpose(char *to, const char *from, const cs_hdf5_entry *entry, const cs_box *stored,
-                       int dim) {
-    int ndim = entry->stored.shape.ndim;
-    size_t width = cs_dtype_bytes(entry->stored.dtype, 1), stride = width;
-    for (int d = entry->axes[dim] + 1; d < ndim; d++)
-        stride *= (size_t)stored->size[d];
-    for (int64_t i = 0; i < stored->size[entry->axes[dim]]; i++, from += stride)
-        to =
-            dim + 1 < ndim ? transpose(to, from, entry, stored, dim + 1) : mempcpy(to, from, width);
-    return to;
-}
-
-/* The largest box that starts the range, which is not empty, and keeps its order. */
-static cs_box leading_box(const cs_hdf5_entry *entry, cs_range range) {
-    cs_box box = {0};
-    int64_t stride = 1;
-    bool is_full = true; /* the box has all of each dimension so far */
-    for (int d = entry->stored.shape.ndim - 1; d >= 0; d--) {
-        int64_t size = entry->stored.shape.dims[stored_axis(entry, d)];
-        box.offset[d] = range.begin / stride % size;
-        int64_t room = CS_MIN(size - box.offset[d], cs_range_length(range) / stride);
-        box.size[d] = is_full ? room : 1;
-        is_full &= box.size[d] == size;
-        stride *= size;
-    }
-    return box;
-}
-
 static cs_status check_chunk(const cs_hdf5_store *self, const cs_hdf5_entry *entry) {
     const cs_hdf5_dataset *dataset = &entry->stored;
     uint64_t size = cs_dtype_bytes(dataset->dtype, 1);
@@ -89,13 +45,11 @@ static cs_status check_chunk(const cs_hdf5_store *self, const cs_hdf5_entry *ent
 }
 
 cs_status cs_hdf5_read(void *to, const cs_hdf5_store *store, const cs_hdf5_entry *entry,
-                       cs_range range, void *scratch) {
+                       cs_range range) {
     CS_TRY(check_chunk(store, entry));
     for (char *next = to; range.begin < range.end;) {
-        cs_box box = leading_box(entry, range), stored = stored_box(entry, &box);
-        CS_TRY(read_stored(entry->is_transposed ? scratch : next, store, entry, &stored));
-        if (entry->is_transposed)
-            transpose(next, scratch, entry, &stored, 0);
+        cs_box box = cs_leading_box(&entry->stored.shape, range);
+        CS_TRY(read_stored(next, store, entry, &box));
         int64_t count = cs_box_count(&box, entry->stored.shape.ndim);
         next += cs_dtype_bytes(entry->stored.dtype, count);
         range.begin += count;
@@ -103,34 +57,32 @@ cs_status cs_hdf5_read(void *to, const cs_hdf5_store *store, const cs_hdf5_entry
     return CS_OK;
 }
 
-static const cs_hdf5_entry *entry_of(const cs_store *store, size_t index, cs_role role) {
-    const cs_hdf5_store *self = (const cs_hdf5_store *)store;
-    return &self->entries[self->sources[store->catalog->tensors[index].origin][role]];
+static const cs_hdf5_entry *entry_of(cs_ref tensor) {
+    const cs_hdf5_store *self = (const cs_hdf5_store *)tensor.store;
+    return &self->entries[self->sources[cs_ref_tensor(tensor)->origin][tensor.role]];
 }
 
-static bool fetches(const cs_store *store, size_t index, cs_role role) {
-    const cs_hdf5_entry *entry = entry_of(store, index, role);
-    return !entry->stored.is_plain || entry->is_transposed;
-}
-
-static cs_status fetch(void *to, cs_store *store, size_t index, cs_role role, cs_range range,
-                       void *scratch) {
-    cs_dtype dtype = store->catalog->tensors[index].dtype[role];
+static cs_status decode(void *to, cs_ref tensor, cs_range range, const void *input,
+                        cs_scratch scratch) {
+    (void)input, (void)scratch;
+    cs_dtype dtype = cs_ref_dtype(tensor);
     if (cs_dtype_bits(dtype) < 8) /* stored as bytes */
         range = (cs_range){(int64_t)cs_dtype_bytes(dtype, range.begin),
                            (int64_t)cs_dtype_bytes(dtype, range.end)};
-    store->files->was_read = true;
+    cs_data_file *file = tensor.store->files;
+    file->was_read = true;
     cs_status status =
-        cs_hdf5_read(to, (cs_hdf5_store *)store, entry_of(store, index, role), range, scratch);
-    return cs_blame(status, "%s", store->files->file.path);
+        cs_hdf5_read(to, (const cs_hdf5_store *)tensor.store, entry_of(tensor), range);
+    return cs_blame(status, "%s", file->file.path);
 }
 
-static int list_pieces(cs_piece pieces[CS_MAX_SECTIONS], const cs_store *store, size_t index,
-                       cs_role role, int holder) {
-    cs_box box = cs_box_whole(&store->catalog->tensors[index].shape);
-    pieces[0] =
-        (cs_piece){box, box, holder, store->files, entry_of(store, index, role)->stored.offset};
-    return fetches(store, index, role) ? 0 : 1;
+static cs_status list(cs_ref tensor, const cs_piece_query *query) {
+    const cs_hdf5_dataset *dataset = &entry_of(tensor)->stored;
+    cs_piece piece = cs_piece_whole(tensor);
+    piece.file = dataset->is_plain ? tensor.store->files : NULL;
+    piece.offset = dataset->offset;
+    piece.compute = dataset->is_plain ? NULL : decode;
+    return query->visit(query->user, &piece);
 }
 
 static void free_store(cs_store *store) {
@@ -144,5 +96,4 @@ static void free_store(cs_store *store) {
     free(self);
 }
 
-const cs_store_ops cs_hdf5_reader = {
-    .pieces = list_pieces, .fetches = fetches, .fetch = fetch, .free = free_store};
+const cs_store_ops cs_hdf5_reader = {.list = list, .free = free_store};

@@ -29,8 +29,7 @@ typedef struct {
     bool by_origin;
 } cs_whole_store;
 
-int cs_whole_pieces(cs_piece pieces[CS_MAX_SECTIONS], const cs_store *store, size_t index,
-                    cs_role role, int holder);
+cs_status cs_whole_list(cs_ref tensor, const cs_piece_query *query);
 void cs_whole_store_free(cs_store *store);
 
 /* The files of a folder that make up one copy of the weights. */

@@ -183,10 +183,10 @@ static bool has_side_files(const char *name) {
 }
 
 cs_status cs_huggingface_open(cs_contents *contents, const char *path, const cs_reading *reading) {
-    static const cs_store_ops ops = {.pieces = cs_whole_pieces, .free = cs_whole_store_free};
+    static const cs_store_ops ops = {.list = cs_whole_list, .free = cs_whole_store_free};
     cs_whole_store *whole;
     CS_TRY(CS_NEW(whole, 1));
-    *whole = (cs_whole_store){{&ops, &contents->catalog, .holders = 1}, .by_origin = true};
+    *whole = (cs_whole_store){{&ops, .catalog = &contents->catalog}, .by_origin = true};
     contents->store = &whole->store;
     CS_TRY(cs_copy_string(&contents->path, path));
 

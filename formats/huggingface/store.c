@@ -2,14 +2,13 @@
 
 #include <stdlib.h>
 
-int cs_whole_pieces(cs_piece pieces[CS_MAX_SECTIONS], const cs_store *store, size_t index,
-                    cs_role role, int holder) {
-    const cs_whole_store *whole = (const cs_whole_store *)store;
-    const cs_tensor *tensor = &store->catalog->tensors[index];
-    cs_location location = whole->locations[whole->by_origin ? tensor->origin : index][role];
-    cs_box box = cs_box_whole(&tensor->shape);
-    pieces[0] = (cs_piece){box, box, holder, &store->files[location.file], location.offset};
-    return 1;
+cs_status cs_whole_list(cs_ref tensor, const cs_piece_query *query) {
+    const cs_whole_store *whole = (const cs_whole_store *)tensor.store;
+    size_t row = whole->by_origin ? cs_ref_tensor(tensor)->origin : tensor.index;
+    cs_piece piece = cs_piece_whole(tensor);
+    piece.file = &tensor.store->files[whole->locations[row][tensor.role].file];
+    piece.offset = whole->locations[row][tensor.role].offset;
+    return query->visit(query->user, &piece);
 }
 
 void cs_whole_store_free(cs_store *store) {

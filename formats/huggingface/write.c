@@ -111,10 +111,10 @@ static cs_status create_role(cs_whole_store *whole, const char *folder, cs_role 
 
 cs_status cs_huggingface_create(cs_store **store, const cs_catalog *catalog, const char *folder) {
     static const cs_store_ops ops = {
-        .pieces = cs_whole_pieces, .seal = seal, .free = cs_whole_store_free};
+        .list = cs_whole_list, .seal = seal, .free = cs_whole_store_free};
     cs_whole_store *whole;
     CS_TRY(CS_NEW(whole, 1));
-    whole->store = (cs_store){&ops, catalog, .holders = 1};
+    whole->store = (cs_store){&ops, .catalog = catalog};
     *store = &whole->store;
     int total = count_files(catalog);
     CS_TRY(CS_NEW(whole->locations, catalog->count));

@@ -18,10 +18,10 @@ static bool entry_is_right(const cs_entry *entry, const cs_sharded_store *sharde
         !cs_shard_file_box(&box, file, catalog, index))
         return false;
     cs_shape shape = cs_box_shape(&box, catalog->tensors[index].shape.ndim);
-    cs_piece pieces[CS_MAX_SECTIONS];
-    int count = cs_sharded_pieces(pieces, &sharded->store, index, file->role, file->rank);
+    uint64_t offsets[CS_MAX_SECTIONS] = {0};
+    cs_sharded_offsets(offsets, (cs_ref){&sharded->store, index, file->role}, file->rank);
     return cs_shape_equal(&shape, &entry->shape) &&
-           (count == 0 || pieces[file->part].offset == entry->offset);
+           (cs_shape_count(&shape) == 0 || offsets[file->part] == entry->offset);
 }
 
 static bool offset_is_right(const cJSON *item, const cs_catalog *catalog,
@@ -64,7 +64,7 @@ static cs_status audit_file(const cs_sharded_store *sharded, const cs_shard_file
 
 static bool is_expected(const cs_sharded_store *sharded, cs_role role, const char *name) {
     long rank = cs_starts_with(name, "rank-") ? strtol(name + strlen("rank-"), NULL, 10) : -1;
-    if (rank < 0 || rank >= sharded->store.holders)
+    if (rank < 0 || rank >= cs_mesh_size(sharded->store.catalog->mesh))
         return false;
     if (!cs_ranks_contain(sharded->ranks, (int)rank))
         return true;

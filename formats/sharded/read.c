@@ -3,22 +3,22 @@
 #include "base/memory.h"
 
 static cs_status note_who_is_here(cs_sharded_store *sharded) {
-    cs_store *store = &sharded->store;
-    CS_TRY(CS_NEW(store->next_here, store->holders + 1));
-    store->next_here[store->holders] = store->holders;
-    for (int rank = store->holders - 1; rank >= 0; rank--) {
+    int ranks = cs_mesh_size(sharded->store.catalog->mesh);
+    CS_TRY(CS_NEW(sharded->next_here, ranks + 1));
+    sharded->next_here[ranks] = ranks;
+    for (int rank = ranks - 1; rank >= 0; rank--) {
         cs_shard_file files[CS_MAX_RANK_FILES];
-        store->next_here[rank] = store->next_here[rank + 1];
+        sharded->next_here[rank] = sharded->next_here[rank + 1];
         for (int i = cs_shard_files(files, sharded, rank); i-- > 0;)
             if (files[i].file->file.path)
-                store->next_here[rank] = rank;
+                sharded->next_here[rank] = rank;
     }
     return CS_OK;
 }
 
 cs_status cs_sharded_open(cs_contents *contents, const char *path, const cs_reading *reading) {
     static const cs_store_ops ops = {
-        .pieces = cs_sharded_pieces, .audit = cs_sharded_audit, .free = cs_sharded_store_free};
+        .list = cs_sharded_list, .audit = cs_sharded_audit, .free = cs_sharded_store_free};
     cs_path folder, file;
     CS_TRY(cs_path_is_folder(path) ? cs_path_printf(&folder, "%s", path)
                                    : cs_path_parent(&folder, path));

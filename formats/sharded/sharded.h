@@ -49,6 +49,7 @@ typedef struct {
     bool *is_mapped; /* by class */
     cs_role_map maps[CS_ROLE_COUNT];
     char *folder;
+    int *next_here; /* for reading: from each rank, and one past them, the next that has files */
 } cs_sharded_store;
 
 /* Touches no file. The caller frees `*store` even after a failure. */
@@ -57,8 +58,9 @@ cs_status cs_sharded_store_create(cs_store **store, const cs_store_ops *ops,
 /* Works out a rank's offsets and sizes, which must come before any use of its files. */
 void cs_sharded_map_rank(cs_sharded_store *sharded, int rank);
 int cs_sharded_zone(const cs_sharded_store *sharded, int rank);
-int cs_sharded_pieces(cs_piece pieces[CS_MAX_SECTIONS], const cs_store *store, size_t index,
-                      cs_role role, int rank);
+cs_status cs_sharded_list(cs_ref tensor, const cs_piece_query *query);
+/* Where the rank's boxes of a tensor start in its files, by part. The rank is mapped. */
+void cs_sharded_offsets(uint64_t offsets[CS_MAX_SECTIONS], cs_ref tensor, int rank);
 void cs_sharded_store_free(cs_store *store);
 
 /* A file that a rank must have. */

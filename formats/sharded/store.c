@@ -93,7 +93,7 @@ cs_status cs_sharded_store_create(cs_store **store, const cs_store_ops *ops,
     CS_TRY(cs_mesh_check_ranks(catalog->mesh, ranks));
     cs_sharded_store *sharded;
     CS_TRY(CS_NEW(sharded, 1));
-    sharded->store = (cs_store){ops, catalog, .holders = cs_mesh_size(catalog->mesh)};
+    sharded->store = (cs_store){ops, .catalog = catalog};
     *store = &sharded->store;
     sharded->ranks = cs_mesh_resolve_ranks(catalog->mesh, ranks);
     sharded->parts = 1;
@@ -121,31 +121,76 @@ void cs_sharded_store_free(cs_store *store) {
     free(sharded->class_of);
     free(sharded->is_mapped);
     free(sharded->folder);
+    free(sharded->next_here);
     free(sharded);
 }
 
-int cs_sharded_pieces(cs_piece pieces[CS_MAX_SECTIONS], const cs_store *store, size_t index,
-                      cs_role role, int rank) {
-    const cs_sharded_store *sharded = (const cs_sharded_store *)store;
-    const cs_role_map *map = &sharded->maps[role];
-    bool mapped = is_mapped(sharded, rank);
+void cs_sharded_offsets(uint64_t offsets[CS_MAX_SECTIONS], cs_ref tensor, int rank) {
+    const cs_sharded_store *sharded = (const cs_sharded_store *)tensor.store;
+    const cs_role_map *map = &sharded->maps[tensor.role];
+    size_t position = map->position[tensor.index];
+    memcpy(offsets, offsets_of(sharded, tensor.role, rank, position),
+           (size_t)sharded->parts * sizeof *offsets);
+    for (size_t before = position - position % map->stride; before < position; before++)
+        add_tensor(offsets, tensor.store->catalog, map->order[before], tensor.role, rank);
+}
+
+/* Gives the piece its place in one of a rank's files, if that is here. */
+static void locate(cs_piece *piece, cs_ref tensor, int rank, int part) {
+    const cs_sharded_store *sharded = (const cs_sharded_store *)tensor.store;
+    if (!is_mapped(sharded, rank) || !file_of(sharded, rank, tensor.role, part)->file.path)
+        return;
     uint64_t offsets[CS_MAX_SECTIONS] = {0};
-    if (mapped) {
-        size_t position = map->position[index];
-        memcpy(offsets, offsets_of(sharded, role, rank, position),
-               (size_t)sharded->parts * sizeof *offsets);
-        for (size_t before = position - position % map->stride; before < position; before++)
-            add_tensor(offsets, store->catalog, map->order[before], role, rank);
+    cs_sharded_offsets(offsets, tensor, rank);
+    piece->file = file_of(sharded, rank, tensor.role, part);
+    piece->offset = offsets[part];
+}
+
+/* The lowest rank from `rank` on that may hold a box; the mesh's size if there is none. */
+static int next_rank(cs_ref tensor, int rank, bool skips_absent) {
+    const int *next_here = ((const cs_sharded_store *)tensor.store)->next_here;
+    const cs_tensor *described = cs_ref_tensor(tensor);
+    for (;; rank = next_here[rank]) {
+        rank = cs_split_next_holder(&described->split, &described->shape,
+                                    tensor.store->catalog->mesh, rank);
+        if (!skips_absent || next_here[rank] == rank)
+            return rank;
     }
-    cs_holding holding;
-    cs_catalog_holding(&holding, store->catalog, index, rank);
-    for (int b = 0; b < holding.count; b++) {
-        cs_data_file *file = mapped ? file_of(sharded, rank, role, b) : NULL;
-        pieces[b] = (cs_piece){holding.boxes[b].global, holding.boxes[b].local,
-                               holding.boxes[b].first_holder, file && file->file.path ? file : NULL,
-                               offsets[b]};
+}
+
+static void borrow_replica(cs_piece *piece, cs_ref tensor) {
+    int ranks = cs_mesh_size(tensor.store->catalog->mesh);
+    for (int rank = piece->rank;
+         !piece->file && (rank = next_rank(tensor, rank + 1, true)) < ranks;) {
+        cs_holding holding;
+        cs_catalog_holding(&holding, tensor.store->catalog, tensor.index, rank);
+        for (int b = 0; b < holding.count; b++)
+            if (cs_boxes_intersect(&holding.boxes[b].global, &piece->box, piece->shape->ndim))
+                locate(piece, tensor, rank, b);
     }
-    return holding.count;
+}
+
+cs_status cs_sharded_list(cs_ref tensor, const cs_piece_query *query) {
+    const cs_catalog *catalog = tensor.store->catalog;
+    const cs_shape *shape = &cs_ref_tensor(tensor)->shape;
+    cs_ranks ranks = cs_mesh_resolve_ranks(catalog->mesh, query->ranks);
+    for (int rank = next_rank(tensor, ranks.first, query->skips_absent);
+         cs_ranks_contain(ranks, rank); rank = next_rank(tensor, rank + 1, query->skips_absent)) {
+        cs_holding holding;
+        cs_catalog_holding(&holding, catalog, tensor.index, rank);
+        for (int b = 0; b < holding.count; b++) {
+            const cs_held_box *held = &holding.boxes[b];
+            if (cs_range_length(cs_box_overlap(&held->global, shape, query->range)) == 0)
+                continue;
+            cs_piece piece = {shape, held->global, .rank = rank, .first_rank = held->first_holder,
+                              .local = held->local};
+            locate(&piece, tensor, rank, b);
+            if (query->borrows_replicas && rank == held->first_holder)
+                borrow_replica(&piece, tensor);
+            CS_TRY(query->visit(query->user, &piece));
+        }
+    }
+    return CS_OK;
 }
 
 int cs_shard_files(cs_shard_file files[CS_MAX_RANK_FILES], const cs_sharded_store *sharded,

@@ -97,7 +97,7 @@ static cs_status create_files(cs_sharded_store *sharded, members lists[CS_MAX_RA
 cs_status cs_sharded_create(cs_store **store, const cs_catalog *catalog, const char *folder,
                             cs_ranks ranks) {
     static const cs_store_ops ops = {
-        .pieces = cs_sharded_pieces, .seal = seal, .free = cs_sharded_store_free};
+        .list = cs_sharded_list, .seal = seal, .free = cs_sharded_store_free};
     CS_TRY(cs_sharded_store_create(store, &ops, catalog, folder, ranks));
     size_t *indices; /* the pages of unused kinds of file are never touched */
     members lists[CS_MAX_RANK_FILES];

@@ -33,7 +33,8 @@ void cs_torch_archive_free(cs_torch_archive *archive);
 bool cs_torch_is_tensor(const cs_py *value);
 /* Finds a tensor's values, and checks that they lie within its storage. Takes any value or NULL;
  * the message says what it is instead, and the caller adds the names of the file and the tensor. */
-cs_status cs_torch_view_of(cs_view *view, const cs_torch_archive *archive, const cs_py *tensor);
+cs_status cs_torch_view_of(cs_torch_view *view, const cs_torch_archive *archive,
+                           const cs_py *tensor);
 /* Reads a Python number, or a tensor of one element, such as Adam's step. Messages as above. */
 cs_status cs_torch_number(double *number, const cs_torch_archive *archive, const cs_py *value);
 

@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 typedef struct {
-    cs_state *state;
+    cs_state_dict *state;
     const cs_torch_archive *archive;
     char name[CS_MAX_NAME + 2]; /* with room for a dot */
     const cs_py *ancestors[CS_MAX_NESTING];
@@ -23,12 +23,12 @@ static cs_status add_leaf(walk *self, const cs_py *value, size_t nesting) {
     bool is_step = cs_leaf_is_step(leaf->name);
     if (is_step && cs_py_number(value, &leaf->number))
         return CS_OK;
-    cs_view view;
+    cs_torch_view view;
     cs_status status = cs_torch_view_of(&view, self->archive, value);
     if (status == CS_OK)
         status = cs_state_add_part(self->state, leaf, &view, NULL);
-    if (status == CS_OK && is_step && cs_view_is_number(&view))
-        status = cs_view_number(&leaf->number, &view);
+    if (status == CS_OK && is_step && cs_torch_view_is_number(&view))
+        status = cs_torch_view_number(&leaf->number, &view);
     return cs_leaf_defer(leaf, status);
 }
 
@@ -74,7 +74,7 @@ static cs_status visit(walk *self, const cs_py *value, size_t nesting, size_t le
     return CS_OK;
 }
 
-cs_status cs_torch_flatten(cs_state *state, const cs_torch_archive *archive) {
+cs_status cs_torch_flatten(cs_state_dict *state, const cs_torch_archive *archive) {
     const cs_py *root = archive->root;
     if (!root->has_pairs && root->kind != CS_PY_LIST && !cs_torch_is_tensor(root))
         return cs_fail(CS_UNSUPPORTED,

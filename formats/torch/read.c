@@ -14,7 +14,7 @@ static cs_status diagnose(cs_file *file) {
 }
 
 static cs_status read_file(cs_contents *contents, const char *folder, const char *name) {
-    cs_state *state = (cs_state *)contents->store;
+    cs_state_dict *state = (cs_state_dict *)contents->store;
     cs_data_file *file;
     CS_TRY(cs_state_add_file(&file, state, folder, name));
     if (!cs_torch_recognises(file->file.path))
@@ -49,7 +49,7 @@ static cs_status read_files(cs_contents *contents, const cs_weight_files *weight
 }
 
 cs_status cs_torch_open(cs_contents *contents, const char *path, const cs_reading *reading) {
-    cs_state *state;
+    cs_state_dict *state;
     CS_TRY(cs_state_create(&state, contents, "pytorch", path));
     const char *chosen = cs_path_is_folder(path) ? NULL : cs_path_name(path);
     cs_path folder;

@@ -11,7 +11,7 @@
 
 typedef struct {
     cs_contents *contents;
-    cs_state *state;
+    cs_state_dict *state;
     const cs_reading *reading;
     const char *prefix; /* what the names of the weights start with */
     size_t prefix_length;
@@ -49,7 +49,7 @@ static size_t depth_of(const cs_leaf *leaf) {
 }
 
 /* A leaf of the outermost entry that is named like a model, unless there are several such. */
-static const cs_leaf *find_model_entry(const cs_state *state) {
+static const cs_leaf *find_model_entry(const cs_state_dict *state) {
     const cs_leaf *best = NULL;
     bool has_rival = false;
     for (size_t i = 0; i < state->count; i++) {
@@ -67,7 +67,7 @@ static const cs_leaf *find_model_entry(const cs_state *state) {
 }
 
 /* Where the nesting was not recorded, a moment's name shows whether "model." was a key. */
-static bool implies_model_entry(const cs_state *state, const char *entry) {
+static bool implies_model_entry(const cs_state_dict *state, const char *entry) {
     const char *slot = strrchr(entry, '.');
     size_t length = slot ? (size_t)(slot - entry) : 0;
     for (size_t i = 0; slot && i < state->count; i++) {
@@ -81,7 +81,7 @@ static bool implies_model_entry(const cs_state *state, const char *entry) {
 }
 
 /* "state" is also a name for odds and ends, so it is the model only if it has most tensors. */
-static bool has_weights_in_state(const cs_state *state) {
+static bool has_weights_in_state(const cs_state_dict *state) {
     size_t inside = 0, outside = 0;
     for (size_t i = 0; i < state->count; i++) {
         const cs_leaf *leaf = &state->leaves[i];
@@ -92,7 +92,7 @@ static bool has_weights_in_state(const cs_state *state) {
 }
 
 static void locate_weights(sorting *self) {
-    const cs_state *state = self->state;
+    const cs_state_dict *state = self->state;
     const char *moment = NULL;
     bool has_top = false, has_trainer = false;
     for (size_t i = 0; i < state->count; i++) {
@@ -287,7 +287,7 @@ static void note_unused(const sorting *self) {
 }
 
 cs_status cs_state_catalog(cs_contents *contents, const cs_reading *reading) {
-    sorting self = {contents, (cs_state *)contents->store, reading, .prefix = ""};
+    sorting self = {contents, (cs_state_dict *)contents->store, reading, .prefix = ""};
     CS_TRY(CS_NEW(self.state->roles, self.state->count));
     locate_weights(&self);
     bool has_optimizer = true;

@@ -3,48 +3,20 @@
 #include "base/encoding.h"
 #include "base/input_limits.h"
 #include "base/memory.h"
-#include "stream/slab.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
-static const cs_leaf *leaf_of(const cs_store *store, size_t index, cs_role role) {
-    return ((const cs_state *)store)->roles[store->catalog->tensors[index].origin][role];
-}
-
-/* Only the first part, which is the whole tensor unless that is fetched. */
-static int list_pieces(cs_piece pieces[CS_MAX_SECTIONS], const cs_store *store, size_t index,
-                       cs_role role, int holder) {
-    const cs_leaf *leaf = leaf_of(store, index, role);
-    const cs_part *part = leaf->parts;
-    if (leaf->part_count == 0 || !cs_view_is_contiguous(&part->view))
-        return 0;
-    pieces[0] =
-        (cs_piece){part->box, part->box, holder, &store->files[part->file], part->view.offset};
-    return 1;
-}
-
-static bool fetches(const cs_store *store, size_t index, cs_role role) {
-    const cs_leaf *leaf = leaf_of(store, index, role);
-    return leaf->part_count != 1 || !cs_view_is_contiguous(&leaf->parts->view);
-}
-
-static cs_status fetch(void *to, cs_store *store, size_t index, cs_role role, cs_range range,
-                       void *scratch) {
-    const cs_leaf *leaf = leaf_of(store, index, role);
-    cs_slab slab = {&leaf->shape, range, leaf->dtype, to};
-    if (leaf->is_incomplete)
-        memset(to, 0, cs_slab_size(&slab));
+static cs_status list(cs_ref tensor, const cs_piece_query *query) {
+    const cs_state_dict *state = (const cs_state_dict *)tensor.store;
+    const cs_leaf *leaf = state->roles[cs_ref_tensor(tensor)->origin][tensor.role];
+    cs_piece piece = cs_piece_whole(tensor);
     for (size_t i = 0; i < leaf->part_count; i++) {
-        cs_slice slice;
-        if (!cs_slab_slice(&slice, &slab, &leaf->parts[i].box))
-            continue;
-        cs_view view = leaf->parts[i].view;
-        view.file = &store->files[leaf->parts[i].file];
-        void *landing = slice.in_place ? slice.in_place : scratch;
-        CS_TRY(cs_view_read(landing, &view, slice.part));
-        cs_slice_unpack(&slice, &slab, landing);
+        const cs_leaf_part *part = &leaf->parts[i];
+        piece.box = part->box;
+        cs_torch_view_locate(&piece, &part->view, &state->store.files[part->file]);
+        CS_TRY(query->visit(query->user, &piece));
     }
     return CS_OK;
 }
@@ -58,7 +30,7 @@ static cs_status audit(cs_store *store, cs_problems *problems) {
 }
 
 static void free_state(cs_store *store) {
-    cs_state *state = (cs_state *)store;
+    cs_state_dict *state = (cs_state_dict *)store;
     for (size_t i = 0; i < state->count; i++) {
         free(state->leaves[i].name);
         free(state->leaves[i].parts);
@@ -69,15 +41,11 @@ static void free_state(cs_store *store) {
     free(state);
 }
 
-cs_status cs_state_create(cs_state **state, cs_contents *contents, const char *format,
+cs_status cs_state_create(cs_state_dict **state, cs_contents *contents, const char *format,
                           const char *path) {
-    static const cs_store_ops ops = {.pieces = list_pieces,
-                                     .fetches = fetches,
-                                     .fetch = fetch,
-                                     .audit = audit,
-                                     .free = free_state};
+    static const cs_store_ops ops = {.list = list, .audit = audit, .free = free_state};
     CS_TRY(CS_NEW(*state, 1));
-    (*state)->store = (cs_store){&ops, &contents->catalog, .holders = 1};
+    (*state)->store = (cs_store){&ops, .catalog = &contents->catalog};
     contents->store = &(*state)->store;
     contents->format = format;
     contents->has_trainers_names = true;
@@ -88,7 +56,7 @@ bool cs_is_state(const cs_store *store) {
     return store && store->ops->free == free_state;
 }
 
-cs_status cs_state_add_file(cs_data_file **file, cs_state *state, const char *folder,
+cs_status cs_state_add_file(cs_data_file **file, cs_state_dict *state, const char *folder,
                             const char *name) {
     cs_store *store = &state->store;
     cs_path path;
@@ -98,7 +66,8 @@ cs_status cs_state_add_file(cs_data_file **file, cs_state *state, const char *fo
     return cs_file_open(&(*file)->file, path.text);
 }
 
-cs_status cs_state_add_leaf(cs_leaf **leaf, cs_state *state, const char *name, size_t nesting) {
+cs_status cs_state_add_leaf(cs_leaf **leaf, cs_state_dict *state, const char *name,
+                            size_t nesting) {
     if (state->count == CS_MAX_TENSORS)
         return cs_fail(CS_UNSUPPORTED, CS_PAST_LIMIT("tensors", CS_MAX_TENSORS));
     for (const char *at = name; *at; at += cs_utf8_length(at))
@@ -110,7 +79,7 @@ cs_status cs_state_add_leaf(cs_leaf **leaf, cs_state *state, const char *name, s
     return cs_copy_string(&(*leaf)->name, name);
 }
 
-cs_status cs_state_add_part(cs_state *state, cs_leaf *leaf, const cs_view *view,
+cs_status cs_state_add_part(cs_state_dict *state, cs_leaf *leaf, const cs_torch_view *view,
                             const cs_shape *offsets) {
     if (!offsets) {
         leaf->dtype = view->dtype;
@@ -123,8 +92,9 @@ cs_status cs_state_add_part(cs_state *state, cs_leaf *leaf, const cs_view *view,
     if (offsets && cs_shape_count(&view->shape) == 0)
         return CS_OK;
     CS_TRY(CS_GROW(leaf->parts, leaf->part_count));
-    cs_part *part = &leaf->parts[leaf->part_count++];
-    *part = (cs_part){cs_box_whole(&view->shape), *view, (size_t)(view->file - state->store.files)};
+    cs_leaf_part *part = &leaf->parts[leaf->part_count++];
+    *part = (cs_leaf_part){cs_box_whole(&view->shape), *view,
+                           (size_t)(view->file - state->store.files)};
     part->view.file = NULL;
     if (offsets)
         memcpy(part->box.offset, offsets->dims, sizeof offsets->dims);
@@ -145,12 +115,13 @@ bool cs_leaf_is_step(const char *name) {
 }
 
 static int compare_parts(const void *a, const void *b) {
-    int64_t left = ((const cs_part *)a)->box.offset[0], right = ((const cs_part *)b)->box.offset[0];
+    int64_t left = ((const cs_leaf_part *)a)->box.offset[0],
+            right = ((const cs_leaf_part *)b)->box.offset[0];
     return (left > right) - (left < right);
 }
 
 cs_status cs_leaf_check_coverage(cs_leaf *leaf, const cs_store *store) {
-    cs_part *parts = leaf->parts;
+    cs_leaf_part *parts = leaf->parts;
     if (leaf->part_count > 1)
         qsort(parts, leaf->part_count, sizeof *parts, compare_parts);
     int64_t missing = cs_shape_count(&leaf->shape);

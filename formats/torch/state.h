@@ -8,9 +8,9 @@
 
 typedef struct {
     cs_box box;
-    cs_view view; /* of the box's shape */
-    size_t file;  /* the index of view.file, which moves while files are being added */
-} cs_part;
+    cs_torch_view view; /* of the box's shape */
+    size_t file;        /* the index of view.file, which moves while files are being added */
+} cs_leaf_part;
 
 typedef struct {
     char *name;     /* its keys, joined by dots */
@@ -18,7 +18,7 @@ typedef struct {
     bool is_tensor;
     cs_dtype dtype;
     cs_shape shape;
-    cs_part *parts;
+    cs_leaf_part *parts;
     size_t part_count;
     double number; /* the value of a leaf that cs_leaf_is_step, or NaN */
     /* Why it cannot be read, which matters only if it turns out to be needed. */
@@ -33,18 +33,18 @@ typedef struct {
     cs_leaf *leaves;
     size_t count;
     const cs_leaf *(*roles)[CS_ROLE_COUNT]; /* by a tensor's origin */
-} cs_state;
+} cs_state_dict;
 
 /* Sets `contents` up with an empty state as its store. */
-cs_status cs_state_create(cs_state **state, cs_contents *contents, const char *format,
+cs_status cs_state_create(cs_state_dict **state, cs_contents *contents, const char *format,
                           const char *path);
 bool cs_is_state(const cs_store *store);
 /* Each pointer is valid until the next of its kind is added. A file that fails to open stays. */
-cs_status cs_state_add_file(cs_data_file **file, cs_state *state, const char *folder,
+cs_status cs_state_add_file(cs_data_file **file, cs_state_dict *state, const char *folder,
                             const char *name);
-cs_status cs_state_add_leaf(cs_leaf **leaf, cs_state *state, const char *name, size_t nesting);
+cs_status cs_state_add_leaf(cs_leaf **leaf, cs_state_dict *state, const char *name, size_t nesting);
 /* With NULL `offsets`, the view is the whole leaf. */
-cs_status cs_state_add_part(cs_state *state, cs_leaf *leaf, const cs_view *view,
+cs_status cs_state_add_part(cs_state_dict *state, cs_leaf *leaf, const cs_torch_view *view,
                             const cs_shape *offsets);
 /* Keeps a failure and its message for later, and returns CS_OK unless the system has failed. */
 cs_status cs_leaf_defer(cs_leaf *leaf, cs_status status);

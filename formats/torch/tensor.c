@@ -64,7 +64,7 @@ static cs_py unwrap(const cs_py *value) {
 }
 
 /* Whether the elements that a view of `width` bytes each reaches lie within `size` bytes. */
-static bool fits(const cs_view *view, int64_t first, uint64_t width, uint64_t size) {
+static bool fits(const cs_torch_view *view, int64_t first, uint64_t width, uint64_t size) {
     int64_t last = first, reach;
     for (int d = 0; d < view->shape.ndim; d++)
         if (__builtin_mul_overflow(view->shape.dims[d] - 1, view->strides[d], &reach) ||
@@ -74,8 +74,8 @@ static bool fits(const cs_view *view, int64_t first, uint64_t width, uint64_t si
 }
 
 /* PyTorch counts pairs of 4-bit values; safetensors counts the values. */
-static cs_status count_halves(cs_view *view) {
-    if (view->shape.ndim == 0 || !cs_view_is_contiguous(view))
+static cs_status count_halves(cs_torch_view *view) {
+    if (view->shape.ndim == 0 || !cs_torch_view_is_contiguous(view))
         return cs_fail(CS_UNSUPPORTED, "it is a scalar or a strided view of 4-bit values");
     view->shape.dims[view->shape.ndim - 1] *= 2;
     for (int d = 0; d + 1 < view->shape.ndim; d++)
@@ -84,7 +84,7 @@ static cs_status count_halves(cs_view *view) {
     return CS_OK;
 }
 
-static cs_status place(cs_view *view, const cs_torch_archive *archive, const cs_py *call) {
+static cs_status place(cs_torch_view *view, const cs_torch_archive *archive, const cs_py *call) {
     const cs_py *id = cs_py_argument(call, 0)->arguments, *part_of = cs_py_item(id, 5);
     if (part_of && part_of->kind != CS_PY_NONE)
         return cs_fail(CS_UNSUPPORTED, "its storage is part of another, as before PyTorch 0.4");
@@ -111,7 +111,8 @@ static cs_status place(cs_view *view, const cs_torch_archive *archive, const cs_
     return view->dtype == CS_F4 ? count_halves(view) : CS_OK;
 }
 
-cs_status cs_torch_view_of(cs_view *view, const cs_torch_archive *archive, const cs_py *tensor) {
+cs_status cs_torch_view_of(cs_torch_view *view, const cs_torch_archive *archive,
+                           const cs_py *tensor) {
     if (!cs_torch_is_tensor(tensor))
         return cs_fail(CS_DAMAGED, "it is not a tensor but %s", cs_py_label(tensor).text);
     cs_py call = unwrap(tensor);
@@ -122,7 +123,7 @@ cs_status cs_torch_view_of(cs_view *view, const cs_torch_archive *archive, const
 
     bool names_dtype = cs_py_calls(&call, REBUILD "tensor_v3");
     const cs_py *type = names_dtype ? cs_py_argument(&call, 6) : cs_py_item(storage->arguments, 1);
-    *view = (cs_view){archive->file, .dtype = cs_torch_dtype(type)};
+    *view = (cs_torch_view){archive->file, .dtype = cs_torch_dtype(type)};
     if (view->dtype == CS_NO_DTYPE)
         return cs_fail(CS_UNSUPPORTED, "its dtype is %s, which safetensors lacks",
                        cs_py_label(type).text);
@@ -134,7 +135,7 @@ cs_status cs_torch_view_of(cs_view *view, const cs_torch_archive *archive, const
 cs_status cs_torch_number(double *number, const cs_torch_archive *archive, const cs_py *value) {
     if (cs_py_number(value, number))
         return CS_OK;
-    cs_view view;
+    cs_torch_view view;
     CS_TRY(cs_torch_view_of(&view, archive, value));
-    return cs_view_number(number, &view);
+    return cs_torch_view_number(number, &view);
 }

@@ -18,6 +18,6 @@ cs_status cs_torch_files_find(cs_weight_files *weights, const char *folder, cons
 /* Whether transformers would pair a file of this name with the config beside it. */
 bool cs_torch_is_standard(const char *name);
 /* Adds the leaves of the archive's nested dicts and lists. */
-cs_status cs_torch_flatten(cs_state *state, const cs_torch_archive *archive);
+cs_status cs_torch_flatten(cs_state_dict *state, const cs_torch_archive *archive);
 
 #endif

@@ -1,33 +1,32 @@
-/* State that a later process of the same build picks up. One function lists an object's fields,
- * and serves both to record and to recall them, so the two cannot disagree. */
+/* State as bytes, for another process of the same build. One function lists an object's fields, and
+ * serves to record them, to recall them and to sum them up, so those cannot disagree. */
 #ifndef CS_BASE_MEMO_H
 #define CS_BASE_MEMO_H
 
 #include "base/text.h"
-
-#include <string.h>
 
 /* A zeroed one records. */
 typedef struct {
     cs_text bytes;
     bool recalls;
     size_t recalled;
-    bool is_stale; /* what was recalled does not fit, and must not be used */
+    bool is_stale; /* what was recalled does not fit, or found no memory, and must not be used */
+    bool digests;  /* it keeps no bytes, but only their checksum */
+    uint64_t digest;
 } cs_memo;
 
-static inline void cs_memo_bytes(cs_memo *memo, void *data, size_t size) {
-    if (size == 0)
-        return;
-    if (!memo->recalls) {
-        cs_text_append(&memo->bytes, data, size);
-    } else if (size > memo->bytes.length - memo->recalled) {
-        memo->is_stale = true;
-    } else {
-        memcpy(data, memo->bytes.data + memo->recalled, size);
-        memo->recalled += size;
-    }
-}
+void cs_memo_bytes(cs_memo *memo, void *data, size_t size);
+/* Recalling allocates the string, and adds to a list that starts empty. */
+void cs_memo_string(cs_memo *memo, char **string);
+void cs_memo_names(cs_memo *memo, cs_names *names);
+/* For a loop over an array that CS_GROW grows: whether it has element `index`. Recalling adds it.
+ */
+#define CS_MEMO_HAS(memo, array, count, index)                                                     \
+    cs_memo_has(memo, (void *)&(array), &(count), index, sizeof *(array))
+bool cs_memo_has(cs_memo *memo, void *array_address, size_t *count, size_t index,
+                 size_t element_size);
 
+/* What is summed up must have no padding. */
 #define CS_MEMO_ARRAY(memo, array, count)                                                          \
     cs_memo_bytes(memo, (void *)(array), (count) * sizeof *(array))
 #define CS_MEMO(memo, field) CS_MEMO_ARRAY(memo, &(field), 1)

@@ -1,4 +1,5 @@
 #include "base/memory.h"
+#include "source/checkpoint.h"
 #include "stream/engine.h"
 #include "stream/reader.h"
 
@@ -33,9 +34,9 @@ static cs_status compare_tile(void *state, cs_tile *tile) {
     pair *both = &self->pairs[tile->item];
     cs_slab a, b;
     CS_TRY(cs_reader_fill(&a, &self->a_reader, both->a, both->role, tile->range, tile->buffers[0],
-                          tile->buffers[2]));
+                          cs_tile_scratch(tile, 2)));
     CS_TRY(cs_reader_fill(&b, &self->b_reader, both->b, both->role, tile->range, tile->buffers[1],
-                          tile->buffers[2]));
+                          cs_tile_scratch(tile, 2)));
     cs_mismatch mismatch = {0};
     cs_compare(&mismatch, a.data, a.dtype, b.data, b.dtype, cs_range_length(tile->range),
                (cs_tolerance){self->options->atol, self->options->rtol});
@@ -106,8 +107,8 @@ static cs_status run_pass(diffing *self, cs_checkpoint *a, cs_checkpoint *b, siz
             CS_TRY(cs_tiling_add(&self->tiling, i, (cs_range){0, cs_shape_count(&left->shape)},
                                  dtype, cs_room_for(dtype, right->dtype[both->role])));
     }
-    CS_TRY(cs_reader_begin(&self->a_reader, a, NULL));
-    CS_TRY(cs_reader_begin(&self->b_reader, b, NULL));
+    CS_TRY(cs_reader_begin(&self->a_reader, a->contents.store, &a->context, NULL));
+    CS_TRY(cs_reader_begin(&self->b_reader, b->contents.store, &b->context, NULL));
     CS_TRY(cs_stream(
         &(cs_job){
             .activity = "comparing", .tiling = &self->tiling, .state = self, .work = compare_tile},

@@ -7,89 +7,43 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <isa-l/crc64.h>
 #include <stdio.h>
+#include <string.h>
 
 /* Changes with the fields that entries hold, and with how any output is laid out. */
-#define JOURNAL_VERSION "1 of " CS_VERSION
+#define JOURNAL_VERSION "2 of " CS_VERSION
 
-static void mix_bytes(uint64_t *digest, const void *data, size_t size) {
-    *digest = crc64_ecma_refl(*digest, data, size);
-}
-
-static void mix_string(uint64_t *digest, const char *text) {
-    mix_bytes(digest, text, strlen(text) + 1);
-}
-
-#define MIX(digest, ...)                                                                           \
-    mix_bytes(digest, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}))
-
-static cs_status mix_file(uint64_t *digest, const char *path) {
+static cs_status digest_file(cs_memo *memo, const char *path) {
     cs_text content;
     CS_TRY(cs_file_load(&content, path, UINT64_MAX));
-    mix_bytes(digest, content.data, content.length);
+    cs_memo_bytes(memo, content.data, content.length);
     cs_text_free(&content);
     return CS_OK;
 }
 
-static void mix_tensor(uint64_t *digest, const cs_tensor *tensor) {
-    const cs_split *split = &tensor->split;
-    mix_string(digest, tensor->name);
-    mix_bytes(digest, tensor->shape.dims, (size_t)tensor->shape.ndim * sizeof(int64_t));
-    mix_bytes(digest, tensor->dtype, sizeof tensor->dtype);
-    MIX(digest, tensor->file, (int64_t)tensor->origin, tensor->is_dequantized, split->count,
-        split->head_size);
-    mix_bytes(digest, split->placements, sizeof split->placements);
-    for (int i = 0; i < split->section_count; i++)
-        MIX(digest, split->section_axis, split->sections[i], split->repeat[i]);
-}
-
-static void mix_catalog(uint64_t *digest, const cs_catalog *catalog) {
-    CS_FOR_EACH_AXIS (axis)
-        MIX(digest, cs_axis_size(catalog->mesh, axis));
-    MIX(digest, catalog->layout, catalog->is_compressed);
-    for (size_t i = 0; i < catalog->count; i++)
-        mix_tensor(digest, &catalog->tensors[i]);
-    for (size_t i = 0; i < catalog->metadata.keys.count; i++) {
-        mix_string(digest, catalog->metadata.keys.items[i]);
-        mix_string(digest, catalog->metadata.values.items[i]);
-    }
-}
-
-static cs_status mix_source(uint64_t *digest, const cs_checkpoint *source) {
+/* `config` may be NULL. */
+static cs_status digest_source(cs_memo *memo, cs_checkpoint *source, const char *config) {
     const cs_store *store = source->contents.store;
     for (size_t i = 0; i < store->file_count; i++) {
         cs_file_identity identity = cs_file_identify(&store->files[i].file);
-        mix_bytes(digest, &identity, sizeof identity);
+        CS_MEMO(memo, identity);
     }
-    mix_catalog(digest, &source->contents.catalog);
-    MIX(digest, source->init.enabled, (int64_t)source->init.seed);
-    const char *config = cs_side_files_config(&source->side_files);
-    return config ? mix_file(digest, config) : CS_OK;
+    cs_catalog_remember(&source->contents.catalog, memo);
+    CS_MEMO(memo, source->init.enabled);
+    CS_MEMO(memo, source->init.seed);
+    return config ? digest_file(memo, config) : CS_OK;
 }
 
-static void mix_flow(uint64_t *digest, const cs_plan *plan, const cs_flow *flow) {
-    MIX(digest, (int64_t)flow->tensor, (int64_t)flow->source_tensor, flow->source_role,
-        flow->source_dtype, flow->role_count, flow->roles[0]);
-    const cs_change *change = plan->target.tensors[flow->tensor].change;
-    if (!change)
-        return;
-    MIX(digest, change->is_transposed, change->is_alias, change->replacement != NULL);
-    mix_bytes(digest, &change->scale, sizeof change->scale);
-}
-
-cs_status cs_journal_name(cs_journal *journal, const cs_plan *plan,
-                          const cs_write_options *options) {
-    uint64_t digest = 0;
-    mix_string(&digest, JOURNAL_VERSION);
-    MIX(&digest, options->format, options->ranks.first, options->ranks.count, plan->clamp);
-    CS_TRY(mix_source(&digest, plan->source));
+cs_status cs_journal_name(cs_journal *journal, cs_plan *plan, const cs_write_options *options) {
+    cs_memo memo = {.digests = true};
+    CS_MEMO_ARRAY(&memo, JOURNAL_VERSION, sizeof JOURNAL_VERSION);
+    CS_MEMO(&memo, options->format);
+    CS_MEMO(&memo, options->ranks);
+    cs_plan_remember(plan, &memo);
+    CS_TRY(digest_source(&memo, plan->source, cs_side_files_config(&plan->source->side_files)));
     if (plan->adapter)
-        CS_TRY(mix_source(&digest, plan->adapter->checkpoint));
-    mix_catalog(&digest, &plan->target);
-    for (size_t i = 0; i < plan->flow_count; i++)
-        mix_flow(&digest, plan, &plan->flows[i]);
-    journal->name = cs_label_printf(".journal-%016" PRIx64, digest);
+        CS_TRY(digest_source(&memo, plan->adapter->checkpoint, plan->adapter->config_path.text));
+    journal->name = cs_label_printf(".journal-%016" PRIx64, memo.digest);
     return CS_OK;
 }
 

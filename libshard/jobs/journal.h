@@ -18,8 +18,7 @@ typedef struct {
     cs_background *saving;
 } cs_journal;
 
-cs_status cs_journal_name(cs_journal *journal, const cs_plan *plan,
-                          const cs_write_options *options);
+cs_status cs_journal_name(cs_journal *journal, cs_plan *plan, const cs_write_options *options);
 /* Gives the entry that an earlier run left; the caller frees `memo->bytes`. Opening the output
  * makes a missing file look whole, so until the entry has been found to fit, no later run will see
  * it. */

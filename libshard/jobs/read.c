@@ -1,5 +1,6 @@
 /* Reading boxes of tensors into the caller's memory. */
 #include "base/memory.h"
+#include "source/checkpoint.h"
 #include "stream/engine.h"
 #include "stream/reader.h"
 
@@ -53,7 +54,7 @@ static cs_status read_tile(void *state, cs_tile *tile) {
                     lands_in_place ? out : tile->buffers[0]};
     cs_box wanted = request->is_flat ? cs_box_whole(slab.shape) : request->box;
     CS_TRY(cs_reader_fill_box(&slab, &self->reader, request->index, request->role, &wanted,
-                              tile->buffers[1]));
+                              cs_tile_scratch(tile, 1)));
     if (lands_in_place)
         return CS_OK;
 
@@ -75,7 +76,8 @@ static cs_status run_pass(reading *self, cs_tiling *tiling, int pass) {
             CS_TRY(cs_tiling_add(tiling, i, cs_box_span(box, &read->array), read->stored,
                                  cs_room_for(read->stored, read->stored)));
     }
-    CS_TRY(cs_reader_begin_within(&self->reader, self->checkpoint, NULL, self->tensors));
+    CS_TRY(cs_reader_begin_within(&self->reader, self->checkpoint->contents.store,
+                                  &self->checkpoint->context, self->tensors));
     CS_TRY(cs_stream(
         &(cs_job){.activity = "reading", .tiling = tiling, .state = self, .work = read_tile},
         &self->checkpoint->context));

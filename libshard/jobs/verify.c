@@ -1,36 +1,24 @@
 #include "models/check.h"
 #include "source/open.h"
 #include "source/side_checks.h"
-#include "stream/engine.h"
 #include "stream/reader.h"
 
-static cs_status read_tile(void *state, cs_tile *tile) {
-    cs_slab slab;
-    return cs_reader_fill(&slab, state, cs_item_index(tile->item), cs_item_role(tile->item),
-                          tile->range, tile->buffers[0], tile->buffers[1]);
-}
-
-/* So the time follows the files, whatever sizes a manifest claims. */
-static cs_status tile_what_is_here(cs_tiling *tiling, const cs_store *store) {
+/* Reads only what is here, so the time follows the files, whatever sizes a manifest claims. */
+static cs_status read_everything(cs_tiling *tiling, const cs_checkpoint *checkpoint,
+                                 cs_problems *problems) {
+    const cs_store *store = checkpoint->contents.store;
     CS_FOR_EACH_ROLE (role) {
         for (size_t i = 0; i < store->catalog->count; i++) {
             cs_dtype dtype = store->catalog->tensors[i].dtype[role];
-            if (dtype != CS_NO_DTYPE)
-                CS_TRY(cs_tiling_add(tiling, cs_item_of(i, role), cs_store_span(store, i, role),
-                                     dtype, cs_room_for(dtype, dtype)));
+            if (dtype == CS_NO_DTYPE)
+                continue;
+            cs_range here;
+            CS_TRY(cs_ref_span(&here, (cs_ref){store, i, role}));
+            CS_TRY(
+                cs_tiling_add(tiling, cs_item_of(i, role), here, dtype, cs_room_for(dtype, dtype)));
         }
     }
-    return CS_OK;
-}
-
-static cs_status read_everything(cs_reader *reader, cs_tiling *tiling,
-                                 const cs_checkpoint *checkpoint, cs_problems *problems) {
-    CS_TRY(tile_what_is_here(tiling, checkpoint->contents.store));
-    CS_TRY(cs_reader_begin(reader, checkpoint, problems));
-    CS_TRY(cs_stream(
-        &(cs_job){.activity = "verifying", .tiling = tiling, .state = reader, .work = read_tile},
-        &checkpoint->context));
-    return cs_reader_end(reader);
+    return cs_check_tiles(store, tiling, &checkpoint->context, problems);
 }
 
 static cs_status check_parameters(const cs_checkpoint *checkpoint, cs_problems *problems) {
@@ -64,10 +52,8 @@ static cs_status check(cs_checkpoint *checkpoint, cs_problems *problems) {
     if (contents->store->ops->audit)
         CS_TRY(contents->store->ops->audit(contents->store, problems));
 
-    cs_reader reader = {0};
     cs_tiling tiling = {.budget = cs_budget_make(&checkpoint->context, 0)};
-    cs_status status = read_everything(&reader, &tiling, checkpoint, problems);
-    cs_reader_free(&reader);
+    cs_status status = read_everything(&tiling, checkpoint, problems);
     cs_tiling_free(&tiling);
     return status;
 }

@@ -9,7 +9,6 @@
 #include "stream/engine.h"
 #include "stream/reader.h"
 #include "tensor/output.h"
-#include "transform/transformer.h"
 
 #include <sys/stat.h>
 
@@ -27,45 +26,43 @@ typedef struct {
     bool is_stale; /* it took over a folder that turned out to be of no use */
     cs_tiling tiling;
     cs_reader reader;
-    cs_transformer transformer;
     cs_store *store;
-    _Atomic uint32_t (*remainders)[CS_ROLE_COUNT]; /* of the roles that are cast or transformed */
+    _Atomic uint32_t (*remainders)[CS_ROLE_COUNT]; /* of the roles that get new fingerprints */
 } writing;
 
-static cs_status scatter(const writing *self, size_t index, cs_role role, const cs_slab *slab,
-                         void *scratch) {
-    for (int rank = cs_store_next_holder(self->store, index, self->job.ranks.first, false);
-         cs_ranks_contain(self->job.ranks, rank);
-         rank = cs_store_next_holder(self->store, index, rank + 1, false)) {
-        cs_piece pieces[CS_MAX_SECTIONS];
-        int count = self->store->ops->pieces(pieces, self->store, index, role, rank);
-        for (const cs_piece *piece = pieces; piece < pieces + count; piece++) {
-            cs_slice slice;
-            if (cs_slab_slice(&slice, slab, &piece->box))
-                CS_TRY(cs_slice_write(&slice, slab, piece, slab->shape, scratch));
-        }
-    }
-    return CS_OK;
+/* A slab on its way to the pieces of the output. */
+typedef struct {
+    const cs_slab *slab;
+    void *scratch;
+} scattering;
+
+static cs_status write_piece(void *user, const cs_piece *piece) {
+    const scattering *self = user;
+    return cs_slab_write(self->slab, piece, &piece->box, self->scratch);
 }
 
-static bool is_copied(const cs_plan *plan, const cs_flow *flow, cs_role role) {
+/* Whether the role has the very values of a source's fingerprint, which the reader checks. */
+static bool keeps_fingerprint(const cs_plan *plan, const cs_flow *flow, cs_role role) {
     const cs_tensor *tensor = &plan->target.tensors[flow->tensor];
-    return tensor->dtype[role] == flow->source_dtype && !cs_tensor_is_transformed(tensor);
+    return plan->input->has_fingerprints && tensor->dtype[role] == flow->source_dtype;
 }
 
 static cs_status move_tile(void *state, cs_tile *tile) {
     writing *self = state;
     const cs_flow *flow = &self->job.plan->flows[tile->item];
-    void *scratch = tile->buffers[1];
     cs_slab source;
-    CS_TRY(cs_transformer_fill(&source, &self->transformer, &self->reader, tile));
+    CS_TRY(cs_reader_fill(&source, &self->reader, flow->source_tensor, flow->source_role,
+                          tile->range, tile->buffers[0], cs_tile_scratch(tile, 1)));
     for (const cs_role *role = flow->roles; role < flow->roles + flow->role_count; role++) {
         cs_slab slab = source;
         CS_TRY(
             cs_plan_cast(&slab, self->job.report, self->job.plan, flow, *role, tile->buffers[2]));
-        if (!is_copied(self->job.plan, flow, *role))
+        if (!keeps_fingerprint(self->job.plan, flow, *role))
             self->remainders[flow->tensor][*role] ^= cs_slab_remainder(&slab);
-        CS_TRY(scatter(self, flow->tensor, *role, &slab, scratch));
+        CS_TRY(cs_list_pieces((cs_ref){self->store, flow->tensor, *role},
+                              &(cs_piece_query){slab.range, write_piece,
+                                                &(scattering){&slab, tile->buffers[1]},
+                                                .ranks = self->job.ranks}));
     }
     return CS_OK;
 }
@@ -94,11 +91,11 @@ static void set_fingerprints(writing *self) {
     for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++) {
         cs_tensor *tensor = &plan->target.tensors[flow->tensor];
         for (const cs_role *role = flow->roles; role < flow->roles + flow->role_count; role++) {
-            uint32_t remainder =
-                is_copied(plan, flow, *role)
-                    ? self->reader.tallies[flow->source_tensor][flow->source_role].remainder
-                    : self->remainders[flow->tensor][*role];
-            tensor->fingerprint[*role] = cs_crc_finish(remainder, cs_tensor_bytes(tensor, *role));
+            tensor->fingerprint[*role] =
+                keeps_fingerprint(plan, flow, *role)
+                    ? cs_plan_origin(plan, tensor)->fingerprint[flow->source_role]
+                    : cs_crc_finish(self->remainders[flow->tensor][*role],
+                                    cs_tensor_bytes(tensor, *role));
         }
     }
     plan->target.has_fingerprints = true;
@@ -170,7 +167,7 @@ static uint64_t choose_lap(const writing *self) {
 static bool is_bound_by_memory(const cs_plan *plan, const char *path) {
     const cs_contents *source = &plan->source->contents;
     return !source->catalog.is_compressed && !plan->target.is_compressed &&
-           !cs_plan_transforms(plan) && cs_path_is_in_memory(source->path) &&
+           !cs_plan_has_transforms(plan) && cs_path_is_in_memory(source->path) &&
            cs_path_is_in_memory(path);
 }
 
@@ -196,12 +193,10 @@ static cs_status prepare(writing *self, const char *path, const cs_write_options
     const cs_plan *plan = self->job.plan;
     const char *folder = self->staging.folder.text;
     CS_TRY(CS_NEW(self->remainders, plan->target.count));
-    CS_TRY(cs_journal_name(&self->journal, plan, options));
+    CS_TRY(cs_journal_name(&self->journal, self->job.plan, options));
     CS_TRY(cs_staging_resume(&self->staging, path, options->overwrite, self->journal.name.text));
     CS_TRY(cs_path_restrict(folder, plan->access.folder));
-    CS_TRY(cs_transformer_begin(&self->transformer, plan, self->tiling.budget.tile_size, folder));
-    CS_TRY(cs_reader_begin(&self->reader, plan->source, NULL));
-    self->reader.checksums_tensors = true; /* a copied tensor's checksum is its fingerprint */
+    CS_TRY(cs_plan_begin_reading(&self->reader, self->job.plan, folder));
     self->journal.folder = folder;
     CS_TRY(cs_journal_has_entry(&self->journal) ? carry_on(self) : open_output(self));
     if (!self->job.single_file)
@@ -251,10 +246,9 @@ static cs_status attempt(bool *is_stale, cs_writing job, const char *path,
         cs_staging_abandon(&self.staging);
     }
     cs_journal_free(&self.journal);
-    cs_transformer_free(&self.transformer);
-    cs_store_free(self.store);
+    cs_plan_end_reading(&self.reader, job.plan);
+    cs_store_free(self.store, NULL);
     cs_staging_end(&self.staging);
-    cs_reader_free(&self.reader);
     cs_tiling_free(&self.tiling);
     free(self.remainders);
     *is_stale = self.is_stale;

@@ -5,6 +5,12 @@
 
 #include <string.h>
 
+cs_range cs_range_hull(cs_range a, cs_range b) {
+    if (a.begin == a.end || b.begin == b.end)
+        return a.begin == a.end ? b : a;
+    return (cs_range){CS_MIN(a.begin, b.begin), CS_MAX(a.end, b.end)};
+}
+
 int64_t cs_shape_count(const cs_shape *shape) {
     int64_t count = 1;
     for (int d = 0; d < shape->ndim; d++)
@@ -14,6 +20,12 @@ int64_t cs_shape_count(const cs_shape *shape) {
 
 bool cs_shape_equal(const cs_shape *a, const cs_shape *b) {
     return a->ndim == b->ndim && memcmp(a->dims, b->dims, (size_t)a->ndim * sizeof *a->dims) == 0;
+}
+
+void cs_shape_strides(int64_t strides[CS_MAX_DIMS], const cs_shape *shape) {
+    int64_t stride = 1;
+    for (int d = shape->ndim; d-- > 0; stride *= shape->dims[d])
+        strides[d] = stride;
 }
 
 cs_box cs_box_whole(const cs_shape *shape) {
@@ -86,6 +98,19 @@ cs_range cs_box_span(const cs_box *box, const cs_shape *shape) {
         last = last * shape->dims[d] + box->offset[d] + box->size[d] - 1;
     }
     return (cs_range){first, last + 1};
+}
+
+cs_box cs_leading_box(const cs_shape *shape, cs_range range) {
+    cs_box box = {0};
+    int64_t stride = 1;
+    bool is_full = true; /* the box has all of each dimension so far */
+    for (int d = shape->ndim; d-- > 0; stride *= shape->dims[d]) {
+        box.offset[d] = range.begin / stride % shape->dims[d];
+        int64_t room = CS_MIN(shape->dims[d] - box.offset[d], cs_range_length(range) / stride);
+        box.size[d] = is_full ? room : 1;
+        is_full &= box.size[d] == shape->dims[d];
+    }
+    return box;
 }
 
 cs_runs cs_runs_of(const cs_box *box, const cs_shape *shape, cs_range part, int64_t origin) {

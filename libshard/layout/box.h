@@ -16,7 +16,16 @@ static inline int64_t cs_range_length(cs_range range) {
     return range.end - range.begin;
 }
 
+static inline cs_range cs_range_shift(cs_range range, int64_t by) {
+    return (cs_range){range.begin + by, range.end + by};
+}
+
+/* The shortest range that covers both. An empty range needs no covering. */
+cs_range cs_range_hull(cs_range a, cs_range b);
+
 bool cs_shape_equal(const cs_shape *a, const cs_shape *b);
+/* How many elements apart the indices of each dimension are, in row-major order. */
+void cs_shape_strides(int64_t strides[CS_MAX_DIMS], const cs_shape *shape);
 
 cs_box cs_box_whole(const cs_shape *shape);
 cs_shape cs_box_shape(const cs_box *box, int ndim);
@@ -30,6 +39,8 @@ bool cs_box_on_bytes(const cs_box *box, const cs_shape *shape, cs_dtype dtype);
 cs_range cs_box_overlap(const cs_box *box, const cs_shape *shape, cs_range range);
 /* The shortest flat range of the array that covers a box that is not empty. */
 cs_range cs_box_span(const cs_box *box, const cs_shape *shape);
+/* The largest box that a flat range of the array, which is not empty, starts with. */
+cs_box cs_leading_box(const cs_shape *shape, cs_range range);
 
 /* A walk over the contiguous stretches that some of a box's elements take up in its array. */
 typedef struct {

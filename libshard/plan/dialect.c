@@ -3,24 +3,10 @@
 #include "plan/plan.h"
 
 #include "base/memory.h"
+#include "dialect/dialect.h"
 #include "models/inventory.h"
 #include "storage/text_file.h"
 #include "transform/lora_config.h"
-
-#include <fnmatch.h>
-
-#define MEGATRON "Megatron's names and fused tensors", "export it with Megatron Bridge"
-
-/* Each is known by one tensor. */
-static const struct {
-    const char *pattern, *form, *remedy;
-} dialects[] = {
-    {"embedding.word_embeddings.weight", MEGATRON},
-    {"*decoder.layers.*self_attention.linear_proj.weight", MEGATRON},
-    {"language_model.embedding.word_embeddings.weight", MEGATRON},
-    {"tok_embeddings.weight", "the names and row order of torchtitan, torchtune and Meta",
-     "export it with its trainer's converter to Hugging Face"},
-};
 
 /* transformers 5 stacks every model's experts in memory, but saves only these that way. */
 static bool saves_experts_stacked(const char *config_path) {
@@ -38,24 +24,17 @@ static bool saves_experts_stacked(const char *config_path) {
     return is_stacked;
 }
 
-static const char *find_name(const cs_catalog *catalog, const char *pattern) {
-    for (size_t i = 0; i < catalog->count; i++)
-        if (fnmatch(pattern, catalog->tensors[i].name, 0) == 0)
-            return catalog->tensors[i].name;
-    return NULL;
-}
-
 static cs_status check_names(const cs_checkpoint *source) {
     const cs_contents *contents = &source->contents;
     const char *name;
-    for (size_t i = 0; i < CS_LENGTH(dialects); i++)
-        if ((name = find_name(&contents->catalog, dialects[i].pattern)))
-            return cs_fail(CS_UNSUPPORTED,
-                           "%s: it has %s, such as %s, which are not translated to "
-                           "transformers'; %s",
-                           contents->path, dialects[i].form, name, dialects[i].remedy);
-    name = contents->has_trainers_names ? find_name(&contents->catalog, "*.experts.gate_up_proj")
-                                        : NULL;
+    const cs_dialect *dialect = cs_dialect_find(&name, contents);
+    if (dialect && !dialect->translate)
+        return cs_fail(CS_UNSUPPORTED,
+                       "%s: it has %s, such as %s, which are not translated to transformers'; %s",
+                       contents->path, dialect->form, name, dialect->remedy);
+    name = contents->has_trainers_names
+               ? cs_catalog_match(&contents->catalog, "*.experts.gate_up_proj")
+               : NULL;
     const char *config = cs_side_files_config(&source->side_files);
     if (!name || saves_experts_stacked(config))
         return CS_OK;
@@ -73,7 +52,7 @@ static cs_status check_frozen(const cs_checkpoint *source) {
     if (model->family &&
         cs_inventory_check(&contents->catalog, model, contents->path, NULL) == CS_OK)
         return CS_OK;
-    bool has_adapter = find_name(&contents->catalog, "*.lora_A.*") != NULL;
+    bool has_adapter = cs_catalog_match(&contents->catalog, "*.lora_A.*") != NULL;
     return cs_fail(CS_UNSUPPORTED,
                    "%s: DeepSpeed saved it with exclude_frozen_parameters, so it has only the "
                    "weights that were trained; %s",

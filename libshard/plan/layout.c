@@ -3,7 +3,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "transform/fp8.h"
+#include "models/fp8.h"
 
 #include <string.h>
 
@@ -81,8 +81,7 @@ static cs_status check_bytes(cs_plan *plan, const bool *overridden) {
 static cs_status replicate_scales(cs_plan *plan, bool *overridden) {
     for (size_t i = 0, weight; i < plan->target.count; i++) {
         cs_tensor *tensor = &plan->target.tensors[i];
-        if (!cs_fp8_find_weight(&weight, &plan->source->contents.catalog,
-                                cs_plan_origin(plan, tensor)->name))
+        if (!cs_fp8_find_weight(&weight, plan->input, cs_plan_origin(plan, tensor)->name))
             continue;
         if (overridden[i] && tensor->split.count > 0)
             return cs_fail(CS_INVALID,

@@ -4,7 +4,7 @@
 #include "base/encoding.h"
 #include "base/input_limits.h"
 #include "base/memory.h"
-#include "transform/fp8.h"
+#include "models/fp8.h"
 
 #include <fnmatch.h>
 #include <string.h>
@@ -80,35 +80,22 @@ static cs_status rename_one(renaming *self, const char *name) {
     return self->name.length > CS_MAX_NAME ? cs_refuse_long_name(self->name.data) : CS_OK;
 }
 
-/* An FP8 weight means nothing without its scale, so that is selected with it. */
-static bool is_selected(const cs_catalog *source, cs_strings select, const char *name) {
+bool cs_is_selected(const cs_catalog *source, cs_strings select, const char *name) {
     size_t weight;
     return select.count == 0 || cs_globs_match(select, source, name) ||
            (cs_fp8_find_weight(&weight, source, name) &&
             cs_globs_match(select, source, source->tensors[weight].name));
 }
 
-static cs_status take_tensor(cs_plan *plan, cs_strings select, renaming *names, size_t index,
-                             const cs_change *change) {
-    const cs_catalog *source = &plan->source->contents.catalog;
-    cs_tensor tensor = source->tensors[index];
-    tensor.origin = index;
-    tensor.change = change;
-    if (!is_selected(source, select, tensor.name))
-        return CS_OK;
-    CS_TRY(rename_one(names, change ? change->name : tensor.name));
-    return cs_catalog_add(&plan->target, names->name.data, &tensor);
-}
-
 static cs_status take_tensors(cs_plan *plan, cs_strings select, renaming *names) {
-    const cs_catalog *source = &plan->source->contents.catalog;
     cs_catalog *target = &plan->target;
-    for (size_t i = 0; i < source->count; i++)
-        CS_TRY(take_tensor(plan, select, names, i, cs_adapter_change(plan->adapter, i)));
-    for (size_t t = 0; t < source->ties.keys.count; t++) {
-        const cs_change *untied = cs_adapter_untied(plan->adapter, t);
-        if (untied)
-            CS_TRY(take_tensor(plan, select, names, untied->base, untied));
+    for (size_t i = 0; i < plan->input->count; i++) {
+        cs_tensor tensor = plan->input->tensors[i];
+        if (!cs_is_selected(plan->input, select, tensor.name))
+            continue;
+        tensor.origin = i;
+        CS_TRY(rename_one(names, tensor.name));
+        CS_TRY(cs_catalog_add(target, names->name.data, &tensor));
     }
     size_t twice;
     if (cs_catalog_sort(target, &twice))
@@ -120,7 +107,7 @@ static cs_status take_tensors(cs_plan *plan, cs_strings select, renaming *names)
 }
 
 static cs_status take_ties(cs_plan *plan, renaming *names) {
-    const cs_pairs *ties = &plan->source->contents.catalog.ties;
+    const cs_pairs *ties = &plan->input->ties;
     cs_catalog *target = &plan->target;
     for (size_t t = 0; t < ties->keys.count; t++) {
         for (size_t i = 0, other; i < target->count; i++) {
@@ -157,7 +144,7 @@ cs_status cs_plan_names(cs_plan *plan, const cs_plan_options *options) {
     free(names.used);
     cs_text_free(&names.name);
     plan->target.is_excerpt =
-        source->is_excerpt || options->rename.count > 0 || plan->target.count < source->count;
+        source->is_excerpt || options->rename.count > 0 || plan->target.count < plan->input->count;
     /* Names that the user has chosen, now or for the source, stay as they are. */
     bool is_named = source->is_excerpt || options->rename.count > 0;
     return status == CS_OK && !is_named ? cs_plan_unwrap(plan) : status;

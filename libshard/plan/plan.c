@@ -78,8 +78,8 @@ static cs_status build(cs_plan *plan, const cs_plan_options *options) {
     if (options->lora)
         CS_TRY(cs_adapter_open(&plan->adapter, options->lora, plan->source));
     CS_TRY(cs_plan_adapter_files(plan));
+    CS_TRY(cs_plan_transforms(plan, options));
     CS_TRY(cs_plan_names(plan, options));
-    CS_TRY(cs_plan_choose_transforms(plan, options));
     cs_plan_settle_config(plan);
     CS_TRY(cs_plan_roles(plan, options));
     for (size_t i = 0; i < plan->side_files.names.count; i++)
@@ -112,6 +112,9 @@ void cs_plan_free(cs_plan *plan) {
     if (!plan)
         return;
     cs_catalog_free(&plan->target);
+    cs_store_free(plan->store, plan->unwrapped);
+    cs_stash_free(&plan->stash);
+    cs_names_free(&plan->dequantization.weights);
     cs_adapter_free(plan->adapter);
     cs_side_files_free(&plan->side_files);
     cs_names_free(&plan->left_out);
@@ -125,13 +128,13 @@ const cs_catalog *cs_plan_catalog(const cs_plan *plan) {
 }
 
 const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor) {
-    return &plan->source->contents.catalog.tensors[tensor->origin];
+    return &plan->input->tensors[tensor->origin];
 }
 
 bool cs_plan_keeps_layout(const cs_plan *plan) {
     const cs_catalog *source = &plan->source->contents.catalog, *target = &plan->target;
     bool kept = source->layout != CS_UNSHARDED && !plan->source->contents.is_archive &&
-                cs_mesh_equal(source->mesh, target->mesh) && !cs_plan_transforms(plan);
+                cs_mesh_equal(source->mesh, target->mesh) && !cs_plan_has_transforms(plan);
     for (size_t i = 0; kept && i < plan->flow_count; i++)
         kept = cs_split_equal(&source->tensors[plan->flows[i].source_tensor].split,
                               &target->tensors[plan->flows[i].tensor].split);

@@ -4,14 +4,15 @@
 
 #include "kernels.h"
 #include "source/checkpoint.h"
-#include "stream/slab.h"
+#include "stream/reader.h"
 #include "transform/adapter.h"
+#include "transform/fp8.h"
 
 /* One role of one source tensor, read once, and the one or two roles that are made from it. */
 typedef struct {
     size_t tensor, source_tensor;
     cs_role source_role;
-    cs_dtype source_dtype; /* after any transform */
+    cs_dtype source_dtype;
     /* The first can stand in for the source: it has the source's dtype, or else is the wider. */
     cs_role roles[2];
     int role_count;
@@ -31,13 +32,18 @@ typedef struct {
 
 struct cs_plan {
     cs_checkpoint *source; /* NULL on a rank that does not see it */
+    cs_dequantization dequantization;
+    cs_adapter *adapter;       /* or NULL */
+    cs_stash stash;            /* of those two transforms */
+    const cs_store *unwrapped; /* the source's own store; NULL for a config alone */
+    cs_store *store;           /* that one, inside any transforms */
+    const cs_catalog *input;   /* its catalog, in which the target's tensors have their origins */
     cs_catalog target;
     cs_flow *flows;
     size_t flow_count;
     cs_dtype dtype; /* asked for, or CS_NO_DTYPE */
     bool clamp;
     cs_training training;
-    cs_adapter *adapter; /* or NULL */
     cs_config_edits config_edits;
     /* These two are empty on a rank that got its plan from another. */
     cs_side_files side_files; /* that the output gets */
@@ -64,8 +70,8 @@ cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_pla
 cs_status cs_plan_check_dialect(const cs_checkpoint *source, const cs_plan_options *options);
 cs_status cs_plan_side_files(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_adapter_files(cs_plan *plan);
+cs_status cs_plan_transforms(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_names(cs_plan *plan, const cs_plan_options *options);
-cs_status cs_plan_choose_transforms(cs_plan *plan, const cs_plan_options *options);
 void cs_plan_settle_config(cs_plan *plan);
 cs_status cs_plan_roles(cs_plan *plan, const cs_plan_options *options);
 cs_status cs_plan_layout(cs_plan *plan, const cs_plan_options *options);
@@ -91,9 +97,25 @@ cs_status cs_plan_check_whole_source(const cs_plan *plan);
 cs_status cs_plan_check_model(const cs_plan *plan);
 
 const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor);
-bool cs_plan_transforms(const cs_plan *plan);
-/* The dtype in which `role` of the tensor's origin arrives. */
-cs_dtype cs_plan_source_dtype(const cs_plan *plan, const cs_tensor *tensor, cs_role role);
+/* The tensor of the source itself that a flow's values come from, beneath any transforms. */
+size_t cs_plan_stored_index(const cs_plan *plan, const cs_flow *flow);
+/* Sets `store` and `input`, for the transforms that the plan already has. */
+cs_status cs_plan_wrap_source(cs_plan *plan);
+/* Begins a pass over `store`. Until it is ended, which a zeroed reader may be too, the transforms
+ * keep a temporary file in `folder`. */
+cs_status cs_plan_begin_reading(cs_reader *reader, cs_plan *plan, const char *folder);
+void cs_plan_end_reading(cs_reader *reader, cs_plan *plan);
+/* All that decides the output's values and their places, apart from the source itself. The ranks
+ * share a plan by this, and a journal knows its job by it. */
+void cs_plan_remember(cs_plan *plan, cs_memo *memo);
+void cs_catalog_remember(cs_catalog *catalog, cs_memo *memo);
+
+static inline bool cs_plan_has_transforms(const cs_plan *plan) {
+    return plan->store != plan->unwrapped;
+}
+
+/* An FP8 weight means nothing without its scale, so that is selected with it. */
+bool cs_is_selected(const cs_catalog *source, cs_strings select, const char *name);
 /* A name matches itself even if it looks like a glob. */
 bool cs_glob_matches(const char *glob, const char *name);
 /* Whether any matches the tensor's name, or an alias that is tied to it. */

@@ -28,14 +28,20 @@ static bool is_quantization_state(const cs_checkpoint *source, const cs_tensor *
     return false;
 }
 
-/* A model that is dequantized whole has none left. */
+/* A model that is dequantized whole has none left, and what a transform computes is numbers. */
 static bool stays_quantization_state(const cs_plan *plan, const cs_tensor *origin) {
-    return !plan->config_edits.drops_quantization && is_quantization_state(plan->source, origin);
+    return !plan->config_edits.drops_quantization && origin->rounds_to == CS_NO_DTYPE &&
+           is_quantization_state(plan->source, origin);
+}
+
+/* The dtype of its working copy, as the user knows it. */
+static cs_dtype own_dtype(const cs_tensor *tensor) {
+    return tensor->rounds_to != CS_NO_DTYPE ? tensor->rounds_to : tensor->dtype[CS_WORKING];
 }
 
 /* What a tensor of numbers is cast to. One that is kept in fp32 is not widened for nothing. */
 static cs_dtype dtype_of_numbers(const cs_model *model, const cs_tensor *tensor, cs_dtype wanted) {
-    bool is_exact = tensor->dtype[CS_WORKING] == wanted && tensor->dtype[CS_MASTER] == CS_NO_DTYPE;
+    bool is_exact = own_dtype(tensor) == wanted && tensor->dtype[CS_MASTER] == CS_NO_DTYPE;
     return !is_exact && cs_dtype_bits(wanted) == 16 &&
                    cs_stays_in_fp32(model->fp32_rules, tensor->name, wanted)
                ? CS_F32
@@ -66,7 +72,7 @@ static bool is_left_untrained(const cs_plan *plan, const cs_tensor *origin) {
 static bool is_cast(const cs_plan *plan, const cs_plan_options *options, const cs_tensor *origin) {
     return !is_left_untrained(plan, origin) && options->dtype != CS_NO_DTYPE &&
            cs_dtype_is_castable(origin->dtype[CS_WORKING]) &&
-           !cs_globs_match(options->keep_dtype, &plan->source->contents.catalog, origin->name) &&
+           !cs_globs_match(options->keep_dtype, plan->input, origin->name) &&
            !stays_quantization_state(plan, origin);
 }
 
@@ -76,8 +82,7 @@ static cs_role source_role(const cs_plan *plan, const cs_plan_options *options,
     const cs_tensor *origin = cs_plan_origin(plan, tensor);
     bool has_master = origin->dtype[CS_MASTER] != CS_NO_DTYPE;
     if (role == CS_WORKING)
-        return has_master && (tensor->change || is_cast(plan, options, origin)) ? CS_MASTER
-                                                                                : CS_WORKING;
+        return has_master && is_cast(plan, options, origin) ? CS_MASTER : CS_WORKING;
     if (role == CS_MASTER)
         return has_master ? CS_MASTER : CS_WORKING;
     return plan->training == CS_TRAIN_AFRESH || origin->dtype[role] == CS_NO_DTYPE ? CS_ROLE_COUNT
@@ -86,7 +91,8 @@ static cs_role source_role(const cs_plan *plan, const cs_plan_options *options,
 
 static void choose_dtypes(cs_tensor *tensor, const cs_plan *plan, const cs_plan_options *options) {
     const cs_tensor *origin = cs_plan_origin(plan, tensor);
-    if (tensor->is_dequantized || is_cast(plan, options, origin))
+    tensor->dtype[CS_WORKING] = own_dtype(origin);
+    if (is_cast(plan, options, origin))
         tensor->dtype[CS_WORKING] =
             plan->training == CS_NO_TRAINING
                 ? dtype_of_numbers(&plan->source->model, origin, options->dtype)
@@ -129,7 +135,7 @@ static cs_status add_flow(cs_plan *plan, const cs_plan_options *options, size_t 
                           cs_role from) {
     const cs_tensor *tensor = &plan->target.tensors[index];
     cs_flow flow = {index, tensor->origin, from,
-                    .source_dtype = cs_plan_source_dtype(plan, tensor, from)};
+                    .source_dtype = cs_plan_origin(plan, tensor)->dtype[from]};
     CS_FOR_EACH_ROLE (role)
         if (tensor->dtype[role] != CS_NO_DTYPE && source_role(plan, options, tensor, role) == from)
             flow.roles[flow.role_count++] = role;
@@ -151,8 +157,7 @@ static void explain_cast(const cs_plan *plan, const cs_plan_options *options) {
         from_masters += source_role(plan, options, tensor, CS_WORKING) == CS_MASTER;
         const cs_tensor *origin = cs_plan_origin(plan, tensor);
         cs_dtype dtype = tensor->dtype[CS_WORKING];
-        quantized += cs_dtype_is_quantized_float(dtype) ||
-                     (!tensor->is_dequantized && stays_quantization_state(plan, origin));
+        quantized += cs_dtype_is_quantized_float(dtype) || stays_quantization_state(plan, origin);
         in_fp32 += dtype != options->dtype && is_cast(plan, options, origin);
     }
     const cs_context *context = &plan->source->context;

@@ -19,14 +19,14 @@ static cs_status weigh(uint64_t *total, uint64_t *first, const cs_catalog *catal
 
 static cs_status estimate(cs_traffic *traffic, const cs_plan *plan, int *read_bits,
                           int *sent_bits) {
+    cs_catalog stored = plan->source->contents.catalog;
     for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++) {
-        read_bits[flow->source_tensor] += cs_dtype_bits(
-            cs_plan_origin(plan, &plan->target.tensors[flow->tensor])->dtype[flow->source_role]);
+        size_t index = cs_plan_stored_index(plan, flow);
+        read_bits[index] += cs_dtype_bits(stored.tensors[index].dtype[flow->source_role]);
         sent_bits[flow->tensor] +=
             cs_dtype_bits(plan->target.tensors[flow->tensor].dtype[flow->roles[0]]);
     }
     uint64_t landed, at_root, ranks = (uint64_t)cs_mesh_size(plan->target.mesh);
-    cs_catalog stored = plan->source->contents.catalog;
     if (plan->source->contents.is_archive)
         stored.mesh = (cs_mesh){.dp = 1, .tp = 1};
     CS_TRY(weigh(&traffic->read, &at_root, &stored, read_bits));

@@ -182,7 +182,7 @@ cs_status cs_plan_unwrap(cs_plan *plan) {
         find_by_rules(&names, target, model);
     else if (*model->outline.model_type)
         find_by_outline(&names, plan);
-    else if (source->contents.has_trainers_names && target->count == source->contents.catalog.count)
+    else if (source->contents.has_trainers_names && target->count == plan->input->count)
         find_by_head(&names, target);
     for (size_t i = 0; i < target->count; i++)
         CS_TRY(unwrap_name(&target->tensors[i].name, &names));

@@ -4,12 +4,13 @@
 #include "tensor/output.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 void cs_close(cs_checkpoint *checkpoint) {
     if (!checkpoint)
         return;
     cs_contents *contents = &checkpoint->contents;
-    cs_store_free(contents->store);
+    cs_store_free(contents->store, NULL);
     cs_catalog_free(&contents->catalog);
     cs_names_free(&contents->absent);
     cs_unpacked_free(&contents->unpacked);

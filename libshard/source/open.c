@@ -2,10 +2,11 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "dialect/dialect.h"
+#include "models/fp8.h"
 #include "models/inventory.h"
 #include "storage/text_file.h"
 #include "tensor/model_files.h"
-#include "transform/fp8.h"
 
 #include <string.h>
 
@@ -180,11 +181,13 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
         contents, path,
         &(cs_reading){&checkpoint->context, options->ranks, problems, options->entry}));
     checkpoint->context.max_memory -= contents->memory;
-    if (contents->store)
+    if (contents->store) {
+        contents->store->path = contents->path;
         CS_TRY(cs_tolerate(problems, read_side_files(checkpoint, problems)));
-    else
+    } else {
         CS_TRY(options->allow_config ? list_from_config(checkpoint)
                                      : cs_checkpoint_require_values(checkpoint));
+    }
 
     cs_status status = cs_catalog_check_limits(&contents->catalog);
     CS_TRY(cs_blame(status, "%s", contents->path));
@@ -195,9 +198,12 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
     if (options->ranks.count > 0)
         return cs_fail(CS_INVALID, "%s: not a sharded checkpoint, so it has no ranks", path);
     CS_TRY(strip_wrappers(contents));
+    if (contents->store)
+        CS_TRY(cs_dialect_translate(contents, &checkpoint->model));
     mark_buffers(checkpoint);
     bool would_fetch_tensors = checkpoint->view && options->ties == CS_TIES_COMPARE;
-    CS_TRY(cs_settle_ties(checkpoint, would_fetch_tensors ? CS_TIES_SAMPLE : options->ties));
+    if (!problems || problems->count == 0) /* otherwise some values may be missing */
+        CS_TRY(cs_settle_ties(checkpoint, would_fetch_tensors ? CS_TIES_SAMPLE : options->ties));
     if (!cs_shapes_are_confirmed(checkpoint))
         cs_note(&checkpoint->context,
                 "%s does not record how many ranks saved it; check that there were %d",

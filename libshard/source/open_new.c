@@ -14,16 +14,18 @@ typedef struct {
     cs_initialiser *initialisers; /* by tensor */
 } seeded_store;
 
-static int whole_piece(cs_piece pieces[CS_MAX_SECTIONS], const cs_store *store, size_t index,
-                       cs_role role, int holder) {
-    (void)role;
-    cs_box box = cs_box_whole(&store->catalog->tensors[index].shape);
-    pieces[0] = (cs_piece){box, box, .first_holder = holder};
-    return 1;
+static cs_status generate(void *to, cs_ref tensor, cs_range range, const void *input,
+                          cs_scratch scratch) {
+    (void)input, (void)scratch;
+    const seeded_store *self = (const seeded_store *)tensor.store;
+    cs_initialiser_fill(to, &self->initialisers[tensor.index], range);
+    return CS_OK;
 }
 
-static void generate(float *values, const cs_store *store, size_t index, cs_range range) {
-    cs_initialiser_fill(values, &((const seeded_store *)store)->initialisers[index], range);
+static cs_status list(cs_ref tensor, const cs_piece_query *query) {
+    cs_piece piece = cs_piece_whole(tensor);
+    piece.compute = generate;
+    return query->visit(query->user, &piece);
 }
 
 static void free_store(cs_store *store) {
@@ -32,14 +34,13 @@ static void free_store(cs_store *store) {
 }
 
 static cs_status create_store(cs_checkpoint *checkpoint, const char *config) {
-    static const cs_store_ops ops = {
-        .pieces = whole_piece, .generate = generate, .free = free_store};
+    static const cs_store_ops ops = {.list = list, .free = free_store};
     cs_catalog *catalog = &checkpoint->contents.catalog;
     for (size_t i = 0; i < catalog->count; i++)
         catalog->tensors[i].dtype[CS_WORKING] = CS_F32;
     seeded_store *seeded;
     CS_TRY(CS_NEW(seeded, 1));
-    seeded->store = (cs_store){&ops, catalog, .holders = 1};
+    seeded->store = (cs_store){&ops, catalog, .path = checkpoint->contents.path};
     checkpoint->contents.store = &seeded->store;
     CS_TRY(CS_NEW(seeded->initialisers, catalog->count));
     return cs_initialisers_read(seeded->initialisers, catalog, &checkpoint->model, config,

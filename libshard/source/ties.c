@@ -23,9 +23,9 @@ static cs_status compare_tile(void *state, cs_tile *tile) {
     if (self->differ)
         return CS_OK;
     CS_TRY(cs_reader_fill(&a, &self->reader, self->embedding, role, tile->range, tile->buffers[0],
-                          tile->buffers[2]));
+                          cs_tile_scratch(tile, 2)));
     CS_TRY(cs_reader_fill(&b, &self->reader, self->head, role, tile->range, tile->buffers[1],
-                          tile->buffers[2]));
+                          cs_tile_scratch(tile, 2)));
     if (memcmp(a.data, b.data, cs_slab_size(&a)) != 0)
         self->differ = true;
     return CS_OK;
@@ -45,17 +45,23 @@ static cs_status add_ranges(cs_tiling *tiling, const cs_tensor *tensor, cs_role 
     return CS_OK;
 }
 
+/* Remembers where a tensor is, if it is one row-major stretch of a file. */
+static cs_status take_if_plain(void *plain, const cs_piece *piece) {
+    if (!piece->strides &&
+        cs_box_count(&piece->box, piece->shape->ndim) == cs_shape_count(piece->shape))
+        *(cs_piece *)plain = *piece;
+    return CS_OK;
+}
+
 /* Whether both names stand for the same stretch of one file, as torch.save stores a tie. */
 static bool share_bytes(const comparison *self, const cs_store *store, cs_role role) {
     const size_t indices[] = {self->embedding, self->head};
-    cs_piece pieces[2][CS_MAX_SECTIONS];
-    for (int i = 0; i < 2; i++)
-        if (!store || store->holders != 1 ||
-            (store->ops->fetches && store->ops->fetches(store, indices[i], role)) ||
-            store->ops->pieces(pieces[i], store, indices[i], role, 0) != 1)
-            return false;
-    return pieces[0]->file && pieces[0]->file == pieces[1]->file &&
-           pieces[0]->offset == pieces[1]->offset;
+    cs_piece pieces[2] = {0};
+    for (int i = 0; store && i < 2; i++)
+        cs_list_pieces((cs_ref){store, indices[i], role},
+                       &(cs_piece_query){{0, 1}, take_if_plain, .user = &pieces[i]});
+    return pieces[0].file && pieces[0].file == pieces[1].file &&
+           pieces[0].offset == pieces[1].offset;
 }
 
 static cs_status compare(comparison *self, cs_tiling *tiling, const cs_checkpoint *checkpoint,
@@ -71,7 +77,7 @@ static cs_status compare(comparison *self, cs_tiling *tiling, const cs_checkpoin
         if (!self->differ && !share_bytes(self, checkpoint->contents.store, role))
             CS_TRY(add_ranges(tiling, a, role, check));
     }
-    CS_TRY(cs_reader_begin(&self->reader, checkpoint, NULL));
+    CS_TRY(cs_reader_begin(&self->reader, checkpoint->contents.store, &checkpoint->context, NULL));
     CS_TRY(cs_stream(&(cs_job){.activity = "comparing tied weights",
                                .tiling = tiling,
                                .state = self,

@@ -71,12 +71,12 @@ static void ask_for_turn(engine *self, const cs_tile *tile, int64_t number) {
 static void do_next_tile(engine *self, const worker *me) {
     const cs_job *job = self->job;
     int64_t number = self->next++;
-    cs_tile tile = {0};
+    cs_tile tile = {.buffer_size = job->tiling->budget.tile_size};
     tile.range = cs_tiling_find(&tile.item, job->tiling, number);
     memcpy(tile.buffers, me->buffers, sizeof tile.buffers);
     if (job->ring) {
         tile.slot = (int)(number % job->ring->slots);
-        tile.buffers[0] = job->ring->memory + (size_t)tile.slot * job->tiling->budget.tile_size;
+        tile.buffers[0] = job->ring->memory + (size_t)tile.slot * tile.buffer_size;
     }
     run_step(self, job->work, &tile);
     if (job->in_turn)

@@ -6,13 +6,19 @@
 
 #include "kernels.h"
 #include "stream/tiling.h"
+#include "tensor/store.h"
 
 typedef struct {
     size_t item;
     cs_range range;
     int slot; /* in the job's ring, if it has one */
     void *buffers[CS_TILE_BUFFERS];
+    size_t buffer_size;
 } cs_tile;
+
+static inline cs_scratch cs_tile_scratch(const cs_tile *tile, int buffer) {
+    return (cs_scratch){tile->buffers[buffer], tile->buffer_size};
+}
 
 typedef cs_status cs_tile_fn(void *state, cs_tile *tile);
 

@@ -2,27 +2,37 @@
 
 #include "base/crc32c.h"
 #include "base/memory.h"
+#include "stream/engine.h"
+#include "stream/gather.h"
+#include "tensor/compress/blocks.h"
 
+#include <assert.h>
 #include <stdio.h>
 
-cs_status cs_reader_begin_within(cs_reader *reader, const cs_checkpoint *checkpoint,
-                                 cs_problems *problems, cs_range tensors) {
-    *reader = (cs_reader){&checkpoint->contents, problems, tensors,
-                          .checksums_tensors = checkpoint->contents.catalog.has_fingerprints,
-                          .lock = PTHREAD_MUTEX_INITIALIZER};
-    cs_store *store = checkpoint->contents.store;
-    for (size_t i = 0; i < store->file_count; i++)
-        cs_data_file_begin_pass(&store->files[i]);
-    return CS_NEW(reader->tallies, cs_range_length(tensors));
+#define MAX_GAP 4096    /* reading this many bytes costs less than another read */
+#define MIN_SCRATCH 256 /* room for a few elements of any dtype, twice over */
+
+cs_status cs_reader_begin_within(cs_reader *reader, const cs_store *store,
+                                 const cs_context *context, cs_range tensors) {
+    const cs_store *base = cs_store_base(store);
+    *reader = (cs_reader){store, base, context, .lock = PTHREAD_MUTEX_INITIALIZER};
+    if (base->catalog->has_fingerprints)
+        reader->tensors = store == base ? tensors : (cs_range){0, (int64_t)base->catalog->count};
+    for (size_t i = 0; i < base->file_count; i++)
+        cs_data_file_begin_pass(&base->files[i]);
+    return CS_NEW(reader->tallies, cs_range_length(reader->tensors));
 }
 
-cs_status cs_reader_begin(cs_reader *reader, const cs_checkpoint *checkpoint,
+cs_status cs_reader_begin(cs_reader *reader, const cs_store *store, const cs_context *context,
                           cs_problems *problems) {
-    return cs_reader_begin_within(reader, checkpoint, problems,
-                                  (cs_range){0, (int64_t)checkpoint->contents.catalog.count});
+    CS_TRY(cs_reader_begin_within(reader, store, context,
+                                  (cs_range){0, (int64_t)store->catalog->count}));
+    reader->problems = problems;
+    return CS_OK;
 }
 
 static cs_read_tally *tally_of(const cs_reader *reader, size_t index, cs_role role) {
+    assert(reader->tensors.begin <= (int64_t)index && (int64_t)index < reader->tensors.end);
     return &reader->tallies[(int64_t)index - reader->tensors.begin][role];
 }
 
@@ -32,114 +42,154 @@ void cs_reader_free(cs_reader *reader) {
 }
 
 void cs_reader_remember(cs_reader *reader, cs_memo *memo) {
-    CS_MEMO_ARRAY(memo, reader->tallies, reader->contents->catalog.count);
-    cs_store_remember(reader->contents->store, memo);
+    CS_MEMO_ARRAY(memo, reader->tallies, (size_t)cs_range_length(reader->tensors));
+    cs_store_remember(reader->base, memo);
 }
 
-/* A slab being filled. */
+/* ---- Assembling ---- */
+
+/* Rows of one tensor, on their way into memory. */
 typedef struct {
-    cs_reader *reader;
-    size_t index;
-    cs_role role;
-    const cs_slab *slab;
-    void *scratch;
-    const cs_box *wanted;
-    int64_t covered;
+    cs_reader *reader; /* NULL outside a pass */
+    cs_ref tensor;
+    cs_check check;
+    const cs_box *wanted; /* if not NULL, the pieces outside it may be left out */
+    cs_rows rows;
+    char *to;
+    cs_scratch scratch;
+    int64_t covered; /* how many elements have been filled */
     bool has_replicas;
 } assembly;
 
-static void generate_slice(const assembly *self, const cs_piece *piece, const cs_slice *slice,
-                           float *to) {
-    const cs_store *store = self->reader->contents->store;
-    const cs_shape *shape = &store->catalog->tensors[self->index].shape;
-    for (cs_runs runs = cs_runs_of(&piece->box, shape, slice->part, 0); runs.left > 0;) {
-        cs_range run = cs_runs_peek(&runs);
-        store->ops->generate(to, store, self->index, run);
-        to += cs_range_length(run);
-        cs_runs_advance(&runs, cs_range_length(run));
+static cs_status assemble(assembly *self);
+
+/* Where a piece's values come from. */
+typedef struct {
+    const assembly *assembly;
+    const cs_piece *piece;
+    cs_check check;
+} supply;
+
+static cs_status read_file(const supply *self, char *to, cs_rows rows) {
+    cs_data_file *file = self->piece->file;
+    cs_ref tensor = self->assembly->tensor;
+    cs_dtype dtype = cs_ref_dtype(tensor);
+    for (int64_t i = 0; i < rows.count; i++)
+        CS_TRY(cs_data_file_read(
+            file, self->piece->offset + cs_dtype_bytes(dtype, rows.first.begin + i * rows.stride),
+            to + cs_dtype_bytes(dtype, i * rows.pitch),
+            cs_dtype_bytes(dtype, cs_range_length(rows.first)), self->check));
+    const cs_reader *reader = self->assembly->reader;
+    cs_status status = reader && !reader->problems ? cs_data_file_verdict(file) : CS_OK;
+    return cs_blame(status, "at or near %s", cs_ref_tensor(tensor)->name);
+}
+
+static cs_status read_supply(void *user, void *to, cs_rows rows, cs_scratch scratch) {
+    const supply *self = user;
+    if (self->piece->file)
+        return read_file(self, to, rows);
+    return assemble(&(assembly){self->assembly->reader, self->piece->source, self->check,
+                                .rows = rows, .to = to, .scratch = scratch});
+}
+
+/* The input goes through one half of the scratch, a part at a time. */
+static cs_status compute(supply *from, const cs_slab *slab, cs_scratch scratch) {
+    const cs_piece *piece = from->piece;
+    cs_ref tensor = from->assembly->tensor;
+    if (!piece->source.store)
+        return piece->compute(slab->data, tensor, slab->range, NULL, scratch);
+    uint64_t spare[MIN_SCRATCH / sizeof(uint64_t)];
+    if (scratch.size < sizeof spare)
+        scratch = (cs_scratch){(char *)spare, sizeof spare};
+    size_t half = scratch.size / 128 * 64;
+    cs_scratch rest = {scratch.memory + half, scratch.size - half};
+    int64_t step = (int64_t)half * 8 / cs_dtype_bits(cs_ref_dtype(piece->source));
+    for (int64_t at = slab->range.begin; at < slab->range.end; at += step) {
+        cs_range part = {at, CS_MIN(at + step, slab->range.end)};
+        CS_TRY(read_supply(from, scratch.memory, cs_one_row(part), rest));
+        CS_TRY(piece->compute(cs_slab_at(slab, at), tensor, part, scratch.memory, scratch));
     }
-}
-
-static cs_status read_slice(const assembly *self, const cs_piece *piece, const cs_slice *slice,
-                            void *to) {
-    CS_TRY(cs_data_file_read(piece->file, piece->offset + slice->offset, to, slice->size));
-    cs_status status = self->reader->problems ? CS_OK : cs_data_file_verdict(piece->file);
-    const char *name = self->reader->contents->catalog.tensors[self->index].name;
-    return cs_blame(status, "at or near %s", name);
-}
-
-static cs_status place(assembly *self, const cs_piece *piece, const cs_box *box) {
-    cs_slice slice;
-    if (!cs_slab_slice(&slice, self->slab, box))
-        return CS_OK;
-    bool is_generated = self->reader->contents->store->ops->generate;
-    if (!piece->file && !is_generated)
-        return self->reader->problems
-                   ? CS_OK
-                   : cs_fail(CS_DAMAGED, "%s: %s needs the files of a rank that is not there",
-                             self->reader->contents->path,
-                             self->reader->contents->catalog.tensors[self->index].name);
-    void *landing = slice.in_place ? slice.in_place : self->scratch;
-    if (is_generated)
-        generate_slice(self, piece, &slice, landing);
-    else
-        CS_TRY(read_slice(self, piece, &slice, landing));
-    cs_slice_unpack(&slice, self->slab, landing);
-    self->covered += cs_range_length(slice.part);
     return CS_OK;
 }
 
-static cs_status place_original(assembly *self, const cs_piece *piece, int holder) {
-    self->has_replicas |= piece->first_holder != holder;
-    return piece->first_holder == holder ? place(self, piece, &piece->box) : CS_OK;
-}
-
-/* The first copy of an original piece whose file is here; else the piece itself. */
-static cs_piece find_copy(const assembly *self, const cs_piece *piece) {
-    const cs_store *store = self->reader->contents->store;
-    for (int holder = piece->first_holder + 1; !piece->file && holder < store->holders; holder++) {
-        cs_piece copies[CS_MAX_SECTIONS];
-        int count = store->ops->pieces(copies, store, self->index, self->role, holder);
-        for (const cs_piece *copy = copies; copy < copies + count; copy++)
-            if (copy->file && cs_boxes_intersect(&copy->box, &piece->box, self->slab->shape->ndim))
-                return *copy;
-    }
-    return *piece;
-}
-
-static cs_status place_if_wanted(assembly *self, const cs_piece *piece, int holder) {
-    if (piece->first_holder != holder ||
-        !cs_boxes_intersect(self->wanted, &piece->box, self->slab->shape->ndim))
-        return CS_OK;
-    cs_piece copy = find_copy(self, piece);
-    return place(self, &copy, &copy.box);
-}
-
-static cs_status check_replica(assembly *self, const cs_piece *piece, int holder) {
-    const cs_slab *slab = self->slab;
+static cs_status place_in_slab(assembly *self, const cs_piece *piece, const cs_slab *slab) {
     cs_slice slice;
-    if (piece->first_holder == holder || !piece->file || !cs_slab_slice(&slice, slab, &piece->box))
+    if (!cs_slab_slice(&slice, slab, &piece->box))
+        return CS_OK;
+    if (!cs_piece_is_here(piece))
+        return self->reader && self->reader->problems
+                   ? CS_OK
+                   : cs_fail(CS_DAMAGED, "%s: %s needs the files of a rank that is not there",
+                             self->tensor.store->path, cs_ref_tensor(self->tensor)->name);
+    self->covered += cs_range_length(slice.part);
+
+    bool is_read_once = piece->file ? !piece->strides : piece->is_exclusive;
+    supply from = {self, piece,
+                   self->check == CS_CHECK_NOW && !is_read_once ? CS_CHECK_LATER : self->check};
+    if (piece->compute)
+        return compute(&from, slab, self->scratch);
+    if (piece->file && !piece->strides) {
+        void *packed = slice.in_place ? slice.in_place : self->scratch.memory;
+        CS_TRY(read_file(&from, packed, cs_one_row(slice.part)));
+        cs_slice_unpack(&slice, slab, packed);
+        return CS_OK;
+    }
+    /* A compressed block is decoded whole, however little of it is read. */
+    bool is_compressed = cs_store_base(self->tensor.store)->catalog->is_compressed;
+    int64_t gap = is_compressed ? (int64_t)cs_dtype_bytes(slab->dtype, CS_STRIPE_LENGTH) : MAX_GAP;
+    return cs_gather(slab, piece, slice.part,
+                     &(cs_array){read_supply, &from, piece->is_exclusive ? 0 : gap}, self->scratch);
+}
+
+static cs_slab row_of(const assembly *self, const cs_shape *shape, int64_t row) {
+    cs_dtype dtype = cs_ref_dtype(self->tensor);
+    return (cs_slab){shape, cs_range_shift(self->rows.first, row * self->rows.stride), dtype,
+                     self->to + cs_dtype_bytes(dtype, row * self->rows.pitch)};
+}
+
+static cs_status place(void *user, const cs_piece *piece) {
+    assembly *self = user;
+    bool has_own_shape = piece->shape == &cs_ref_tensor(self->tensor)->shape;
+    self->has_replicas |= piece->rank != piece->first_rank;
+    if (piece->rank != piece->first_rank ||
+        (self->wanted && has_own_shape &&
+         !cs_boxes_intersect(self->wanted, &piece->box, piece->shape->ndim)))
+        return CS_OK;
+    for (int64_t row = 0; row < self->rows.count; row++) {
+        cs_slab slab = row_of(self, piece->shape, row);
+        CS_TRY(place_in_slab(self, piece, &slab));
+    }
+    return CS_OK;
+}
+
+static cs_status check_replica(void *user, const cs_piece *piece) {
+    const assembly *self = user;
+    cs_slab slab = row_of(self, piece->shape, 0);
+    cs_slice slice;
+    if (piece->rank == piece->first_rank || !piece->file ||
+        !cs_slab_slice(&slice, &slab, &piece->box))
         return CS_OK;
     /* A replica that differs says more than the checksum that it also fails: that can wait. */
-    CS_TRY(cs_data_file_read(piece->file, piece->offset + slice.offset, self->scratch, slice.size));
-    if (self->covered < cs_range_length(slab->range))
+    const char *copy = self->scratch.memory;
+    CS_TRY(cs_data_file_read(piece->file, piece->offset + slice.offset, self->scratch.memory,
+                             slice.size, CS_CHECK_NOW));
+    if (self->covered < cs_range_length(slab.range))
         return CS_OK;
 
     cs_mismatch mismatch = {0};
-    const char *copy = self->scratch;
     while (slice.runs.left > 0) {
         cs_range run = cs_runs_peek(&slice.runs);
-        cs_compare(&mismatch, (const char *)slab->data + cs_dtype_bytes(slab->dtype, run.begin),
-                   slab->dtype, copy, slab->dtype, cs_range_length(run), (cs_tolerance){0, 0});
-        copy += cs_dtype_bytes(slab->dtype, cs_range_length(run));
+        cs_compare(&mismatch, cs_slab_at(&slab, slab.range.begin + run.begin), slab.dtype, copy,
+                   slab.dtype, cs_range_length(run), (cs_tolerance){0, 0});
+        copy += cs_dtype_bytes(slab.dtype, cs_range_length(run));
         cs_runs_advance(&slice.runs, cs_range_length(run));
     }
     if (mismatch.elements > 0) {
-        cs_read_tally *tally = tally_of(self->reader, self->index, self->role);
+        cs_read_tally *tally = tally_of(self->reader, self->tensor.index, self->tensor.role);
         pthread_mutex_lock(&self->reader->lock);
         if (tally->replicas.elements == 0 || mismatch.largest > tally->replicas.largest) {
-            tally->holders[0] = piece->first_holder;
-            tally->holders[1] = holder;
+            tally->ranks[0] = piece->first_rank;
+            tally->ranks[1] = piece->rank;
         }
         cs_mismatch_add(&tally->replicas, mismatch);
         pthread_mutex_unlock(&self->reader->lock);
@@ -147,108 +197,133 @@ static cs_status check_replica(assembly *self, const cs_piece *piece, int holder
     return CS_OK;
 }
 
-static cs_status visit_pieces(assembly *self,
-                              cs_status (*visit)(assembly *, const cs_piece *, int holder)) {
-    const cs_store *store = self->reader->contents->store;
-    bool skips_absent = self->reader->problems; /* they have been reported */
-    for (int holder = cs_store_next_holder(store, self->index, 0, skips_absent);
-         holder < store->holders;
-         holder = cs_store_next_holder(store, self->index, holder + 1, skips_absent)) {
-        cs_piece pieces[CS_MAX_SECTIONS];
-        int count = store->ops->pieces(pieces, store, self->index, self->role, holder);
-        for (int i = 0; i < count; i++)
-            CS_TRY(visit(self, &pieces[i], holder));
+static void add_to_tally(const assembly *self, cs_range span) {
+    cs_slab slab = row_of(self, &cs_ref_tensor(self->tensor)->shape, 0);
+    bool counts = self->check == CS_CHECK_NOW && self->covered == cs_range_length(span);
+    uint32_t remainder = counts ? cs_slab_remainder(&slab) : 0;
+    cs_read_tally *tally = tally_of(self->reader, self->tensor.index, self->tensor.role);
+    pthread_mutex_lock(&self->reader->lock);
+    tally->remainder ^= remainder;
+    tally->elements += counts ? self->covered : 0;
+    if (self->check == CS_CHECK_LATER)
+        tally->unchecked = cs_range_hull(tally->unchecked, span);
+    pthread_mutex_unlock(&self->reader->lock);
+}
+
+static cs_status assemble(assembly *self) {
+    cs_rows rows = self->rows;
+    assert(rows.count == 1 || self->check != CS_CHECK_NOW);
+    bool is_tolerant = self->reader && self->reader->problems;
+    cs_piece_query query = {
+        .range = {rows.first.begin, rows.first.end + (rows.count - 1) * rows.stride},
+        .visit = place,
+        .user = self,
+        .skips_absent = is_tolerant, /* they have been reported */
+        .borrows_replicas = self->wanted != NULL,
+    };
+    CS_TRY(cs_list_pieces(self->tensor, &query));
+    assert(self->covered == rows.count * cs_range_length(rows.first) || is_tolerant ||
+           self->wanted);
+    if (!self->reader || self->tensor.store != self->reader->base ||
+        !self->tensor.store->catalog->has_fingerprints)
+        return CS_OK;
+    query.visit = check_replica;
+    if (self->has_replicas && self->check == CS_CHECK_NOW && !self->wanted)
+        CS_TRY(cs_list_pieces(self->tensor, &query));
+    add_to_tally(self, query.range);
+    return CS_OK;
+}
+
+static assembly assembly_of(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
+                            cs_scratch scratch) {
+    assert(scratch.size >= cs_slab_size(slab));
+    return (assembly){reader,           {reader->store, index, role},
+                      CS_CHECK_NOW,     .rows = cs_one_row(slab->range),
+                      .to = slab->data, .scratch = scratch};
+}
+
+cs_status cs_reader_fill(cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
+                         cs_range range, void *buffer, cs_scratch scratch) {
+    const cs_tensor *tensor = &reader->store->catalog->tensors[index];
+    *slab = (cs_slab){&tensor->shape, range, tensor->dtype[role], buffer};
+    return cs_reader_fill_box(slab, reader, index, role, NULL, scratch);
+}
+
+cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
+                             const cs_box *wanted, cs_scratch scratch) {
+    assembly self = assembly_of(slab, reader, index, role, scratch);
+    self.wanted = wanted;
+    return assemble(&self);
+}
+
+cs_status cs_peek(void *to, cs_ref tensor, cs_range range, cs_scratch scratch) {
+    return assemble(&(assembly){NULL, tensor, CS_CHECK_NEVER, .rows = cs_one_row(range), .to = to,
+                                .scratch = scratch});
+}
+
+/* A rank's local tensor, and the slab of it that is being filled. */
+typedef struct {
+    assembly assembly;
+    const cs_slab *slab;
+} local_assembly;
+
+static cs_status place_locally(void *user, const cs_piece *piece) {
+    local_assembly *self = user;
+    cs_piece local = *piece;
+    local.box = piece->local;
+    return place_in_slab(&self->assembly, &local, self->slab);
+}
+
+cs_status cs_reader_fill_local(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
+                               int rank, cs_scratch scratch) {
+    local_assembly self = {assembly_of(slab, reader, index, role, scratch), slab};
+    cs_range all = {0, cs_shape_count(&cs_ref_tensor(self.assembly.tensor)->shape)};
+    return cs_list_pieces(self.assembly.tensor,
+                          &(cs_piece_query){all, place_locally, &self, .ranks = {rank, 1}});
+}
+
+cs_status cs_reader_fill_holding(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
+                                 const cs_holding *holding, cs_scratch scratch) {
+    assembly self = assembly_of(slab, reader, index, role, scratch);
+    const cs_shape *whole = &cs_ref_tensor(self.tensor)->shape;
+    int64_t strides[CS_MAX_DIMS];
+    cs_shape_strides(strides, whole);
+    for (const cs_held_box *box = holding->boxes; box < holding->boxes + holding->count; box++) {
+        cs_piece piece = {slab->shape,           box->local,
+                          .source = self.tensor, .first = cs_box_span(&box->global, whole).begin,
+                          .strides = strides,    .is_exclusive = true};
+        CS_TRY(place_in_slab(&self, &piece, slab));
     }
     return CS_OK;
 }
 
-static cs_status assemble(assembly *self) {
-    const cs_slab *slab = self->slab;
-    cs_store *store = self->reader->contents->store;
-    if (!store->ops->fetches || !store->ops->fetches(store, self->index, self->role))
-        return visit_pieces(self, self->wanted ? place_if_wanted : place_original);
-    self->covered = cs_range_length(slab->range);
-    return store->ops->fetch(slab->data, store, self->index, self->role, slab->range,
-                             self->scratch);
-}
-
-static void add_to_tally(const assembly *self) {
-    if (!self->reader->checksums_tensors || self->covered < cs_range_length(self->slab->range))
-        return;
-    uint32_t remainder = cs_slab_remainder(self->slab);
-    cs_read_tally *tally = tally_of(self->reader, self->index, self->role);
-    pthread_mutex_lock(&self->reader->lock);
-    tally->remainder ^= remainder;
-    tally->elements += self->covered;
-    pthread_mutex_unlock(&self->reader->lock);
-}
-
-cs_status cs_reader_fill(cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                         cs_range range, void *buffer, void *scratch) {
-    const cs_tensor *tensor = &reader->contents->catalog.tensors[index];
-    *slab = (cs_slab){&tensor->shape, range, tensor->dtype[role], buffer};
-    assembly self = {reader, index, role, slab, .scratch = scratch};
-    CS_TRY(assemble(&self));
-    if (self.has_replicas)
-        CS_TRY(visit_pieces(&self, check_replica));
-    add_to_tally(&self);
-    return CS_OK;
-}
-
-cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                             const cs_box *wanted, void *scratch) {
-    assembly self = {reader, index, role, slab, scratch, .wanted = wanted};
-    CS_TRY(assemble(&self));
-    add_to_tally(&self);
-    return CS_OK;
-}
-
-cs_status cs_reader_fill_local(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                               int holder, void *scratch) {
-    const cs_store *store = reader->contents->store;
-    assembly self = {reader, index, role, slab, .scratch = scratch};
-    cs_piece pieces[CS_MAX_SECTIONS];
-    int count = store->ops->pieces(pieces, store, index, role, holder);
-    for (int i = 0; i < count; i++)
-        CS_TRY(place(&self, &pieces[i], &pieces[i].local));
-    return CS_OK;
-}
-
-cs_status cs_reader_generate_local(const cs_slab *slab, cs_reader *reader, size_t index,
-                                   const cs_holding *holding, void *scratch) {
-    assembly self = {reader, index, CS_WORKING, slab, .scratch = scratch};
-    for (const cs_held_box *box = holding->boxes; box < holding->boxes + holding->count; box++)
-        CS_TRY(place(&self, &(cs_piece){.box = box->global}, &box->local));
-    return CS_OK;
-}
+/* ---- Completing the checks ---- */
 
 cs_status cs_reader_check_fingerprint(const cs_reader *reader, size_t index, cs_role role,
-                                      uint32_t remainder) {
-    const cs_catalog *catalog = &reader->contents->catalog;
+                                      uint32_t remainder, int64_t elements) {
+    const cs_catalog *catalog = reader->base->catalog;
     const cs_tensor *tensor = &catalog->tensors[index];
-    if (!catalog->has_fingerprints ||
+    if (!catalog->has_fingerprints || elements == 0 || elements != cs_shape_count(&tensor->shape) ||
         cs_crc_finish(remainder, cs_tensor_bytes(tensor, role)) == tensor->fingerprint[role])
         return CS_OK;
-    return cs_fail(CS_DAMAGED, "%s: %s (%s) does not match its fingerprint", reader->contents->path,
+    return cs_fail(CS_DAMAGED, "%s: %s (%s) does not match its fingerprint", reader->base->path,
                    tensor->name, cs_role_name(role));
 }
 
 static cs_status check_tensor(const cs_reader *reader, size_t index, cs_role role) {
-    const cs_tensor *tensor = &reader->contents->catalog.tensors[index];
+    const cs_tensor *tensor = &reader->base->catalog->tensors[index];
     const cs_read_tally *tally = tally_of(reader, index, role);
     if (tally->replicas.elements > 0)
         return cs_fail(
             CS_DAMAGED,
             "%s: the replicas of %s (%s) on ranks %d and %d differ, by up to %g; restore "
             "those ranks' files from a copy",
-            reader->contents->path, tensor->name, cs_role_name(role), tally->holders[0],
-            tally->holders[1], tally->replicas.largest);
-    bool read_whole = tally->elements > 0 && tally->elements == cs_shape_count(&tensor->shape);
-    return read_whole ? cs_reader_check_fingerprint(reader, index, role, tally->remainder) : CS_OK;
+            reader->base->path, tensor->name, cs_role_name(role), tally->ranks[0], tally->ranks[1],
+            tally->replicas.largest);
+    return cs_reader_check_fingerprint(reader, index, role, tally->remainder, tally->elements);
 }
 
-cs_status cs_reader_end(cs_reader *reader) {
-    cs_store *store = reader->contents->store;
+static cs_status complete_checks(const cs_reader *reader) {
     cs_status status = CS_OK;
     for (size_t i = (size_t)reader->tensors.begin; i < (size_t)reader->tensors.end; i++)
         CS_FOR_EACH_ROLE (role)
@@ -258,10 +333,51 @@ cs_status cs_reader_end(cs_reader *reader) {
     /* Where a tensor is wrong, a file that is wrong too tells the user what to restore. */
     char finding[CS_MESSAGE_SIZE];
     snprintf(finding, sizeof finding, "%s", cs_last_error());
-    for (size_t i = 0; i < store->file_count; i++) {
-        cs_status verdict = cs_tolerate(reader->problems, cs_data_file_end_pass(&store->files[i]));
+    for (size_t i = 0; i < reader->base->file_count; i++) {
+        cs_status verdict =
+            cs_tolerate(reader->problems, cs_data_file_end_pass(&reader->base->files[i]));
         if (verdict != CS_OK)
             return status == CS_OK ? verdict : cs_fail(verdict, "%s. %s", finding, cs_last_error());
     }
+    return status;
+}
+
+static cs_status read_tile(void *reader, cs_tile *tile) {
+    cs_slab slab;
+    return cs_reader_fill(&slab, reader, cs_item_index(tile->item), cs_item_role(tile->item),
+                          tile->range, tile->buffers[0], cs_tile_scratch(tile, 1));
+}
+
+cs_status cs_check_tiles(const cs_store *store, const cs_tiling *tiling, const cs_context *context,
+                         cs_problems *problems) {
+    cs_reader reader;
+    cs_job job = {.activity = "verifying", .tiling = tiling, .state = &reader, .work = read_tile};
+    cs_status status = cs_reader_begin(&reader, store, context, problems);
+    if (status == CS_OK && (status = cs_stream(&job, context)) == CS_OK)
+        status = cs_reader_end(&reader);
+    cs_reader_free(&reader);
+    return status;
+}
+
+static cs_status check_the_unchecked(cs_tiling *tiling, const cs_reader *reader) {
+    for (size_t i = (size_t)reader->tensors.begin; i < (size_t)reader->tensors.end; i++) {
+        CS_FOR_EACH_ROLE (role) {
+            cs_dtype dtype = reader->base->catalog->tensors[i].dtype[role];
+            cs_range range = tally_of(reader, i, role)->unchecked;
+            if (cs_range_length(range) > 0)
+                CS_TRY(cs_tiling_add(tiling, cs_item_of(i, role), range, dtype,
+                                     cs_room_for(dtype, dtype)));
+        }
+    }
+    return tiling->tiles > 0
+               ? cs_check_tiles(reader->base, tiling, reader->context, reader->problems)
+               : CS_OK;
+}
+
+cs_status cs_reader_end(cs_reader *reader) {
+    CS_TRY(complete_checks(reader));
+    cs_tiling tiling = {.budget = cs_budget_make(reader->context, 0)};
+    cs_status status = check_the_unchecked(&tiling, reader);
+    cs_tiling_free(&tiling);
     return status;
 }

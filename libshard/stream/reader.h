@@ -1,56 +1,69 @@
-/* One pass of reading over a checkpoint: it assembles slabs from pieces, and checks as it goes
- * that blocks match their checksums, replicas each other, and tensors their fingerprints. */
+/* One pass of reading over a store. It assembles slabs from pieces, through any wrappers, and
+ * checks the files beneath them: blocks against their checksums, replicas against each other, and
+ * tensors against their fingerprints.
+ *
+ * The checks add up what passes, so they hold only for elements that are read once. A view that
+ * takes elements twice, or in short runs, reads them without those checks, and the end of the pass
+ * reads that part of the tensor again with them. */
 #ifndef CS_STREAM_READER_H
 #define CS_STREAM_READER_H
 
-#include "source/checkpoint.h"
 #include "stream/compare.h"
 #include "stream/slab.h"
+#include "stream/tiling.h"
 
+/* What a pass has seen of one role of one tensor of the base store, if that has fingerprints. */
 typedef struct {
     uint32_t remainder;
-    int64_t elements; /* that the remainder covers */
+    int64_t elements;   /* that the remainder covers */
+    cs_range unchecked; /* around all that was read without the checks */
     cs_mismatch replicas;
-    int holders[2]; /* of two replicas that differ */
+    int ranks[2]; /* of two replicas that differ */
 } cs_read_tally;
 
 typedef struct {
-    const cs_contents *contents;
+    const cs_store *store, *base;
+    const cs_context *context;
     cs_problems *problems; /* if set, faults go there and reading goes on */
-    cs_range tensors;      /* the indices that it may read; `tallies` starts at the first */
+    cs_range tensors;      /* those of the base that it may read; `tallies` starts at the first */
     cs_read_tally (*tallies)[CS_ROLE_COUNT];
-    /* Whether the tallies get remainders. It starts true if there are fingerprints to check. */
-    bool checksums_tensors;
     pthread_mutex_t lock;
 } cs_reader;
 
 /* A checkpoint has one reader at a time. A zeroed reader may be freed. */
-cs_status cs_reader_begin(cs_reader *reader, const cs_checkpoint *checkpoint,
+cs_status cs_reader_begin(cs_reader *reader, const cs_store *store, const cs_context *context,
                           cs_problems *problems);
 /* For a pass over a few tensors, which then costs nothing for the others. */
-cs_status cs_reader_begin_within(cs_reader *reader, const cs_checkpoint *checkpoint,
-                                 cs_problems *problems, cs_range tensors);
+cs_status cs_reader_begin_within(cs_reader *reader, const cs_store *store,
+                                 const cs_context *context, cs_range tensors);
 void cs_reader_free(cs_reader *reader);
 void cs_reader_remember(cs_reader *reader, cs_memo *memo);
 
-/* Reads `range` of a tensor into `buffer`, and describes it in `slab`. `scratch` is as large as
- * `buffer`. Any thread may call it; a pass reads no element twice. */
+/* Reads `range` of a tensor into `buffer`, and describes it in `slab`. Any thread may call it, but
+ * a pass asks for no element twice. Here and below, `scratch` is at least as large as the slab. */
 cs_status cs_reader_fill(cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                         cs_range range, void *buffer, void *scratch);
-/* Fills at least the part of a slab that lies in `wanted`, reading one copy of each value. */
+                         cs_range range, void *buffer, cs_scratch scratch);
+/* Fills at least the part of a slab that lies in `wanted`, reading one copy of each value. With
+ * NULL it fills all, and compares the copies. */
 cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                             const cs_box *wanted, void *scratch);
-/* Fills a slab of one holder's local tensor, from that holder's files alone. */
+                             const cs_box *wanted, cs_scratch scratch);
+/* Fills a slab of one rank's local tensor, from that rank's files of a sharded checkpoint. */
 cs_status cs_reader_fill_local(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                               int holder, void *scratch);
-/* Likewise from a store that generates its values, and so can give any holding. */
-cs_status cs_reader_generate_local(const cs_slab *slab, cs_reader *reader, size_t index,
-                                   const cs_holding *holding, void *scratch);
+                               int rank, cs_scratch scratch);
+/* Likewise for any holding, from any store, by reading each of its runs. */
+cs_status cs_reader_fill_holding(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
+                                 const cs_holding *holding, cs_scratch scratch);
+/* Reads outside any pass, and so promises no check. */
+cs_status cs_peek(void *to, cs_ref tensor, cs_range range, cs_scratch scratch);
 
 /* Completes the checks. Until this succeeds, nothing that was read may be trusted. */
 cs_status cs_reader_end(cs_reader *reader);
-/* For a tensor that several readers shared: `remainder` is the XOR of their tallies' ones. */
+/* A whole pass that only checks. The items of `tiling` are those of cs_item_of. */
+cs_status cs_check_tiles(const cs_store *store, const cs_tiling *tiling, const cs_context *context,
+                         cs_problems *problems);
+/* For a tensor of the base that several readers shared, given the XOR of their remainders and the
+ * sum of their elements. It passes a tensor that has not been read whole. */
 cs_status cs_reader_check_fingerprint(const cs_reader *reader, size_t index, cs_role role,
-                                      uint32_t remainder);
+                                      uint32_t remainder, int64_t elements);
 
 #endif

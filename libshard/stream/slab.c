@@ -2,6 +2,8 @@
 
 #include "base/crc32c.h"
 
+#include <assert.h>
+
 size_t cs_slab_size(const cs_slab *slab) {
     return cs_dtype_bytes(slab->dtype, cs_range_length(slab->range));
 }
@@ -37,16 +39,20 @@ void cs_slice_unpack(const cs_slice *slice, const cs_slab *slab, const void *pac
                      slab->dtype);
 }
 
-cs_status cs_slice_write(const cs_slice *slice, const cs_slab *slab, const cs_piece *piece,
-                         const cs_shape *whole, void *scratch) {
+cs_status cs_slab_write(const cs_slab *slab, const cs_piece *piece, const cs_box *box,
+                        void *scratch) {
+    cs_slice slice;
+    if (!cs_slab_slice(&slice, slab, box))
+        return CS_OK;
     cs_data_file *file = piece->file;
-    uint64_t offset = piece->offset + slice->offset;
-    const void *data = cs_slice_pack(slice, slab, scratch);
+    assert(file && !piece->strides);
+    uint64_t offset = piece->offset + slice.offset;
+    const void *data = cs_slice_pack(&slice, slab, scratch);
     if (!file->container)
-        return cs_data_file_write(file, offset, data, slice->size);
+        return cs_data_file_write(file, offset, data, slice.size);
     return cs_container_append(file->container, &file->file, offset,
-                               &(cs_striping){&piece->box, whole, slab->dtype}, slice->part, data,
-                               scratch);
+                               &(cs_striping){&piece->box, piece->shape, slab->dtype}, slice.part,
+                               data, scratch);
 }
 
 /* Horner's rule, with zeros for the other boxes' elements. */

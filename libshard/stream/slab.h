@@ -21,6 +21,11 @@ typedef struct {
     void *in_place;        /* their address if they lie side by side there, else NULL */
 } cs_slice;
 
+/* The address of the array's element `index`. */
+static inline void *cs_slab_at(const cs_slab *slab, int64_t index) {
+    return (char *)slab->data + cs_dtype_bytes(slab->dtype, index - slab->range.begin);
+}
+
 size_t cs_slab_size(const cs_slab *slab);
 /* What the slab adds to the CRC remainder of its whole array. */
 uint32_t cs_slab_remainder(const cs_slab *slab);
@@ -30,9 +35,10 @@ bool cs_slab_slice(cs_slice *slice, const cs_slab *slab, const cs_box *box);
 /* The slice's elements side by side: in place if they can be, else copied to `scratch`. */
 const void *cs_slice_pack(const cs_slice *slice, const cs_slab *slab, void *scratch);
 void cs_slice_unpack(const cs_slice *slice, const cs_slab *slab, const void *packed);
-/* Writes the slice to its piece's file. `whole` is the shape of the piece's whole tensor. */
-cs_status cs_slice_write(const cs_slice *slice, const cs_slab *slab, const cs_piece *piece,
-                         const cs_shape *whole, void *scratch);
+/* Writes what a piece has of the slab to the piece's file. `box` is the piece's place in the slab's
+ * array: its own box, or its local one. */
+cs_status cs_slab_write(const cs_slab *slab, const cs_piece *piece, const cs_box *box,
+                        void *scratch);
 
 /* What the elements `part` of a box, packed at `data`, add to the remainder of the array. */
 uint32_t cs_box_remainder(const cs_box *box, const cs_shape *shape, cs_range part, cs_dtype dtype,

@@ -3,6 +3,7 @@
 #include "base/input_limits.h"
 #include "base/memory.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 const char *const cs_stems[] = {"model", "diffusion_pytorch_model", "adapter_model", NULL};
@@ -76,6 +77,13 @@ cs_status cs_catalog_check_limits(const cs_catalog *catalog) {
             return cs_fail(CS_UNSUPPORTED, CS_PAST_LIMIT("elements", CS_MAX_ELEMENTS));
     }
     return CS_OK;
+}
+
+const char *cs_catalog_match(const cs_catalog *catalog, const char *glob) {
+    for (size_t i = 0; i < catalog->count; i++)
+        if (fnmatch(glob, catalog->tensors[i].name, 0) == 0)
+            return catalog->tensors[i].name;
+    return NULL;
 }
 
 void cs_catalog_remove(cs_catalog *catalog, size_t index) {

@@ -15,14 +15,10 @@ typedef struct {
     cs_split split;
     int file;      /* unsharded: which of the folder's files holds it */
     size_t origin; /* in a checkpoint, its store's number for it; in a plan, its source's index */
-    /* In a plan: what is done to the source's values on their way. */
-    bool is_dequantized;
-    const struct cs_change *change; /* an adapter's, or NULL */
+    /* For values that a transform computes: the dtype that stands for their working copy, which
+     * they are rounded to unless a plan asks for another. Otherwise CS_NO_DTYPE. */
+    cs_dtype rounds_to;
 } cs_tensor;
-
-static inline bool cs_tensor_is_transformed(const cs_tensor *tensor) {
-    return tensor->is_dequantized || tensor->change;
-}
 
 typedef enum { CS_UNSHARDED, CS_BY_RULES, CS_BY_STORAGE, CS_BY_FILE } cs_layout_kind;
 
@@ -74,6 +70,8 @@ cs_status cs_catalog_add(cs_catalog *catalog, const char *name, const cs_tensor 
 /* Holds a catalog from any source to base/input_limits.h. */
 cs_status cs_catalog_check_limits(const cs_catalog *catalog);
 cs_status cs_refuse_long_name(const char *name);
+/* The name of the first tensor that matches the glob, or NULL. */
+const char *cs_catalog_match(const cs_catalog *catalog, const char *glob);
 void cs_catalog_remove(cs_catalog *catalog, size_t index);
 /* Puts the tensors in name order, as look-ups need. Returns false if two have one name;
  * they are then at `*twice`, unless that is NULL, and the index after it. */

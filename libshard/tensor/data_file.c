@@ -4,6 +4,7 @@
 #include "base/memory.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static uint64_t data_size_of(const cs_data_file *file) {
     return file->file.size - file->header_size;
@@ -86,26 +87,22 @@ static void tally(cs_data_file *file, uint64_t offset, const char *data, size_t 
     }
 }
 
-static cs_status read_values(cs_bad_blocks *bad, cs_data_file *file, uint64_t offset, void *data,
-                             size_t size) {
-    return file->container
-               ? cs_container_read(data, bad, file->container, &file->file, offset, size)
-               : cs_file_read(&file->file, file->header_size + offset, data, size);
-}
-
-cs_status cs_data_file_peek(cs_data_file *file, uint64_t offset, void *data, size_t size) {
-    return read_values(&(cs_bad_blocks){0}, file, offset, data, size);
-}
-
-cs_status cs_data_file_read(cs_data_file *file, uint64_t offset, void *data, size_t size) {
-    file->was_read = true;
+cs_status cs_data_file_read(cs_data_file *file, uint64_t offset, void *data, size_t size,
+                            cs_check check) {
     cs_bad_blocks bad = {0};
-    CS_TRY(read_values(&bad, file, offset, data, size));
+    CS_TRY(file->container
+               ? cs_container_read(data, &bad, file->container, &file->file, offset, size)
+               : cs_file_read(&file->file, file->header_size + offset, data, size));
+    if (check == CS_CHECK_NEVER)
+        return CS_OK;
+    if (!file->was_read) /* a store would take the cache line from the other threads */
+        file->was_read = true;
     if (bad.count > 0) {
         file->a_bad_block = bad.offset;
         file->bad_blocks += bad.count;
     }
-    tally(file, offset, data, size);
+    if (check == CS_CHECK_NOW)
+        tally(file, offset, data, size);
     cs_members_tally(&file->members, file->header_size + offset, data, size);
     return CS_OK;
 }

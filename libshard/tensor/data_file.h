@@ -45,12 +45,18 @@ cs_status cs_data_file_open_compressed(cs_data_file *file, uint64_t data_size);
 cs_status cs_data_file_sync(cs_data_file *file);
 void cs_data_file_close(cs_data_file *file);
 
-/* Offsets count from the end of the header. A pass reads or writes each byte at most once. A bad
- * block does not fail the read: ask cs_data_file_verdict. */
-cs_status cs_data_file_read(cs_data_file *file, uint64_t offset, void *data, size_t size);
+/* When the values that a read brings are checked. */
+typedef enum {
+    CS_CHECK_NOW,   /* as they pass. A pass reads each byte at most once in this way */
+    CS_CHECK_LATER, /* at the end of the pass, except block checksums, which need another pass */
+    CS_CHECK_NEVER, /* outside any pass */
+} cs_check;
+
+/* Offsets count from the end of the header. A bad block does not fail the read: ask
+ * cs_data_file_verdict. A pass writes each byte once. */
+cs_status cs_data_file_read(cs_data_file *file, uint64_t offset, void *data, size_t size,
+                            cs_check check);
 cs_status cs_data_file_write(cs_data_file *file, uint64_t offset, const void *data, size_t size);
-/* Reads outside any pass, and so promises no check. */
-cs_status cs_data_file_peek(cs_data_file *file, uint64_t offset, void *data, size_t size);
 
 /* What the pass has read or written so far. No thread may be using the file. */
 void cs_data_file_remember(cs_data_file *file, cs_memo *memo);

@@ -8,7 +8,8 @@
 
 #define ONE 0x80000000u
 #define POLYNOMIAL 0xedb88320u
-/* Reads that are more scattered than this are left for the end of the pass. */
+/* Reads that are shorter or more scattered than this are left for the end of the pass. */
+#define MIN_STRETCH 4096
 #define MAX_STRETCHES 4096
 
 typedef struct {
@@ -20,8 +21,9 @@ typedef struct cs_member {
     uint32_t crc;
     _Atomic uint32_t remainder; /* of the stretches seen */
     stretch *seen;              /* in order, with gaps between them */
-    uint32_t seen_count;
-    bool is_touched, is_sound;
+    size_t seen_count;
+    atomic_bool is_touched;
+    bool is_sound;
 } member;
 
 static pthread_mutex_t seen_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -107,8 +109,11 @@ void cs_members_tally(cs_members *members, uint64_t offset, const void *data, si
             break;
         stretch part = {CS_MAX(offset, self->extent.begin),
                         CS_MIN(offset + size, self->extent.end)};
+        if (!self->is_touched)
+            self->is_touched = true;
+        if (part.end - part.begin < CS_MIN(MIN_STRETCH, self->extent.end - self->extent.begin))
+            continue;
         pthread_mutex_lock(&seen_lock);
-        self->is_touched = true;
         bool is_new = !self->is_sound && claim(self, part);
         pthread_mutex_unlock(&seen_lock);
         if (is_new)
@@ -118,13 +123,8 @@ void cs_members_tally(cs_members *members, uint64_t offset, const void *data, si
 
 void cs_members_remember(cs_members *members, cs_memo *memo) {
     for (member *self = members->items; self != members->items + members->count; self++) {
-        uint32_t count = self->seen_count;
-        CS_MEMO(memo, count);
-        while (self->seen_count < count && CS_GROW(self->seen, self->seen_count) == CS_OK)
-            self->seen_count++;
-        memo->is_stale |= self->seen_count < count;
-        self->seen_count = CS_MIN(self->seen_count, count);
-        CS_MEMO_ARRAY(memo, self->seen, self->seen_count);
+        for (size_t i = 0; CS_MEMO_HAS(memo, self->seen, self->seen_count, i); i++)
+            CS_MEMO(memo, self->seen[i]);
         CS_MEMO(memo, self->remainder);
         CS_MEMO(memo, self->is_touched);
         CS_MEMO(memo, self->is_sound);

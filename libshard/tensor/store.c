@@ -2,36 +2,36 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "layout/zones.h"
 #include "storage/path.h"
 
-int cs_store_next_holder(const cs_store *store, size_t index, int holder, bool must_be_here) {
-    const cs_tensor *tensor = &store->catalog->tensors[index];
-    while (store->holders > 1 && holder < store->holders) {
-        holder = cs_split_next_holder(&tensor->split, &tensor->shape, store->catalog->mesh, holder);
-        if (!must_be_here || !store->next_here || store->next_here[holder] == holder)
-            break;
-        holder = store->next_here[holder];
-    }
-    return holder;
+cs_piece cs_piece_whole(cs_ref tensor) {
+    const cs_shape *shape = &cs_ref_tensor(tensor)->shape;
+    return (cs_piece){shape, cs_box_whole(shape), .local = cs_box_whole(shape)};
 }
 
-cs_range cs_store_span(const cs_store *store, size_t index, cs_role role) {
-    const cs_shape *shape = &store->catalog->tensors[index].shape;
-    if (!store->next_here)
-        return (cs_range){0, cs_shape_count(shape)};
-    cs_range span = {cs_shape_count(shape), 0};
-    for (int holder = 0;
-         (holder = cs_store_next_holder(store, index, holder, true)) < store->holders; holder++) {
-        cs_piece pieces[CS_MAX_SECTIONS];
-        int count = store->ops->pieces(pieces, store, index, role, holder);
-        for (const cs_piece *piece = pieces; piece < pieces + count; piece++) {
-            cs_range own = cs_box_span(&piece->box, shape);
-            if (piece->file)
-                span = (cs_range){CS_MIN(span.begin, own.begin), CS_MAX(span.end, own.end)};
-        }
-    }
-    return (cs_range){CS_MIN(span.begin, span.end), span.end};
+bool cs_piece_is_here(const cs_piece *piece) {
+    return piece->file || piece->source.store || piece->compute;
+}
+
+static cs_status widen_span(void *span, const cs_piece *piece) {
+    if (cs_piece_is_here(piece) && cs_box_count(&piece->box, piece->shape->ndim) > 0)
+        *(cs_range *)span =
+            cs_range_hull(*(cs_range *)span, cs_box_span(&piece->box, piece->shape));
+    return CS_OK;
+}
+
+cs_status cs_ref_span(cs_range *span, cs_ref tensor) {
+    *span = (cs_range){0, 0};
+    cs_range all = {0, cs_shape_count(&cs_ref_tensor(tensor)->shape)};
+    return cs_list_pieces(tensor, &(cs_piece_query){all, widen_span, span, .skips_absent = true});
+}
+
+cs_store cs_store_around(cs_store *inner, const cs_store_ops *ops, const cs_catalog *catalog) {
+    return (cs_store){ops, catalog, inner->path, inner, inner->files, inner->file_count};
+}
+
+const cs_store *cs_store_base(const cs_store *store) {
+    return store->inner ? cs_store_base(store->inner) : store;
 }
 
 cs_status cs_store_restrict(const cs_store *store, mode_t allowed) {
@@ -56,7 +56,7 @@ cs_status cs_store_sync(cs_store *store, const cs_context *context) {
     return CS_OK;
 }
 
-void cs_store_remember(cs_store *store, cs_memo *memo) {
+void cs_store_remember(const cs_store *store, cs_memo *memo) {
     for (size_t i = 0; i < store->file_count; i++)
         if (store->files[i].file.path)
             cs_data_file_remember(&store->files[i], memo);
@@ -68,13 +68,16 @@ void cs_store_abandon(cs_store *store) {
             cs_container_abandon(store->files[i].container);
 }
 
-void cs_store_free(cs_store *store) {
-    if (!store)
+void cs_store_free(cs_store *store, const cs_store *kept) {
+    if (!store || store == kept)
         return;
-    for (size_t i = 0; i < store->file_count; i++)
-        if (store->files[i].file.path) /* on a large mesh, most are pages never touched */
-            cs_data_file_close(&store->files[i]);
-    free(store->files);
-    free(store->next_here);
+    cs_store *inner = store->inner;
+    if (!inner) {
+        for (size_t i = 0; i < store->file_count; i++)
+            if (store->files[i].file.path) /* on a large mesh, most are pages never touched */
+                cs_data_file_close(&store->files[i]);
+        free(store->files);
+    }
     store->ops->free(store);
+    cs_store_free(inner, kept);
 }

@@ -1,37 +1,73 @@
-/* Where a catalog's values are. A tensor is lazy: a list of pieces, each a box and a place in a
- * file, which a store computes when asked; or its values are computed too. Reading and writing use
- * the same description. */
+/* Where a catalog's values are.
+ *
+ * A tensor is a set of pieces. Each is a box of the tensor, and says where the box's values are: in
+ * a file, in another tensor, or nowhere until they are computed. A store only describes pieces;
+ * stream/reader.h assembles them, and writers fill them. A store whose pieces lie in the tensors of
+ * another store wraps that one, as views and transforms do. */
 #ifndef CS_TENSOR_STORE_H
 #define CS_TENSOR_STORE_H
 
 #include "tensor/catalog.h"
 #include "tensor/data_file.h"
 
-typedef struct {
-    cs_box box;
-    cs_box local;       /* its place in its holder's local tensor */
-    int first_holder;   /* on any other holder, the piece is a replica */
-    cs_data_file *file; /* NULL if the holder's files are not here */
-    uint64_t offset;    /* of the box's values, row-major, after the file's header */
-} cs_piece;
-
 typedef struct cs_store cs_store;
 
+/* One role of one tensor of a store. */
 typedef struct {
-    /* Lists the pieces of tensor `index` that one holder has, and returns how many. Over all
-     * holders, those that are not replicas cover the tensor exactly once. */
-    int (*pieces)(cs_piece pieces[CS_MAX_SECTIONS], const cs_store *store, size_t index,
-                  cs_role role, int holder);
-    /* Only in a store without files: computes a range of a tensor, which is in fp32. */
-    void (*generate)(float *values, const cs_store *store, size_t index, cs_range range);
-    /* Optional, for values that are not row-major boxes in files, such as views and flat
-     * partitions. Where `fetches` says so, `fetch` gives a flat range of the tensor in place of its
-     * pieces. Any thread may call it. `scratch` is as large as the range. */
-    bool (*fetches)(const cs_store *store, size_t index, cs_role role);
-    cs_status (*fetch)(void *to, cs_store *store, size_t index, cs_role role, cs_range range,
-                       void *scratch);
-    /* Writes the files that describe the data, once that and the fingerprints are complete.
-     * Of the processes that share a folder, one is its owner. */
+    const cs_store *store;
+    size_t index;
+    cs_role role;
+} cs_ref;
+
+/* Memory that a call may use as it likes. */
+typedef struct {
+    char *memory;
+    size_t size;
+} cs_scratch;
+
+/* Fills `to` with a flat range of a tensor. `input` has the same range of the piece's source, if it
+ * has one, and lies in `scratch`. Any thread may call it. */
+typedef cs_status cs_compute_fn(void *to, cs_ref tensor, cs_range range, const void *input,
+                                cs_scratch scratch);
+
+typedef struct {
+    const cs_shape *shape; /* the tensor's own, or any reshaping of it */
+    cs_box box;            /* within that shape */
+
+    /* The values are in `file` from `offset` on, or else in `source` from its element `first` on.
+     * There they lie `strides` elements apart along each dimension, or row-major if that is NULL. A
+     * piece that has neither, and is not computed, belongs to a rank whose files are not here. */
+    cs_data_file *file;
+    uint64_t offset; /* after the file's header */
+    cs_ref source;
+    int64_t first;
+    const int64_t *strides;
+    /* No other piece takes these elements of `source`, so they can be checked as they pass. */
+    bool is_exclusive;
+    cs_compute_fn *compute; /* only for a piece that is the whole tensor */
+
+    /* In a sharded checkpoint, the rank that holds it, and its place in that rank's local tensor.
+     * Unless that is the first rank to hold these values, the piece is a replica. */
+    int rank, first_rank;
+    cs_box local;
+} cs_piece;
+
+/* Which pieces to list, and what to do with each. */
+typedef struct {
+    cs_range range; /* a store may leave out the pieces that have nothing in this flat range */
+    cs_status (*visit)(void *user, const cs_piece *piece);
+    void *user;
+    /* These three matter only to a sharded checkpoint. */
+    cs_ranks ranks;
+    bool skips_absent;     /* leaves out the ranks whose files are not here */
+    bool borrows_replicas; /* gives a piece that is not here the file of a replica that is */
+} cs_piece_query;
+
+typedef struct {
+    /* Those of a tensor's pieces that are not replicas cover it exactly once. */
+    cs_status (*list)(cs_ref tensor, const cs_piece_query *query);
+    /* For an output: writes the files that describe the data, once that and the fingerprints are
+     * complete. Of the processes that share a folder, one is its owner. */
     cs_status (*seal)(cs_store *store, const char *folder, bool is_owner);
     /* Optional: the checks of structure that are too slow for every open. */
     cs_status (*audit)(cs_store *store, cs_problems *problems);
@@ -40,24 +76,43 @@ typedef struct {
 
 struct cs_store {
     const cs_store_ops *ops;
-    const cs_catalog *catalog; /* outlives the store */
-    int holders;               /* the ranks of a sharded checkpoint; else 1 */
-    cs_data_file *files;       /* those that are not in use are zeroed */
+    const cs_catalog *catalog;
+    const char *path;    /* of the checkpoint that is read, for messages */
+    cs_store *inner;     /* the store that this one wraps, or NULL */
+    cs_data_file *files; /* a wrapper has its inner store's; those not in use are zeroed */
     size_t file_count;
-    int *next_here; /* optional: from each holder, and one past them, the next that is here */
 };
 
-/* The lowest holder from `holder` on that may have a piece of tensor `index`, or `holders`. */
-int cs_store_next_holder(const cs_store *store, size_t index, int holder, bool must_be_here);
-/* A flat range of the tensor outside which none of its values are here. */
-cs_range cs_store_span(const cs_store *store, size_t index, cs_role role);
+static inline const cs_tensor *cs_ref_tensor(cs_ref ref) {
+    return &ref.store->catalog->tensors[ref.index];
+}
+
+static inline cs_dtype cs_ref_dtype(cs_ref ref) {
+    return cs_ref_tensor(ref)->dtype[ref.role];
+}
+
+static inline cs_status cs_list_pieces(cs_ref tensor, const cs_piece_query *query) {
+    return tensor.store->ops->list(tensor, query);
+}
+
+/* A piece that is all of the tensor, for the caller to say where its values are. */
+cs_piece cs_piece_whole(cs_ref tensor);
+bool cs_piece_is_here(const cs_piece *piece);
+/* Gives a flat range of the tensor outside which none of its values are here. */
+cs_status cs_ref_span(cs_range *span, cs_ref tensor);
+
+/* The start of a store that wraps `inner`. */
+cs_store cs_store_around(cs_store *inner, const cs_store_ops *ops, const cs_catalog *catalog);
+/* The innermost store, which is a format's. */
+const cs_store *cs_store_base(const cs_store *store);
 
 /* Applies cs_path_restrict to each of its files. */
 cs_status cs_store_restrict(const cs_store *store, mode_t allowed);
 cs_status cs_store_sync(cs_store *store, const cs_context *context);
-void cs_store_remember(cs_store *store, cs_memo *memo);
+void cs_store_remember(const cs_store *store, cs_memo *memo);
 /* After a failure, releases the threads that wait for their turn to write. */
 void cs_store_abandon(cs_store *store);
-void cs_store_free(cs_store *store);
+/* Frees the store and those that it wraps, down to but without `kept`, which may be NULL. */
+void cs_store_free(cs_store *store, const cs_store *kept);
 
 #endif

@@ -6,19 +6,9 @@
 
 #include <string.h>
 
-static bool is_changed(const cs_change *change) {
-    return change->replacement || change->a;
-}
-
-const cs_change *cs_adapter_change(const cs_adapter *adapter, size_t tensor) {
-    return adapter && is_changed(&adapter->changes[tensor]) ? &adapter->changes[tensor] : NULL;
-}
-
-const cs_change *cs_adapter_untied(const cs_adapter *adapter, size_t tie) {
-    if (!adapter)
-        return NULL;
+bool cs_adapter_unties(const cs_adapter *adapter, size_t tie) {
     const cs_change *alias = &adapter->changes[adapter->base->contents.catalog.count + tie];
-    return is_changed(alias) || is_changed(&adapter->changes[alias->base]) ? alias : NULL;
+    return cs_is_changed(alias) || cs_is_changed(&adapter->changes[alias->base]);
 }
 
 static bool may_be_tied(const cs_adapter *self, const cs_change *change) {
@@ -41,9 +31,9 @@ cs_status cs_adapter_untie(cs_adapter *self) {
     const cs_model *model = &self->base->model;
     for (size_t t = 0; t < catalog->ties.keys.count; t++) {
         cs_change *alias = &self->changes[catalog->count + t], *own = &self->changes[alias->base];
-        if (!cs_adapter_untied(self, t))
+        if (!cs_adapter_unties(self, t))
             continue;
-        if (self->config.keeps_ties && is_changed(alias) != is_changed(own))
+        if (self->config.keeps_ties && cs_is_changed(alias) != cs_is_changed(own))
             return cs_fail(CS_UNSUPPORTED,
                            "ensure_weight_tying is set, but only one of %s and %s is in the "
                            "adapter; merge it with PEFT",
@@ -56,7 +46,7 @@ cs_status cs_adapter_untie(cs_adapter *self) {
     }
     for (size_t i = 0; i < catalog->count; i++) {
         const cs_change *change = &self->changes[i];
-        if (!is_changed(change))
+        if (!cs_is_changed(change))
             continue;
         int64_t layer;
         const cs_rule *rule = cs_model_match(model, change->name, &layer);
@@ -120,10 +110,10 @@ cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_che
     CS_TRY(CS_NEW(*adapter, 1));
     cs_adapter *self = *adapter;
     self->base = base;
-    cs_path folder, config;
+    cs_path folder;
     CS_TRY(cs_hub_locate(&folder, NULL, source, CS_HUB_ADAPTER, &base->context));
-    CS_TRY(cs_path_join(&config, folder.text, CS_LORA_CONFIG_NAME));
-    CS_TRY(cs_lora_config_read(&self->config, config.text));
+    CS_TRY(cs_path_join(&self->config_path, folder.text, CS_LORA_CONFIG_NAME));
+    CS_TRY(cs_lora_config_read(&self->config, self->config_path.text));
     const char *trained_on =
         cs_json_string(cs_json_get(self->config.json, "base_model_name_or_path"));
     if (trained_on && *trained_on)

@@ -6,7 +6,7 @@
 #include "transform/lora_config.h"
 
 /* A tensor becomes (its replacement, or else itself) + scale * B A. */
-typedef struct cs_change {
+typedef struct {
     const char *name; /* in the base: a tensor's own, or an alias that then gets its own tensor */
     bool is_alias;
     size_t base;                          /* the tensor that the name stands for */
@@ -17,8 +17,13 @@ typedef struct cs_change {
     float scale;
 } cs_change;
 
+static inline bool cs_is_changed(const cs_change *change) {
+    return change->replacement || change->a;
+}
+
 typedef struct {
     cs_checkpoint *checkpoint;
+    cs_path config_path;
     cs_lora_config config;
     cs_side_files side_files; /* those in its folder */
     const cs_checkpoint *base;
@@ -32,9 +37,10 @@ typedef struct {
 /* Reads headers only. Free `*adapter` even after a failure. `base` must outlive it. */
 cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_checkpoint *base);
 void cs_adapter_free(cs_adapter *adapter);
-/* NULL if the adapter leaves that tensor, or tie, of the base as it is. */
-const cs_change *cs_adapter_change(const cs_adapter *adapter, size_t tensor);
-const cs_change *cs_adapter_untied(const cs_adapter *adapter, size_t tie);
+/* The change of a tensor or an alias of the base; NULL if it has neither of that name. */
+cs_change *cs_adapter_find(const cs_adapter *adapter, const char *name);
+/* Whether the adapter changes either name of that tie of the base. */
+bool cs_adapter_unties(const cs_adapter *adapter, size_t tie);
 
 /* The steps of cs_adapter_open. */
 cs_status cs_adapter_match(cs_adapter *self);

@@ -20,26 +20,26 @@ static const struct {
     {".lora_embedding_B", true, true},
 };
 
-static cs_change *find_exactly(const cs_adapter *self, const char *name) {
-    const cs_catalog *catalog = &self->base->contents.catalog;
+cs_change *cs_adapter_find(const cs_adapter *adapter, const char *name) {
+    const cs_catalog *catalog = &adapter->base->contents.catalog;
     for (size_t t = 0; t < catalog->ties.keys.count; t++)
         if (strcmp(catalog->ties.keys.items[t], name) == 0)
-            return &self->changes[catalog->count + t];
+            return &adapter->changes[catalog->count + t];
     size_t index;
-    return cs_catalog_find(catalog, name, &index) ? &self->changes[index] : NULL;
+    return cs_catalog_find(catalog, name, &index) ? &adapter->changes[index] : NULL;
 }
 
 /* A model with a head has a prefix that a bare one lacks, and transformers loads either's files. */
 static cs_change *find_by_prefix(const cs_adapter *self, const char *name) {
     const char *const prefixes[] = {"model", "transformer", self->model_type.text};
-    cs_change *found = find_exactly(self, name);
+    cs_change *found = cs_adapter_find(self, name);
     for (size_t i = 0; !found && i < CS_LENGTH(prefixes); i++) {
         size_t length = strlen(prefixes[i]);
         cs_path longer;
         if (cs_starts_with(name, prefixes[i]) && name[length] == '.')
-            found = find_exactly(self, name + length + 1);
+            found = cs_adapter_find(self, name + length + 1);
         if (!found && cs_path_printf(&longer, "%s.%s", prefixes[i], name) == CS_OK)
-            found = find_exactly(self, longer.text);
+            found = cs_adapter_find(self, longer.text);
     }
     return found;
 }
@@ -61,7 +61,7 @@ static cs_change *find(const cs_adapter *self, const char *name) {
         if (cs_starts_with(name, renamings[i].in_memory) &&
             cs_path_printf(&renamed, "%s%s", renamings[i].in_files,
                            name + strlen(renamings[i].in_memory)) == CS_OK)
-            found = find_exactly(self, renamed.text);
+            found = cs_adapter_find(self, renamed.text);
     }
     return found;
 }

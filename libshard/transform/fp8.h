@@ -1,38 +1,19 @@
-/* Scaled FP8: a weight is its 8-bit values times one scale for each block of them. */
+/* Dequantizing scaled FP8: a store in which each chosen weight is in fp32, and has no scales. */
 #ifndef CS_TRANSFORM_FP8_H
 #define CS_TRANSFORM_FP8_H
 
+#include "models/fp8.h"
 #include "transform/stash.h"
 
-/* The blocks of each matrix in a weight's last two dimensions. Those at the edges may be cut. */
 typedef struct {
-    int64_t rows, columns;
-    int64_t block_rows, block_columns;
-} cs_fp8_grid;
+    cs_names weights; /* in the order of the catalog */
+    cs_quantization declared;
+    bool is_whole; /* no FP8 stays, so the scales that belong to no one weight go too */
+} cs_dequantization;
 
-bool cs_is_fp8(const cs_tensor *tensor);
-/* Whether tensor `weight` is in FP8 and has a scale. */
-bool cs_fp8_find_scale(size_t *scale, const cs_catalog *catalog, size_t weight);
-/* Whether the tensor `name` is the scale of an FP8 weight, or of that weight's inputs. */
-bool cs_fp8_find_weight(size_t *weight, const cs_catalog *catalog, const char *name);
-/* Whether it serves an FP8 model but no one weight, as the scale of a KV cache does. */
-bool cs_fp8_is_accessory(const cs_tensor *tensor);
-/* False for a model with any other kind of quantization, even beside FP8. */
-bool cs_fp8_is_only_scheme(const cs_checkpoint *checkpoint);
-/* Fails for a tensor that dequantizing would leave behind: unknown state of an FP8 weight, or with
- * `expects_scales` an FP8 weight that has none. */
-cs_status cs_fp8_check_tensor(const cs_checkpoint *checkpoint, size_t index, bool expects_scales);
-/* Fails if the model would compute something else without its declaration of quantization. */
-cs_status cs_fp8_check_declaration(const cs_checkpoint *checkpoint);
-/* Fails if the scale fits neither the config's blocks, nor the rows, nor the whole weight. */
-cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_checkpoint *checkpoint, size_t weight,
-                         size_t scale);
-
+/* Wraps `*store`, and puts the wrapper in its place. The scales go to `stash`. */
+cs_status cs_fp8_wrap(cs_store **store, const cs_dequantization *wanted, cs_stash *stash);
 /* Converts floats of 8 to 64 bits to fp32. U8 stands for F8_E8M0, as it does in scales. */
 void cs_widen(float *to, const void *from, cs_dtype dtype, int64_t count);
-/* Gives the fp32 values of `range` of a weight. `scratch` has room for as many floats. */
-cs_status cs_fp8_decode(float *to, const uint8_t *codes, cs_dtype dtype, cs_range range,
-                        const cs_fp8_grid *grid, cs_stash *stash, const cs_stashed *scale,
-                        float *scratch);
 
 #endif

@@ -2,11 +2,27 @@
 
 #include "base/memory.h"
 #include "cpu/low_rank.h"
+#include "transform/fp8.h"
 
 #define LINE 16 /* floats in a cache line */
 
+/* How one tensor is made. */
 typedef struct {
-    const cs_lora_factors *factors;
+    const cs_change *change;
+    size_t replacement, a, b; /* in the stash. A is [rank, inputs], and B [outputs, rank] */
+} recipe;
+
+typedef struct {
+    cs_store store;
+    cs_catalog catalog; /* a tensor's origin is its index in the inner store */
+    recipe *recipes;    /* by tensor */
+    cs_stash *stash;
+} lora_store;
+
+/* The product B A is added a block at a time, from the parts of the factors that fit in two panels.
+ * Each element's sum has one order, so the result does not depend on the blocks. */
+typedef struct {
+    const recipe *factors;
     cs_stash *stash;
     int64_t rank, inputs;
     int64_t span; /* the rows or columns whose factors fit in a panel */
@@ -16,21 +32,21 @@ typedef struct {
 /* Columns `part` of A, as `rank` rows that are `stride` apart. */
 static cs_status load_a(float *to, int64_t stride, const product *self, cs_range part) {
     for (int64_t k = 0; k < self->rank; k++)
-        CS_TRY(cs_stash_read(to + k * stride, self->stash, &self->factors->a,
-                             k * self->inputs + part.begin, cs_range_length(part)));
+        CS_TRY(cs_stash_read(to + k * stride, self->stash, self->factors->a,
+                             cs_range_shift(part, k * self->inputs)));
     return CS_OK;
 }
 
 static cs_status load_b(float *to, const product *self, cs_range part) {
-    return cs_stash_read(to, self->stash, &self->factors->b, part.begin * self->rank,
-                         cs_range_length(part) * self->rank);
+    return cs_stash_read(to, self->stash, self->factors->b,
+                         (cs_range){part.begin * self->rank, part.end * self->rank});
 }
 
 static cs_status load_right(cs_low_rank *job, const product *self, cs_range columns) {
     job->columns = cs_range_length(columns);
     /* An odd number of lines keeps a column's values in different sets of the cache. */
     job->right_stride = (CS_CEIL_DIV(job->columns, LINE) | 1) * LINE;
-    if (!self->factors->is_transposed)
+    if (!self->factors->change->is_transposed)
         return load_a(self->right, job->right_stride, self, columns);
     CS_TRY(load_b(self->left, self, columns));
     for (int64_t j = 0; j < job->columns; j++)
@@ -40,7 +56,7 @@ static cs_status load_right(cs_low_rank *job, const product *self, cs_range colu
 }
 
 static cs_status load_left(cs_low_rank *job, const product *self, cs_range rows) {
-    bool is_a = self->factors->is_transposed;
+    bool is_a = self->factors->change->is_transposed;
     job->rows = cs_range_length(rows);
     job->left_row_stride = is_a ? 1 : self->rank;
     job->left_rank_stride = is_a ? job->rows : 1;
@@ -52,7 +68,7 @@ static cs_status add_block(float *values, const product *self, cs_range rows, cs
     cs_low_rank job = {.rank = self->rank,
                        .left = self->left,
                        .right = self->right,
-                       .scale = self->factors->scale};
+                       .scale = self->factors->change->scale};
     for (int64_t j = columns.begin; j < columns.end; j += self->span) {
         CS_TRY(load_right(&job, self, (cs_range){j, CS_MIN(columns.end, j + self->span)}));
         for (int64_t i = rows.begin; i < rows.end; i += self->span) {
@@ -63,14 +79,17 @@ static cs_status add_block(float *values, const product *self, cs_range rows, cs
     return CS_OK;
 }
 
-cs_status cs_lora_add(float *values, cs_range range, const cs_lora_factors *factors,
-                      cs_stash *stash, void *const panels[2], size_t panel_size) {
-    const int64_t *a = cs_stashed_tensor(&factors->a)->shape.dims;
-    int64_t width = factors->is_transposed ? cs_stashed_tensor(&factors->b)->shape.dims[0] : a[1];
-    int64_t span = ((int64_t)(panel_size / sizeof(float)) / a[0] / LINE - 1) * LINE;
+static cs_status add_product(float *values, cs_range range, const recipe *factors, cs_stash *stash,
+                             cs_scratch scratch) {
+    const cs_change *change = factors->change;
+    const int64_t *a = change->a->shape.dims;
+    int64_t width = change->is_transposed ? change->b->shape.dims[0] : a[1];
+    int64_t panel = (int64_t)(scratch.size / 2 / sizeof(float)) / LINE * LINE;
+    int64_t span = (panel / a[0] / LINE - 1) * LINE;
     if (span < LINE)
         return cs_fail(CS_INVALID, "the memory budget is too small for an adapter of this rank");
-    product self = {factors, stash, a[0], a[1], span, panels[0], panels[1]};
+    float *panels = (float *)scratch.memory;
+    product self = {factors, stash, a[0], a[1], span, panels, panels + panel};
 
     /* A range is up to three blocks: the end of a row, whole rows, and the start of a row. */
     for (int64_t at = range.begin; at < range.end;) {
@@ -80,5 +99,106 @@ cs_status cs_lora_add(float *values, cs_range range, const cs_lora_factors *fact
         CS_TRY(add_block(values + (at - range.begin), &self, rows, columns));
         at += cs_range_length(rows) * cs_range_length(columns);
     }
+    return CS_OK;
+}
+
+/* What a changed tensor starts from: the fp32 master if there is one. */
+static cs_ref base_of(cs_ref tensor) {
+    cs_ref master = {tensor.store->inner, cs_ref_tensor(tensor)->origin, CS_MASTER};
+    return cs_ref_dtype(master) != CS_NO_DTYPE ? master
+                                               : (cs_ref){master.store, master.index, CS_WORKING};
+}
+
+static cs_status merge(void *to, cs_ref tensor, cs_range range, const void *base,
+                       cs_scratch scratch) {
+    const lora_store *self = (const lora_store *)tensor.store;
+    const recipe *steps = &self->recipes[tensor.index];
+    if (steps->change->replacement)
+        CS_TRY(cs_stash_read(to, self->stash, steps->replacement, range));
+    else
+        cs_widen(to, base, cs_ref_dtype(base_of(tensor)), cs_range_length(range));
+    return steps->change->a ? add_product(to, range, steps, self->stash, scratch) : CS_OK;
+}
+
+static cs_status list(cs_ref tensor, const cs_piece_query *query) {
+    const lora_store *self = (const lora_store *)tensor.store;
+    const cs_change *change = self->recipes[tensor.index].change;
+    cs_piece piece = cs_piece_whole(tensor);
+    piece.is_exclusive = !change->is_alias; /* its tensor is also read under its own name */
+    piece.compute = cs_is_changed(change) ? merge : NULL;
+    if (!change->replacement)
+        piece.source =
+            change->a ? base_of(tensor)
+                      : (cs_ref){self->store.inner, cs_ref_tensor(tensor)->origin, tensor.role};
+    return query->visit(query->user, &piece);
+}
+
+static void free_store(cs_store *store) {
+    lora_store *self = (lora_store *)store;
+    cs_catalog_free(&self->catalog);
+    free(self->recipes);
+    free(self);
+}
+
+static cs_status stash_from(size_t *item, lora_store *self, const cs_adapter *adapter,
+                            const cs_tensor *tensor, cs_dtype dtype) {
+    const cs_store *store = adapter->checkpoint->contents.store;
+    cs_ref ref = {store, (size_t)(tensor - store->catalog->tensors), CS_WORKING};
+    return cs_stash_add(item, self->stash, ref, dtype);
+}
+
+static cs_status add_recipe(lora_store *self, const cs_adapter *adapter, size_t index) {
+    cs_tensor *tensor = &self->catalog.tensors[index];
+    recipe *made = &self->recipes[index];
+    const cs_change *change = made->change = cs_adapter_find(adapter, tensor->name);
+    if (!cs_is_changed(change))
+        return CS_OK;
+    cs_dtype own = tensor->dtype[CS_WORKING];
+    cs_dtype start = change->replacement ? change->replacement->dtype[CS_WORKING] : own;
+    bool are_floats = cs_dtype_is_castable(own) && cs_dtype_is_castable(start);
+    if (change->a ? !are_floats || start == CS_F64 : !are_floats && start != own)
+        return cs_fail(
+            CS_UNSUPPORTED,
+            "%s: the adapter cannot be merged into %s, which is in %s; FP8 weights need a "
+            "--dtype, and others a base in fp32, fp16 or bf16",
+            self->store.path, change->name, cs_dtype_name(cs_dtype_is_castable(own) ? start : own));
+    cs_dtype merged = change->a ? CS_F32 : start;
+    tensor->rounds_to = own;
+    tensor->dtype[CS_WORKING] = merged;
+    tensor->dtype[CS_MASTER] = tensor->dtype[CS_MASTER] != CS_NO_DTYPE ? merged : CS_NO_DTYPE;
+    tensor->dtype[CS_EXP_AVG] = tensor->dtype[CS_EXP_AVG_SQ] = CS_NO_DTYPE;
+    if (change->replacement)
+        CS_TRY(stash_from(&made->replacement, self, adapter, change->replacement, merged));
+    if (!change->a)
+        return CS_OK;
+    CS_TRY(stash_from(&made->a, self, adapter, change->a, CS_F32));
+    return stash_from(&made->b, self, adapter, change->b, CS_F32);
+}
+
+static cs_status add_tensor(lora_store *self, const char *name, size_t origin) {
+    cs_tensor tensor = self->store.inner->catalog->tensors[origin];
+    tensor.origin = origin;
+    return cs_catalog_add(&self->catalog, name, &tensor);
+}
+
+cs_status cs_lora_wrap(cs_store **store, const cs_adapter *adapter, cs_stash *stash) {
+    static const cs_store_ops ops = {.list = list, .free = free_store};
+    const cs_catalog *source = (*store)->catalog;
+    lora_store *self;
+    CS_TRY(CS_NEW(self, 1));
+    *self = (lora_store){cs_store_around(*store, &ops, &self->catalog), .stash = stash};
+    *store = &self->store;
+    for (size_t i = 0; i < source->count; i++)
+        CS_TRY(add_tensor(self, source->tensors[i].name, i));
+    for (size_t t = 0, origin; t < source->ties.keys.count; t++) {
+        cs_tie_info tie = cs_catalog_tie(source, t);
+        CS_TRY(cs_adapter_unties(adapter, t) && cs_catalog_find(source, tie.tensor, &origin)
+                   ? add_tensor(self, tie.alias, origin)
+                   : cs_pairs_add(&self->catalog.ties, tie.alias, tie.tensor));
+    }
+    cs_catalog_sort(&self->catalog, NULL);
+    CS_TRY(CS_NEW(self->recipes, self->catalog.count));
+    for (size_t i = 0; i < self->catalog.count; i++)
+        CS_TRY(add_recipe(self, adapter, i));
     return CS_OK;
 }

@@ -5,21 +5,11 @@
 #include "stream/reader.h"
 #include "transform/fp8.h"
 
-cs_status cs_stash_add(cs_stash *stash, cs_stashed *item) {
-    /* Tied names can ask for one tensor twice, and a pass may read it only once. */
-    for (size_t i = 0; item->checkpoint->contents.catalog.ties.keys.count > 0 && i < stash->count;
-         i++) {
-        const cs_stashed *old = &stash->items[i];
-        if (old->index == item->index && old->checkpoint == item->checkpoint &&
-            old->role == item->role && old->dtype == item->dtype) {
-            item->offset = old->offset;
-            return CS_OK;
-        }
-    }
+cs_status cs_stash_add(size_t *item, cs_stash *stash, cs_ref tensor, cs_dtype dtype) {
     CS_TRY(CS_GROW(stash->items, stash->count));
-    item->offset = stash->size;
-    stash->items[stash->count++] = *item;
-    stash->size += cs_dtype_bytes(item->dtype, cs_shape_count(&cs_stashed_tensor(item)->shape));
+    *item = stash->count++;
+    stash->items[*item] = (cs_stashed){tensor, dtype, stash->size};
+    stash->size += cs_dtype_bytes(dtype, cs_shape_count(&cs_ref_tensor(tensor)->shape));
     return CS_OK;
 }
 
@@ -34,8 +24,8 @@ static cs_status stash_tile(void *state, cs_tile *tile) {
     const cs_stashed *item = &self->stash->items[tile->item];
     int64_t count = cs_range_length(tile->range);
     cs_slab slab;
-    CS_TRY(cs_reader_fill(&slab, &self->reader, item->index, item->role, tile->range,
-                          tile->buffers[0], tile->buffers[1]));
+    CS_TRY(cs_reader_fill(&slab, &self->reader, item->tensor.index, item->tensor.role, tile->range,
+                          tile->buffers[0], cs_tile_scratch(tile, 1)));
     if (slab.dtype != item->dtype) {
         cs_widen(tile->buffers[1], slab.data, slab.dtype, count);
         slab.data = tile->buffers[1];
@@ -45,39 +35,40 @@ static cs_status stash_tile(void *state, cs_tile *tile) {
                          cs_dtype_bytes(item->dtype, count));
 }
 
-static cs_status fill(filling *self, const cs_checkpoint *checkpoint, const char *folder) {
-    cs_stash *stash = self->stash;
-    for (size_t i = 0; i < stash->count; i++) {
-        const cs_stashed *item = &stash->items[i];
-        const cs_tensor *tensor = cs_stashed_tensor(item);
-        cs_dtype stored = tensor->dtype[item->role];
-        if (item->checkpoint == checkpoint)
-            CS_TRY(cs_tiling_add(&self->tiling, i, (cs_range){0, cs_shape_count(&tensor->shape)},
-                                 stored, cs_room_for(stored, item->dtype)));
+/* Reads, in one pass, the items from `*next` on that are in the same store. */
+static cs_status fill(filling *self, size_t *next, const cs_context *context) {
+    const cs_stash *stash = self->stash;
+    const cs_store *store = stash->items[*next].tensor.store;
+    for (; *next < stash->count && stash->items[*next].tensor.store == store; ++*next) {
+        const cs_stashed *item = &stash->items[*next];
+        cs_range all = {0, cs_shape_count(&cs_ref_tensor(item->tensor)->shape)};
+        cs_dtype stored = cs_ref_dtype(item->tensor);
+        CS_TRY(cs_tiling_add(&self->tiling, *next, all, stored, cs_room_for(stored, item->dtype)));
     }
-    if (self->tiling.tiles == 0)
-        return CS_OK;
-    if (!stash->file.path)
-        CS_TRY(cs_file_create_temporary(&stash->file, folder, stash->size));
-    CS_TRY(cs_reader_begin(&self->reader, checkpoint, NULL));
+    CS_TRY(cs_reader_begin(&self->reader, store, context, NULL));
     cs_job job = {
         .activity = "preparing", .tiling = &self->tiling, .state = self, .work = stash_tile};
-    CS_TRY(cs_stream(&job, &checkpoint->context));
+    CS_TRY(cs_stream(&job, context));
     return cs_reader_end(&self->reader);
 }
 
-cs_status cs_stash_fill(cs_stash *stash, const cs_checkpoint *checkpoint, const char *folder) {
-    filling self = {stash, .tiling.budget = cs_budget_make(&checkpoint->context, 0)};
-    cs_status status = fill(&self, checkpoint, folder);
-    cs_reader_free(&self.reader);
-    cs_tiling_free(&self.tiling);
+cs_status cs_stash_fill(cs_stash *stash, const char *folder, const cs_context *context) {
+    cs_status status =
+        stash->size > 0 ? cs_file_create_temporary(&stash->file, folder, stash->size) : CS_OK;
+    for (size_t next = 0; status == CS_OK && next < stash->count;) {
+        filling self = {stash, .tiling.budget = cs_budget_make(context, 0)};
+        status = fill(&self, &next, context);
+        cs_reader_free(&self.reader);
+        cs_tiling_free(&self.tiling);
+    }
     return status;
 }
 
-cs_status cs_stash_read(void *to, cs_stash *stash, const cs_stashed *item, int64_t first,
-                        int64_t count) {
-    return cs_file_read(&stash->file, item->offset + cs_dtype_bytes(item->dtype, first), to,
-                        cs_dtype_bytes(item->dtype, count));
+cs_status cs_stash_read(void *to, cs_stash *stash, size_t item, cs_range range) {
+    cs_dtype dtype = stash->items[item].dtype;
+    return cs_file_read(&stash->file,
+                        stash->items[item].offset + cs_dtype_bytes(dtype, range.begin), to,
+                        cs_dtype_bytes(dtype, cs_range_length(range)));
 }
 
 void cs_stash_free(cs_stash *stash) {

@@ -3,19 +3,13 @@
 #ifndef CS_TRANSFORM_STASH_H
 #define CS_TRANSFORM_STASH_H
 
-#include "source/checkpoint.h"
+#include "tensor/store.h"
 
 typedef struct {
-    const cs_checkpoint *checkpoint;
-    size_t index;
-    cs_role role;
-    cs_dtype dtype; /* in the stash: the tensor's own, or F32; CS_NO_DTYPE for no tensor */
+    cs_ref tensor;
+    cs_dtype dtype; /* in the stash: the tensor's own, or F32 */
     uint64_t offset;
 } cs_stashed;
-
-static inline const cs_tensor *cs_stashed_tensor(const cs_stashed *item) {
-    return &item->checkpoint->contents.catalog.tensors[item->index];
-}
 
 /* Starts zeroed. */
 typedef struct {
@@ -25,13 +19,12 @@ typedef struct {
     cs_file file;
 } cs_stash;
 
-/* Reserves room for `item`, and sets its offset. */
-cs_status cs_stash_add(cs_stash *stash, cs_stashed *item);
-/* Reads the items that come from `checkpoint`, which must have no other reader meanwhile. */
-cs_status cs_stash_fill(cs_stash *stash, const cs_checkpoint *checkpoint, const char *folder);
-/* Any thread may call it. */
-cs_status cs_stash_read(void *to, cs_stash *stash, const cs_stashed *item, int64_t first,
-                        int64_t count);
+/* Reserves room for a tensor, and gives the number by which it is read. */
+cs_status cs_stash_add(size_t *item, cs_stash *stash, cs_ref tensor, cs_dtype dtype);
+/* Reads all the items into a file in `folder`. Their stores must have no other reader meanwhile. */
+cs_status cs_stash_fill(cs_stash *stash, const char *folder, const cs_context *context);
+/* Any thread may call it, from the time that the stash is filled until its file is closed. */
+cs_status cs_stash_read(void *to, cs_stash *stash, size_t item, cs_range range);
 void cs_stash_free(cs_stash *stash);
 
 #endif

@@ -40,8 +40,7 @@ static cs_status prepare(cs_filling *self) {
     CS_TRY(cs_uploader_begin(&self->uploader, self->group->device, buffers->ring, slot_size));
     if (!self->plan->source)
         return CS_OK;
-    CS_TRY(cs_transformer_begin(&self->transformer, self->plan, buffers->budget.tile_size, NULL));
-    return cs_reader_begin(&self->reader, self->plan->source, NULL);
+    return cs_plan_begin_reading(&self->reader, self->shard->plan, cs_temporary_folder());
 }
 
 static cs_status run(cs_filling *self) {
@@ -61,8 +60,7 @@ cs_status cs_shard_fill(cs_shard *shard, cs_report *report) {
     cs_status status = run(&self);
     cs_uploader_free(&self.uploader);
     cs_landing_free(&self.landing);
-    cs_transformer_free(&self.transformer);
-    cs_reader_free(&self.reader);
+    cs_plan_end_reading(&self.reader, shard->plan);
     cs_tiling_free(&self.tiling);
     cs_census_free(&self.census);
     free(self.parcels);

@@ -11,7 +11,6 @@
 #include "ranks/shard/parcel.h"
 #include "ranks/shard/uploader.h"
 #include "stream/reader.h"
-#include "transform/transformer.h"
 
 typedef struct {
     cs_shard *shard;
@@ -21,7 +20,6 @@ typedef struct {
     cs_load_buffers buffers;
     cs_tiling tiling;
     cs_reader reader;
-    cs_transformer transformer;
     cs_census census; /* of the source, by flow, when each rank reads its own files */
 
     cs_parcel *parcels; /* one for each slot of the uploader's ring */

@@ -18,7 +18,8 @@ typedef struct {
     cs_message *sends, *receives;
     size_t send_count, receive_count;
     size_t exchanged;     /* the landing's `expected` when the last exchange started */
-    uint32_t *remainders; /* of the source, by flow */
+    uint32_t *remainders; /* the readers' tallies, by the items of the source */
+    uint64_t *elements;
 } exchange;
 
 static cs_range share_of(const exchange *self, int rank) {
@@ -59,7 +60,8 @@ static cs_status read_parcel(void *state, cs_tile *tile) {
     cs_use_slot_for(tile, packs                       ? CS_PACK_BUFFER
                           : cs_flow_casts(plan, flow) ? CS_CAST_BUFFER
                                                       : CS_READ_BUFFER);
-    CS_TRY(cs_transformer_fill(&slab, &self->transformer, &self->reader, tile));
+    CS_TRY(cs_reader_fill(&slab, &self->reader, flow->source_tensor, flow->source_role, tile->range,
+                          tile->buffers[CS_READ_BUFFER], cs_tile_scratch(tile, CS_PACK_BUFFER)));
     CS_TRY(cs_plan_cast(&slab, self->report, plan, flow, flow->roles[0],
                         tile->buffers[CS_CAST_BUFFER]));
     cs_parcel_make(&self->parcels[tile->slot], &slab, tensor, plan->target.mesh,
@@ -157,26 +159,31 @@ static cs_status send_parcel(void *state, cs_tile *tile) {
                                                                     : CS_OK;
 }
 
-static cs_status check_fingerprints(exchange *self) {
-    const cs_plan *plan = self->filling->plan;
+/* Each reader has seen a share of each of the source's tensors. Adds up the shares, and checks the
+ * tensors that have been read whole. */
+static cs_status check_fingerprints(exchange *self, size_t items) {
     const cs_reader *reader = &self->filling->reader;
-    for (size_t i = 0; plan->source && i < plan->flow_count; i++)
-        self->remainders[i] =
-            reader->tallies[plan->flows[i].source_tensor][plan->flows[i].source_role].remainder;
-    CS_TRY(cs_group_xor(self->group, self->remainders, plan->flow_count));
+    size_t own = (size_t)cs_range_length(reader->tensors) * CS_ROLE_COUNT;
+    for (size_t i = 0; i < own; i++) {
+        self->remainders[i] = reader->tallies[cs_item_index(i)][cs_item_role(i)].remainder;
+        self->elements[i] = (uint64_t)reader->tallies[cs_item_index(i)][cs_item_role(i)].elements;
+    }
+    CS_TRY(cs_group_xor(self->group, self->remainders, items));
+    CS_TRY(cs_group_sum(self->group, self->elements, items));
     cs_status status = CS_OK;
-    for (size_t i = 0; plan->source && status == CS_OK && i < plan->flow_count; i++)
-        status = cs_reader_check_fingerprint(reader, plan->flows[i].source_tensor,
-                                             plan->flows[i].source_role, self->remainders[i]);
+    for (size_t i = 0; status == CS_OK && i < own; i++)
+        status = cs_reader_check_fingerprint(reader, cs_item_index(i), cs_item_role(i),
+                                             self->remainders[i], (int64_t)self->elements[i]);
     return cs_group_agree(self->group, status);
 }
 
-static cs_status prepare(exchange *self) {
+static cs_status prepare(exchange *self, size_t items) {
     const cs_load_buffers *buffers = &self->filling->buffers;
     size_t messages = (size_t)buffers->round_tiles * (size_t)self->group->size;
     CS_TRY(CS_NEW(self->sends, messages));
     CS_TRY(CS_NEW(self->receives, messages));
-    CS_TRY(CS_NEW(self->remainders, self->filling->plan->flow_count));
+    CS_TRY(CS_NEW(self->remainders, items));
+    CS_TRY(CS_NEW(self->elements, items));
     cs_device *device = self->group->device;
     return device->kernels->alloc(device, &self->outbox, buffers->outbox_size);
 }
@@ -184,7 +191,9 @@ static cs_status prepare(exchange *self) {
 static cs_status run(exchange *self) {
     cs_filling *filling = self->filling;
     cs_group *group = self->group;
-    CS_TRY(cs_group_agree(group, prepare(self)));
+    uint64_t items = (uint64_t)cs_range_length(filling->reader.tensors) * CS_ROLE_COUNT;
+    CS_TRY(cs_group_max(group, &items, 1)); /* a rank that does not read knows of none */
+    CS_TRY(cs_group_agree(group, prepare(self, items)));
     cs_range share = share_of(self, group->rank);
     int64_t round_tiles = filling->buffers.round_tiles, longest = share_of(self, 0).end;
     self->next_tile = share.begin;
@@ -210,7 +219,7 @@ static cs_status run(exchange *self) {
         status = cs_group_agree(group, status);
     if (!cs_group_is_broken(group)) /* even after a failure, since the group may be used again */
         CS_TRY(cs_group_end_exchange(group));
-    return status == CS_OK ? check_fingerprints(self) : status;
+    return status == CS_OK && items > 0 ? check_fingerprints(self, items) : status;
 }
 
 cs_status cs_fill_by_exchange(cs_filling *filling) {
@@ -223,5 +232,6 @@ cs_status cs_fill_by_exchange(cs_filling *filling) {
     free(self.sends);
     free(self.receives);
     free(self.remainders);
+    free(self.elements);
     return status;
 }

@@ -30,11 +30,11 @@ static cs_status read_own(void *state, cs_tile *tile) {
     cs_catalog_holding(&holding, &self->plan->target, flow->tensor, self->group->rank);
     cs_slab slab = {&holding.local, tile->range, flow->source_dtype, tile->buffers[CS_READ_BUFFER]};
     if (self->plan->source->init.enabled)
-        CS_TRY(cs_reader_generate_local(&slab, &self->reader, flow->source_tensor, &holding,
-                                        tile->buffers[CS_PACK_BUFFER]));
+        CS_TRY(cs_reader_fill_holding(&slab, &self->reader, flow->source_tensor, flow->source_role,
+                                      &holding, cs_tile_scratch(tile, CS_PACK_BUFFER)));
     else
         CS_TRY(cs_reader_fill_local(&slab, &self->reader, flow->source_tensor, flow->source_role,
-                                    self->group->rank, tile->buffers[CS_PACK_BUFFER]));
+                                    self->group->rank, cs_tile_scratch(tile, CS_PACK_BUFFER)));
     cs_census_add(&self->census, tile->item, flow->tensor, &slab, tile->buffers[CS_PACK_BUFFER]);
     CS_TRY(cast_own(&slab, self, flow, &holding, tile->buffers[CS_CAST_BUFFER]));
     cs_parcel *parcel = &self->parcels[tile->slot];
@@ -75,8 +75,10 @@ static cs_status check_census(const cs_filling *self) {
         if (cs_census_check(&self->census, i, flow->tensor, flow->source_role) != CS_OK)
             return cs_fail(CS_DAMAGED, "%s: %s; `coloshard verify` tells which",
                            self->plan->source->contents.path, cs_last_error());
-        CS_TRY(cs_reader_check_fingerprint(&self->reader, flow->source_tensor, flow->source_role,
-                                           self->census.entries[i].remainder));
+        CS_TRY(cs_reader_check_fingerprint(
+            &self->reader, flow->source_tensor, flow->source_role,
+            self->census.entries[i].remainder,
+            cs_shape_count(&self->plan->target.tensors[flow->tensor].shape)));
     }
     return CS_OK;
 }

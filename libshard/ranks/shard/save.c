@@ -57,6 +57,16 @@ static cs_status download_tile(void *state, cs_tile *tile) {
     return download(tile->buffers[0], state, tile->item, tile->range);
 }
 
+typedef struct {
+    const cs_slab *slab;
+    void *scratch;
+} local_slab;
+
+static cs_status write_piece(void *user, const cs_piece *piece) {
+    const local_slab *self = user;
+    return cs_slab_write(self->slab, piece, &piece->local, self->scratch);
+}
+
 static cs_status write_tile(void *state, cs_tile *tile) {
     cs_save *self = state;
     size_t index = cs_item_index(tile->item);
@@ -77,14 +87,11 @@ static cs_status write_tile(void *state, cs_tile *tile) {
             "start again, with a lower --lr",
             self->staging.destination.text, tensor->name, cs_role_name(role));
 
-    cs_piece pieces[CS_MAX_SECTIONS];
-    int count =
-        self->store->ops->pieces(pieces, self->store, index, role, self->shard->group->rank);
-    for (const cs_piece *piece = pieces; piece < pieces + count; piece++) {
-        cs_slice slice;
-        if (cs_slab_slice(&slice, &slab, &piece->local))
-            CS_TRY(cs_slice_write(&slice, &slab, piece, &tensor->shape, tile->buffers[1]));
-    }
+    cs_range all = {0, cs_shape_count(&tensor->shape)};
+    CS_TRY(
+        cs_list_pieces((cs_ref){self->store, index, role},
+                       &(cs_piece_query){all, write_piece, &(local_slab){&slab, tile->buffers[1]},
+                                         .ranks = {self->shard->group->rank, 1}}));
     cs_census_add(&self->census, tile->item, index, &slab, tile->buffers[1]);
     return CS_OK;
 }
@@ -274,7 +281,7 @@ cs_status cs_save_complete(cs_save *save) {
 
 void cs_save_free(cs_save *save) {
     cs_background_free(save->background);
-    cs_store_free(save->store);
+    cs_store_free(save->store, NULL);
     cs_staging_end(&save->staging);
     if (save->snapshot) /* the system may take it back if it runs short */
         madvise(save->snapshot, save->shard->snapshot_size, MADV_FREE);

@@ -1,64 +1,32 @@
-/* Rank 0's plan, as bytes for the other ranks. They run the same program, so structs travel as
- * they are, with their strings beside them. */
+/* Sending rank 0's plan to the other ranks, and checking that they see the source that it sees. */
 #include "ranks/shard/shard.h"
 
 #include "base/context.h"
 #include "base/crc32c.h"
 #include "base/memory.h"
+#include "stream/reader.h"
 
-#include <string.h>
-
+/* What comes before the plan. The ranks run the same program, so it travels as it is. */
 typedef struct {
-    size_t size; /* of what follows */
-    size_t tensors, flows;
+    size_t size; /* of the plan */
     uint32_t source_digest, files_digest;
     cs_init init;
     cs_read_mode mode;
     cs_budget budget;
-    cs_mesh mesh;
-    cs_layout_kind layout;
-    cs_dtype dtype;
-    bool clamp, is_excerpt, is_compressed;
-    cs_config_edits config_edits;
-    cs_training training;
-    cs_train_state train;
 } preamble;
 
 #define SAMPLED_TENSORS 256
-#define SAMPLE_SIZE 512
+#define SAMPLE_LENGTH 64
 
-static cs_status add_fetched_sample(uint32_t *digest, cs_store *store, const cs_flow *flow) {
-    uint64_t sample[SAMPLE_SIZE / sizeof(uint64_t)], scratch[CS_LENGTH(sample)];
-    const cs_tensor *tensor = &store->catalog->tensors[flow->source_tensor];
-    int64_t count = cs_shape_count(&tensor->shape);
-    cs_range range = {0, CS_MIN(count, (int64_t)CS_LENGTH(sample))};
-    if (count == 0)
-        return CS_OK;
-    CS_TRY(
-        store->ops->fetch(sample, store, flow->source_tensor, flow->source_role, range, scratch));
-    *digest =
-        cs_crc_extend(*digest, sample, cs_dtype_bytes(tensor->dtype[flow->source_role], range.end));
-    return CS_OK;
-}
-
-static cs_status add_sample(uint32_t *digest, cs_store *store, const cs_flow *flow) {
-    if (store->ops->fetches && store->ops->fetches(store, flow->source_tensor, flow->source_role))
-        return add_fetched_sample(digest, store, flow);
-    cs_piece pieces[CS_MAX_SECTIONS];
-    if (store->ops->pieces(pieces, store, flow->source_tensor, flow->source_role, 0) == 0)
-        return CS_OK;
-    const cs_tensor *tensor = &store->catalog->tensors[flow->source_tensor];
-    uint64_t size = cs_dtype_bytes(tensor->dtype[flow->source_role],
-                                   cs_box_count(&pieces[0].box, tensor->shape.ndim));
-    float sample[SAMPLE_SIZE / sizeof(float)];
-    size_t length = CS_MIN(size, sizeof sample);
-    cs_data_file *file = pieces[0].file;
-    if (store->ops->generate)
-        store->ops->generate(sample, store, flow->source_tensor,
-                             (cs_range){0, (int64_t)(length / sizeof *sample)});
-    else
-        CS_TRY(cs_data_file_peek(file, pieces[0].offset + (size - length) / 2, sample, length));
-    *digest = cs_crc_extend(*digest, sample, length);
+/* Takes values from the middle of the tensor. */
+static cs_status add_sample(uint32_t *digest, cs_ref tensor) {
+    uint64_t sample[SAMPLE_LENGTH], scratch[SAMPLE_LENGTH];
+    int64_t count = cs_shape_count(&cs_ref_tensor(tensor)->shape);
+    int64_t first = count / 2 / SAMPLE_LENGTH * SAMPLE_LENGTH;
+    cs_range range = {first, CS_MIN(count, first + SAMPLE_LENGTH)};
+    CS_TRY(cs_peek(sample, tensor, range, (cs_scratch){(char *)scratch, sizeof scratch}));
+    *digest = cs_crc_extend(*digest, sample,
+                            cs_dtype_bytes(cs_ref_dtype(tensor), cs_range_length(range)));
     return CS_OK;
 }
 
@@ -73,15 +41,16 @@ static cs_status digest_source(uint32_t *digest, const cs_shard *shard) {
         return CS_OK;
     for (size_t i = 0; i < plan->flow_count; i++) {
         const cs_flow *flow = &plan->flows[i];
-        const cs_contents *source = &plan->source->contents;
-        const cs_tensor *tensor = &source->catalog.tensors[flow->source_tensor];
+        const cs_catalog *source = &plan->source->contents.catalog;
+        size_t index = cs_plan_stored_index(plan, flow);
+        const cs_tensor *tensor = &source->tensors[index];
         uint32_t facts[] = {tensor->dtype[flow->source_role],
                             tensor->fingerprint[flow->source_role], (uint32_t)tensor->shape.ndim};
         *digest = cs_crc_extend(*digest, facts, sizeof facts);
         *digest = cs_crc_extend(*digest, tensor->shape.dims, sizeof tensor->shape.dims);
-        if (!source->catalog.has_fingerprints && i % step == 0 &&
+        if (!source->has_fingerprints && i % step == 0 &&
             tensor->dtype[flow->source_role] != CS_NO_DTYPE)
-            CS_TRY(add_sample(digest, source->store, flow));
+            CS_TRY(add_sample(digest, (cs_ref){plan->unwrapped, index, flow->source_role}));
     }
     return CS_OK;
 }
@@ -114,93 +83,29 @@ static cs_status choose_readers(cs_shard *shard, const preamble *head, const cha
     return CS_OK;
 }
 
-static void put_string(cs_text *bytes, const char *string) {
-    cs_text_append(bytes, string, strlen(string) + 1);
-}
-
-static void put_names(cs_text *bytes, const cs_names *names) {
-    cs_text_append(bytes, &names->count, sizeof names->count);
-    for (size_t i = 0; i < names->count; i++)
-        put_string(bytes, names->items[i]);
-}
-
-static cs_status encode(preamble *head, cs_text *bytes, const cs_shard *shard) {
-    const cs_plan *plan = shard->plan;
-    const cs_catalog *target = &plan->target;
-    put_string(bytes, target->stem);
-    put_string(bytes, target->family ? target->family : "");
-    put_names(bytes, &target->ties.keys);
-    put_names(bytes, &target->ties.values);
-    put_names(bytes, &target->metadata.keys);
-    put_names(bytes, &target->metadata.values);
-    put_names(bytes, &target->side_files);
-    for (size_t i = 0; i < target->count; i++) {
-        cs_text_append(bytes, &target->tensors[i], sizeof target->tensors[i]);
-        put_string(bytes, target->tensors[i].name);
-    }
-    for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++) {
-        cs_text_append(bytes, flow, sizeof *flow);
-        put_string(bytes, cs_plan_origin(plan, &target->tensors[flow->tensor])->name);
-    }
-    *head = (preamble){.size = bytes->length,
-                       .tensors = target->count,
-                       .flows = plan->flow_count,
-                       .files_digest = digest_files(shard),
-                       .init = shard->source->init,
-                       .mode = shard->mode,
-                       .budget = shard->budget,
-                       .mesh = target->mesh,
-                       .layout = target->layout,
-                       .dtype = plan->dtype,
-                       .clamp = plan->clamp,
-                       .is_excerpt = target->is_excerpt,
-                       .is_compressed = target->is_compressed,
-                       .config_edits = plan->config_edits,
-                       .training = plan->training,
-                       .train = target->train};
+/* The other ranks keep both of two tied tensors, so they find each flow's source by its name. */
+static cs_status encode(preamble *head, cs_memo *memo, const cs_shard *shard) {
+    cs_plan *plan = shard->plan;
+    cs_plan_remember(plan, memo);
+    for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++)
+        cs_memo_string(memo, &plan->input->tensors[flow->source_tensor].name);
+    *head = (preamble){memo->bytes.length, .files_digest = digest_files(shard),
+                       .init = shard->source->init, .mode = shard->mode, .budget = shard->budget};
     CS_TRY(digest_source(&head->source_digest, shard));
-    return cs_text_status(bytes);
+    return cs_text_status(&memo->bytes);
 }
 
-static const char *take_string(const char **next) {
-    const char *string = *next;
-    *next += strlen(string) + 1;
-    return string;
-}
-
-static void take_struct(void *value, size_t size, const char **next) {
-    memcpy(value, *next, size);
-    *next += size;
-}
-
-static cs_status take_names(cs_names *names, const char **next) {
-    size_t count;
-    take_struct(&count, sizeof count, next);
-    for (size_t i = 0; i < count; i++)
-        CS_TRY(cs_names_add(names, take_string(next)));
-    return CS_OK;
-}
-
-static cs_status take_catalog(cs_catalog *catalog, const preamble *head, const char **next) {
-    *catalog = (cs_catalog){.mesh = head->mesh,
-                            .layout = head->layout,
-                            .is_excerpt = head->is_excerpt,
-                            .is_compressed = head->is_compressed,
-                            .train = head->train};
-    catalog->stem = cs_stem_of(take_string(next));
-    const cs_family *family = cs_family_find(take_string(next));
-    catalog->family = family ? family->model_type : NULL;
-    CS_TRY(take_names(&catalog->ties.keys, next));
-    CS_TRY(take_names(&catalog->ties.values, next));
-    CS_TRY(take_names(&catalog->metadata.keys, next));
-    CS_TRY(take_names(&catalog->metadata.values, next));
-    CS_TRY(take_names(&catalog->side_files, next));
-    for (size_t i = 0; i < head->tensors; i++) {
-        cs_tensor tensor;
-        take_struct(&tensor, sizeof tensor, next);
-        CS_TRY(cs_catalog_add(catalog, take_string(next), &tensor));
+/* False if the source lacks one. */
+static bool find_sources(cs_plan *plan, cs_memo *memo) {
+    bool found = true;
+    for (cs_flow *flow = plan->flows; found && flow < plan->flows + plan->flow_count; flow++) {
+        char *name;
+        cs_memo_string(memo, &name);
+        found = name && cs_catalog_find(plan->input, name, &flow->source_tensor);
+        plan->target.tensors[flow->tensor].origin = flow->source_tensor;
+        free(name);
     }
-    return CS_OK;
+    return found;
 }
 
 /* Rank 0 has settled the ties and made the notes. */
@@ -214,7 +119,7 @@ static cs_status open_source(cs_shard *shard, const char *source, const char *en
     return cs_checkpoint_require_values(shard->source);
 }
 
-static cs_status decode(cs_shard *shard, const preamble *head, const char *next, const char *source,
+static cs_status decode(cs_shard *shard, const preamble *head, cs_memo *memo, const char *source,
                         const char *entry) {
     shard->mode = head->mode;
     shard->budget = head->budget;
@@ -226,21 +131,16 @@ static cs_status decode(cs_shard *shard, const preamble *head, const char *next,
 
     CS_TRY(CS_NEW(shard->plan, 1));
     cs_plan *plan = shard->plan;
-    *plan = (cs_plan){.source = shard->source,
-                      .dtype = head->dtype,
-                      .clamp = head->clamp,
-                      .training = head->training,
-                      .config_edits = head->config_edits};
-    CS_TRY(take_catalog(&plan->target, head, &next));
-    CS_TRY(CS_NEW(plan->flows, head->flows));
-    plan->flow_count = head->flows;
-    bool found = true;
-    for (cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++) {
-        take_struct(flow, sizeof *flow, &next);
-        const char *name = take_string(&next);
-        if (plan->source)
-            found &= cs_catalog_find(&plan->source->contents.catalog, name, &flow->source_tensor);
-    }
+    plan->source = shard->source;
+    CS_TRY(CS_NEW(plan->flows, 0)); /* loops over it need an address, even without tensors */
+    cs_catalog_init(&plan->target);
+    cs_plan_remember(plan, memo);
+    if (memo->is_stale)
+        return cs_out_of_memory();
+    if (!plan->source)
+        return CS_OK;
+    CS_TRY(cs_plan_wrap_source(plan));
+    bool found = find_sources(plan, memo);
     uint32_t digest = 0;
     if (found)
         CS_TRY(digest_source(&digest, shard));
@@ -253,24 +153,25 @@ static cs_status decode(cs_shard *shard, const preamble *head, const char *next,
     return CS_OK;
 }
 
-static cs_status share(cs_shard *shard, cs_text *bytes, const char *source, const char *entry) {
+static cs_status share(cs_shard *shard, cs_memo *memo, const char *source, const char *entry) {
     cs_group *group = shard->group;
     bool is_root = group->rank == 0;
+    cs_text *bytes = &memo->bytes;
     preamble head = {0};
-    CS_TRY(cs_group_agree(group, is_root ? encode(&head, bytes, shard) : CS_OK));
+    CS_TRY(cs_group_agree(group, is_root ? encode(&head, memo, shard) : CS_OK));
     CS_TRY(cs_group_broadcast(group, &head, sizeof head, 0));
     cs_status allocated = is_root ? CS_OK : CS_NEW(bytes->data, head.size);
     CS_TRY(cs_group_agree(group, allocated));
     CS_TRY(allocated);
+    bytes->length = head.size;
     CS_TRY(cs_group_broadcast(group, bytes->data, head.size, 0));
-    CS_TRY(
-        cs_group_agree(group, is_root ? CS_OK : decode(shard, &head, bytes->data, source, entry)));
+    CS_TRY(cs_group_agree(group, is_root ? CS_OK : decode(shard, &head, memo, source, entry)));
     return choose_readers(shard, &head, source);
 }
 
 cs_status cs_shard_share_plan(cs_shard *shard, const char *source, const char *entry) {
-    cs_text bytes = {0};
-    cs_status status = share(shard, &bytes, source, entry);
-    cs_text_free(&bytes);
+    cs_memo memo = {.recalls = shard->group->rank != 0};
+    cs_status status = share(shard, &memo, source, entry);
+    cs_text_free(&memo.bytes);
     return status;
 }

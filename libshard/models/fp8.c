@@ -1,7 +1,8 @@
 /* Which tensors are the scales of FP8 weights, and how they lie over them. */
-#include "transform/fp8.h"
+#include "models/fp8.h"
 
 #include "base/memory.h"
+#include "storage/path.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -79,11 +80,10 @@ static bool is_of_other_scheme(const cs_catalog *catalog, const cs_tensor *tenso
     return false;
 }
 
-bool cs_fp8_is_only_scheme(const cs_checkpoint *checkpoint) {
-    const cs_catalog *catalog = &checkpoint->contents.catalog;
+bool cs_fp8_is_only_scheme(const cs_catalog *catalog, const cs_quantization *declared) {
     /* ComfyUI declares a scheme for each layer in the metadata of the file. */
-    bool only = !checkpoint->model.quantization.has_other_method &&
-                !cs_pairs_get(&catalog->metadata, "_quantization_metadata");
+    bool only =
+        !declared->has_other_method && !cs_pairs_get(&catalog->metadata, "_quantization_metadata");
     for (size_t i = 0; only && i < catalog->count; i++)
         only = !is_of_other_scheme(catalog, &catalog->tensors[i]);
     return only;
@@ -119,16 +119,15 @@ static bool fit_grid(cs_fp8_grid *grid, const cs_shape *weight, const cs_shape *
     return false;
 }
 
-cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_checkpoint *checkpoint, size_t weight,
-                         size_t scale) {
-    const cs_tensor *values = &checkpoint->contents.catalog.tensors[weight];
-    const cs_tensor *scales = &checkpoint->contents.catalog.tensors[scale];
+cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_catalog *catalog,
+                         const cs_quantization *declared, size_t weight, size_t scale) {
+    const cs_tensor *values = &catalog->tensors[weight];
+    const cs_tensor *scales = &catalog->tensors[scale];
     cs_dtype dtype = scales->dtype[CS_WORKING];
     if (!cs_dtype_is_castable(dtype) && dtype != CS_F8_E8M0 && dtype != CS_U8)
         return cs_fail(CS_UNSUPPORTED,
-                       "%s: %s is in %s, which is no dtype for scales; leave out --dtype",
-                       checkpoint->contents.path, scales->name, cs_dtype_name(dtype));
-    const cs_quantization *declared = &checkpoint->model.quantization;
+                       "%s is in %s, which is no dtype for scales; leave out --dtype", scales->name,
+                       cs_dtype_name(dtype));
     const cs_scale_block usual[] = {DEFAULT_BLOCK, MX_BLOCK};
     const cs_scale_block *blocks = declared->block_count > 0 ? declared->blocks : usual;
     /* MXFP8 is known by its scales, which are exponents. */
@@ -137,9 +136,57 @@ cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_checkpoint *checkpoint, siz
                  declared->block_count > 0 ? declared->block_count : usual_count))
         return CS_OK;
     return cs_fail(CS_DAMAGED,
-                   "%s: %s has the shape %s, which does not cover the weight's %s in blocks of "
+                   "%s has the shape %s, which does not cover the weight's %s in blocks of "
                    "%" PRId64 " x %" PRId64 "; correct weight_block_size, block_structure or "
                    "group_size in its quantization_config",
-                   checkpoint->contents.path, scales->name, cs_shape_label(&scales->shape).text,
+                   scales->name, cs_shape_label(&scales->shape).text,
                    cs_shape_label(&values->shape).text, blocks->rows, blocks->columns);
+}
+
+/* ---- Whether a model can be dequantized ----
+ *
+ * It is done whole or not at all, because no loader would read the remains of a scheme whose
+ * declaration is gone. */
+
+#define KEEP_ALL "Leave out --dtype, which keeps the model as it is"
+
+/* The weight of the module that the tensor `name` belongs to, if that is in FP8. */
+static bool find_fp8_sibling(size_t *weight, const cs_catalog *catalog, const char *name) {
+    cs_path sibling;
+    int module = (int)(cs_leaf_name(name) - name);
+    return cs_path_printf(&sibling, "%.*sweight", module, name) == CS_OK &&
+           cs_catalog_find(catalog, sibling.text, weight) && cs_is_fp8(&catalog->tensors[*weight]);
+}
+
+/* Such as a smoothing scale for the inputs, or an order of the columns. */
+static bool is_unknown_state(size_t *weight, const cs_catalog *catalog, const char *name) {
+    const char *leaf = cs_leaf_name(name);
+    return (cs_starts_with(leaf, "weight_") || strstr(leaf, "scale") || strstr(leaf, "quant")) &&
+           !cs_fp8_find_weight(weight, catalog, name) && find_fp8_sibling(weight, catalog, name);
+}
+
+cs_status cs_fp8_check_tensor(const cs_catalog *catalog, size_t index, bool expects_scales) {
+    const cs_tensor *tensor = &catalog->tensors[index];
+    size_t other;
+    if (is_unknown_state(&other, catalog, tensor->name))
+        return cs_fail(CS_UNSUPPORTED,
+                       "%s cannot be dequantized, since it is not known how %s applies to "
+                       "it. " KEEP_ALL,
+                       catalog->tensors[other].name, tensor->name);
+    if (expects_scales && cs_is_fp8(tensor) && !cs_fp8_is_accessory(tensor) &&
+        !cs_fp8_find_scale(&other, catalog, index))
+        return cs_fail(CS_UNSUPPORTED,
+                       "%s cannot be dequantized, since its scale is missing or has an unknown "
+                       "name. " KEEP_ALL,
+                       tensor->name);
+    return CS_OK;
+}
+
+cs_status cs_fp8_check_declaration(const cs_quantization *declared) {
+    if (!declared->acts_at_run_time)
+        return CS_OK;
+    return cs_fail(CS_UNSUPPORTED,
+                   "it cannot be dequantized, since its transform_config or "
+                   "moe_sparsity_config acts at run time, and a plain model would compute "
+                   "something else. " KEEP_ALL);
 }

@@ -1,0 +1,31 @@
+/* A dialect is one program's way of naming and arranging a model's tensors. Everything after
+ * opening works on the Hub's form, which is what transformers' save_pretrained writes, so a
+ * checkpoint in another dialect is read through a view (tensor/view.h) in that form. */
+#ifndef CS_DIALECT_DIALECT_H
+#define CS_DIALECT_DIALECT_H
+
+#include "models/model.h"
+#include "tensor/format.h"
+#include "tensor/view.h"
+
+typedef struct {
+    /* It is known by the name of its format, or by a tensor whose name matches one of the globs. */
+    const char *format;
+    const char *signs[4];
+    /* Adds the Hub's tensors to the view, and links or drops each of the dialect's. Which way a
+     * matrix lies must follow from its name, since its shape can be square. */
+    cs_status (*translate)(cs_view *view, const cs_model *model);
+    /* For a dialect without `translate`: what sets it apart, and what its user can do. */
+    const char *form, *remedy;
+} cs_dialect;
+
+/* NULL if there is no sign of any. `*sign` is the tensor that showed it, or NULL. */
+const cs_dialect *cs_dialect_find(const char **sign, const cs_contents *contents);
+/* Puts the contents in the Hub's form, if they are in a dialect that is translated. */
+cs_status cs_dialect_translate(cs_contents *contents, const cs_model *model);
+
+/* ---- The translations, a file for each ---- */
+
+cs_status cs_translate_keras(cs_view *view, const cs_model *model);
+
+#endif
