@@ -11,19 +11,20 @@
 /* Readers take a header in many small steps, so a request brings at least this much. */
 #define WINDOW (16 * CS_KIB)
 
-typedef struct {
+typedef struct view_file {
     const cs_hub_file *listed;
     cs_file cached; /* open if the cache has it */
     cs_path shortcut;
     uint64_t window_begin, window_end;
     char window[WINDOW];
+    struct view_file *next;
 } view_file;
 
 struct cs_hub_view {
     cs_storage storage;
     cs_path prefix;
     cs_repository *repository;
-    view_file **files; /* by their place in the listing; NULL until first used */
+    view_file *files; /* those that have been read */
     pthread_t opener;
     cs_context context;   /* whose callbacks are for the opener's thread alone */
     pthread_mutex_t lock; /* for the client and `files` */
@@ -93,12 +94,13 @@ static cs_status fetch(cs_hub_view *view, view_file *file, uint64_t begin, uint6
 }
 
 static cs_status find_file(view_file **file, cs_hub_view *view, const cs_hub_file *listed) {
-    view_file **slot = &view->files[listed - view->repository->files];
-    if ((*file = *slot))
-        return CS_OK;
-    CS_TRY(CS_NEW(*slot, 1));
-    *file = *slot;
+    for (*file = view->files; *file; *file = (*file)->next)
+        if ((*file)->listed == listed)
+            return CS_OK;
+    CS_TRY(CS_NEW(*file, 1));
     (*file)->listed = listed;
+    (*file)->next = view->files;
+    view->files = *file;
     cs_path cached;
     CS_TRY(cs_snapshot_path(&cached, view->repository, listed->name));
     return cs_snapshot_has(view->repository, listed) ? cs_file_open(&(*file)->cached, cached.text)
@@ -150,7 +152,6 @@ cs_status cs_hub_view_open(cs_hub_view **view, cs_path *folder, cs_repository *r
     self->opener = pthread_self();
     self->context = repository->client.context;
     pthread_mutex_init(&self->lock, NULL);
-    CS_TRY(CS_NEW(self->files, repository->count));
     /* A process may have several views of one model, which want different files. */
     cs_label name = cs_label_printf("%.7s", repository->commit);
     for (int copy = 2;; copy++) {
@@ -170,12 +171,11 @@ void cs_hub_view_close(cs_hub_view *view) {
     if (!view)
         return;
     cs_storage_unmount(&view->storage);
-    for (size_t i = 0; view->files && i < view->repository->count; i++) {
-        if (view->files[i])
-            cs_file_close(&view->files[i]->cached);
-        free(view->files[i]);
+    for (view_file *file = view->files, *next; file; file = next) {
+        next = file->next;
+        cs_file_close(&file->cached);
+        free(file);
     }
-    free(view->files);
     pthread_mutex_destroy(&view->lock);
     cs_repository_close(view->repository);
     free(view);

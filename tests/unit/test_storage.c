@@ -14,12 +14,10 @@ static object objects[64];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static const char *unreadable = "nothing"; /* reads of the keys that end in this fail */
 
-#define FOR_EACH_OBJECT(it) for (object *it = objects; (it) < objects + CS_LENGTH(objects); (it)++)
-
 static object *find(const char *key) {
     pthread_mutex_lock(&lock);
     object *found = NULL;
-    FOR_EACH_OBJECT(it) {
+    for (object *it = objects; it < objects + CS_LENGTH(objects); it++) {
         if (key ? it->key && strcmp(it->key, key) == 0 : !it->key)
             found = it;
     }
@@ -44,7 +42,7 @@ static const char *below(const object *it, const char *folder) {
 static cs_status list(cs_storage *self, const char *folder, cs_names *names) {
     (void)self;
     pthread_mutex_lock(&lock);
-    FOR_EACH_OBJECT(it) {
+    for (object *it = objects; it < objects + CS_LENGTH(objects); it++) {
         const char *rest = below(it, folder);
         if (rest)
             cs_sorted_names_insert(names,
@@ -121,7 +119,7 @@ static cs_status begin(cs_staging *staging, const char *destination, uint64_t jo
 
 static cs_status commit(cs_staging *staging, const char *member, cs_output_lister *list_old) {
     (void)list_old;
-    FOR_EACH_OBJECT(it) {
+    for (object *it = objects; it < objects + CS_LENGTH(objects); it++) {
         const char *name = below(it, staging->folder.text);
         cs_path key = staging->destination;
         if (name && !member)
@@ -133,7 +131,7 @@ static cs_status commit(cs_staging *staging, const char *member, cs_output_liste
 }
 
 static void end(cs_staging *staging, bool keep) {
-    FOR_EACH_OBJECT(it) {
+    for (object *it = objects; it < objects + CS_LENGTH(objects); it++) {
         if (!keep && below(it, staging->folder.text))
             remove_key(staging->storage, it->key);
     }
