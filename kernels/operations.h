@@ -182,4 +182,24 @@ struct cs_math {
     cs_status (*adamw)(cs_device *device, const cs_adamw *step);
 };
 
+/* The entries above, from which each back end declares its functions and fills its table. */
+#define CS_OPERATIONS(X)                                                                           \
+    X(matmul)                                                                                      \
+    X(residual)                                                                                    \
+    X(add_rows)                                                                                    \
+    X(embed)                                                                                       \
+    X(embed_backward)                                                                              \
+    X(norm)                                                                                        \
+    X(norm_backward)                                                                               \
+    X(activate)                                                                                    \
+    X(activate_backward)                                                                           \
+    X(rotate)                                                                                      \
+    X(attend)                                                                                      \
+    X(attend_backward)                                                                             \
+    X(summarize_logits)                                                                            \
+    X(cross_entropy)                                                                               \
+    X(accumulate)                                                                                  \
+    X(add_squares)                                                                                 \
+    X(adamw)
+
 #endif

@@ -6,7 +6,6 @@
 #include "base/memory.h"
 #include "convert.h"
 #include "cuda/gpu.h"
-#include "cuda/launch.h"
 #include "workspace.h"
 
 #define MAX_BATCH 65535 /* the most that one dimension of a grid is sure to hold */
@@ -141,26 +140,14 @@ static cs_status multiply(const pass *self, matrices out, bool add, float scale,
     return cs_blas_multiply(self->device, &product, &batch);
 }
 
-static cs_status launched(const pass *self, cudaError_t error) {
-    return cs_gpu_check(self->device, error, "start a step of attention");
-}
-
-static cs_status pack(const pass *self, const cs_packed_heads *to, const void *from,
-                      int64_t stride) {
-    return launched(self,
-                    cs_cuda_pack_heads(to, from, stride, self->attention, self->device->stream));
-}
-
-static cs_status unpack(const pass *self, void *to, int64_t stride, const cs_packed_heads *from) {
-    return launched(self,
-                    cs_cuda_unpack_heads(to, stride, from, self->attention, self->device->stream));
-}
-
 static cs_status pack_inputs(const pass *self) {
     const cs_attention *attention = self->attention;
-    CS_TRY(pack(self, &self->q, attention->q, attention->q_stride));
-    CS_TRY(pack(self, &self->k, attention->k, attention->kv_stride));
-    return pack(self, &self->v, attention->v, attention->kv_stride);
+    CS_TRY(
+        cs_cuda_pack_heads(self->device, &self->q, attention->q, attention->q_stride, attention));
+    CS_TRY(
+        cs_cuda_pack_heads(self->device, &self->k, attention->k, attention->kv_stride, attention));
+    return cs_cuda_pack_heads(self->device, &self->v, attention->v, attention->kv_stride,
+                              attention);
 }
 
 static cs_status score(const pass *self) {
@@ -171,7 +158,7 @@ static cs_status score(const pass *self) {
 static cs_status forward_tile(const pass *self) {
     matrices weights = scores_at(self, self->tile.weights, self->attention->dtype);
     CS_TRY(score(self));
-    CS_TRY(launched(self, cs_cuda_softmax(&self->tile, self->attention, self->device->stream)));
+    CS_TRY(cs_cuda_softmax(self->device, &self->tile, self->attention));
     return multiply(self, queries_of(self, &self->result), false, 1, weights,
                     keys_of(self, &self->v));
 }
@@ -185,8 +172,7 @@ static cs_status backward_tile(const pass *self, const void *unpacked_dy) {
     matrices dscores = scores_at(self, self->tile.dscores, attention->dtype);
     CS_TRY(score(self));
     CS_TRY(multiply(self, dweights, false, 1, dy, transposed(v)));
-    CS_TRY(launched(
-        self, cs_cuda_softmax_backward(&self->tile, unpacked_dy, attention, self->device->stream)));
+    CS_TRY(cs_cuda_softmax_backward(self->device, &self->tile, unpacked_dy, attention));
     CS_TRY(multiply(self, queries_of(self, &self->result), false, attention->scale, dscores, k));
     CS_TRY(
         multiply(self, keys_of(self, &self->dk), true, attention->scale, transposed(dscores), q));
@@ -198,32 +184,33 @@ static int64_t groups_of(const cs_attention *attention) {
     return attention->length > 0 ? attention->samples * attention->kv_heads : 0;
 }
 
-cs_status cs_gpu_attend(cs_device *device, const cs_attention *attention) {
+cs_status cs_cuda_attend(cs_device *device, const cs_attention *attention) {
     for (int64_t group = 0; group < groups_of(attention); group += groups_per_pass(attention)) {
         pass self = lay_out(device, attention, group);
         CS_TRY(pack_inputs(&self));
         while (next_tile(&self))
             CS_TRY(forward_tile(&self));
-        CS_TRY(
-            unpack(&self, attention->out, attention->heads * attention->head_size, &self.result));
+        CS_TRY(cs_cuda_unpack_heads(device, attention->out, attention->heads * attention->head_size,
+                                    &self.result, attention));
     }
     return CS_OK;
 }
 
-cs_status cs_gpu_attend_backward(cs_device *device, void *dq, void *dk, void *dv, const void *dy,
-                                 const cs_attention *attention) {
+cs_status cs_cuda_attend_backward(cs_device *device, void *dq, void *dk, void *dv, const void *dy,
+                                  const cs_attention *attention) {
     for (int64_t group = 0; group < groups_of(attention); group += groups_per_pass(attention)) {
         pass self = lay_out(device, attention, group);
         size_t key_sums = (size_t)self.dk.groups * cs_attention_group_bytes(attention).key_sums;
         CS_TRY(device->kernels->zero(device, self.dk.data, key_sums));
         CS_TRY(device->kernels->zero(device, self.dv.data, key_sums));
         CS_TRY(pack_inputs(&self));
-        CS_TRY(pack(&self, &self.dy, dy, attention->heads * attention->head_size));
+        CS_TRY(cs_cuda_pack_heads(device, &self.dy, dy, attention->heads * attention->head_size,
+                                  attention));
         while (next_tile(&self))
             CS_TRY(backward_tile(&self, dy));
-        CS_TRY(unpack(&self, dq, attention->q_stride, &self.result));
-        CS_TRY(unpack(&self, dk, attention->kv_stride, &self.dk));
-        CS_TRY(unpack(&self, dv, attention->kv_stride, &self.dv));
+        CS_TRY(cs_cuda_unpack_heads(device, dq, attention->q_stride, &self.result, attention));
+        CS_TRY(cs_cuda_unpack_heads(device, dk, attention->kv_stride, &self.dk, attention));
+        CS_TRY(cs_cuda_unpack_heads(device, dv, attention->kv_stride, &self.dv, attention));
     }
     return CS_OK;
 }

@@ -1,8 +1,8 @@
 /* The steps of attention between its products; attention.c has the whole. */
 #include "cuda/dropout.cuh"
-#include "cuda/launch.h"
+#include "cuda/gpu.h"
+#include "cuda/grid.cuh"
 #include "cuda/row.cuh"
-#include "cuda/walk.cuh"
 
 namespace {
 
@@ -149,43 +149,43 @@ __global__ void __launch_bounds__(max_row_threads)
     });
 }
 
-cudaLaunchConfig_t heads_grid(const cs_packed_heads *packed, cs_dtype dtype, cudaStream_t stream) {
+cudaLaunchConfig_t heads_grid(const cs_packed_heads *packed, cs_dtype dtype, cs_device *device) {
     int64_t rows = packed->groups * packed->length * packed->heads;
-    return walk_grid(rows, packed->head_size, dtype, stream);
+    return walk_grid(rows, packed->head_size, dtype, device);
 }
 
 cudaLaunchConfig_t tile_grid(const cs_score_tile *tile, const cs_attention *attention,
-                             cudaStream_t stream) {
+                             cs_device *device) {
     int64_t rows = tile->groups * tile->queries * (attention->heads / attention->kv_heads);
-    return row_grid(rows, tile->keys, stream);
+    return row_grid(rows, tile->keys, device);
 }
 
 } // namespace
 
-cudaError_t cs_cuda_pack_heads(const cs_packed_heads *to, const void *from, int64_t stride,
-                               const cs_attention *attention, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = heads_grid(to, attention->dtype, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(pack_heads, attention->dtype), *to, from, stride,
-                              *attention);
+cs_status cs_cuda_pack_heads(cs_device *device, const cs_packed_heads *to, const void *from,
+                             int64_t stride, const cs_attention *attention) {
+    cudaLaunchConfig_t grid = heads_grid(to, attention->dtype, device);
+    return LAUNCH("a step of attention", grid, FOR_DTYPE(pack_heads, attention->dtype), *to, from,
+                  stride, *attention);
 }
 
-cudaError_t cs_cuda_unpack_heads(void *to, int64_t stride, const cs_packed_heads *from,
-                                 const cs_attention *attention, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = heads_grid(from, attention->dtype, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(unpack_heads, attention->dtype), to, stride, *from,
-                              *attention);
+cs_status cs_cuda_unpack_heads(cs_device *device, void *to, int64_t stride,
+                               const cs_packed_heads *from, const cs_attention *attention) {
+    cudaLaunchConfig_t grid = heads_grid(from, attention->dtype, device);
+    return LAUNCH("a step of attention", grid, FOR_DTYPE(unpack_heads, attention->dtype), to,
+                  stride, *from, *attention);
 }
 
-cudaError_t cs_cuda_softmax(const cs_score_tile *tile, const cs_attention *attention,
-                            cudaStream_t stream) {
-    cudaLaunchConfig_t grid = tile_grid(tile, attention, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(softmax, attention->dtype), *tile, *attention,
-                              mask_of(attention->dropout));
+cs_status cs_cuda_softmax(cs_device *device, const cs_score_tile *tile,
+                          const cs_attention *attention) {
+    cudaLaunchConfig_t grid = tile_grid(tile, attention, device);
+    return LAUNCH("a step of attention", grid, FOR_DTYPE(softmax, attention->dtype), *tile,
+                  *attention, mask_of(attention->dropout));
 }
 
-cudaError_t cs_cuda_softmax_backward(const cs_score_tile *tile, const void *dy,
-                                     const cs_attention *attention, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = tile_grid(tile, attention, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(softmax_backward, attention->dtype), *tile, dy,
-                              *attention, mask_of(attention->dropout));
+cs_status cs_cuda_softmax_backward(cs_device *device, const cs_score_tile *tile, const void *dy,
+                                   const cs_attention *attention) {
+    cudaLaunchConfig_t grid = tile_grid(tile, attention, device);
+    return LAUNCH("a step of attention", grid, FOR_DTYPE(softmax_backward, attention->dtype), *tile,
+                  dy, *attention, mask_of(attention->dropout));
 }

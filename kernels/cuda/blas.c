@@ -142,3 +142,18 @@ cs_status cs_blas_multiply(cs_device *device, const cs_matmul *product,
             (int)batch->count, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
     return check(gpu, status, "multiply matrices");
 }
+
+/* cuBLAS adds to what is there before it rounds, so a bias goes in first. */
+cs_status cs_cuda_matmul(cs_device *device, const cs_matmul *product) {
+    if (product->rows == 0 || product->columns == 0)
+        return CS_OK;
+    cs_matmul rest = *product;
+    if (product->bias || (product->depth == 0 && !product->accumulate)) {
+        CS_TRY(cs_cuda_fill_rows(device, product->out, product->out_dtype, product->out_stride,
+                                 product->bias, product->rows, product->columns));
+        rest.accumulate = true;
+    }
+    if (product->depth == 0)
+        return CS_OK;
+    return cs_blas_multiply(device, &rest, &(cs_gemm_batch){.count = 1, .scale = 1});
+}

@@ -1,7 +1,7 @@
 /* Casts in GPU memory. They use convert.h, since the GPU's own instructions drop NaN payloads. */
 #include "convert.h"
+#include "cuda/gpu.h"
 #include "cuda/grid.cuh"
-#include "cuda/launch.h"
 
 #include <type_traits>
 
@@ -52,12 +52,14 @@ __global__ void cast(void *__restrict__ to, const void *__restrict__ from, size_
 
 } // namespace
 
-cudaError_t cs_cuda_cast(void *to, cs_dtype to_dtype, const void *from, cs_dtype from_dtype,
-                         size_t count, bool clamp, cs_cast_counts *counts, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = grid_for(count, 2 * pack_length, stream);
+cs_status cs_cuda_cast(cs_device *device, void *to, cs_dtype to_dtype, const void *from,
+                       cs_dtype from_dtype, int64_t count, bool clamp, cs_cast_counts *counts) {
+    if (count == 0 || to_dtype == from_dtype)
+        return device->kernels->copy(device, to, from, count * cs_float_size(to_dtype));
+    cudaLaunchConfig_t grid = grid_for(count, 2 * pack_length, device);
 #define LAUNCH_IF(TO, FROM)                                                                        \
     if (to_dtype == (TO) && from_dtype == (FROM))                                                  \
-        return cudaLaunchKernelEx(&grid, cast<TO, FROM>, to, from, count, clamp, counts);
+        return LAUNCH("a cast", grid, cast<TO, FROM>, to, from, size_t(count), clamp, counts);
     CS_CASTS(LAUNCH_IF)
-    return cudaErrorInvalidValue;
+    return cs_gpu_check(device, cudaErrorInvalidValue, "start a cast");
 }

@@ -4,8 +4,8 @@
  * threads can take them in any order. A thread's words lie one stride apart, and it sums them by
  * Horner's rule: sum = sum * x^(8 * stride) + word. That one multiplication is done by table. */
 #include "base/crc32c_math.h"
+#include "cuda/gpu.h"
 #include "cuda/grid.cuh"
-#include "cuda/launch.h"
 
 namespace {
 
@@ -62,10 +62,11 @@ __global__ void checksum(uint32_t *remainder, const uint8_t *data, size_t size,
 
 } // namespace
 
-cudaError_t cs_cuda_checksum(uint32_t *remainder, const void *data, size_t size,
-                             cudaStream_t stream) {
-    cudaLaunchConfig_t grid = grid_for(size / word_size, words_per_thread, stream);
+cs_status cs_cuda_checksum(cs_device *device, uint32_t *remainder, const void *data, size_t size) {
+    if (size == 0)
+        return CS_OK;
+    cudaLaunchConfig_t grid = grid_for(size / word_size, words_per_thread, device);
     uint32_t stride_factor = cs_crc_zeros_factor(word_size * block_threads * grid.gridDim.x);
-    return cudaLaunchKernelEx(&grid, checksum, remainder, static_cast<const uint8_t *>(data), size,
-                              stride_factor);
+    return LAUNCH("a checksum", grid, checksum, remainder, static_cast<const uint8_t *>(data), size,
+                  stride_factor);
 }

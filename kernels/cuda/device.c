@@ -1,9 +1,8 @@
 /* A GPU as a device: its memory, and queues, which are streams, with the events that tie them. */
 #include "base/clock.h"
 #include "base/memory.h"
-#include "convert.h"
 #include "cuda/gpu.h"
-#include "cuda/launch.h"
+#include "workspace.h"
 
 #include <stdio.h>
 
@@ -80,22 +79,33 @@ static cs_status zero(cs_device *device, void *memory, size_t size) {
     return cs_gpu_check(device, cudaMemsetAsync(memory, 0, size, device->stream), "clear memory");
 }
 
-static cs_status cast(cs_device *device, void *to, cs_dtype to_dtype, const void *from,
-                      cs_dtype from_dtype, int64_t count, bool clamp, cs_cast_counts *counts) {
-    if (count == 0)
-        return CS_OK;
-    if (to_dtype == from_dtype)
-        return copy(device, to, from, (size_t)count * cs_float_size(to_dtype));
-    cudaError_t error =
-        cs_cuda_cast(to, to_dtype, from, from_dtype, (size_t)count, clamp, counts, device->stream);
-    return cs_gpu_check(device, error, "start a cast");
+static void stop_math(cs_device *device) {
+    cs_gpu *gpu = (cs_gpu *)device;
+    cs_blas_stop(gpu);
+    device->kernels->free(device, gpu->scratch);
+    gpu->scratch = NULL;
 }
 
-static cs_status checksum(cs_device *device, uint32_t *remainder, const void *data, size_t size) {
-    if (size == 0)
+static cs_status start_math(cs_device *device, int threads) {
+#define ENTRY(name) .name = cs_cuda_##name,
+    static const cs_math math = {CS_OPERATIONS(ENTRY)};
+    (void)threads;
+    cs_gpu *gpu = (cs_gpu *)device;
+    if (device->math)
         return CS_OK;
-    cudaError_t error = cs_cuda_checksum(remainder, data, size, device->stream);
-    return cs_gpu_check(device, error, "start a checksum");
+    int major;
+    cudaError_t error =
+        cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu->index);
+    CS_TRY(cs_gpu_check(device, error, "tell its compute capability"));
+    CS_TRY(device->kernels->alloc(device, &gpu->scratch, CS_CUDA_MATH_SCRATCH));
+    cs_status status = cs_blas_start(gpu, (char *)gpu->scratch + CS_CUDA_KERNEL_SCRATCH);
+    if (status != CS_OK) {
+        stop_math(device);
+        return status;
+    }
+    device->math = &math;
+    device->fastest_dtype = major >= 8 ? CS_BF16 : CS_F16;
+    return CS_OK;
 }
 
 /* Gives `settings` a stream, and a place on the heap. */
@@ -169,7 +179,7 @@ static cs_status finish(cs_device *device) {
 }
 
 static void close_device(cs_device *device) {
-    cs_gpu_stop_math(device);
+    stop_math(device);
     cudaStreamDestroy(device->stream);
     free(device);
 }
@@ -184,9 +194,9 @@ static const cs_kernels kernels = {
     .download = download,
     .copy = copy,
     .zero = zero,
-    .cast = cast,
-    .checksum = checksum,
-    .start_math = cs_gpu_start_math,
+    .cast = cs_cuda_cast,
+    .checksum = cs_cuda_checksum,
+    .start_math = start_math,
     .open_queue = open_queue,
     .create_event = create_event,
     .destroy_event = destroy_event,

@@ -1,7 +1,7 @@
 /* The operations in which each output depends on one or two places of the inputs. */
 #include "cuda/dropout.cuh"
-#include "cuda/launch.h"
-#include "cuda/walk.cuh"
+#include "cuda/gpu.h"
+#include "cuda/grid.cuh"
 
 #include <math.h>
 
@@ -121,38 +121,39 @@ __global__ void accumulate(void *to, const float *from, int64_t count, bool add)
 
 } // namespace
 
-cudaError_t cs_cuda_fill_rows(void *out, cs_dtype dtype, int64_t stride, const void *pattern,
-                              int64_t rows, int64_t width, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = walk_grid(rows, width, dtype, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(fill_rows, dtype), out, stride, pattern, rows,
-                              width);
+cs_status cs_cuda_fill_rows(cs_device *device, void *out, cs_dtype dtype, int64_t stride,
+                            const void *pattern, int64_t rows, int64_t width) {
+    cudaLaunchConfig_t grid = walk_grid(rows, width, dtype, device);
+    return LAUNCH("a product", grid, FOR_DTYPE(fill_rows, dtype), out, stride, pattern, rows,
+                  width);
 }
 
-cudaError_t cs_cuda_residual(const cs_residual *sum, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = walk_grid(sum->rows, sum->width, sum->dtype, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(residual, sum->dtype), *sum, mask_of(sum->dropout));
+cs_status cs_cuda_residual(cs_device *device, const cs_residual *sum) {
+    cudaLaunchConfig_t grid = walk_grid(sum->rows, sum->width, sum->dtype, device);
+    return LAUNCH("a residual sum", grid, FOR_DTYPE(residual, sum->dtype), *sum,
+                  mask_of(sum->dropout));
 }
 
-cudaError_t cs_cuda_activate(void *y, const cs_activation *activation, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = walk_grid(1, activation->count, activation->dtype, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(activate, activation->dtype), y, *activation);
+cs_status cs_cuda_activate(cs_device *device, void *y, const cs_activation *activation) {
+    cudaLaunchConfig_t grid = walk_grid(1, activation->count, activation->dtype, device);
+    return LAUNCH("an activation", grid, FOR_DTYPE(activate, activation->dtype), y, *activation);
 }
 
-cudaError_t cs_cuda_activate_backward(void *dx, void *dfactor, const void *dy,
-                                      const cs_activation *activation, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = walk_grid(1, activation->count, activation->dtype, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(activate_backward, activation->dtype), dx, dfactor,
-                              dy, *activation);
+cs_status cs_cuda_activate_backward(cs_device *device, void *dx, void *dfactor, const void *dy,
+                                    const cs_activation *activation) {
+    cudaLaunchConfig_t grid = walk_grid(1, activation->count, activation->dtype, device);
+    return LAUNCH("an activation's backward", grid, FOR_DTYPE(activate_backward, activation->dtype),
+                  dx, dfactor, dy, *activation);
 }
 
-cudaError_t cs_cuda_rotate(const cs_rotation *rotation, cudaStream_t stream) {
+cs_status cs_cuda_rotate(cs_device *device, const cs_rotation *rotation) {
     int64_t heads = rotation->samples * rotation->length * rotation->heads;
-    cudaLaunchConfig_t grid = walk_grid(heads, rotation->head_size / 2, rotation->dtype, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(rotate, rotation->dtype), *rotation);
+    cudaLaunchConfig_t grid = walk_grid(heads, rotation->head_size / 2, rotation->dtype, device);
+    return LAUNCH("a rotation", grid, FOR_DTYPE(rotate, rotation->dtype), *rotation);
 }
 
-cudaError_t cs_cuda_accumulate(void *to, cs_dtype dtype, const float *from, int64_t count, bool add,
-                               cudaStream_t stream) {
-    cudaLaunchConfig_t grid = walk_grid(1, count, dtype, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(accumulate, dtype), to, from, count, add);
+cs_status cs_cuda_accumulate(cs_device *device, void *to, cs_dtype dtype, const float *from,
+                             int64_t count, bool add) {
+    cudaLaunchConfig_t grid = walk_grid(1, count, dtype, device);
+    return LAUNCH("an accumulation", grid, FOR_DTYPE(accumulate, dtype), to, from, count, add);
 }

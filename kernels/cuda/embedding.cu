@@ -1,7 +1,7 @@
 /* Embedding tables. In backward, the rows that share an id are linked into a chain, and the first
  * of them adds the whole chain to the table. That fixes the order, which atomics would not. */
-#include "cuda/launch.h"
-#include "cuda/walk.cuh"
+#include "cuda/gpu.h"
+#include "cuda/grid.cuh"
 
 namespace {
 
@@ -65,26 +65,23 @@ __global__ void add_chains(float *dtable, const void *dy, const chain_link *link
 
 } // namespace
 
-cudaError_t cs_cuda_embed(void *y, const void *table, const cs_lookup *lookup,
-                          cudaStream_t stream) {
-    cudaLaunchConfig_t grid = walk_grid(lookup->rows, lookup->width, lookup->dtype, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(embed, lookup->dtype), y, table, *lookup);
+cs_status cs_cuda_embed(cs_device *device, void *y, const void *table, const cs_lookup *lookup) {
+    cudaLaunchConfig_t grid = walk_grid(lookup->rows, lookup->width, lookup->dtype, device);
+    return LAUNCH("an embedding", grid, FOR_DTYPE(embed, lookup->dtype), y, table, *lookup);
 }
 
-cudaError_t cs_cuda_embed_backward(float *dtable, const void *dy, const cs_lookup *lookup,
-                                   void *scratch, cudaStream_t stream) {
-    auto *links = static_cast<chain_link *>(scratch);
-    cudaError_t error = cudaSuccess;
-    for (int64_t row = 0; row < lookup->rows && error == cudaSuccess; row += batch_rows) {
+cs_status cs_cuda_embed_backward(cs_device *device, float *dtable, const void *dy,
+                                 const cs_lookup *lookup) {
+    auto *links = static_cast<chain_link *>(scratch_of(device));
+    for (int64_t row = 0; row < lookup->rows; row += batch_rows) {
         cs_lookup batch = *lookup;
         batch.ids += row;
         batch.rows = std::min(batch_rows, lookup->rows - row);
-        cudaLaunchConfig_t grid = grid_for(batch.rows + block_threads - 1, 1, stream);
-        error = cudaLaunchKernelEx(&grid, link_rows, links, batch);
-        grid = walk_grid(batch.rows, batch.width, batch.dtype, stream);
-        if (error == cudaSuccess)
-            error = cudaLaunchKernelEx(&grid, FOR_DTYPE(add_chains, batch.dtype), dtable, dy, links,
-                                       row, batch);
+        cudaLaunchConfig_t grid = grid_for(batch.rows + block_threads - 1, 1, device);
+        CS_TRY(LAUNCH("an embedding's backward", grid, link_rows, links, batch));
+        grid = walk_grid(batch.rows, batch.width, batch.dtype, device);
+        CS_TRY(LAUNCH("an embedding's backward", grid, FOR_DTYPE(add_chains, batch.dtype), dtable,
+                      dy, links, row, batch));
     }
-    return error;
+    return CS_OK;
 }

@@ -1,10 +1,14 @@
-/* What the host code of the CUDA module shares. */
+/* What the host code and the kernels of the CUDA module share. */
 #ifndef CS_CUDA_GPU_H
 #define CS_CUDA_GPU_H
 
 #include "operations.h"
 
 #include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
 
 typedef struct cs_blas cs_blas;
 
@@ -24,9 +28,27 @@ typedef struct cs_gpu {
 /* Turns an error into "GPU 0 failed to `action`: why". */
 cs_status cs_gpu_check(const cs_device *device, cudaError_t error, const char *action);
 
-/* math.c */
-cs_status cs_gpu_start_math(cs_device *device, int threads);
-void cs_gpu_stop_math(cs_device *device);
+/* CS_CUDA_KERNEL_SCRATCH bytes, which each operation may use until the next. */
+static inline void *scratch_of(const cs_device *device) {
+    return ((const cs_gpu *)device)->scratch;
+}
+
+/* Queues a kernel on `device`, unless its grid is empty, which CUDA would refuse. This call returns
+ * the launch's own error, rather than the last of any call. */
+#define LAUNCH(what, grid, ...)                                                                    \
+    ((grid).gridDim.x == 0                                                                         \
+         ? CS_OK                                                                                   \
+         : cs_gpu_check(device, cudaLaunchKernelEx(&(grid), __VA_ARGS__), "start " what))
+
+/* The entries of cs_math and two of cs_kernels, such as cs_cuda_matmul. */
+#define CS_DECLARE(name) __typeof__(*((cs_math *)0)->name) cs_cuda_##name;
+CS_OPERATIONS(CS_DECLARE)
+__typeof__(*((cs_kernels *)0)->cast) cs_cuda_cast;
+__typeof__(*((cs_kernels *)0)->checksum) cs_cuda_checksum;
+
+/* Sets each row of out [rows, width] to `pattern`, or to zeros if that is NULL. */
+cs_status cs_cuda_fill_rows(cs_device *device, void *out, cs_dtype dtype, int64_t stride,
+                            const void *pattern, int64_t rows, int64_t width);
 
 /* Products of one shape, on evenly spaced matrices. Their results do not overlap. */
 typedef struct {
@@ -42,9 +64,35 @@ cs_status cs_blas_describe(char *text, size_t capacity, cs_error_fn *set_error);
 /* No size is 0, and the bias is not read. */
 cs_status cs_blas_multiply(cs_device *device, const cs_matmul *product, const cs_gemm_batch *batch);
 
-/* attention.c */
-cs_status cs_gpu_attend(cs_device *device, const cs_attention *attention);
-cs_status cs_gpu_attend_backward(cs_device *device, void *dq, void *dk, void *dv, const void *dy,
-                                 const cs_attention *attention);
+/* Some of attention's groups (see workspace.h) as [groups, length, heads of a group, head_size].
+ * The length and the head size are padded for tensor cores. */
+typedef struct {
+    void *data;
+    cs_dtype dtype; /* the attention's, or F32 */
+    int64_t first_group, groups, length, heads, head_size;
+} cs_packed_heads;
 
+/* Some queries against some keys. Each array is [groups, queries, heads of a group, keys]. */
+typedef struct {
+    int64_t first_group, groups, first_query, queries, first_key, keys;
+    float *scores, *dweights;
+    void *weights, *dscores; /* in the attention's dtype; in fp32 they may be the two above */
+} cs_score_tile;
+
+/* From and to an array in the attention's dtype whose tokens are `stride` apart. Packing keeps the
+ * dtype, and pads with zeros. */
+cs_status cs_cuda_pack_heads(cs_device *device, const cs_packed_heads *to, const void *from,
+                             int64_t stride, const cs_attention *attention);
+cs_status cs_cuda_unpack_heads(cs_device *device, void *to, int64_t stride,
+                               const cs_packed_heads *from, const cs_attention *attention);
+/* weights = dropout(softmax(masked scores)), and the queries' log_sums. */
+cs_status cs_cuda_softmax(cs_device *device, const cs_score_tile *tile,
+                          const cs_attention *attention);
+/* The weights again, from the scores and log_sums, and dscores from dweights. */
+cs_status cs_cuda_softmax_backward(cs_device *device, const cs_score_tile *tile, const void *dy,
+                                   const cs_attention *attention);
+
+#ifdef __cplusplus
+}
+#endif
 #endif

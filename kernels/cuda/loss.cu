@@ -1,5 +1,5 @@
 /* Cross entropy over a vocabulary that ranks may share. */
-#include "cuda/launch.h"
+#include "cuda/gpu.h"
 #include "cuda/row.cuh"
 
 namespace {
@@ -56,14 +56,14 @@ __global__ void __launch_bounds__(max_row_threads)
 
 } // namespace
 
-cudaError_t cs_cuda_summarize_logits(cs_logit_summary *summaries, const cs_logits *logits,
-                                     cudaStream_t stream) {
-    cudaLaunchConfig_t grid = row_grid(logits->rows, logits->count, stream);
-    return cudaLaunchKernelEx(&grid, summarize_logits, summaries, *logits);
+cs_status cs_cuda_summarize_logits(cs_device *device, cs_logit_summary *summaries,
+                                   const cs_logits *logits) {
+    cudaLaunchConfig_t grid = row_grid(logits->rows, logits->count, device);
+    return LAUNCH("a summary of logits", grid, summarize_logits, summaries, *logits);
 }
 
-cudaError_t cs_cuda_cross_entropy(const cs_cross_entropy *result, const cs_logits *logits,
-                                  cudaStream_t stream) {
-    cudaLaunchConfig_t grid = row_grid(logits->rows, result->gradient ? logits->count : 0, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(cross_entropy, result->dtype), *result, *logits);
+cs_status cs_cuda_cross_entropy(cs_device *device, const cs_cross_entropy *result,
+                                const cs_logits *logits) {
+    cudaLaunchConfig_t grid = row_grid(logits->rows, result->gradient ? logits->count : 0, device);
+    return LAUNCH("the loss", grid, FOR_DTYPE(cross_entropy, result->dtype), *result, *logits);
 }

@@ -1,7 +1,7 @@
 /* LayerNorm and RMSNorm, and the sums over rows that are the gradients of weights and biases. */
-#include "cuda/launch.h"
+#include "cuda/gpu.h"
+#include "cuda/grid.cuh"
 #include "cuda/row.cuh"
-#include "cuda/walk.cuh"
 #include "workspace.h"
 
 namespace {
@@ -103,47 +103,44 @@ template <cs_dtype dtype> __global__ void fold_rows(float *sums, int64_t parts, 
 }
 
 /* Folds the rows into ever fewer, each stage in half of the scratch that is left. */
-cudaError_t add_terms(float *sums, terms from, void *scratch, cudaStream_t stream) {
+cs_status add_terms(cs_device *device, float *sums, terms from) {
     constexpr int64_t rows_per_part = 16;
-    auto *spare = static_cast<float *>(scratch);
+    if (from.rows == 0 || from.width == 0)
+        return CS_OK;
+    auto *spare = static_cast<float *>(scratch_of(device));
     for (int64_t room = CS_CUDA_KERNEL_SCRATCH / sizeof(float) / 2;; spare += room, room /= 2) {
         int64_t parts =
             std::max<int64_t>(std::min(from.rows / rows_per_part, room / from.width), 1);
-        cudaLaunchConfig_t grid = walk_grid(parts, from.width, from.dtype, stream);
-        cudaError_t error = cudaLaunchKernelEx(&grid, FOR_DTYPE(fold_rows, from.dtype),
-                                               parts == 1 ? sums : spare, parts, from);
-        if (error != cudaSuccess || parts == 1)
-            return error;
+        cudaLaunchConfig_t grid = walk_grid(parts, from.width, from.dtype, device);
+        CS_TRY(LAUNCH("a sum of rows", grid, FOR_DTYPE(fold_rows, from.dtype),
+                      parts == 1 ? sums : spare, parts, from));
+        if (parts == 1)
+            return CS_OK;
         from = {CS_F32, parts, from.width, spare, nullptr, nullptr};
     }
 }
 
 } // namespace
 
-cudaError_t cs_cuda_add_rows(float *sums, const void *x, cs_dtype dtype, int64_t rows,
-                             int64_t width, void *scratch, cudaStream_t stream) {
-    return add_terms(sums, {dtype, rows, width, x, nullptr, nullptr}, scratch, stream);
+cs_status cs_cuda_add_rows(cs_device *device, float *sums, const void *x, cs_dtype dtype,
+                           int64_t rows, int64_t width) {
+    return add_terms(device, sums, {dtype, rows, width, x, nullptr, nullptr});
 }
 
-cudaError_t cs_cuda_norm(void *y, const cs_norm *norm, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = row_grid(norm->rows, norm->width, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(normalize, norm->dtype), y, *norm);
+cs_status cs_cuda_norm(cs_device *device, void *y, const cs_norm *norm) {
+    cudaLaunchConfig_t grid = row_grid(norm->width > 0 ? norm->rows : 0, norm->width, device);
+    return LAUNCH("a norm", grid, FOR_DTYPE(normalize, norm->dtype), y, *norm);
 }
 
 /* The gradient of x comes last, since it may replace dy. */
-cudaError_t cs_cuda_norm_backward(const cs_norm_gradients *gradients, const void *dy,
-                                  const cs_norm *norm, void *scratch, cudaStream_t stream) {
-    cudaError_t error = cudaSuccess;
+cs_status cs_cuda_norm_backward(cs_device *device, const cs_norm_gradients *gradients,
+                                const void *dy, const cs_norm *norm) {
     if (gradients->weight)
-        error = add_terms(gradients->weight,
-                          {norm->dtype, norm->rows, norm->width, dy, norm->x, norm->statistics},
-                          scratch, stream);
-    if (gradients->bias && error == cudaSuccess)
-        error = cs_cuda_add_rows(gradients->bias, dy, norm->dtype, norm->rows, norm->width, scratch,
-                                 stream);
-    if (error != cudaSuccess)
-        return error;
-    cudaLaunchConfig_t grid = row_grid(norm->rows, norm->width, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(normalize_backward, norm->dtype), gradients->x,
-                              gradients->accumulate, dy, *norm);
+        CS_TRY(add_terms(device, gradients->weight,
+                         {norm->dtype, norm->rows, norm->width, dy, norm->x, norm->statistics}));
+    if (gradients->bias)
+        CS_TRY(cs_cuda_add_rows(device, gradients->bias, dy, norm->dtype, norm->rows, norm->width));
+    cudaLaunchConfig_t grid = row_grid(norm->width > 0 ? norm->rows : 0, norm->width, device);
+    return LAUNCH("a norm's backward", grid, FOR_DTYPE(normalize_backward, norm->dtype),
+                  gradients->x, gradients->accumulate, dy, *norm);
 }

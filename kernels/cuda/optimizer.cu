@@ -1,7 +1,7 @@
 /* The gradient's norm, and the AdamW step. Each reads and writes its arrays once. */
-#include "cuda/launch.h"
+#include "cuda/gpu.h"
+#include "cuda/grid.cuh"
 #include "cuda/row.cuh"
-#include "cuda/walk.cuh"
 
 namespace {
 
@@ -62,21 +62,20 @@ template <cs_dtype gradient_dtype> __global__ void adamw(cs_adamw step) {
 
 } // namespace
 
-cudaError_t cs_cuda_add_squares(double *sum, const void *x, cs_dtype dtype, int64_t count,
-                                void *scratch, cudaStream_t stream) {
+cs_status cs_cuda_add_squares(cs_device *device, double *sum, const void *x, cs_dtype dtype,
+                              int64_t count) {
     constexpr size_t values_per_thread = 64;
-    auto *of_block = static_cast<double *>(scratch);
-    cudaLaunchConfig_t grid = grid_for(count, values_per_thread, stream);
-    cudaError_t error =
-        cudaLaunchKernelEx(&grid, FOR_DTYPE(square_blocks, dtype), of_block, x, count);
-    if (error != cudaSuccess)
-        return error;
+    if (count == 0)
+        return CS_OK;
+    auto *of_block = static_cast<double *>(scratch_of(device));
+    cudaLaunchConfig_t grid = grid_for(count, values_per_thread, device);
+    CS_TRY(LAUNCH("a sum of squares", grid, FOR_DTYPE(square_blocks, dtype), of_block, x, count));
     int64_t blocks = grid.gridDim.x;
-    grid = row_grid(1, blocks, stream);
-    return cudaLaunchKernelEx(&grid, add_blocks, sum, of_block, blocks);
+    grid = row_grid(1, blocks, device);
+    return LAUNCH("a sum of squares", grid, add_blocks, sum, of_block, blocks);
 }
 
-cudaError_t cs_cuda_adamw(const cs_adamw *step, cudaStream_t stream) {
-    cudaLaunchConfig_t grid = walk_grid(1, step->count, CS_F32, stream);
-    return cudaLaunchKernelEx(&grid, FOR_DTYPE(adamw, step->gradient_dtype), *step);
+cs_status cs_cuda_adamw(cs_device *device, const cs_adamw *step) {
+    cudaLaunchConfig_t grid = walk_grid(1, step->count, CS_F32, device);
+    return LAUNCH("an AdamW step", grid, FOR_DTYPE(adamw, step->gradient_dtype), *step);
 }

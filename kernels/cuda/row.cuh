@@ -11,7 +11,7 @@
 constexpr unsigned warp_threads = 32, max_row_threads = 512;
 
 /* Whole warps, so that each thread has some values to outweigh the reductions. */
-inline cudaLaunchConfig_t row_grid(int64_t rows, int64_t width, cudaStream_t stream) {
+inline cudaLaunchConfig_t row_grid(int64_t rows, int64_t width, cs_device *device) {
     constexpr int values_per_thread = 16;
     int64_t warps = std::clamp<int64_t>(packs_in(width, values_per_thread * warp_threads), 1,
                                         max_row_threads / warp_threads);
@@ -19,7 +19,7 @@ inline cudaLaunchConfig_t row_grid(int64_t rows, int64_t width, cudaStream_t str
     /* Too many rows make the launch fail, rather than wrap around. */
     grid.gridDim = dim3(static_cast<unsigned>(std::min<int64_t>(rows, UINT32_MAX)));
     grid.blockDim = dim3(static_cast<unsigned>(warps) * warp_threads);
-    grid.stream = stream;
+    grid.stream = static_cast<cudaStream_t>(device->stream);
     return grid;
 }
 

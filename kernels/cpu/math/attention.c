@@ -4,7 +4,6 @@
 #include "cpu/blas.h"
 #include "cpu/footprint.h"
 #include "cpu/math/arrays.h"
-#include "cpu/math/functions.h"
 #include "cpu/math/table.h"
 #include "cpu/parallel.h"
 

@@ -1,6 +1,5 @@
 /* The residual sum with its bias and dropout, that bias's gradient, and an MLP's nonlinearities. */
 #include "cpu/math/arrays.h"
-#include "cpu/math/functions.h"
 #include "cpu/math/table.h"
 #include "cpu/parallel.h"
 

@@ -1,6 +1,5 @@
 /* Cross-entropy over a vocabulary that ranks may share. */
 #include "cpu/math/arrays.h"
-#include "cpu/math/functions.h"
 #include "cpu/math/table.h"
 #include "cpu/parallel.h"
 
