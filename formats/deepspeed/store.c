@@ -1,7 +1,7 @@
 #include "deepspeed/store.h"
 
 #include "base/memory.h"
-#include "kernels.h"
+#include "cpu/cast.h"
 
 /* Each rank's share of a tensor is a range of it, and so a box of the flattened tensor. */
 static cs_status list_shares(cs_ref tensor, const cs_zero_place *place,

@@ -136,7 +136,7 @@ static bool ends_in_trailing_comma(const char *text) {
     return comma && strcmp(comma + 1 + strspn(comma + 1, " \t\r\n"), "}") == 0;
 }
 
-static cs_status parse(cJSON **object, const char *text) {
+static cs_status parse(cJSON **object, const char *text, bool allow_list) {
     const char *end = text;
     if (!(*object = cJSON_ParseWithOpts(text, &end, false)))
         return fail_at(text, end,
@@ -146,12 +146,12 @@ static cs_status parse(cJSON **object, const char *text) {
     end += strspn(end, " \t\r\n");
     if (*end != '\0')
         return fail_at(text, end, "more text after the end");
-    if (!cJSON_IsObject(*object))
+    if (!cJSON_IsObject(*object) && !(allow_list && cJSON_IsArray(*object)))
         return cs_fail(CS_DAMAGED, "expected a JSON object");
     return check_keys(*object);
 }
 
-cs_status cs_json_parse(cJSON **object, const cs_text *text, bool allow_nuls) {
+cs_status cs_json_parse(cJSON **object, const cs_text *text, unsigned allowed) {
     *object = NULL;
     const char *start = text->data;
     size_t valid = cs_utf8_valid_length((cs_str){start, strlen(start)});
@@ -159,9 +159,9 @@ cs_status cs_json_parse(cJSON **object, const cs_text *text, bool allow_nuls) {
         return fail_at(start, start + valid,
                        start[valid] ? "the text is not UTF-8" : "a NUL character");
     cs_text patched = {0};
-    cs_status status = prepare(&patched, start, allow_nuls);
+    cs_status status = prepare(&patched, start, allowed & CS_ALLOW_NULS);
     if (status == CS_OK)
-        status = parse(object, patched.data ? patched.data : start);
+        status = parse(object, patched.data ? patched.data : start, allowed & CS_ALLOW_LIST);
     cs_text_free(&patched);
     if (status != CS_OK) {
         cJSON_Delete(*object);
@@ -171,7 +171,7 @@ cs_status cs_json_parse(cJSON **object, const cs_text *text, bool allow_nuls) {
 }
 
 cs_status cs_json_parse_object(cJSON **object, const cs_text *text) {
-    return cs_json_parse(object, text, false);
+    return cs_json_parse(object, text, 0);
 }
 
 cs_str cs_json_restore_nuls(char *string) {

@@ -13,9 +13,11 @@ bool cs_is_json_name(const char *name);
 /* Also takes Python's NaN and Infinity, as null. Messages give the line; the caller adds the
  * file. Free the result with cJSON_Delete. */
 cs_status cs_json_parse_object(cJSON **object, const cs_text *text);
-/* The same, but a string may hold \u0000. It becomes CS_JSON_NUL, which UTF-8 never has. */
+/* The same, but `allowed` admits more: a list in place of the object, and \u0000 in a string. That
+ * becomes CS_JSON_NUL, which UTF-8 never has. */
+enum { CS_ALLOW_LIST = 1, CS_ALLOW_NULS = 2 };
 #define CS_JSON_NUL "\xc0\x80"
-cs_status cs_json_parse(cJSON **object, const cs_text *text, bool allow_nuls);
+cs_status cs_json_parse(cJSON **object, const cs_text *text, unsigned allowed);
 /* Turns each CS_JSON_NUL back into a NUL, in place. */
 cs_str cs_json_restore_nuls(char *string);
 

@@ -181,30 +181,16 @@ static cs_status take_references(const place *here, const char *entry, const cJS
     return take_classes(here, root, false);
 }
 
-/* The parser takes only objects, and modules.json is a list. */
-static cs_status load_list(cJSON **wrapper, const char *path) {
-    cs_text list, text = {0};
-    CS_TRY(cs_file_load(&list, path, MAX_CODE_FILE));
-    cs_text_printf(&text, "{\"\":%s}", list.data + strcspn(list.data, "["));
-    cs_status status = cs_text_status(&text);
-    if (status == CS_OK)
-        status = cs_json_parse_object(wrapper, &text);
-    cs_text_free(&list);
-    cs_text_free(&text);
-    return status;
-}
-
 /* A config that cannot be parsed refers to nothing. Its damage is reported where it is used. */
 static cs_status follow_config(const place *here, const char *entry) {
     cs_path path, name;
     cJSON *root = NULL;
-    bool is_list = strcmp(entry, "modules.json") == 0;
     if (!locate(&path, &name, here, entry) || !*path.text)
         return CS_OK;
-    cs_status status = is_list ? load_list(&root, path.text) : cs_json_load(&root, path.text, true);
+    cs_status status = cs_json_load(&root, path.text, CS_ALLOW_LIST | CS_ALLOW_NULS);
     if (status != CS_OK)
         return status == CS_DAMAGED ? CS_OK : status;
-    status = take_references(here, entry, is_list ? root->child : root);
+    status = take_references(here, entry, root);
     cJSON_Delete(root);
     return status;
 }

@@ -1,5 +1,6 @@
 /* Reading boxes of tensors into the caller's memory. */
 #include "base/memory.h"
+#include "cpu/cast.h"
 #include "source/checkpoint.h"
 #include "stream/engine.h"
 #include "stream/reader.h"

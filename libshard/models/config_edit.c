@@ -54,7 +54,7 @@ cs_status cs_config_copy(const char *to, const char *from, cs_dtype dtype, cs_co
     cJSON *config = NULL;
     CS_TRY(cs_text_load(&text, from));
     bool changes = dtype != CS_NO_DTYPE || edits.drops_quantization || edits.unties;
-    cs_status status = changes ? cs_json_parse(&config, &text, true) : CS_OK;
+    cs_status status = changes ? cs_json_parse(&config, &text, CS_ALLOW_NULS) : CS_OK;
     status = cs_blame(status, "%s", from);
     if (config) {
         const char *brace = strchr(text.data, '{');

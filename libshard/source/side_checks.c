@@ -2,6 +2,7 @@
 
 #include "base/context.h"
 #include "base/crc32c.h"
+#include "base/encoding.h"
 #include "base/json_read.h"
 #include "base/memory.h"
 #include "safetensors/header.h"
@@ -53,7 +54,7 @@ static cs_status check_json_ends(const char *path) {
                : CS_OK;
 }
 
-static cs_status check_content(cs_file *file, const char *name) {
+static cs_status check_content(cs_file *file, const char *name, bool has_manifest) {
     if (cs_ends_with(name, CS_SAFETENSORS)) {
         cs_header header;
         cs_status status = cs_header_read(&header, file);
@@ -66,6 +67,9 @@ static cs_status check_content(cs_file *file, const char *name) {
     /* A vocabulary or a template may well start as HTML does, with "<unk>" or "<s>". */
     bool may_be_page = is_json || strncasecmp(start, "<!DOCTYPE html", 14) == 0;
     cs_status status = may_be_page || !strchr(start, '<') ? cs_check_download(start) : CS_OK;
+    /* The files that a config in UTF-16 refers to cannot be found, unless a manifest lists them. */
+    if (status == CS_OK && is_json && !has_manifest)
+        status = cs_refuse_utf16((cs_str){start, CS_MIN(file->size, sizeof start)});
     CS_TRY(cs_blame(status, "%s", file->path));
     if (file->size == 0 && !cs_ends_with(name, "merges.txt"))
         return cs_explain_download(CS_DAMAGED, file->path);
@@ -80,7 +84,9 @@ static cs_status check_looks(const cs_checkpoint *checkpoint, const char *name, 
     cs_file file;
     CS_TRY(cs_file_open(&file, path));
     cs_status status =
-        checkpoint->view && file.opened.is_remote ? CS_OK : check_content(&file, name);
+        checkpoint->view && file.opened.is_remote
+            ? CS_OK
+            : check_content(&file, name, checkpoint->contents.catalog.has_fingerprints);
     cs_file_close(&file);
     return status;
 }

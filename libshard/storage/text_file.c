@@ -12,15 +12,15 @@ cs_status cs_text_load(cs_text *text, const char *path) {
     return cs_blame(status, "%s", path);
 }
 
-cs_status cs_json_load(cJSON **object, const char *path, bool allow_nuls) {
+cs_status cs_json_load(cJSON **object, const char *path, unsigned allowed) {
     *object = NULL;
     cs_text text;
     CS_TRY(cs_text_load(&text, path));
-    cs_status status = cs_json_parse(object, &text, allow_nuls);
+    cs_status status = cs_json_parse(object, &text, allowed);
     cs_text_free(&text);
     return cs_explain_download(cs_blame(status, "%s", path), path);
 }
 
 cs_status cs_json_load_object(cJSON **object, const char *path) {
-    return cs_json_load(object, path, false);
+    return cs_json_load(object, path, 0);
 }

@@ -8,6 +8,6 @@
 cs_status cs_text_load(cs_text *text, const char *path);
 /* These parse that text as cs_json_parse_object and cs_json_parse do. */
 cs_status cs_json_load_object(cJSON **object, const char *path);
-cs_status cs_json_load(cJSON **object, const char *path, bool allow_nuls);
+cs_status cs_json_load(cJSON **object, const char *path, unsigned allowed);
 
 #endif

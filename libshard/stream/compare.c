@@ -2,7 +2,7 @@
 
 #include "base/dtype.h"
 #include "base/memory.h"
-#include "kernels.h"
+#include "cpu/cast.h"
 
 #include <math.h>
 #include <string.h>

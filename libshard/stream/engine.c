@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "cpu/paths.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 #include "transform/fp8.h"
 
 #include "base/memory.h"
-#include "kernels.h"
+#include "cpu/cast.h"
 
 #include <math.h>
 

@@ -198,15 +198,17 @@ def test_an_index_and_a_layout_saved_on_windows(parts):
     assert snapshot("windows") == snapshot("clean")
 
 
-@pytest.mark.parametrize("path", [INDEX, INDEX.with_name("config.json")], ids=["index", "config"])
-def test_utf16_is_refused_with_a_command_that_mends_it(parts, path):
+@pytest.mark.parametrize("name", [INDEX.name, "config.json", "generation_config.json"])
+def test_utf16_is_refused_with_a_command_that_mends_it(parts, name):
+    path = INDEX.with_name(name)
     run("merge indexed -o clean")
     path.write_text(path.read_text(), encoding="utf-16", newline="\r\n")
     convert = "iconv -f UTF-16LE -t UTF-8"
     refused("merge indexed -o out", code=CHECK_FAILED, saying=[path.name, "is in UTF-16", convert])
     path.write_bytes(subprocess.check_output([*convert.split(), path]))
     run("merge indexed -o out")
-    assert snapshot("out") == snapshot("clean")
+    if name != "generation_config.json":  # which is copied as it is
+        assert snapshot("out") == snapshot("clean")
 
 
 def test_a_cast_changes_nothing_in_a_config_but_the_weights_dtypes(llama):

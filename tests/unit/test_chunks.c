@@ -1,4 +1,5 @@
 #include "base/memory.h"
+#include "cpu/paths.h"
 #include "support.h"
 #include "train/offload/pager.h"
 

@@ -1,5 +1,6 @@
 /* The CPU's operations give the same bits on any number of threads. */
 #include "base/memory.h"
+#include "cpu/cast.h"
 #include "cpu/paths.h"
 #include "operations.h"
 #include "support.h"

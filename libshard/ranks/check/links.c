@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/dtype.h"
 #include "base/memory.h"
+#include "cpu/cast.h"
 #include "random.h"
 
 #include <math.h>

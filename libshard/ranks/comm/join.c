@@ -1,6 +1,7 @@
 /* Choosing a group's back ends, joining it and leaving it. */
 
 #include "base/memory.h"
+#include "cpu/paths.h"
 #include "ranks/comm/group.h"
 #include "ranks/comm/rendezvous.h"
 

@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "cpu/paths.h"
 #include "ranks/comm/tcp.h"
 
 #include <errno.h>

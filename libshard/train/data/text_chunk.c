@@ -117,7 +117,7 @@ static cs_status parse_json(cJSON **json, const char *line, const char *end) {
     cs_text text = {0};
     cs_text_append(&text, line, (size_t)(end - line));
     CS_TRY(cs_text_status(&text));
-    cs_status status = cs_json_parse(json, &text, true);
+    cs_status status = cs_json_parse(json, &text, CS_ALLOW_NULS);
     cs_text_free(&text);
     if (status == CS_OK || !cs_starts_with(cs_last_error(), own_place))
         return status;

@@ -10,7 +10,7 @@ static cs_status load(cs_tokenizer_file *source, const char *folder, const char 
     CS_TRY(cs_path_join(&source->path, folder, name));
     if (!cs_path_exists(source->path.text))
         return CS_OK;
-    return cs_json_load(&source->json, source->path.text, true);
+    return cs_json_load(&source->json, source->path.text, CS_ALLOW_NULS);
 }
 
 static cs_status refuse_folder(const char *folder) {

@@ -1,6 +1,7 @@
 #include "train/zero/optimizer.h"
 
 #include "base/memory.h"
+#include "cpu/paths.h"
 
 #include <math.h>
 

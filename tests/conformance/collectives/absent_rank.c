@@ -3,6 +3,7 @@
 #include "suite.h"
 
 #include "base/clock.h"
+#include "cpu/paths.h"
 
 #include <stdio.h>
 

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/crc32c.h"
 #include "base/memory.h"
+#include "cpu/paths.h"
 
 /* The last is several of a back end's pieces, and part of another. */
 static const size_t lengths[] = {0, 1, 2, 7, 1024, 4099, CS_COMM_SCRATCH_SIZE / 8 + 3};

@@ -1,6 +1,8 @@
 #include "trial.h"
 
 #include "base/memory.h"
+#include "cpu/cast.h"
+#include "cpu/paths.h"
 
 #include <string.h>
 
