@@ -152,8 +152,8 @@ cs_status cs_split_check_heads(const cs_split *split, cs_mesh mesh) {
     return CS_OK;
 }
 
-int cs_split_repeats(const cs_split *split, int size) {
-    int most = 1;
+int cs_split_repeats(const cs_split *split, cs_mesh mesh) {
+    int most = 1, size = cs_axis_size(mesh, split->section_axis);
     for (int s = 0; s < split->section_count; s++)
         most = CS_MAX(most, cs_section_repeats(split, s, size));
     return most;

@@ -55,7 +55,7 @@ cs_status cs_split_check_heads(const cs_split *split, cs_mesh mesh);
 /* On how many indices of the sections' axis, which has `size`, each head of one section is; and
  * the most repeated head of any section. */
 int cs_section_repeats(const cs_split *split, int section, int size);
-int cs_split_repeats(const cs_split *split, int size);
+int cs_split_repeats(const cs_split *split, cs_mesh mesh);
 /* The most boxes that one rank can hold. */
 int cs_split_max_boxes(const cs_split *split, cs_mesh mesh);
 

@@ -235,11 +235,10 @@ cs_status cs_inventory_check(const cs_catalog *catalog, const cs_model *model, c
     return cs_tolerate(problems, check_surplus(catalog, model, prefix.text, path));
 }
 
-const cs_rule *cs_inventory_match(const cs_model *model, const char *name, int64_t *layer) {
+cs_match cs_inventory_match(const cs_model *model, const char *name) {
     cs_match match = cs_rule_match(model, name);
-    *layer = match.numbers[CS_CAPTURE_LAYER];
-    if (!match.rule || (match.rule->traits & CS_IS_HEAD))
-        return match.rule;
-    return is_required(model, match.rule) && cs_match_is_in_range(model, &match) ? match.rule
-                                                                                 : NULL;
+    if (match.rule && !(match.rule->traits & CS_IS_HEAD) &&
+        !(is_required(model, match.rule) && cs_match_is_in_range(model, &match)))
+        match.rule = NULL;
+    return match;
 }

@@ -28,8 +28,8 @@ const cs_rule *cs_inventory_rule(const cs_model *model, unsigned trait);
  * it would have there. */
 cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, unsigned trait);
 
-/* The rule of a parameter that the model computes with, or NULL. A head counts even if the config
- * ties it. `*layer` is as for cs_model_match. */
-const cs_rule *cs_inventory_match(const cs_model *model, const char *name, int64_t *layer);
+/* As cs_rule_match, but with no rule unless the model computes with that tensor. A head counts even
+ * if the config ties it. */
+cs_match cs_inventory_match(const cs_model *model, const char *name);
 
 #endif

@@ -153,9 +153,9 @@ cs_label cs_rule_name(const cs_model *model, const cs_rule *rule, const char *pr
                       int64_t instance);
 /* A dimension that the config does not give is 0. */
 cs_shape cs_rule_shape(const cs_model *model, const cs_rule *rule);
-/* Tensor parallelism first, then ZeRO-3. Fails if `tp` is above 1 and the tensor's shape is not
- * the config's. Whether `tp` suits the heads is for cs_split_check_heads. */
-cs_status cs_model_split(cs_split *split, const cs_model *model, const char *name,
-                         const cs_shape *shape, int tp);
+/* Tensor parallelism first, unless `rule` is NULL, then ZeRO-3. Fails if `tp` is above 1 and the
+ * shape is not the config's. Whether `tp` suits the heads is for cs_split_check_heads. */
+cs_status cs_rule_split(cs_split *split, const cs_model *model, const cs_rule *rule,
+                        const char *name, const cs_shape *shape, int tp);
 
 #endif

@@ -139,12 +139,11 @@ static void add_sections(cs_split *split, const cs_model *model, cs_size size) {
     }
 }
 
-cs_status cs_model_split(cs_split *split, const cs_model *model, const char *name,
-                         const cs_shape *shape, int tp) {
+cs_status cs_rule_split(cs_split *split, const cs_model *model, const cs_rule *rule,
+                        const char *name, const cs_shape *shape, int tp) {
     *split = cs_split_replicated();
     if (shape->ndim > 0)
         cs_split_add(split, CS_DP, 0);
-    const cs_rule *rule = cs_rule_match(model, name).rule;
     if (!rule || rule->tp_dim == CS_NO_DIM)
         return CS_OK;
 

@@ -7,14 +7,12 @@
 
 #include <string.h>
 
-/* The name by which the family knows the tensor, which may be either one after a rename. */
-static const char *ruled_name(const cs_plan *plan, const cs_tensor *tensor) {
-    const char *names[] = {tensor->name, cs_plan_origin(plan, tensor)->name};
-    int64_t layer;
-    for (size_t i = 0; i < CS_LENGTH(names); i++)
-        if (cs_model_match(&plan->source->model, names[i], &layer))
-            return names[i];
-    return NULL;
+/* The tensor's rule, or NULL. After a rename, the family may know it by either of its names. */
+static const cs_rule *find_rule(const char **name, const cs_plan *plan, const cs_tensor *tensor) {
+    const cs_rule *rule = cs_rule_match(&plan->source->model, *name = tensor->name).rule;
+    if (!rule)
+        rule = cs_rule_match(&plan->source->model, *name = cs_plan_origin(plan, tensor)->name).rule;
+    return rule;
 }
 
 static cs_status choose_kind(cs_layout_kind *kind, const cs_plan *plan,
@@ -22,8 +20,9 @@ static cs_status choose_kind(cs_layout_kind *kind, const cs_plan *plan,
     *kind = CS_BY_STORAGE;
     if (options->layout && strcmp(options->layout, "storage") == 0)
         return CS_OK;
+    const char *name;
     for (size_t i = 0; i < plan->target.count && *kind != CS_BY_RULES; i++)
-        if (ruled_name(plan, &plan->target.tensors[i]))
+        if (find_rule(&name, plan, &plan->target.tensors[i]))
             *kind = CS_BY_RULES;
     if (*kind == CS_BY_RULES || options->mesh.tp == 1 || options->layout)
         return CS_OK;
@@ -104,11 +103,12 @@ static cs_status apply_rules(cs_plan *plan, const bool *overridden) {
         cs_tensor *tensor = &target->tensors[i];
         if (overridden[i])
             continue;
-        const char *name = ruled_name(plan, tensor);
-        if (!name && unknown++ == 0)
+        const char *name;
+        const cs_rule *rule = find_rule(&name, plan, tensor);
+        if (!rule && unknown++ == 0)
             example = tensor->name;
-        CS_TRY(cs_model_split(&tensor->split, &plan->source->model, name ? name : tensor->name,
-                              &tensor->shape, target->mesh.tp));
+        CS_TRY(cs_rule_split(&tensor->split, &plan->source->model, rule, name, &tensor->shape,
+                             target->mesh.tp));
     }
     if (unknown > 0 && target->mesh.tp > 1)
         cs_note(&plan->source->context,

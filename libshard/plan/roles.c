@@ -60,12 +60,11 @@ cs_dtype cs_cast_dtype(const cs_checkpoint *checkpoint, size_t index, cs_dtype w
 }
 
 static bool is_left_untrained(const cs_plan *plan, const cs_tensor *origin) {
-    int64_t layer;
     const cs_model *model = &plan->source->model;
     if (plan->training == CS_NO_TRAINING)
         return false;
     if (model->family && model->has_head)
-        return !cs_inventory_match(model, origin->name, &layer);
+        return !cs_inventory_match(model, origin->name).rule;
     return origin->is_buffer || !cs_dtype_is_castable(origin->dtype[CS_WORKING]);
 }
 

@@ -15,8 +15,7 @@ static void note_untrained(const cs_trainer *self, const cs_catalog *catalog, bo
     const char *example = NULL;
     for (const cs_tensor *tensor = catalog->tensors; tensor < catalog->tensors + catalog->count;
          tensor++) {
-        int64_t layer;
-        bool is_used = cs_inventory_match(&self->network.model, tensor->name, &layer);
+        bool is_used = cs_inventory_match(&self->network.model, tensor->name).rule;
         bool is_noted = frozen ? is_used && tensor->dtype[CS_EXP_AVG] == CS_NO_DTYPE
                                : !is_used && !tensor->is_buffer;
         if (is_noted && count++ == 0)

@@ -48,8 +48,7 @@ cs_status cs_adapter_untie(cs_adapter *self) {
         const cs_change *change = &self->changes[i];
         if (!cs_is_changed(change))
             continue;
-        int64_t layer;
-        const cs_rule *rule = cs_model_match(model, change->name, &layer);
+        const cs_rule *rule = cs_rule_match(model, change->name).rule;
         self->unties |= model->tied && rule && (rule->traits & (CS_IS_EMBEDDING | CS_IS_HEAD));
         if (may_be_tied(self, change))
             return cs_fail(CS_UNSUPPORTED,

@@ -102,11 +102,11 @@ static cs_status take(cs_adapter *self, const char *key, const cs_tensor *tensor
 /* As in PEFT, the kind of module counts for more than fan_in_fan_out. */
 static bool is_transposed(const cs_adapter *self, const cs_change *change, const cs_shape *shape) {
     const cs_model *model = &self->base->model;
-    int64_t layer;
     if (change->is_embedding)
         return true;
-    if (cs_model_match(model, change->name, &layer))
-        return layer >= 0 && model->family->stores_inputs_first;
+    cs_match match = cs_rule_match(model, change->name);
+    if (match.rule)
+        return match.numbers[CS_CAPTURE_LAYER] >= 0 && model->family->stores_inputs_first;
     return shape->dims[0] == shape->dims[1] ? self->config.fan_in_fan_out
                                             : shape->dims[0] != change->b->shape.dims[0];
 }

@@ -20,11 +20,9 @@ static const cs_model model = {
 
 static void assert_match(const char *name, int rule, int64_t layer, int64_t expert) {
     cs_match match = cs_rule_match(&model, name);
-    int64_t own_layer;
     cr_assert_eq(match.rule, rule < 0 ? NULL : &rules[rule], "%s", name);
     cr_assert_eq(match.numbers[CS_CAPTURE_LAYER], layer, "%s", name);
     cr_assert_eq(match.numbers[CS_CAPTURE_EXPERT], expert, "%s", name);
-    cr_assert(cs_model_match(&model, name, &own_layer) == match.rule && own_layer == layer);
 }
 
 Test(rules, each_capture_gets_its_own_number) {
@@ -49,9 +47,8 @@ Test(rules, the_inventory_has_every_expert_of_every_layer) {
         for (int expert = 0; expert < 4; expert++) {
             cs_label name = cs_label_printf("model.layers.%d.experts.%d.up.weight", layer, expert);
             bool exists = layer < 2 && expert < 3;
-            int64_t matched;
             cr_assert_eq(cs_catalog_find(&catalog, name.text, &index), exists, "%s", name.text);
-            cr_assert_eq(cs_inventory_match(&model, name.text, &matched) != NULL, exists);
+            cr_assert_eq(cs_inventory_match(&model, name.text).rule != NULL, exists);
         }
     }
     cr_assert(cs_catalog_find(&catalog, "model.layers.1.stack.gate_up", &index));
@@ -94,16 +91,16 @@ Test(rules, tp_divides_any_of_three_dimensions) {
     const cs_shape gate_up = {3, {3, 12, 4}}, down = {3, {3, 4, 6}};
     cs_split split;
     cs_holding holding;
-    assert_ok(cs_model_split(&split, &model, "layers.0.stack.gate_up", &gate_up, mesh.tp));
+    assert_ok(cs_rule_split(&split, &model, &rules[2], "gate_up", &gate_up, mesh.tp));
     cs_split_holding(&holding, &split, &gate_up, mesh, 5);
     cr_assert_eq(holding.count, 2);
     cr_assert_arr_eq(&holding.boxes[0].global, (&(cs_box){{2, 3, 0}, {1, 3, 4}}), sizeof(cs_box));
     cr_assert_arr_eq(&holding.boxes[1].global, (&(cs_box){{2, 9, 0}, {1, 3, 4}}), sizeof(cs_box));
 
-    assert_ok(cs_model_split(&split, &model, "layers.0.stack.down", &down, mesh.tp));
+    assert_ok(cs_rule_split(&split, &model, &rules[3], "down", &down, mesh.tp));
     cs_split_holding(&holding, &split, &down, mesh, 3);
     cr_assert_eq(holding.count, 1);
     cr_assert_arr_eq(&holding.boxes[0].global, (&(cs_box){{1, 0, 3}, {1, 4, 3}}), sizeof(cs_box));
-    assert_fails(cs_model_split(&split, &model, "layers.0.stack.down", &(cs_shape){2, {4, 6}}, 2),
+    assert_fails(cs_rule_split(&split, &model, &rules[3], "down", &(cs_shape){2, {4, 6}}, 2),
                  CS_INVALID, "has the shape [4, 6]");
 }

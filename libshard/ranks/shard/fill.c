@@ -16,7 +16,7 @@ static cs_status tile_flows(cs_filling *self) {
         const cs_flow *flow = &self->plan->flows[i];
         const cs_tensor *tensor = &target->tensors[flow->tensor];
         cs_shape shape = own ? cs_shard_local_shape(self->shard, flow->tensor) : tensor->shape;
-        size_t copies = own ? 1 : (size_t)cs_split_repeats(&tensor->split, target->mesh.tp);
+        size_t copies = own ? 1 : (size_t)cs_split_repeats(&tensor->split, target->mesh);
         CS_TRY(cs_tiling_add(
             &self->tiling, i, (cs_range){0, cs_shape_count(&shape)}, flow->source_dtype,
             copies * cs_room_for(flow->source_dtype, cs_flow_dtype(self->plan, flow))));

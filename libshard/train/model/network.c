@@ -44,7 +44,7 @@ static cs_parameter *add_parameter(cs_network *self, const cs_catalog *catalog, 
         .offset = self->shard_size,
         .decays = tensor->shape.ndim >= 2,
         .is_replica = holding.count > 0 && holding.boxes[0].copy > 0,
-        .sharers = spans_heads ? self->mesh.tp : cs_split_repeats(&tensor->split, self->mesh.tp)};
+        .sharers = spans_heads ? self->mesh.tp : cs_split_repeats(&tensor->split, self->mesh)};
     self->shard_size += aligned(shard);
     return self->by_tensor[index] = parameter;
 }
@@ -63,12 +63,12 @@ typedef size_t slot_table[CS_SLOT_COUNT][2];
 
 static cs_status place_name(slot_table *tables, const cs_network *self, const cs_catalog *catalog,
                             const char *name) {
-    int64_t layer;
     size_t index;
-    const cs_rule *rule = cs_inventory_match(&self->model, name, &layer);
-    if (!rule || !cs_catalog_find(catalog, name, &index))
+    cs_match match = cs_inventory_match(&self->model, name);
+    if (!match.rule || !cs_catalog_find(catalog, name, &index))
         return CS_OK;
-    cs_slot slot = rule->traits >> CS_SLOT_SHIFT;
+    cs_slot slot = match.rule->traits >> CS_SLOT_SHIFT;
+    int64_t layer = match.numbers[CS_CAPTURE_LAYER];
     int64_t unit = layer >= 0 ? layer + 1 : slot < CS_FINAL_NORM ? 0 : self->unit_count - 1;
     size_t *entry = &tables[unit][slot][cs_ends_with(name, ".bias")];
     if (*entry != 0 && *entry != index + 1)
@@ -199,8 +199,7 @@ cs_status cs_network_read_model(cs_network *network, const cs_checkpoint *source
     CS_TRY(cs_inventory_check(catalog, &network->model, path, NULL));
     for (const cs_tensor *tensor = catalog->tensors; tensor < catalog->tensors + catalog->count;
          tensor++) {
-        int64_t layer;
-        if (cs_inventory_match(&network->model, tensor->name, &layer) &&
+        if (cs_inventory_match(&network->model, tensor->name).rule &&
             !cs_dtype_is_castable(tensor->dtype[CS_WORKING]))
             return cs_fail(CS_UNSUPPORTED, "%s: %s is in %s, which cannot be trained", path,
                            tensor->name, cs_dtype_name(tensor->dtype[CS_WORKING]));

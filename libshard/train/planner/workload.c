@@ -22,9 +22,8 @@ static bool has_other_modules(const cs_checkpoint *source) {
     const cs_catalog *catalog = &source->contents.catalog;
     for (size_t i = 0; i < catalog->count; i++) {
         const cs_tensor *tensor = &catalog->tensors[i];
-        int64_t layer;
         if (!tensor->is_buffer && strpbrk(tensor->name, "0123456789") &&
-            !cs_inventory_match(&source->model, tensor->name, &layer))
+            !cs_inventory_match(&source->model, tensor->name).rule)
             return true;
     }
     return false;

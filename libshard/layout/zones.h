@@ -1,1 +1,0 @@
-#include "layout/split.h"
