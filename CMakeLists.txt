@@ -60,7 +60,7 @@ include(packaging/libraries.cmake)
 file(GLOB library_sources CONFIGURE_DEPENDS libshard/*/*.c libshard/*/*/*.c kernels/cpu/*.c
   formats/*.c formats/*/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/module/[^/]*$")
-# The programs and tests link this statically, since they use its internal functions too.
+# Tests link this for its internal functions, and the programs so that each is one file.
 add_library(shard STATIC ${library_sources})
 target_include_directories(shard PUBLIC formats)
 target_include_directories(shard SYSTEM PUBLIC ${CJSON_INCLUDE_DIR} ${ISAL_INCLUDE_DIR}

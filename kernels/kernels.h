@@ -3,6 +3,7 @@
 #define CS_KERNELS_H
 
 #include "base/module.h"
+#include "colodoctor.h"
 
 typedef struct {
     uint64_t overflowed; /* finite values that became infinite, or were clamped */
@@ -70,13 +71,6 @@ struct cs_device {
 
 /* Host memory as a device. It defers nothing. Any thread may use it, but only one its `math`. */
 cs_device *cs_cpu_device(void);
-
-typedef struct {
-    char name[96];
-    char bus_id[16];  /* on PCI, which tells the GPU whatever CUDA_VISIBLE_DEVICES says */
-    int major, minor; /* its compute capability */
-    uint64_t memory;
-} cs_gpu_description;
 
 /* What the CUDA module exports as `cs_device_backend`. */
 typedef struct {

@@ -4,10 +4,6 @@
 
 #include "coloshard.h"
 
-#define CS_FOR_EACH_ROLE(role) for (cs_role role = CS_WORKING; (role) < CS_ROLE_COUNT; (role)++)
-
-/* CS_NO_DTYPE for an unknown name. */
-cs_dtype cs_dtype_parse(const char *name);
 int cs_dtype_bits(cs_dtype dtype);
 /* False where that many 4- or 6-bit values end inside a byte. */
 bool cs_dtype_fills_bytes(cs_dtype dtype, int64_t elements);
@@ -18,8 +14,6 @@ bool cs_dtype_is_quantized_float(cs_dtype dtype);
 const char *cs_dtype_torch_name(cs_dtype dtype);
 cs_dtype cs_dtype_parse_torch(const char *name);
 
-/* CS_ROLE_COUNT for an unknown name. */
-cs_role cs_role_parse(const char *name);
 /* Whether a tensor whose working copy has the dtype `working` can have `role` in `dtype`. */
 bool cs_role_allows(cs_role role, cs_dtype working, cs_dtype dtype);
 

@@ -1,4 +1,5 @@
-#include "base/gpu_presence.h"
+/* Whether this machine has a GPU, found without the CUDA module, which may be what is broken. */
+#include "colodoctor.h"
 
 #include <dlfcn.h>
 #include <errno.h>

@@ -3,6 +3,7 @@
 #define CS_BASE_MODULE_H
 
 #include "base/status.h"
+#include "colodoctor.h"
 
 /* A module links to nothing of ours. It is handed this function to set the error message with. */
 typedef void cs_error_fn(const char *format, ...) CS_PRINTF(1, 2);
@@ -18,7 +19,5 @@ typedef enum { CS_MODULE_PRIVATE, CS_MODULE_GLOBAL } cs_module_scope;
  * are never unloaded. */
 cs_status cs_module_find(const void **table, const char *name, const char *symbol,
                          cs_module_scope scope);
-/* Whether the build has that module, whether or not it loads. */
-bool cs_module_exists(const char *name);
 
 #endif

@@ -53,11 +53,7 @@ const char *cs_leaf_name(const char *name);
 /* Like strcmp, but runs of digits compare by length first: "expert.2" precedes "expert.10". */
 int cs_compare_names(const char *a, const char *b);
 
-/* Returned by value, so that `.text` can be an argument of printf. */
-typedef struct {
-    char text[192];
-} cs_label;
-
+/* A longer text is cut short. */
 cs_label cs_label_printf(const char *format, ...) CS_PRINTF(1, 2);
 cs_label cs_size_label(uint64_t bytes);         /* "13.3 GB" */
 cs_label cs_count_label(uint64_t count);        /* "6,658,473,984" */

@@ -47,6 +47,11 @@ void cs_set_last_error(const char *message);
 typedef void cs_option_namer(char *name, size_t size, const char *field);
 void cs_set_option_namer(cs_option_namer *namer);
 
+/* A few words, returned by value, so that `.text` can be an argument of printf. */
+typedef struct {
+    char text[192];
+} cs_label;
+
 #define CS_DEFAULT_MEMORY ((uint64_t)128 << 20)
 #define CS_DEFAULT_TIMEOUT 600.0
 
@@ -61,6 +66,13 @@ typedef struct {
     bool (*progress)(void *user, const char *activity, uint64_t done, uint64_t total);
     void *user;
 } cs_context;
+
+/* A thread that is stuck in a call to storage cannot be cancelled, but a watchdog can learn what is
+ * stuck. Start watching while the process has one thread, and again after a fork. Each check makes
+ * the calls under way older by `seconds`, and gives CS_TIMED_OUT, with a message such as
+ * "reading FILE", if one is older than `limit`. */
+void cs_stall_watch(void);
+cs_status cs_stall_check(double seconds, double limit);
 
 /* ---- Tensors ---- */
 
@@ -93,6 +105,7 @@ typedef enum {
 
 /* The name that safetensors uses, such as "BF16". */
 const char *cs_dtype_name(cs_dtype dtype);
+cs_dtype cs_dtype_parse(const char *name); /* CS_NO_DTYPE for an unknown name */
 uint64_t cs_dtype_bytes(cs_dtype dtype, int64_t elements);
 
 typedef enum {
@@ -103,7 +116,11 @@ typedef enum {
     CS_ROLE_COUNT
 } cs_role;
 
+#define CS_FOR_EACH_ROLE(role)                                                                     \
+    for (cs_role role = CS_WORKING; (role) < CS_ROLE_COUNT; (role) = (cs_role)((role) + 1))
+
 const char *cs_role_name(cs_role role);
+cs_role cs_role_parse(const char *name); /* CS_ROLE_COUNT for an unknown name */
 
 #define CS_MAX_DIMS 8
 
@@ -135,6 +152,10 @@ typedef struct {
 
 /* Takes "8", "2x4" or "dp=2,tp=4". `*tp_named` tells whether tp was asked for by name. */
 cs_status cs_mesh_parse(cs_mesh *mesh, bool *tp_named, const char *text);
+int cs_mesh_size(cs_mesh mesh);       /* its number of ranks */
+cs_label cs_mesh_label(cs_mesh mesh); /* "dp=2,tp=4" */
+/* Fails unless a job of that many processes has one for each rank. */
+cs_status cs_mesh_check_job(cs_mesh mesh, int processes);
 
 /* The ranks first .. first + count - 1. A count of 0 stands for all of them. */
 typedef struct {
@@ -326,8 +347,11 @@ typedef struct {
     bool dry_run; /* make every check that comes before writing, then stop */
 } cs_write_options;
 
+/* Whether it ends in ".safetensors" or ".csz". */
+bool cs_is_tensor_file_name(const char *name);
+
 /* Carries out the plan. `path` appears whole and durable, or stays as it was. An unsharded plan
- * makes a single file if `path` ends in ".safetensors" or ".csz", and a folder otherwise.
+ * makes a single file if `path` is named like one, and a folder otherwise.
  * CS_AS_HDF5 always makes a single file. Tensors that are not the model of the source's config are
  * refused; an excerpt, made by `select` or `rename`, is marked as one or gets no config. */
 cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
@@ -394,7 +418,16 @@ typedef struct cs_group cs_group;
 cs_status cs_group_join(cs_group **group, cs_device_kind kind, const cs_context *context);
 /* True once the ranks have lost touch. Until then, all ranks see the same failures. */
 bool cs_group_is_broken(const cs_group *group);
+int cs_group_rank(const cs_group *group);
 void cs_group_leave(cs_group *group);
+
+/* Collective. CS_OK if every rank passes CS_OK. Otherwise each rank gets the status and the message
+ * of the lowest rank that failed, with "rank N: " in front unless all failed. */
+cs_status cs_group_agree(cs_group *group, cs_status own);
+/* Likewise for what rank 0 does on behalf of all, whose failure is no one rank's. */
+cs_status cs_group_agree_with_root(cs_group *group, cs_status own);
+/* Collective. `data` is host memory of any size. */
+cs_status cs_group_broadcast(cs_group *group, void *data, size_t size, int root);
 
 typedef struct cs_shard cs_shard;
 

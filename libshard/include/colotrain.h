@@ -78,6 +78,9 @@ cs_train_options cs_train_defaults(void);
  * Set those that are to change afterwards: the trainer notes each difference. `group` may be NULL.
  * `*strings` holds the paths; free() it after the trainer, even if this fails. */
 cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *group);
+/* The checkpoint that a run with these options would start from, as this process sees the files:
+ * the step to resume, or else the model. Open it with `*init`. */
+cs_status cs_train_source(char *path, size_t size, cs_init *init, const cs_train_options *options);
 /* The mesh that the options stand for, as this process sees the files, for starting the ranks.
  * Fails as cs_trainer_create would on options that are wrong in themselves. */
 cs_status cs_train_mesh(cs_mesh *mesh, const cs_train_options *options);
@@ -102,6 +105,9 @@ typedef struct {
     cs_offload offload;  /* the lowest tier in use; never CS_OFFLOAD_AUTO */
     uint64_t chunk_size; /* 0 without offload */
 } cs_footprint;
+
+/* "each device's memory is 3.1 GB short (needs 35.1 GB, has 32.0 GB)", for every tier that is. */
+cs_label cs_shortfall_label(const cs_footprint *footprint);
 
 /* ---- Estimates: what a trainer would take, from headers or a config alone ---- */
 
@@ -132,10 +138,13 @@ typedef enum {
 
 /* The least costly set-up of its kind that fits. */
 typedef struct {
-    char flags[256]; /* those of colotrain's that change; empty if there is no such set-up */
+    char flags[256]; /* the options that change, named as in messages; empty if none would do */
     cs_strategy strategy;
     uint64_t peak[CS_TIER_COUNT];
 } cs_remedy;
+
+/* What it takes: "in the same memory", "on 8 GPUs" or "in more memory". */
+cs_label cs_remedy_label(const cs_remedy *remedy, cs_remedy_kind kind, cs_device_kind device);
 
 typedef struct {
     cs_strategy strategy; /* with every default filled in */

@@ -84,6 +84,13 @@ cs_status cs_mesh_check_job(cs_mesh mesh, int processes) {
         cs_mesh_label(mesh).text, cs_mesh_size(mesh), processes);
 }
 
+int cs_mesh_size(cs_mesh mesh) {
+    int size = 1;
+    CS_FOR_EACH_AXIS (axis)
+        size *= cs_axis_size(mesh, axis);
+    return size;
+}
+
 cs_label cs_mesh_label(cs_mesh mesh) {
     return cs_label_printf("dp=%d,tp=%d", mesh.dp, mesh.tp);
 }

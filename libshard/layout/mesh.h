@@ -20,13 +20,6 @@ static inline int cs_axis_size(cs_mesh mesh, cs_axis axis) {
     return sizes[axis] == 0 ? 1 : sizes[axis];
 }
 
-static inline int cs_mesh_size(cs_mesh mesh) {
-    int size = 1;
-    CS_FOR_EACH_AXIS (axis)
-        size *= cs_axis_size(mesh, axis);
-    return size;
-}
-
 static inline cs_coordinate cs_mesh_coordinate(cs_mesh mesh, int rank) {
     cs_coordinate at = {0};
     for (int axis = CS_AXIS_COUNT - 1; axis >= 0; axis--) {
@@ -57,7 +50,6 @@ static inline cs_ranks cs_mesh_resolve_ranks(cs_mesh mesh, cs_ranks ranks) {
 
 const char *cs_axis_name(cs_axis axis);
 bool cs_mesh_equal(cs_mesh a, cs_mesh b);
-cs_label cs_mesh_label(cs_mesh mesh); /* "dp=2,tp=4" */
 
 /* Refuses, by name, an axis along which nothing places tensors. */
 cs_status cs_mesh_check_axes(cs_mesh mesh);
@@ -65,7 +57,5 @@ cs_status cs_mesh_check_axes(cs_mesh mesh);
 cs_status cs_mesh_check(cs_mesh mesh);
 cs_status cs_mesh_make(cs_mesh *mesh, int64_t dp, int64_t tp);
 cs_status cs_mesh_check_ranks(cs_mesh mesh, cs_ranks ranks);
-/* Fails unless a job of that many processes has one for each rank. */
-cs_status cs_mesh_check_job(cs_mesh mesh, int processes);
 
 #endif

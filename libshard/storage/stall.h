@@ -16,9 +16,4 @@ typedef struct cs_storage_call {
 void cs_call_begin(cs_storage_call *call, const char *action, const char *path);
 cs_status cs_call_end(cs_storage_call *call, cs_status status);
 
-/* Nothing is listed before this. Call it while the process has one thread, and after a fork. */
-void cs_stall_watch(void);
-/* Makes the calls under way older by `seconds`. CS_TIMED_OUT if one is then older than `limit`. */
-cs_status cs_stall_check(double seconds, double limit);
-
 #endif

@@ -7,6 +7,7 @@
 #include "train/options.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 static bool is_automatic(const cs_train_options *options) {
@@ -160,6 +161,17 @@ cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *g
     if (options->no_save)
         options->save_every = options->keep_last = 0;
     return cs_origin_advise(cs_blame(status, "%s", origin.path.text), &origin);
+}
+
+cs_status cs_train_source(char *path, size_t size, cs_init *init, const cs_train_options *options) {
+    if (!options->model && (!options->resume || (is_automatic(options) && !options->out)))
+        return cs_fail(CS_INVALID, "give a model with {model}");
+    cs_origin origin;
+    CS_TRY(cs_origin_find(&origin, options, NULL));
+    *init = origin.init;
+    if ((size_t)snprintf(path, size, "%s", origin.path.text) >= size)
+        return cs_fail(CS_INVALID, "%s does not fit in %zu bytes", origin.path.text, size);
+    return CS_OK;
 }
 
 cs_status cs_train_mesh(cs_mesh *mesh, const cs_train_options *options) {

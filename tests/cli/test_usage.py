@@ -7,6 +7,7 @@ import pytest
 
 from support import tensors
 from support.command import (
+    BUILD,
     CHECK_FAILED,
     COULD_NOT,
     WRONG_USAGE,
@@ -194,3 +195,11 @@ def test_a_name_that_looks_like_an_option_is_left_as_it_is(llama):
     run("merge llama -o {overwrite}")
     saying = ["{overwrite} already exists; pass --overwrite"]
     refused("merge llama -o {overwrite}", code=COULD_NOT, saying=saying)
+
+
+def test_the_programs_work_on_the_shared_library(job):
+    coloshard, colotrain = (BUILD / "bin" / f"{it}_on_shared" for it in ["coloshard", "colotrain"])
+    run(job, "--steps 1", program=colotrain)
+    run("merge run -o out", program=coloshard)
+    refused("merge run -o out", program=coloshard, code=COULD_NOT, saying=["pass --overwrite"])
+    refused("merge run --threads x", program=coloshard, code=WRONG_USAGE, saying=["--threads: "])

@@ -1,7 +1,5 @@
 #include "arguments.h"
 
-#include "base/dtype.h"
-
 #include <stdlib.h>
 #include <string.h>
 

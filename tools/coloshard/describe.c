@@ -1,8 +1,6 @@
 #include "describe.h"
 
-#include "base/dtype.h"
 #include "common/console.h"
-#include "layout/mesh.h"
 
 #include <string.h>
 

@@ -4,29 +4,28 @@
 #include "common/interrupts.h"
 #include "common/launcher.h"
 #include "common/watchdog.h"
-#include "layout/mesh.h"
-#include "storage/path.h"
-#include "tensor/format.h"
 
+#include <libgen.h>
+#include <limits.h>
 #include <string.h>
 
 /* ./NAME-MESH. Only the text of the source's path counts, since not every rank may see it. */
-static cs_status default_output(cs_path *output, const arguments *parsed) {
+static cs_status default_output(char output[PATH_MAX], const arguments *parsed) {
     const char *source = parsed->sources[0];
     cs_mesh mesh = parsed->plan.mesh;
-    cs_path path;
-    CS_TRY(cs_path_printf(&path, "%s", source));
-    for (size_t length = strlen(path.text); length > 1 && path.text[length - 1] == '/';)
-        path.text[--length] = '\0';
-    const char *name = cs_path_name(path.text);
-    if (name[strspn(name, ".")] == '\0')
+    char path[PATH_MAX];
+    if (snprintf(path, sizeof path, "%s", source) >= PATH_MAX)
+        return cs_fail(CS_UNSUPPORTED, "%.200s...: the path is too long", source);
+    const char *name = basename(path);
+    if (name[strspn(name, "./")] == '\0')
         return cs_fail(CS_INVALID, "no output can be named after \"%s\"; give one with -o", source);
     bool has_suffix =
         cs_is_tensor_file_name(name) || (parsed->init.enabled && cs_ends_with(name, ".json"));
     size_t length = has_suffix ? (size_t)(strrchr(name, '.') - name) : strlen(name);
     cs_label shape =
         mesh.tp == 1 ? cs_label_printf("%d", mesh.dp) : cs_label_printf("%dx%d", mesh.dp, mesh.tp);
-    return cs_path_printf(output, "./%.*s-%s", (int)length, name, shape.text);
+    snprintf(output, PATH_MAX, "./%.*s-%s", (int)length, name, shape.text);
+    return CS_OK;
 }
 
 static exit_code load_and_save(arguments *parsed, cs_group *group, bool speaks, double start) {
@@ -92,12 +91,12 @@ static exit_code distribute(arguments *parsed, const cs_launch *launch) {
 }
 
 exit_code run_distribute(arguments *parsed) {
-    static cs_path output;
+    static char output[PATH_MAX];
     cs_launch launch;
     cs_status status = cs_launch_detect(&launch);
     if (status == CS_OK && !parsed->output && (parsed->device == CS_CPU || parsed->write.dry_run)) {
-        status = default_output(&output, parsed);
-        parsed->output = output.text;
+        status = default_output(output, parsed);
+        parsed->output = output;
     }
     return status == CS_OK ? distribute(parsed, &launch) : conclude(status);
 }

@@ -2,9 +2,8 @@
 #ifndef COLOSHARD_DOCTOR_H
 #define COLOSHARD_DOCTOR_H
 
+#include "colodoctor.h"
 #include "commands.h"
-
-#include "ranks/check/links.h"
 
 /* What a rank of a launcher's job tells rank 0 of its own checks. */
 typedef struct {
@@ -38,7 +37,6 @@ void report_variables(doctor *self);
 void report_modules(doctor *self);
 
 /* doctor_gpus.c */
-cs_status find_cuda(const cs_device_module **cuda);
 void check_gpus(doctor *self);
 cs_label copies_label(const cs_copy_rates *rates);
 void put_copies(cs_json_writer *json, const cs_copy_rates *rates);

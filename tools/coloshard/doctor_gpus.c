@@ -2,11 +2,8 @@
  */
 #include "doctor.h"
 
-#include "base/dtype.h"
-#include "base/gpu_presence.h"
 #include "base/memory.h"
 #include "common/isolate.h"
-#include "ranks/check/kernels.h"
 
 #include <string.h>
 
@@ -15,27 +12,6 @@
 #define REMEDY                                                                                     \
     "try another GPU or another driver, and look for Xid errors in dmesg; if all fail alike, it "  \
     "is a bug to report"
-
-#define GATED_WITH_ROPE .gated = true, .rms_norm = true, .rope = true
-
-/* Between them they have the usual head sizes, and every form of norm, activation and attention.
- * The columns: dtype, length, hidden, mlp, vocab, head size, group, window. */
-static const cs_model_shape shapes[] = {
-    {CS_NO_DTYPE, 24, 96, 64, 99, 32, 2, 0, .nonlinearity = CS_GELU},
-    {CS_NO_DTYPE, 300, 768, 64, 1001, 64, 1, 0, .nonlinearity = CS_GELU_TANH},
-    {CS_NO_DTYPE, 40, 160, 256, 512, 80, 1, 0, .nonlinearity = CS_RELU},
-    {CS_NO_DTYPE, 40, 192, 64, 512, 96, 3, 0, CS_GELU, GATED_WITH_ROPE},
-    {CS_NO_DTYPE, 300, 4096, 128, 32000, 128, 4, 100, CS_SILU, GATED_WITH_ROPE,
-     .norms_heads = true},
-    {CS_NO_DTYPE, 40, 256, 64, 512, 256, 2, 0, CS_GELU_TANH, GATED_WITH_ROPE},
-};
-
-cs_status find_cuda(const cs_device_module **cuda) {
-    const void *table;
-    CS_TRY(cs_module_find(&table, "cuda", "cs_device_backend", CS_MODULE_GLOBAL));
-    *cuda = table;
-    return CS_OK;
-}
 
 /* ---- The driver ---- */
 
@@ -47,12 +23,9 @@ typedef struct {
 
 static cs_status probe_driver(void *data) {
     driver_probe *found = data;
-    const cs_device_module *cuda;
     announce("looking for GPUs");
     found->is_present = cs_machine_has_gpu();
-    CS_TRY(find_cuda(&cuda));
-    found->cuda_version = cuda->driver_version();
-    return cuda->count(&found->gpus, cs_set_error);
+    return cs_gpu_count(&found->gpus, &found->cuda_version);
 }
 
 static void report_driver(doctor *self, int cuda_version) {
@@ -79,7 +52,7 @@ static void report_driver(doctor *self, int cuda_version) {
 
 typedef struct {
     int index;
-    double timeout;
+    cs_context context;
     cs_gpu_description description;
     cs_copy_rates copies;
     size_t count;
@@ -88,27 +61,20 @@ typedef struct {
 
 static cs_status describe_gpu(void *data) {
     gpu_probe *gpu = data;
-    const cs_device_module *cuda;
     announce("asking what it is");
-    CS_TRY(find_cuda(&cuda));
-    return cuda->describe_gpu(&gpu->description, gpu->index, cs_set_error);
+    return cs_gpu_describe(&gpu->description, gpu->index);
 }
 
-/* The device is left open, since its process ends with the check. */
-static cs_status open_gpu(cs_device **device, const gpu_probe *gpu) {
-    const cs_device_module *cuda;
-    announce("opening the GPU");
-    CS_TRY(find_cuda(&cuda));
-    return cuda->open(device, gpu->index, gpu->timeout, cs_set_error);
+static bool announce_stage(void *user, const char *activity, uint64_t done, uint64_t total) {
+    (void)user, (void)done, (void)total;
+    announce("%s", activity);
+    return true;
 }
 
 static cs_status try_copies(void *data) {
     gpu_probe *gpu = data;
-    cs_device *device;
     cs_copy_rates rates;
-    CS_TRY(open_gpu(&device, gpu));
-    announce("copying to and from the GPU");
-    CS_TRY(cs_check_copies(&rates, device));
+    CS_TRY(cs_gpu_check_copies(&rates, gpu->index, &gpu->context));
     gpu->copies = rates;
     return CS_OK;
 }
@@ -124,24 +90,8 @@ static cs_status keep_comparison(void *data, const cs_comparison *comparison) {
 }
 
 static cs_status try_kernels(void *data) {
-    static const cs_dtype dtypes[] = {CS_F32, CS_F16, CS_BF16};
     gpu_probe *gpu = data;
-    cs_device *device;
-    CS_TRY(open_gpu(&device, gpu));
-    announce("comparing the first kernel");
-    CS_TRY(cs_compare_loading(device, keep_comparison, gpu));
-    announce("starting cuBLAS");
-    CS_TRY(device->kernels->start_math(device, 1));
-    for (size_t i = 0; i < CS_LENGTH(dtypes); i++) {
-        if (dtypes[i] == CS_BF16 && device->fastest_dtype != CS_BF16)
-            continue;
-        for (size_t j = 0; j < CS_LENGTH(shapes); j++) {
-            cs_model_shape shape = shapes[j];
-            shape.dtype = dtypes[i];
-            CS_TRY(cs_compare_math(device, &shape, keep_comparison, gpu));
-        }
-    }
-    return CS_OK;
+    return cs_gpu_check_kernels(gpu->index, keep_comparison, gpu, &gpu->context);
 }
 
 /* ---- One GPU: the report ---- */
@@ -212,13 +162,13 @@ static void check_described_gpu(doctor *self, const char *topic, gpu_probe *gpu)
     cs_json_put_count(&self->json, "memory", is->memory);
     cs_json_put_string(&self->json, "bus_id", is->bus_id);
 
-    if (run_isolated(try_copies, gpu, sizeof *gpu, gpu->timeout) == CS_OK)
+    if (run_isolated(try_copies, gpu, sizeof *gpu, gpu->context.timeout) == CS_OK)
         show(topic, "%s", copies_label(&gpu->copies).text);
     else
         show_problem(self, topic, "%s; " REMEDY, cs_last_error());
     put_copies(&self->json, &gpu->copies);
 
-    cs_status status = run_isolated(try_kernels, gpu, sizeof *gpu, gpu->timeout);
+    cs_status status = run_isolated(try_kernels, gpu, sizeof *gpu, gpu->context.timeout);
     if (status != CS_OK) /* what is unsupported, such as a missing cuBLAS, names its own remedy */
         show_problem(self, topic, "%s%s", cs_last_error(),
                      status == CS_UNSUPPORTED ? "" : "; " REMEDY);
@@ -230,11 +180,11 @@ static void check_gpu(doctor *self, int index) {
     static gpu_probe gpu; /* too large for a stack */
     memset(&gpu, 0, sizeof gpu);
     gpu.index = index;
-    gpu.timeout = self->context->timeout;
+    gpu.context = (cs_context){.timeout = self->context->timeout, .progress = announce_stage};
     cs_label topic = cs_label_printf("GPU %d", index);
     cs_json_begin_object(&self->json, NULL);
     cs_json_put_count(&self->json, "index", (uint64_t)index);
-    if (run_isolated(describe_gpu, &gpu, sizeof gpu, gpu.timeout) == CS_OK)
+    if (run_isolated(describe_gpu, &gpu, sizeof gpu, gpu.context.timeout) == CS_OK)
         check_described_gpu(self, topic.text, &gpu);
     else
         show_problem(self, topic.text, "%s", cs_last_error());

@@ -30,15 +30,15 @@ static bool is_launched(const doctor *self) {
 static cs_status work_as_rank(ranks_probe *probe, cs_group *group) {
     if (is_launched(probe->report)) {
         announce("gathering the ranks' findings");
-        probe->summaries[group->rank] = probe->report->own;
-        for (int rank = 0; rank < group->size; rank++)
+        probe->summaries[cs_group_rank(group)] = probe->report->own;
+        for (int rank = 0; rank < probe->ranks; rank++)
             CS_TRY(cs_group_broadcast(group, &probe->summaries[rank], sizeof(rank_summary), rank));
         probe->has_summaries = true;
     }
     announce("running the collectives");
     cs_collective_rates rates;
     CS_TRY(cs_check_collectives(&rates, group));
-    if (group->rank == 0)
+    if (cs_group_rank(group) == 0)
         probe->rates = rates;
     return CS_OK;
 }

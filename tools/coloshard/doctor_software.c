@@ -1,17 +1,13 @@
 /* What doctor says without using a GPU: the build, the launcher, the variables and the modules. */
 #include "doctor.h"
 
-#include "base/machine.h"
 #include "base/memory.h"
 #include "common/isolate.h"
-#include "cpu/blas.h"
-#include "cpu/paths.h"
-#include "hdf5/library.h"
-#include "hub/library.h"
-#include "storage/path.h"
 
 #include <fnmatch.h>
+#include <limits.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -22,36 +18,35 @@
 #endif
 
 void report_build(doctor *self) {
-    static const char *const paths[] = {
-        [CS_MATH_PORTABLE] = "portable", [CS_MATH_AVX2] = "AVX2", [CS_MATH_AVX512] = "AVX-512"};
     struct utsname names = {0};
     uname(&names);
     char c_library[64] = "an unknown C library";
     confstr(_CS_GNU_LIBC_VERSION, c_library, sizeof c_library);
     cs_label system =
         cs_label_printf("%s %s %s, %s", names.sysname, names.release, names.machine, c_library);
-    const char *path = paths[cs_best_math_path()];
-    uint64_t cores = (uint64_t)cs_machine_cores(1), memory = cs_machine_free_memory();
+    cs_host_description host = cs_host_describe();
     show("coloshard", CS_VERSION ", built with " COMPILER);
     show("host", "%s: %s", self->own.host, system.text);
-    show("cpu", "%s cores, %s kernels, %s of memory free", cs_count_label(cores).text, path,
-         cs_size_label(memory).text);
+    show("cpu", "%s cores, %s kernels, %s of memory free",
+         cs_count_label((uint64_t)host.cores).text, host.cpu_kernels,
+         cs_size_label(host.free_memory).text);
     cs_json_put_string(&self->json, "version", CS_VERSION);
     cs_json_put_string(&self->json, "compiler", COMPILER);
     cs_json_put_string(&self->json, "host", self->own.host);
     cs_json_put_string(&self->json, "system", system.text);
-    cs_json_put_count(&self->json, "cores", cores);
-    cs_json_put_string(&self->json, "cpu_kernels", path);
-    cs_json_put_count(&self->json, "free_memory", memory);
+    cs_json_put_count(&self->json, "cores", (uint64_t)host.cores);
+    cs_json_put_string(&self->json, "cpu_kernels", host.cpu_kernels);
+    cs_json_put_count(&self->json, "free_memory", host.free_memory);
 }
 
 /* ---- The launcher ---- */
 
-static bool find_on_path(cs_path *found, const char *program) {
+static bool find_on_path(char found[PATH_MAX], const char *program) {
     for (const char *rest = getenv("PATH"); rest && *rest; rest += *rest == ':') {
         int length = (int)strcspn(rest, ":");
-        if (cs_path_printf(found, "%.*s/%s", length, rest, program) == CS_OK &&
-            access(found->text, X_OK) == 0 && !cs_path_is_folder(found->text))
+        struct stat facts;
+        if (snprintf(found, PATH_MAX, "%.*s/%s", length, rest, program) < PATH_MAX &&
+            access(found, X_OK) == 0 && stat(found, &facts) == 0 && !S_ISDIR(facts.st_mode))
             return true;
         rest += length;
     }
@@ -73,14 +68,14 @@ void report_launcher(doctor *self) {
     cs_json_put_count(&self->json, "ranks", (uint64_t)self->launch.size);
     cs_json_begin_object(&self->json, "on_path");
     for (size_t i = 0; i < CS_LENGTH(programs); i++) {
-        cs_path path;
-        bool is_found = find_on_path(&path, programs[i]);
+        char path[PATH_MAX];
+        bool is_found = find_on_path(path, programs[i]);
         if (is_found)
-            show("", "%s is %s", programs[i], path.text);
+            show("", "%s is %s", programs[i], path);
         else if (strcmp(programs[i], "mpirun") == 0)
             show("", "mpirun is not on PATH; for several CPU ranks, install Open MPI (openmpi-bin "
                      "on Debian and Ubuntu)");
-        cs_json_put_string(&self->json, programs[i], is_found ? path.text : NULL);
+        cs_json_put_string(&self->json, programs[i], is_found ? path : NULL);
     }
     cs_json_end_object(&self->json);
     cs_json_end_object(&self->json);
@@ -148,61 +143,8 @@ void report_variables(doctor *self) {
 
 /* ---- The modules, and the two libraries that are loaded only for training ---- */
 
-static cs_status load_collectives(cs_label *version, const char *module) {
-    const void *table;
-    CS_TRY(cs_module_find(&table, module, "cs_comm_backend", CS_MODULE_GLOBAL));
-    ((const cs_comm_module *)table)->describe(version->text, sizeof version->text);
-    return CS_OK;
-}
-
-static cs_status load_mpi(void *version) {
-    return load_collectives(version, "mpi");
-}
-
-static cs_status load_nccl(void *version) {
-    return load_collectives(version, "nccl");
-}
-
-static cs_status load_cuda(void *version) {
-    const cs_device_module *cuda;
-    CS_TRY(find_cuda(&cuda));
-    *(cs_label *)version =
-        cs_label_printf("CUDA %d.%d", cuda->toolkit / 1000, cuda->toolkit % 1000 / 10);
-    return CS_OK;
-}
-
-static cs_status load_cublas(void *version) {
-    const cs_device_module *cuda;
-    cs_label *label = version;
-    CS_TRY(find_cuda(&cuda));
-    return cuda->describe_blas(label->text, sizeof label->text, cs_set_error);
-}
-
-static cs_status load_openblas(void *version) {
-    CS_TRY(cs_blas_load());
-    *(cs_label *)version = cs_label_printf("%s", cs_blas_configuration());
-    return CS_OK;
-}
-
-static cs_status load_hdf5(void *version) {
-    const void *table;
-    cs_label *label = version;
-    CS_TRY(cs_module_find(&table, "hdf5", CS_HDF5_SYMBOL, CS_MODULE_PRIVATE));
-    ((const cs_hdf5_library *)table)->describe(label->text, sizeof label->text);
-    return CS_OK;
-}
-
-static cs_status load_hub(void *version) {
-    const void *table;
-    cs_label *label = version;
-    CS_TRY(cs_module_find(&table, "hub", CS_HUB_LIBRARY_SYMBOL, CS_MODULE_PRIVATE));
-    ((const cs_hub_library *)table)->describe(label->text, sizeof label->text);
-    return CS_OK;
-}
-
 typedef struct {
     const char *name;
-    cs_status (*load)(void *version);
     const char *module; /* the one that must have been built, if any */
     const char *purpose;
     const char *to_build; /* what to install first */
@@ -212,13 +154,13 @@ typedef struct {
 } part;
 
 static const part parts[] = {
-    {"mpi", load_mpi, "mpi", "several CPU ranks", "libopenmpi-dev", false},
-    {"cuda", load_cuda, "cuda", "GPUs", "the CUDA Toolkit", true},
-    {"nccl", load_nccl, "nccl", "several GPU ranks", "the CUDA Toolkit and NCCL", true},
-    {"hdf5", load_hdf5, "hdf5", "HDF5 files", "libhdf5-dev", false},
-    {"hub", load_hub, "hub", "Hub names", "libcurl4-openssl-dev and libssl-dev", false},
-    {"openblas", load_openblas, .is_excused = true},
-    {"cublas", load_cublas, "cuda", "training on a GPU", "the CUDA Toolkit", true},
+    {"mpi", "mpi", "several CPU ranks", "libopenmpi-dev", false},
+    {"cuda", "cuda", "GPUs", "the CUDA Toolkit", true},
+    {"nccl", "nccl", "several GPU ranks", "the CUDA Toolkit and NCCL", true},
+    {"hdf5", "hdf5", "HDF5 files", "libhdf5-dev", false},
+    {"hub", "hub", "Hub names", "libcurl4-openssl-dev and libssl-dev", false},
+    {"openblas", .is_excused = true},
+    {"cublas", "cuda", "training on a GPU", "the CUDA Toolkit", true},
 };
 
 typedef struct {
@@ -229,7 +171,7 @@ typedef struct {
 static cs_status probe_part(void *data) {
     part_probe *probe = data;
     announce("loading it");
-    return probe->chosen->load(&probe->version);
+    return cs_library_version(&probe->version, probe->chosen->name);
 }
 
 static void report_part(doctor *self, const part *chosen) {

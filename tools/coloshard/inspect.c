@@ -1,5 +1,3 @@
-#include "base/context.h"
-#include "base/dtype.h"
 #include "base/memory.h"
 #include "commands.h"
 #include "describe.h"
@@ -104,7 +102,7 @@ exit_code run_inspect(arguments *parsed) {
     if (status != CS_OK)
         return conclude(status);
     if (cs_checkpoint_require_values(source) != CS_OK)
-        cs_note(&parsed->common.context, "%s", cs_last_error());
+        print_note("%s", cs_last_error());
     const cs_catalog *catalog = cs_checkpoint_catalog(source);
     cs_summary summary = cs_catalog_summary(catalog);
     exit_code code = (parsed->common.json ? show_json : show_text)(cs_checkpoint_format(source),

@@ -1,11 +1,7 @@
 #include "plan.h"
 
-#include "base/context.h"
-#include "base/dtype.h"
 #include "base/memory.h"
 #include "describe.h"
-#include "layout/box.h"
-#include "layout/mesh.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -24,9 +20,8 @@ typedef struct {
 /* Without training: a rank's shard, one process that writes them all, and its output. */
 static void put_distributing_peaks(cs_json_writer *json, const plan_facts *facts,
                                    const arguments *parsed) {
-    uint64_t peak[CS_TIER_COUNT] = {[CS_HOST_TIER] =
-                                        cs_context_resolve(&parsed->common.context).max_memory +
-                                        PROCESS_ALLOWANCE};
+    uint64_t peak[CS_TIER_COUNT] = {0};
+    peak[CS_HOST_TIER] = parsed->common.context.max_memory + PROCESS_ALLOWANCE;
     for (int rank = 0; rank < cs_mesh_size(facts->summary.mesh); rank++) {
         peak[CS_DEVICE_TIER] = CS_MAX(peak[CS_DEVICE_TIER], facts->rank_bytes[rank]);
         peak[CS_DISK_TIER] += facts->rank_bytes[rank];
@@ -100,11 +95,11 @@ static tensor_kind kind_of(const cs_catalog *catalog, size_t index) {
 }
 
 static bool is_same_kind(const tensor_kind *a, const tensor_kind *b) {
-    bool same = cs_shape_equal(&a->example.shape, &b->example.shape) &&
-                cs_shape_equal(&a->local, &b->local) &&
-                strcmp(a->pattern.text, b->pattern.text) == 0;
+    bool same = a->local.ndim == b->local.ndim && strcmp(a->pattern.text, b->pattern.text) == 0;
     for (int d = 0; same && d < a->local.ndim; d++)
-        same = strcmp(a->example.split[d], b->example.split[d]) == 0;
+        same = a->example.shape.dims[d] == b->example.shape.dims[d] &&
+               a->local.dims[d] == b->local.dims[d] &&
+               strcmp(a->example.split[d], b->example.split[d]) == 0;
     return same;
 }
 

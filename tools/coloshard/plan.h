@@ -4,12 +4,13 @@
 #define COLOSHARD_PLAN_H
 
 #include "commands.h"
-#include "storage/path.h"
+
+#include <limits.h>
 
 typedef struct {
     cs_estimate_options options;
     const char *paths[CS_MAX_TENANTS];
-    cs_path origin; /* of the first model */
+    char origin[PATH_MAX]; /* of the first model */
     cs_estimate estimate;
 } training_plan;
 

@@ -2,8 +2,6 @@
 #include "plan.h"
 
 #include "base/memory.h"
-#include "layout/mesh.h"
-#include "train/planner/advice.h"
 
 #include <inttypes.h>
 

@@ -1,9 +1,6 @@
 /* Showing what would fit, as commands to paste. */
 #include "plan.h"
 
-#include "layout/mesh.h"
-#include "train/planner/advice.h"
-
 #include <string.h>
 
 #define PLAIN_IN_A_SHELL "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@%"

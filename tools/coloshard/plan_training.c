@@ -1,10 +1,7 @@
 /* From the command line to an estimate of the run. */
 #include "plan.h"
 
-#include "base/context.h"
 #include "common/isolate.h"
-#include "layout/mesh.h"
-#include "train/resume.h"
 
 #include <string.h>
 
@@ -30,9 +27,9 @@ static cs_device_kind choose_device(const arguments *parsed) {
         return given->device.kind;
     if (given->gpus > 0 || probe_gpus(1, parsed->common.context.timeout) == CS_OK)
         return CS_CUDA;
-    cs_note(&parsed->common.context,
-            "this machine has no GPU, so this is a plan for CPUs; pass --device cuda to plan for "
-            "GPUs");
+    print_note(
+        "this machine has no GPU, so this is a plan for CPUs; pass --device cuda to plan for "
+        "GPUs");
     return CS_CPU;
 }
 
@@ -47,10 +44,9 @@ static cs_status add_tenant(training_plan *plan, const char *path, bool is_froze
 static cs_status open_tenants(training_plan *plan, const cs_train_options *train,
                               const arguments *parsed) {
     const training_arguments *given = &parsed->training;
-    cs_origin origin;
-    CS_TRY(cs_origin_find(&origin, train, NULL));
-    plan->origin = origin.path;
-    CS_TRY(add_tenant(plan, plan->origin.text, false, origin.init, parsed));
+    cs_init init;
+    CS_TRY(cs_train_source(plan->origin, sizeof plan->origin, &init, train));
+    CS_TRY(add_tenant(plan, plan->origin, false, init, parsed));
     for (size_t i = 0; i < given->trained.count; i++)
         CS_TRY(add_tenant(plan, given->trained.items[i], false, (cs_init){0}, parsed));
     for (size_t i = 0; i < given->frozen.count; i++)

@@ -1,10 +1,8 @@
 /* convert, merge, and distribute in a single process. */
 #include "base/clock.h"
-#include "base/context.h"
 #include "commands.h"
 #include "common/interrupts.h"
 #include "describe.h"
-#include "tensor/format.h"
 
 static exit_code show_json(const arguments *parsed, const cs_summary *summary,
                            const cs_report *report, job_times times) {
@@ -31,11 +29,11 @@ exit_code report_output(const arguments *parsed, const cs_catalog *catalog, cons
                         job_times times) {
     cs_summary summary = cs_catalog_summary(catalog);
     if (report->flushed_to_zero > 0)
-        cs_note(&parsed->common.context, "values too small for the dtype, rounded to zero: %s",
-                cs_count_label(report->flushed_to_zero).text);
+        print_note("values too small for the dtype, rounded to zero: %s",
+                   cs_count_label(report->flushed_to_zero).text);
     if (report->clamped > 0)
-        cs_note(&parsed->common.context, "values too large for the dtype, clamped: %s",
-                cs_count_label(report->clamped).text);
+        print_note("values too large for the dtype, clamped: %s",
+                   cs_count_label(report->clamped).text);
     if (parsed->common.json)
         return show_json(parsed, &summary, report, times);
     if (parsed->common.quiet && !parsed->write.dry_run)

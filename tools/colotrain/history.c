@@ -18,17 +18,24 @@ static const char *const step_keys[] = {"step",       "loss",    "grad_norm", "l
                                         "peak_bytes", "skipped", NULL};
 static const char *const evaluation_keys[] = {"step", "loss", "perplexity", "tokens", NULL};
 
+run_path in_run(const cs_train_options *options, const char *name) {
+    run_path path;
+    snprintf(path.text, sizeof path.text, "%s%s%s", options->out,
+             cs_ends_with(options->out, "/") ? "" : "/", name);
+    return path;
+}
+
 /* A file that takes the place of another only once it is whole. */
 typedef struct {
     const char *target;
-    cs_path path;
+    run_path path;
     FILE *stream;
 } draft;
 
 static cs_status begin_draft(draft *file, const char *target) {
-    cs_path folder;
-    CS_TRY(cs_path_parent(&folder, target));
-    CS_TRY(cs_path_printf(&file->path, "%s/.%s.new", folder.text, cs_path_name(target)));
+    const char *name = strrchr(target, '/') + 1;
+    snprintf(file->path.text, sizeof file->path.text, "%.*s.%s.new", (int)(name - target), target,
+             name);
     file->target = target;
     file->stream = fopen(file->path.text, "we");
     return file->stream ? CS_OK : cs_fail_errno("cannot write %s", target);
@@ -97,11 +104,11 @@ static cs_status open_log(step_log *log, int64_t steps_done) {
 
 /* The paths of a run's record, and whose files are there. */
 typedef struct {
-    cs_path steps, evaluations, picture;
+    run_path steps, evaluations, picture;
     owner of_steps, of_evaluations, of_picture;
-} holdings;
+} record_files;
 
-static cs_status refuse_other(const cs_path *path, owner found) {
+static cs_status refuse_other(const run_path *path, owner found) {
     if (found != SOMEONE_ELSE)
         return CS_OK;
     return cs_fail(
@@ -111,10 +118,9 @@ static cs_status refuse_other(const cs_path *path, owner found) {
         path->text);
 }
 
-static cs_status survey(holdings *found, const cs_train_options *options) {
-    CS_TRY(cs_path_join(&found->steps, options->out, STEPS_FILE));
-    CS_TRY(cs_path_join(&found->evaluations, options->out, EVALUATIONS_FILE));
-    CS_TRY(cs_path_join(&found->picture, options->out, CURVE_FILE));
+static cs_status survey(record_files *found, const cs_train_options *options) {
+    *found = (record_files){in_run(options, STEPS_FILE), in_run(options, EVALUATIONS_FILE),
+                            .picture = in_run(options, CURVE_FILE)};
     CS_TRY(find_log_owner(&found->of_steps, found->steps.text, step_keys));
     CS_TRY(find_log_owner(&found->of_evaluations, found->evaluations.text, evaluation_keys));
     CS_TRY(find_picture_owner(&found->of_picture, found->picture.text));
@@ -124,13 +130,13 @@ static cs_status survey(holdings *found, const cs_train_options *options) {
 }
 
 cs_status history_check(const cs_train_options *options) {
-    holdings found;
+    record_files found;
     return survey(&found, options);
 }
 
 cs_status history_open(history *record, const cs_train_options *options,
                        const cs_train_setup *setup) {
-    holdings found;
+    record_files found;
     CS_TRY(survey(&found, options));
     /* With --resume auto, a run that has saved no step yet starts again over its own lines. */
     bool is_own =

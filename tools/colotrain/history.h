@@ -4,20 +4,29 @@
 
 #include "colotrain.h"
 #include "curve.h"
-#include "storage/path.h"
+
+#include <limits.h>
 
 #define CURVE_FILE "loss.svg"
 
+/* A path that does not fit is still too long when it is cut, so the system refuses it. */
+typedef struct {
+    char text[PATH_MAX + 1];
+} run_path;
+
+/* The path of `name` in the run's folder. */
+run_path in_run(const cs_train_options *options, const char *name);
+
 /* A file with a line for each of some steps, in rising order. */
 typedef struct {
-    cs_path path;
+    run_path path;
     int64_t last_step; /* -1 while it has no line */
     curve losses;
 } step_log;
 
 typedef struct {
     step_log steps, evaluations;
-    cs_path picture;
+    run_path picture;
 } history;
 
 /* Fails if a file that the run would write is there already, and is not of colotrain's making. */

@@ -1,9 +1,8 @@
 /* Choosing the device, and who starts the ranks. */
-#include "base/gpu_presence.h"
+#include "colodoctor.h"
 #include "common/isolate.h"
 #include "common/launcher.h"
 #include "common/lifeline.h"
-#include "layout/mesh.h"
 #include "run.h"
 #include "stop.h"
 

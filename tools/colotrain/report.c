@@ -2,8 +2,6 @@
 
 #include "base/clock.h"
 #include "history.h"
-#include "layout/mesh.h"
-#include "storage/path.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -92,15 +90,8 @@ static void put_setup(cs_json_writer *json, const cs_train_setup *setup) {
     cs_json_put_string(json, "resumed_from", setup->resumed_from);
 }
 
-/* The library has written there, so the path is not too long. */
-static cs_path in_run(const arguments *parsed, const char *name) {
-    cs_path path;
-    cs_path_join(&path, parsed->train.out, name);
-    return path;
-}
-
-static cs_path last_checkpoint(const arguments *parsed, const progress *so_far) {
-    return in_run(parsed, cs_label_printf("step-%" PRId64, so_far->last.step).text);
+static run_path last_checkpoint(const arguments *parsed, const progress *so_far) {
+    return in_run(&parsed->train, cs_label_printf("step-%" PRId64, so_far->last.step).text);
 }
 
 static double disk_wait_share(const progress *so_far) {
@@ -162,7 +153,7 @@ static void show_summary(const arguments *parsed, const progress *so_far) {
     if (so_far->skipped > 0)
         print_news("skipped   %s of the steps, whose gradients overflowed",
                    count_label(so_far->skipped).text);
-    print_news("curve     %s", in_run(parsed, CURVE_FILE).text);
+    print_news("curve     %s", in_run(&parsed->train, CURVE_FILE).text);
     if (parsed->train.no_save)
         return;
     print_news("saved     %s", last_checkpoint(parsed, so_far).text);

@@ -4,7 +4,6 @@
 #include "common/interrupts.h"
 #include "common/watchdog.h"
 #include "history.h"
-#include "ranks/comm/group.h"
 #include "report.h"
 #include "stop.h"
 

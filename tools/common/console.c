@@ -104,8 +104,7 @@ static bool on_progress(void *user, const char *activity, uint64_t done, uint64_
 
 static void on_note(void *user, const char *text) {
     (void)user;
-    if (!console.quiet)
-        put_line(stderr, "note: ", text);
+    print_note("%s", text);
 }
 
 void console_open(common_arguments *parsed) {
@@ -136,16 +135,25 @@ exit_code console_close(exit_code code) {
     return code;
 }
 
-CS_PRINTF(2, 0) static void put_formatted(FILE *stream, const char *format, va_list values) {
+CS_PRINTF(3, 0)
+static void put_formatted(FILE *stream, const char *prefix, const char *format, va_list values) {
     char text[2 * CS_MESSAGE_SIZE];
     vsnprintf(text, sizeof text, format, values);
-    put_line(stream, "", text);
+    put_line(stream, prefix, text);
 }
 
 void print_line(const char *format, ...) {
     va_list values;
     va_start(values, format);
-    put_formatted(stdout, format, values);
+    put_formatted(stdout, "", format, values);
+    va_end(values);
+}
+
+void print_note(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    if (!console.quiet)
+        put_formatted(stderr, "note: ", format, values);
     va_end(values);
 }
 
@@ -154,7 +162,7 @@ void print_news(const char *format, ...) {
         return;
     va_list values;
     va_start(values, format);
-    put_formatted(console.json ? stderr : stdout, format, values);
+    put_formatted(console.json ? stderr : stdout, "", format, values);
     va_end(values);
     fflush(stdout);
 }

@@ -19,6 +19,8 @@ exit_code console_close(exit_code code);
 
 /* Prints a line of results. Control characters, as a file's names may hold, come out as '?'. */
 void print_line(const char *format, ...) CS_PRINTF(1, 2);
+/* Prints a line on stderr, as the library's notes are. */
+void print_note(const char *format, ...) CS_PRINTF(1, 2);
 /* Prints a line at once, in the course of long work: on stderr with --json, not with --quiet. */
 void print_news(const char *format, ...) CS_PRINTF(1, 2);
 /* Redraws the line of progress on a terminal. Elsewhere, prints it if it is worth logging.

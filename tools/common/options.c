@@ -25,7 +25,8 @@ const option common_options[] = {
 };
 
 common_arguments common_defaults(char *const *words) {
-    common_arguments defaults = {.context.timeout = CS_DEFAULT_TIMEOUT};
+    common_arguments defaults = {
+        .context = {.max_memory = CS_DEFAULT_MEMORY, .timeout = CS_DEFAULT_TIMEOUT}};
     for (; *words; words++)
         defaults.json |= strcmp(*words, "--json") == 0;
     return defaults;

@@ -1,15 +1,16 @@
 /* The options that decide how much memory training takes, and the words for that memory. */
 #include "common/training.h"
-#include "train/planner/advice.h"
 
 #define FIELD(member) offsetof(cs_strategy, member)
+
+static const char *const offload_words[] = {"none", "cpu", "disk", "auto", NULL};
 
 static cs_status parse_stage(void *field, const char *text) {
     return parse_int_within(field, text, 0, 3);
 }
 
 static cs_status parse_offload(void *field, const char *text) {
-    return parse_choice(field, text, cs_offload_words);
+    return parse_choice(field, text, offload_words);
 }
 
 const option strategy_options[] = {
@@ -85,6 +86,6 @@ void put_tier_items(cs_json_writer *json, const char *key,
 }
 
 void put_offload(cs_json_writer *json, const cs_footprint *footprint) {
-    cs_json_put_string(json, "offload", cs_offload_words[footprint->offload]);
+    cs_json_put_string(json, "offload", offload_words[footprint->offload]);
     cs_json_put_count(json, "chunk_bytes", footprint->chunk_size);
 }

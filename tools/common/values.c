@@ -1,6 +1,5 @@
 #include "common/values.h"
 
-#include "base/dtype.h"
 #include "base/memory.h"
 #include "base/text.h"
 
@@ -131,9 +130,9 @@ const char *dtype_word(cs_dtype dtype) {
 
 cs_status parse_dtype(void *field, const char *text) {
     static const cs_dtype choices[] = {CS_F32, CS_F16, CS_BF16};
+    static const char *const in_torch[] = {"float32", "float16", "bfloat16"};
     for (size_t i = 0; i < CS_LENGTH(choices); i++) {
-        if (strcasecmp(text, dtype_word(choices[i])) == 0 ||
-            cs_dtype_parse_torch(text) == choices[i]) {
+        if (strcasecmp(text, dtype_word(choices[i])) == 0 || strcmp(text, in_torch[i]) == 0) {
             *(cs_dtype *)field = choices[i];
             return CS_OK;
         }

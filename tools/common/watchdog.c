@@ -2,8 +2,6 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "ranks/comm/group.h"
-#include "storage/stall.h"
 
 #include <glob.h>
 #include <poll.h>

@@ -4,6 +4,7 @@
 #define CS_CHECK_KERNELS_H
 
 #include "base/text.h"
+#include "colodoctor.h"
 #include "operations.h"
 
 /* What decides the paths that a model takes through the kernels. The comparison keeps the head
@@ -19,28 +20,6 @@ typedef struct {
     cs_nonlinearity nonlinearity;
     bool gated, rms_norm, norms_heads, rope;
 } cs_model_shape;
-
-/* One output of one operation. */
-typedef struct {
-    char operation[24]; /* its name in cs_kernels or cs_math */
-    char output[16];
-    char sizes[80];
-    cs_dtype dtype;
-    /* For floats, the relative distance that trial.c defines, and infinity if a value is not
-     * finite. For what must be equal bit for bit, the share of the bytes that differ. */
-    double error;
-    double tolerance;
-} cs_comparison;
-
-static inline bool cs_comparison_passes(const cs_comparison *comparison) {
-    return comparison->error <= comparison->tolerance;
-}
-
-/* Such as "attend in bfloat16 (40 tokens, ...): out differs from the CPU's by 0.2, ...". */
-void cs_comparison_describe(char *text, size_t size, const cs_comparison *comparison);
-
-/* Gets each comparison, whether or not it passes. A failure that it returns ends them. */
-typedef cs_status cs_comparison_fn(void *user, const cs_comparison *comparison);
 
 /* The casts between all dtypes, and the checksum. */
 cs_status cs_compare_loading(cs_device *device, cs_comparison_fn *report, void *user);

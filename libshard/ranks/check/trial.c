@@ -151,6 +151,10 @@ static cs_comparison judge(const cs_trial *trial, const cs_trial_array *array) {
     return result;
 }
 
+bool cs_comparison_passes(const cs_comparison *comparison) {
+    return comparison->error <= comparison->tolerance;
+}
+
 void cs_comparison_describe(char *text, size_t size, const cs_comparison *comparison) {
     const char *dtype = cs_dtype_torch_name(comparison->dtype);
     cs_label finding =

@@ -17,6 +17,10 @@ typedef struct {
 _Static_assert(CS_GROUP_SCRATCH_SIZE >= CS_MAX_RANKS * sizeof(addend),
                "a gather has room for a value from every rank");
 
+int cs_group_rank(const cs_group *group) {
+    return group->rank;
+}
+
 bool cs_group_is_broken(const cs_group *group) {
     return group->broken;
 }

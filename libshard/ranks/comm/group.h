@@ -33,14 +33,6 @@ cs_status cs_group_break_on(cs_group *group, cs_status status);
 
 /* Every other function here is collective, and complete when it returns unless it says so. */
 
-/* CS_OK if every rank passes CS_OK. Otherwise each rank gets the status and message of the lowest
- * rank that failed, with "rank N: " in front where the group has several and not all failed. */
-cs_status cs_group_agree(cs_group *group, cs_status own);
-/* Likewise for what rank 0 does on behalf of all, whose failure is no one rank's. */
-cs_status cs_group_agree_with_root(cs_group *group, cs_status own);
-
-/* `data` is host memory of any size. */
-cs_status cs_group_broadcast(cs_group *group, void *data, size_t size, int root);
 typedef void cs_combine_fn(void *values, const void *others, size_t count);
 /* Combines the ranks' values of `width` bytes in the order of the ranks, so all get the same. */
 cs_status cs_group_reduce(cs_group *group, void *values, size_t count, size_t width,

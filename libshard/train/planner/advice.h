@@ -15,9 +15,6 @@ extern const char *const cs_offload_words[];
 /* Gives each remedy its flags, as changes to `asked`. */
 void cs_remedies_write_flags(cs_remedy remedies[CS_REMEDY_COUNT], const cs_strategy *asked,
                              bool always_mesh);
-cs_label cs_remedy_label(const cs_remedy *remedy, cs_remedy_kind kind, cs_device_kind device);
-/* "each device is 3.1 GB short (35.1 GB of 32.0 GB)", for every tier that is. */
-cs_label cs_shortfall_label(const cs_footprint *footprint);
 
 /* Fails with CS_DOES_NOT_FIT, giving the shortfall and the flags that would fit. */
 cs_status cs_refuse_footprint(const cs_footprint *footprint, cs_checkpoint *source,
