@@ -1,8 +1,5 @@
 #include "foreign.h"
 
-#include "base/memory.h"
-#include "tensor/format.h"
-
 #include <fnmatch.h>
 
 typedef struct {
@@ -60,14 +57,14 @@ static const sign parents[] = {
 
 static bool exists(const char *folder, const char *middle, const char *name) {
     cs_path path;
-    return cs_path_printf(&path, "%s/%s/%s", folder, middle, name) == CS_OK &&
+    return cs_path_printf(&path, "%s/%s%s%s", folder, middle, *middle ? "/" : "", name) == CS_OK &&
            cs_path_exists(path.text);
 }
 
 static bool shows(const sign *known, const char *folder, const char *name) {
     return fnmatch(known->pattern, name, FNM_PERIOD) == 0 &&
            (!known->inside || exists(folder, name, known->inside)) &&
-           (!known->beside || exists(folder, ".", known->beside));
+           (!known->beside || exists(folder, "", known->beside));
 }
 
 static cs_status check(const sign *signs, const char *folder, const cs_names *entries) {
@@ -81,36 +78,24 @@ static cs_status check(const sign *signs, const char *folder, const cs_names *en
 
 /* An index does not count, since vLLM and torchtune copy the original model's. */
 static bool is_export(const char *name) {
-    static const char *const patterns[] = {"model.*", "model-[0-9]*", "*pytorch_model*",
-                                           "adapter_model.*", "coloshard.json"};
-    for (size_t i = 0; i < CS_LENGTH(patterns); i++)
-        if (fnmatch(patterns[i], name, 0) == 0)
-            return cs_format_claims(name) && !cs_ends_with(name, ".index.json");
-    return false;
+    return cs_name_matches(
+               "@(model.*|model-[0-9]*|*pytorch_model*|adapter_model.*|" CS_MANIFEST_NAME ")",
+               name) &&
+           !cs_ends_with(name, ".index.json");
 }
 
-static cs_status check_folder(const char *folder, const cs_names *entries) {
-    bool has_weights = false;
-    for (size_t i = 0; i < entries->count; i++) {
-        if (is_export(entries->items[i]))
-            return CS_OK;
-        has_weights |= cs_format_claims(entries->items[i]);
-    }
-    CS_TRY(check(parts, folder, entries));
-    return has_weights ? CS_OK : check(parents, folder, entries);
-}
-
-cs_status cs_refuse_foreign(const char *path) {
-    if (!cs_path_is_folder(path)) {
+cs_status cs_refuse_foreign(bool *matches, const cs_probed *probed) {
+    const char *path = probed->path;
+    *matches = false;
+    if (!probed->is_folder) {
         cs_path folder;
         char *name = (char *)cs_path_name(path);
         CS_TRY(cs_path_parent(&folder, path));
         return check(parts, folder.text, &(cs_names){&name, 1});
     }
-    cs_names entries;
-    cs_status status = cs_folder_list(&entries, path);
-    if (status == CS_OK)
-        status = check_folder(path, &entries);
-    cs_names_free(&entries);
-    return status;
+    for (size_t i = 0; i < probed->weights.count; i++)
+        if (is_export(probed->weights.items[i]))
+            return CS_OK;
+    CS_TRY(check(parts, path, &probed->entries));
+    return probed->weights.count > 0 ? CS_OK : check(parents, path, &probed->entries);
 }

@@ -3,10 +3,10 @@
 #ifndef CS_FORMATS_FOREIGN_H
 #define CS_FORMATS_FOREIGN_H
 
-#include "base/status.h"
+#include "interface/format.h"
 
-/* Fails, naming the format, if `path` is such a checkpoint, one of its folders or one of its files.
- * A folder that also holds an export under transformers' names passes. */
-cs_status cs_refuse_foreign(const char *path);
+/* Never matches. It fails, naming the format, for such a checkpoint, one of its folders or one of
+ * its files. A folder that also holds an export under transformers' names passes. */
+cs_probe cs_refuse_foreign;
 
 #endif

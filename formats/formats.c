@@ -1,4 +1,5 @@
-/* The table of formats, and telling them apart. */
+/* The table of readers. To add a format, give it a folder with a probe and an opener (see
+ * interface/format.h), and a row here. */
 #include "formats.h"
 
 #include "base/context.h"
@@ -9,59 +10,46 @@
 #include "foreign.h"
 #include "hdf5/format.h"
 #include "huggingface/huggingface.h"
-#include "safetensors/header.h"
 #include "sharded/sharded.h"
 #include "storage/text_file.h"
 #include "torch/torch.h"
 
-#include <string.h>
-#include <sys/stat.h>
-
-static bool is_sharded(const char *path) {
-    cs_path manifest;
-    if (!cs_path_is_folder(path))
-        return strcmp(cs_path_name(path), CS_MANIFEST_NAME) == 0;
-    return cs_path_join(&manifest, path, CS_MANIFEST_NAME) == CS_OK &&
-           cs_path_exists(manifest.text);
+/* The caller frees `self` even after a failure. */
+static cs_status examine(cs_probed *self, const char *path) {
+    *self = (cs_probed){.path = path};
+    cs_stat found;
+    CS_TRY(cs_path_require(&found, path));
+    self->is_folder = found.kind == CS_FOLDER;
+    if (self->is_folder)
+        CS_TRY(cs_folder_list(&self->entries, path));
+    for (size_t i = 0; i < self->entries.count; i++)
+        if (cs_format_claims(self->entries.items[i]))
+            CS_TRY(cs_names_add(&self->weights, self->entries.items[i]));
+    return CS_OK;
 }
 
-static bool is_config_file(const char *path) {
-    cJSON *json;
-    if (!cs_is_json_name(path) || cs_json_load_object(&json, path) != CS_OK)
-        return false;
-    bool is_config = !cs_json_get(json, "weight_map");
-    cJSON_Delete(json);
-    return is_config;
-}
-
-static bool lacks_weights(const char *folder, const char *needed_name) {
-    cs_names entries;
-    bool lacks = cs_folder_list(&entries, folder) == CS_OK &&
-                 (!needed_name || cs_names_contain(&entries, needed_name));
-    for (size_t i = 0; i < entries.count; i++)
-        lacks &= !cs_format_claims(entries.items[i]);
-    cs_names_free(&entries);
-    return lacks;
-}
-
-static bool is_config(const char *path) {
-    return cs_path_is_folder(path) ? lacks_weights(path, CS_CONFIG_NAME) : is_config_file(path);
+static void free_probed(cs_probed *self) {
+    cs_names_free(&self->entries);
+    cs_names_free(&self->weights);
 }
 
 /* Whatever else lies there, such as an earlier export, is not what the folder stands for. */
-static bool is_run(const char *path) {
-    return cs_run_latest(path, INT64_MAX) != CS_NO_STEP;
+static cs_status probe_run(bool *matches, const cs_probed *probed) {
+    *matches = cs_run_latest(probed->path, INT64_MAX) != CS_NO_STEP;
+    return CS_OK;
 }
 
-static bool is_other_trainers_run(const char *path) {
-    return cs_run_latest_by_name(path, INT64_MAX) != CS_NO_STEP && lacks_weights(path, NULL);
+static cs_status probe_other_trainers_run(bool *matches, const cs_probed *probed) {
+    *matches =
+        probed->weights.count == 0 && cs_run_latest_by_name(probed->path, INT64_MAX) != CS_NO_STEP;
+    return CS_OK;
 }
 
 static cs_status open_run(cs_contents *contents, const char *path, const cs_reading *reading) {
+    int64_t own = cs_run_latest(path, INT64_MAX);
     cs_path step;
     CS_TRY(cs_run_step_path(&step, path,
-                            is_run(path) ? cs_run_latest(path, INT64_MAX)
-                                         : cs_run_latest_by_name(path, INT64_MAX)));
+                            own != CS_NO_STEP ? own : cs_run_latest_by_name(path, INT64_MAX)));
     cs_note(reading->context, "using %s, the run's last step", step.text);
     return cs_format_open(contents, step.text, reading);
 }
@@ -69,10 +57,16 @@ static cs_status open_run(cs_contents *contents, const char *path, const cs_read
 /* ColossalAI's examples save the model in this folder, beside one for the optimizer. */
 #define COLOSSALAI_MODEL "modeling"
 
-static bool is_colossalai(const char *path) {
-    cs_path model;
-    return cs_path_join(&model, path, COLOSSALAI_MODEL) == CS_OK && cs_path_is_folder(model.text) &&
-           lacks_weights(path, NULL) && !lacks_weights(model.text, NULL);
+static cs_status probe_colossalai(bool *matches, const cs_probed *probed) {
+    if (probed->weights.count > 0 || !cs_names_contain(&probed->entries, COLOSSALAI_MODEL))
+        return CS_OK;
+    cs_path path;
+    cs_probed model;
+    CS_TRY(cs_path_join(&path, probed->path, COLOSSALAI_MODEL));
+    cs_status status = examine(&model, path.text);
+    *matches = model.weights.count > 0;
+    free_probed(&model);
+    return cs_unless_damaged(status);
 }
 
 static cs_status open_colossalai(cs_contents *contents, const char *path,
@@ -83,49 +77,82 @@ static cs_status open_colossalai(cs_contents *contents, const char *path,
     return cs_format_open(contents, model.text, reading);
 }
 
+static cs_status probe_config(bool *matches, const cs_probed *probed) {
+    if (probed->is_folder || !cs_is_json_name(probed->path)) {
+        *matches = probed->weights.count == 0 && cs_names_contain(&probed->entries, CS_CONFIG_NAME);
+        return CS_OK;
+    }
+    cJSON *json;
+    cs_status status = cs_json_load_object(&json, probed->path);
+    *matches = status == CS_OK && !cs_json_get(json, "weight_map");
+    cJSON_Delete(json);
+    return cs_unless_damaged(status);
+}
+
 static cs_status open_config(cs_contents *contents, const char *path, const cs_reading *reading) {
     (void)reading;
     cs_path config;
     CS_TRY(cs_path_is_folder(path) ? cs_path_join(&config, path, CS_CONFIG_NAME)
                                    : cs_path_printf(&config, "%s", path));
-    contents->format = "config";
     return cs_copy_string(&contents->path, config.text);
 }
 
-/* The first that recognises a path reads it. The last takes anything, and says what it is not. */
-static const struct {
-    bool (*recognises)(const char *path);
-    cs_status (*open)(cs_contents *contents, const char *path, const cs_reading *reading);
+/* DeepSpeed's files are torch.save's too, and most of them are only a part of the model. */
+static cs_status open_torch(cs_contents *contents, const char *path, const cs_reading *reading) {
+    return cs_torch_open(contents, path, reading, cs_deepspeed_check_file);
+}
+
+/* The first row whose probe matches reads a path. The last takes anything, and says what it is not.
+ * A row without a name refuses the path, or passes on a folder inside it. */
+static const struct reader {
+    const char *name;
+    cs_probe *probe;
+    cs_opener *open;
+    const char *claims; /* a glob for the names of the files that hold or describe its weights */
 } readers[] = {
-    {is_run, open_run},
-    {is_sharded, cs_sharded_open},
-    {cs_deepspeed_recognises, cs_deepspeed_open}, /* its files are torch.save's too */
-    {cs_is_dcp, cs_dcp_open},
-    {cs_is_dcp_safetensors, cs_dcp_safetensors_open},
-    {cs_is_torch, cs_torch_open},
-    {is_other_trainers_run, open_run},
-    {is_colossalai, open_colossalai},
-    {is_config, open_config},
-    {cs_hdf5_recognises, cs_hdf5_open},
-    {NULL, cs_huggingface_open},
+    {NULL, cs_refuse_foreign, NULL, "*.@(msgpack|ot|gguf|onnx|onnx_data|tflite|mlmodel)"},
+    {NULL, probe_run, open_run, NULL},
+    {"sharded", cs_sharded_probe, cs_sharded_open, CS_SHARDED_RECORDS},
+    {"deepspeed", cs_deepspeed_probe, cs_deepspeed_open, CS_DEEPSPEED_FILES},
+    {"dcp", cs_dcp_probe, cs_dcp_open, "*.distcp"},
+    {"dcp-safetensors", cs_dcp_safetensors_probe, cs_dcp_safetensors_open, NULL},
+    {"pytorch", cs_torch_probe, open_torch, CS_TORCH_FILES},
+    {NULL, probe_other_trainers_run, open_run, NULL},
+    {NULL, probe_colossalai, open_colossalai, NULL},
+    {"config", probe_config, open_config, NULL},
+    {"hdf5", cs_hdf5_probe, cs_hdf5_open, "*.@(h5|hdf5)"},
+    {"huggingface", NULL, cs_huggingface_open, "*.@(safetensors|csz|index.?(*.)[jJ][sS][oO][nN])"},
 };
 
+static cs_status find_reader(const struct reader **row, const cs_probed *probed) {
+    for (*row = readers; (*row)->probe; ++*row) {
+        bool matches = false;
+        CS_TRY((*row)->probe(&matches, probed));
+        if (matches)
+            break;
+    }
+    return CS_OK;
+}
+
 cs_status cs_format_open(cs_contents *contents, const char *path, const cs_reading *reading) {
-    CS_TRY(cs_path_require(&(cs_stat){0}, path));
-    cs_file_recall_failure(); /* forgets earlier work's */
-    CS_TRY(cs_refuse_foreign(path));
-    size_t i = 0;
-    while (readers[i].recognises && !readers[i].recognises(path))
-        i++;
-    CS_TRY(cs_file_recall_failure());
-    CS_TRY(readers[i].open(contents, path, reading));
+    cs_probed probed;
+    const struct reader *row = NULL;
+    cs_status status = examine(&probed, path);
+    if (status == CS_OK)
+        status = find_reader(&row, &probed);
+    free_probed(&probed);
+    CS_TRY(status);
+
+    cs_reading with_claims = *reading;
+    with_claims.claims = cs_format_claims;
+    contents->format = row->name;
+    CS_TRY(row->open(contents, path, &with_claims));
     if (reading->entry && !cs_is_state(contents->store))
         return cs_fail(CS_INVALID,
                        "%s: only torch.save files and distributed checkpoints have entries to "
                        "choose from; --select takes tensors by name",
                        path);
-    /* A reader, too, looks into files to choose among them. */
-    return reading->problems ? CS_OK : cs_file_recall_failure();
+    return CS_OK;
 }
 
 cs_status cs_format_create(cs_store **store, const cs_catalog *catalog, const char *folder,
@@ -143,13 +170,8 @@ cs_status cs_format_read_manifest(cs_catalog *catalog, const char *folder) {
 }
 
 bool cs_format_claims(const char *name) {
-    static const char *const suffixes[] = {".bin",  ".pt",     ".pth",       ".ckpt",   ".distcp",
-                                           ".h5",   ".hdf5",   ".msgpack",   ".ot",     ".gguf",
-                                           ".onnx", ".tflite", ".onnx_data", ".mlmodel"};
-    for (size_t i = 0; i < CS_LENGTH(suffixes); i++)
-        if (cs_ends_with(name, suffixes[i]))
+    for (size_t i = 0; i < CS_LENGTH(readers); i++)
+        if (readers[i].claims && cs_name_matches(readers[i].claims, name))
             return true;
-    bool is_index = strstr(name, ".index.") && cs_is_json_name(name);
-    return is_index || cs_is_tensor_file_name(name) || cs_is_sharded_name(name) ||
-           cs_deepspeed_claims(name);
+    return false;
 }

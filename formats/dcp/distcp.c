@@ -7,7 +7,6 @@
 #include "storage/bad_download.h"
 #include "torch/torch.h"
 
-#include <fnmatch.h>
 #include <string.h>
 
 #define METADATA ".metadata"
@@ -205,19 +204,15 @@ static cs_status read_folder(cs_state_dict *state, const char *folder, cs_proble
     return status;
 }
 
-bool cs_is_dcp(const char *path) {
-    if (!cs_path_is_folder(path))
-        return strcmp(cs_path_name(path), METADATA) == 0 ||
-               fnmatch("__[0-9]*" METADATA, cs_path_name(path), 0) == 0;
-    cs_names entries;
-    bool found = false;
-    if (cs_folder_list(&entries, path) == CS_OK && !cs_has_safetensors(&entries))
-        for (size_t i = 0; i < entries.count; i++)
-            found |= cs_ends_with(entries.items[i], ".distcp") ||
-                     strcmp(entries.items[i], METADATA) == 0 ||
-                     strcmp(entries.items[i], ACCELERATE_MODEL) == 0;
-    cs_names_free(&entries);
-    return found;
+cs_status cs_dcp_probe(bool *matches, const cs_probed *probed) {
+    const cs_names *entries = &probed->entries;
+    if (!probed->is_folder)
+        *matches = cs_name_matches("?(__[0-9]*)" METADATA, cs_path_name(probed->path));
+    else if (!cs_has_safetensors(entries))
+        for (size_t i = 0; i < entries->count; i++)
+            *matches |=
+                cs_name_matches("@(*.distcp|" METADATA "|" ACCELERATE_MODEL ")", entries->items[i]);
+    return CS_OK;
 }
 
 cs_status cs_dcp_open(cs_contents *contents, const char *path, const cs_reading *reading) {
@@ -227,7 +222,7 @@ cs_status cs_dcp_open(cs_contents *contents, const char *path, const cs_reading 
     CS_TRY(cs_path_join(&model, folder.text, ACCELERATE_MODEL));
     CS_TRY(cs_path_join(&optimizer, folder.text, ACCELERATE_OPTIMIZER));
     cs_state_dict *state;
-    CS_TRY(cs_state_create(&state, contents, "dcp", folder.text));
+    CS_TRY(cs_state_create(&state, contents, folder.text));
     CS_TRY(cs_copy_string(&contents->side_folder, folder.text));
     bool is_accelerate = cs_path_is_folder(model.text);
     CS_TRY(read_folder(state, is_accelerate ? model.text : folder.text, reading->problems));

@@ -16,18 +16,15 @@ static bool is_shard_name(const char *name) {
            strstr(name, "-model-");
 }
 
-bool cs_is_dcp_safetensors(const char *path) {
-    cs_names entries = {0};
+cs_status cs_dcp_safetensors_probe(bool *matches, const cs_probed *probed) {
     bool has_shards = false, has_others = false;
-    if (cs_path_is_folder(path) && cs_folder_list(&entries, path) == CS_OK) {
-        for (size_t i = 0; i < entries.count; i++) {
-            const char *name = entries.items[i];
-            has_shards |= is_shard_name(name);
-            has_others |= name[0] != '.' && cs_is_tensor_file_name(name) && !is_shard_name(name);
-        }
+    for (size_t i = 0; i < probed->entries.count; i++) {
+        const char *name = probed->entries.items[i];
+        has_shards |= is_shard_name(name);
+        has_others |= name[0] != '.' && cs_is_tensor_file_name(name) && !is_shard_name(name);
     }
-    cs_names_free(&entries);
-    return has_shards && !has_others;
+    *matches = has_shards && !has_others;
+    return CS_OK;
 }
 
 /* Keeps the leaves in name order. Files list names alike, so new ones are soon rare. */
@@ -191,7 +188,7 @@ cs_status cs_dcp_safetensors_open(cs_contents *contents, const char *path,
                                   const cs_reading *reading) {
     cs_state_dict *state;
     cs_names entries;
-    CS_TRY(cs_state_create(&state, contents, "dcp-safetensors", path));
+    CS_TRY(cs_state_create(&state, contents, path));
     contents->has_inferred_shapes = true;
     CS_TRY(cs_copy_string(&contents->side_folder, path));
     CS_TRY(cs_folder_list(&entries, path));

@@ -11,6 +11,7 @@
 
 #define RANK_MARK "zero_pp_rank_"
 #define BF16_MARK "bf16_"
+#define STATES "*mp_rank_*_states.pt"
 
 static const char *const pointers[] = {"latest", "latest_universal"};
 
@@ -37,21 +38,12 @@ static const char *first_match(const cs_names *names, const char *pattern) {
     return NULL;
 }
 
-static bool holds_states(const char *folder) {
-    cs_names entries;
-    bool holds =
-        cs_folder_list(&entries, folder) == CS_OK && first_match(&entries, "*mp_rank_*_states.pt");
+static cs_status find_states(bool *found, const char *folder) {
+    cs_names entries = {0};
+    cs_status status = cs_path_is_folder(folder) ? cs_folder_list(&entries, folder) : CS_OK;
+    *found = first_match(&entries, STATES);
     cs_names_free(&entries);
-    return holds;
-}
-
-static bool holds_other_weights(const char *folder) {
-    cs_names entries;
-    bool holds = cs_folder_list(&entries, folder) != CS_OK;
-    for (size_t i = 0; i < entries.count; i++)
-        holds |= cs_format_claims(entries.items[i]) && !cs_deepspeed_claims(entries.items[i]);
-    cs_names_free(&entries);
-    return holds;
+    return status;
 }
 
 static bool find_pointer(cs_path *pointer, const char *folder) {
@@ -73,7 +65,9 @@ static cs_status follow(cs_path *tag, const char *folder, const char *pointer) {
         status = cs_path_printf(tag, "%s/%s", folder, content.data);
     cs_text_free(&content);
     CS_TRY(status);
-    if (!holds_states(tag->text))
+    bool has_states;
+    CS_TRY(find_states(&has_states, tag->text));
+    if (!has_states)
         return cs_fail(CS_DAMAGED,
                        "%s names %s, which is missing or has no DeepSpeed states; name a tag's "
                        "folder instead",
@@ -81,17 +75,18 @@ static cs_status follow(cs_path *tag, const char *folder, const char *pointer) {
     return CS_OK;
 }
 
-bool cs_deepspeed_claims(const char *name) {
-    return strcmp(name, pointers[0]) == 0 || strcmp(name, pointers[1]) == 0 ||
-           fnmatch("zero_to_*.py", name, 0) == 0;
-}
-
 /* An exported model often keeps `latest` after the tags have been deleted. */
-bool cs_deepspeed_recognises(const char *path) {
+cs_status cs_deepspeed_probe(bool *matches, const cs_probed *probed) {
     cs_path pointer, tag;
-    return holds_states(path) ||
-           (find_pointer(&pointer, path) &&
-            (follow(&tag, path, pointer.text) == CS_OK || !holds_other_weights(path)));
+    *matches = first_match(&probed->entries, STATES);
+    if (*matches || !find_pointer(&pointer, probed->path))
+        return CS_OK;
+    bool has_other_weights = false;
+    for (size_t i = 0; i < probed->weights.count; i++)
+        has_other_weights |= !cs_name_matches(CS_DEEPSPEED_FILES, probed->weights.items[i]);
+    cs_status status = follow(&tag, probed->path, pointer.text);
+    *matches = status == CS_OK || !has_other_weights;
+    return cs_unless_damaged(status);
 }
 
 static cs_status count_ranks(cs_zero_folder *folder, const cs_names *entries) {
@@ -129,7 +124,9 @@ static cs_status check_kind(const char *folder, const cs_names *entries) {
 cs_status cs_zero_folder_find(cs_zero_folder *folder, const char *path, const cs_context *context) {
     *folder = (cs_zero_folder){0};
     cs_path pointer;
-    if (holds_states(path) || !find_pointer(&pointer, path)) {
+    bool has_states;
+    CS_TRY(find_states(&has_states, path));
+    if (has_states || !find_pointer(&pointer, path)) {
         CS_TRY(cs_path_printf(&folder->path, "%s", path));
     } else {
         CS_TRY(follow(&folder->path, path, pointer.text));

@@ -139,7 +139,8 @@ static cs_status open_unpartitioned(cs_contents *contents, const cs_zero_folder 
                        "%s: the ranks' *_optim_states.pt files are missing; copy every host's "
                        "files into one folder",
                        folder->path.text);
-    return cs_torch_open(contents, path.text, reading);
+    contents->format = "pytorch";
+    return cs_torch_open(contents, path.text, reading, cs_deepspeed_check_file);
 }
 
 static cs_status read_first_rank(cs_zero_reader *reader, const cs_zero_folder *folder) {
@@ -185,7 +186,6 @@ static cs_status find_side_folder(cs_contents *contents, const char *opened) {
 cs_status cs_deepspeed_open(cs_contents *contents, const char *path, const cs_reading *reading) {
     cs_zero_folder folder;
     cs_zero_reader reader = {.catalog = &contents->catalog};
-    contents->format = "deepspeed";
     CS_TRY(cs_zero_folder_find(&folder, path, reading->context));
     CS_TRY(find_side_folder(contents, path));
     if (folder.ranks == 0)

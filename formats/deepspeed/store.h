@@ -2,7 +2,7 @@
 #ifndef CS_FORMATS_DEEPSPEED_STORE_H
 #define CS_FORMATS_DEEPSPEED_STORE_H
 
-#include "tensor/format.h"
+#include "interface/format.h"
 #include "torch/view.h"
 
 /* A flat tensor of which every rank has one partition. */

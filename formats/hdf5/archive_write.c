@@ -1,8 +1,9 @@
 /* Writing an archive. The library lays the datasets out, the engine fills them as it would any
  * file, and the library then adds the side files and the manifest. */
-#include "hdf5/format.h"
+#include "hdf5/archive.h"
 
 #include "base/memory.h"
+#include "hdf5/format.h"
 #include "huggingface/huggingface.h"
 #include "sharded/sharded.h"
 

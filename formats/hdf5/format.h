@@ -4,11 +4,11 @@
 #define CS_FORMATS_HDF5_FORMAT_H
 
 #include "hdf5/library.h"
-#include "tensor/format.h"
+#include "interface/format.h"
 
-/* `path` is a file, or a folder with a tf_model.h5. */
-bool cs_hdf5_recognises(const char *path);
-cs_status cs_hdf5_open(cs_contents *contents, const char *path, const cs_reading *reading);
+/* A file, or a folder with a tf_model.h5. */
+cs_probe cs_hdf5_probe;
+cs_opener cs_hdf5_open;
 
 /* ---- Shared by this folder's files ---- */
 

@@ -20,34 +20,29 @@ cs_status cs_hdf5_load(const cs_hdf5_library **library) {
 }
 
 /* It is at the start, or after a user's block of 512 bytes times a power of two. */
-static bool has_signature(cs_file *file) {
+static cs_status find_signature(bool *has_it, cs_file *file) {
     char found[sizeof SIGNATURE];
-    for (uint64_t at = 0; at + sizeof found <= file->size; at = CS_MAX(2 * at, 512)) {
-        if (cs_file_read(file, at, found, sizeof found) != CS_OK)
-            return false;
-        if (memcmp(found, SIGNATURE, sizeof found - 1) == 0)
-            return true;
+    for (uint64_t at = 0; !*has_it && at + sizeof found <= file->size; at = CS_MAX(2 * at, 512)) {
+        CS_TRY(cs_file_read(file, at, found, sizeof found));
+        *has_it = memcmp(found, SIGNATURE, sizeof found - 1) == 0;
         if (at == 0 && found[8] == '{') /* safetensors, whose values could be anything */
-            return false;
+            break;
     }
-    return false;
+    return CS_OK;
 }
 
-static bool has_only_keras_weights(const char *folder) {
-    cs_names entries;
-    bool only = cs_folder_list(&entries, folder) == CS_OK &&
-                cs_names_contain(&entries, KERAS_NAME) && !cs_has_safetensors(&entries);
-    cs_names_free(&entries);
-    return only;
-}
-
-bool cs_hdf5_recognises(const char *path) {
-    if (cs_path_is_folder(path))
-        return has_only_keras_weights(path);
+cs_status cs_hdf5_probe(bool *matches, const cs_probed *probed) {
+    if (probed->is_folder) {
+        *matches =
+            cs_names_contain(&probed->entries, KERAS_NAME) && !cs_has_safetensors(&probed->entries);
+        return CS_OK;
+    }
     cs_file file;
-    bool is_hdf5 = cs_file_open(&file, path) == CS_OK && has_signature(&file);
+    cs_status status = cs_file_open(&file, probed->path);
+    if (status == CS_OK)
+        status = find_signature(matches, &file);
     cs_file_close(&file);
-    return is_hdf5;
+    return cs_unless_damaged(status);
 }
 
 typedef struct {
@@ -162,7 +157,6 @@ cs_status cs_hdf5_open(cs_contents *contents, const char *path, const cs_reading
     CS_TRY(cs_path_is_folder(path) ? cs_path_join(&file, path, KERAS_NAME)
                                    : cs_path_printf(&file, "%s", path));
     CS_TRY(cs_path_parent(&folder, file.text));
-    contents->format = "hdf5";
     CS_TRY(cs_copy_string(&contents->path, path));
     if (strcmp(cs_path_name(file.text), KERAS_NAME) == 0)
         CS_TRY(cs_copy_string(&contents->side_folder, folder.text));

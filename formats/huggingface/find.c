@@ -114,21 +114,21 @@ static cs_status use_all(cs_weight_files *weights, const cs_names *entries) {
 }
 
 static cs_status choose(cs_weight_files *weights, const char *folder, const cs_names *entries,
-                        const cs_context *context) {
+                        const cs_reading *reading) {
     CS_TRY(use_standard(weights, folder, entries, CS_SAFETENSORS));
     CS_TRY(use_standard(weights, folder, entries, CS_COMPRESSED_SUFFIX));
     if (weights->files.count == 0)
         CS_TRY(use_only_index(weights, folder, entries));
     if (weights->files.count == 0)
         CS_TRY(use_all(weights, entries));
-    return cs_weight_files_note_others(weights, folder, entries, context);
+    return cs_weight_files_note_others(weights, folder, entries, reading);
 }
 
 cs_status cs_weight_files_note_others(const cs_weight_files *weights, const char *folder,
-                                      const cs_names *entries, const cs_context *context) {
+                                      const cs_names *entries, const cs_reading *reading) {
     for (size_t i = 0; i < entries->count; i++) {
         const char *name = entries->items[i];
-        if (name[0] == '.' || !cs_format_claims(name) || cs_is_json_name(name) ||
+        if (name[0] == '.' || !reading->claims(name) || cs_is_json_name(name) ||
             cs_sorted_names_contain(&weights->files, name))
             continue;
         if (weights->files.count == 0)
@@ -136,7 +136,7 @@ cs_status cs_weight_files_note_others(const cs_weight_files *weights, const char
                            "%s: has no weights under a known name, only files such as %s", folder,
                            name);
         cs_note(
-            context,
+            reading->context,
             "ignoring %s in %s as a source of tensors: it is not one of the weight files in use",
             name, folder);
     }
@@ -144,13 +144,13 @@ cs_status cs_weight_files_note_others(const cs_weight_files *weights, const char
 }
 
 cs_status cs_weight_files_find(cs_weight_files *weights, const char *folder, const char *chosen,
-                               const cs_context *context) {
+                               const cs_reading *reading) {
     *weights = (cs_weight_files){0};
     if (chosen)
         return use(weights, folder, chosen);
     cs_names entries;
     CS_TRY(cs_folder_list(&entries, folder));
-    cs_status status = choose(weights, folder, &entries, context);
+    cs_status status = choose(weights, folder, &entries, reading);
     cs_names_free(&entries);
     return status;
 }

@@ -4,13 +4,12 @@
 #define CS_FORMATS_HUGGINGFACE_H
 
 #include "base/json_read.h"
-#include "storage/path.h"
-#include "tensor/format.h"
+#include "interface/format.h"
 
 #define CS_INDEX_SUFFIX ".index.json" /* follows that of the files */
 
 /* `path` is a folder, an index or a safetensors file. */
-cs_status cs_huggingface_open(cs_contents *contents, const char *path, const cs_reading *reading);
+cs_opener cs_huggingface_open;
 cs_status cs_huggingface_create(cs_store **store, const cs_catalog *catalog, const char *folder);
 
 /* Compressed or not, they are preferred to a folder's weights in any other format. */
@@ -42,11 +41,11 @@ typedef struct {
 /* `chosen`, unless NULL, is the name of the index or file that the user gave. The caller frees
  * `weights` even after a failure. */
 cs_status cs_weight_files_find(cs_weight_files *weights, const char *folder, const char *chosen,
-                               const cs_context *context);
+                               const cs_reading *reading);
 void cs_weight_files_free(cs_weight_files *weights);
 /* Notes the folder's other files of weights, or refuses the folder if none are in use. */
 cs_status cs_weight_files_note_others(const cs_weight_files *weights, const char *folder,
-                                      const cs_names *entries, const cs_context *context);
+                                      const cs_names *entries, const cs_reading *reading);
 /* Holds the index, if any, against the tensors found and each one's `file`. `is_incomplete` excuses
  * those not found. */
 cs_status cs_weight_files_check_index(const cs_weight_files *weights, const cs_catalog *tensors,

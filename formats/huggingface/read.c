@@ -79,7 +79,7 @@ static const char *file_of(const role_files *role, size_t index) {
 
 static cs_status read_role(role_files *role, cs_store *store, const char *folder,
                            const char *chosen, const cs_reading *reading) {
-    CS_TRY(cs_weight_files_find(&role->weights, folder, chosen, reading->context));
+    CS_TRY(cs_weight_files_find(&role->weights, folder, chosen, reading));
     role->first_file = store->file_count;
     for (size_t number = 0; number < role->weights.files.count; number++) {
         cs_status status = read_file(role, store, folder, (int)number);
@@ -194,13 +194,13 @@ cs_status cs_huggingface_open(cs_contents *contents, const char *path, const cs_
         const char *name = cs_path_name(path);
         cs_path folder;
         CS_TRY(cs_path_parent(&folder, path));
-        contents->format = cs_is_json_name(name) ? "huggingface" : "safetensors";
+        if (!cs_is_json_name(name))
+            contents->format = "safetensors";
         if (has_side_files(name))
             CS_TRY(cs_copy_string(&contents->side_folder, folder.text));
         return open_role(contents, folder.text, name, CS_WORKING, reading);
     }
 
-    contents->format = "huggingface";
     CS_TRY(cs_copy_string(&contents->side_folder, path));
     CS_FOR_EACH_ROLE (role) {
         cs_path folder;

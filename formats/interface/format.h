@@ -8,7 +8,7 @@
 
 /* What a format's reader finds. */
 typedef struct {
-    const char *format; /* static */
+    const char *format; /* static: the row's name, unless the reader knows a closer one */
     char *path;         /* the file or folder that is the checkpoint */
     char *side_folder;  /* where its config and tokenizer are, or NULL */
     cs_catalog catalog; /* sorted */
@@ -30,8 +30,29 @@ typedef struct {
 typedef struct {
     const cs_context *context;
     cs_ranks ranks;
-    cs_problems *problems; /* if not NULL, report each bad file and go on without it */
-    const char *entry;     /* as in cs_open_options */
+    cs_problems *problems;            /* if not NULL, report each bad file and go on without it */
+    const char *entry;                /* as in cs_open_options */
+    bool (*claims)(const char *name); /* cs_format_claims; the table fills it in */
 } cs_reading;
+
+/* A path that exists, and whose format is being sought. */
+typedef struct {
+    const char *path;
+    bool is_folder;
+    cs_names entries; /* of a folder, sorted */
+    cs_names weights; /* those entries that any format claims */
+} cs_probed;
+
+/* Sets `*matches`, which starts false, if the path is of this format. A file that is damaged
+ * is no match. One that cannot be read is a failure, since the next format in the table might
+ * otherwise take the wrong files for the model. */
+typedef cs_status cs_probe(bool *matches, const cs_probed *probed);
+/* Reads the headers. The caller frees `contents` even after a failure. */
+typedef cs_status cs_opener(cs_contents *contents, const char *path, const cs_reading *reading);
+
+/* What a probe makes of a failure to parse a file. */
+static inline cs_status cs_unless_damaged(cs_status status) {
+    return status == CS_DAMAGED || status == CS_UNSUPPORTED ? CS_OK : status;
+}
 
 #endif

@@ -2,6 +2,8 @@
 
 #include "base/memory.h"
 
+#include <string.h>
+
 static cs_status note_who_is_here(cs_sharded_store *sharded) {
     int ranks = cs_mesh_size(sharded->store.catalog->mesh);
     CS_TRY(CS_NEW(sharded->next_here, ranks + 1));
@@ -16,13 +18,18 @@ static cs_status note_who_is_here(cs_sharded_store *sharded) {
     return CS_OK;
 }
 
+cs_status cs_sharded_probe(bool *matches, const cs_probed *probed) {
+    *matches = probed->is_folder ? cs_names_contain(&probed->entries, CS_MANIFEST_NAME)
+                                 : strcmp(cs_path_name(probed->path), CS_MANIFEST_NAME) == 0;
+    return CS_OK;
+}
+
 cs_status cs_sharded_open(cs_contents *contents, const char *path, const cs_reading *reading) {
     static const cs_store_ops ops = {
         .list = cs_sharded_list, .audit = cs_sharded_audit, .free = cs_sharded_store_free};
     cs_path folder, file;
     CS_TRY(cs_path_is_folder(path) ? cs_path_printf(&folder, "%s", path)
                                    : cs_path_parent(&folder, path));
-    contents->format = "sharded";
     CS_TRY(cs_copy_string(&contents->path, folder.text));
     CS_TRY(cs_copy_string(&contents->side_folder, folder.text));
 

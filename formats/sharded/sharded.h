@@ -4,17 +4,15 @@
 
 #include "base/json_read.h"
 #include "base/json_write.h"
-#include "storage/path.h"
-#include "tensor/format.h"
+#include "interface/format.h"
 
-#define CS_MANIFEST_NAME "coloshard.json"
 #define CS_FORMAT_VERSION 1
 
-/* `path` is the folder or its manifest. */
-cs_status cs_sharded_open(cs_contents *contents, const char *path, const cs_reading *reading);
+/* The folder or its manifest. */
+cs_probe cs_sharded_probe;
+cs_opener cs_sharded_open;
 cs_status cs_sharded_create(cs_store **store, const cs_catalog *catalog, const char *folder,
                             cs_ranks ranks);
-bool cs_sharded_claims(const char *name);
 
 /* ---- Shared by this folder's files ---- */
 

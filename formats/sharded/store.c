@@ -228,10 +228,3 @@ bool cs_shard_file_box(cs_box *box, const cs_shard_file *file, const cs_catalog 
         *box = holding.boxes[file->part].global;
     return file->part < holding.count;
 }
-
-bool cs_sharded_claims(const char *name) {
-    const char *digits = cs_starts_with(name, "rank-") ? name + strlen("rank-") : "";
-    size_t count = strspn(digits, "0123456789");
-    return strcmp(name, CS_MANIFEST_NAME) == 0 ||
-           (count > 0 && strcmp(digits + count, ".json") == 0);
-}

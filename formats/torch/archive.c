@@ -24,13 +24,15 @@ static cs_status read_form(form *found, cs_file *file, uint64_t begin, uint64_t 
     return CS_OK;
 }
 
-bool cs_torch_recognises(const char *path) {
+cs_status cs_torch_probe_file(bool *matches, const char *path) {
     cs_file file;
     form found = NEITHER;
-    if (cs_file_open(&file, path) == CS_OK)
-        read_form(&found, &file, 0, file.size);
+    cs_status status = cs_file_open(&file, path);
+    if (status == CS_OK)
+        status = read_form(&found, &file, 0, file.size);
     cs_file_close(&file);
-    return found != NEITHER;
+    *matches = found != NEITHER;
+    return cs_unless_damaged(status);
 }
 
 static int compare_storages(const void *a, const void *b) {

@@ -3,6 +3,7 @@
 #ifndef CS_FORMATS_TORCH_ARCHIVE_H
 #define CS_FORMATS_TORCH_ARCHIVE_H
 
+#include "interface/format.h"
 #include "pickle/pickle.h"
 #include "torch/view.h"
 
@@ -19,8 +20,8 @@ typedef struct {
     size_t storage_count;
 } cs_torch_archive;
 
-/* Whether the file starts as either form does. */
-bool cs_torch_recognises(const char *path);
+/* Whether the file starts as either form does. It fails as a cs_probe does. */
+cs_status cs_torch_probe_file(bool *matches, const char *path);
 
 /* Opens the archive that takes up `size` bytes from `begin` of an open file whose header_size is 0.
  * Gives the file the storages' CRC-32s, so that any pass that uses cs_data_file_read checks them.

@@ -18,50 +18,45 @@ bool cs_torch_is_standard(const char *name) {
     return cs_is_json_name(name);
 }
 
-static bool has_suffix(const char *name, const char *after) {
-    static const char *const suffixes[] = {".bin", ".pt", ".pth", ".ckpt"};
-    for (size_t i = 0; i < CS_LENGTH(suffixes); i++)
-        if (cs_ends_with(name, cs_label_printf("%s%s", suffixes[i], after).text))
-            return true;
-    return false;
-}
-
 static bool is_index(const char *name) {
-    return has_suffix(name, INDEX) || (strstr(name, ".bin.index.") && cs_is_json_name(name));
+    return cs_name_matches(CS_TORCH_FILES INDEX, name) ||
+           (strstr(name, ".bin.index.") && cs_is_json_name(name));
 }
 
 /* Trainers keep their own state beside the weights, in files of the same kind. */
-static bool is_trainers(const char *name) {
-    static const char *const words[] = {"training_args", "optim",         "scheduler", "scaler",
-                                        "rng_state",     "random_states", "sampler"};
-    for (size_t i = 0; i < CS_LENGTH(words); i++)
-        if (strstr(name, words[i]))
-            return true;
-    return false;
+static bool is_ignored(const char *name) {
+    return name[0] == '.' ||
+           cs_name_matches(
+               "*@(training_args|optim|scheduler|scaler|rng_state|random_states|sampler)*", name);
 }
 
-static bool is_candidate(const char *folder, const char *name, bool as_index) {
+/* Whether the folder's entry is an index or, without `as_index`, a file of weights. */
+static cs_status probe_entry(bool *matches, const char *folder, const char *name, bool as_index) {
+    *matches =
+        !is_ignored(name) && (as_index ? is_index(name) : cs_name_matches(CS_TORCH_FILES, name));
+    if (!*matches || as_index || cs_torch_is_standard(name))
+        return CS_OK;
     cs_path path;
-    if (name[0] == '.' || is_trainers(name))
-        return false;
-    if (as_index)
-        return is_index(name);
-    return has_suffix(name, "") &&
-           (cs_torch_is_standard(name) ||
-            (cs_path_join(&path, folder, name) == CS_OK && cs_torch_recognises(path.text)));
+    CS_TRY(cs_path_join(&path, folder, name));
+    return cs_torch_probe_file(matches, path.text);
 }
 
-bool cs_is_torch(const char *path) {
-    if (!cs_path_is_folder(path))
-        return is_index(cs_path_name(path)) || cs_torch_recognises(path);
-    cs_names entries;
-    bool found = false;
-    if (cs_folder_list(&entries, path) == CS_OK && !cs_has_safetensors(&entries))
-        for (size_t i = 0; !found && i < entries.count; i++)
-            found = is_candidate(path, entries.items[i], true) ||
-                    is_candidate(path, entries.items[i], false);
-    cs_names_free(&entries);
-    return found;
+cs_status cs_torch_probe(bool *matches, const cs_probed *probed) {
+    const char *path = probed->path;
+    const cs_names *entries = &probed->entries;
+    if (!probed->is_folder) {
+        *matches = is_index(cs_path_name(path));
+        return *matches ? CS_OK : cs_torch_probe_file(matches, path);
+    }
+    if (cs_has_safetensors(entries))
+        return CS_OK;
+    /* Names come first, so that an unreadable file beside a known one does not matter. */
+    for (size_t i = 0; i < CS_LENGTH(standard_names); i++)
+        *matches |= cs_names_contain(entries, standard_names[i]);
+    for (int as_index = 1; as_index >= 0; as_index--)
+        for (size_t i = 0; !*matches && i < entries->count; i++)
+            CS_TRY(probe_entry(matches, path, entries->items[i], as_index));
+    return CS_OK;
 }
 
 static cs_status choose_standard(cs_path *chosen, const char *folder, const cs_names *entries) {
@@ -82,7 +77,9 @@ static cs_status choose_only(cs_path *chosen, const char *folder, const cs_names
                              bool as_index) {
     for (size_t i = 0; i < entries->count; i++) {
         const char *name = entries->items[i];
-        if (!is_candidate(folder, name, as_index))
+        bool matches;
+        CS_TRY(probe_entry(&matches, folder, name, as_index));
+        if (!matches)
             continue;
         if (strstr(name, "-0000"))
             return cs_fail(CS_DAMAGED, "%s: %s is one of a series whose index is missing", folder,
@@ -101,25 +98,25 @@ static cs_status choose_only(cs_path *chosen, const char *folder, const cs_names
 }
 
 static cs_status choose(cs_weight_files *weights, const char *folder, const cs_names *entries,
-                        const cs_context *context) {
+                        const cs_reading *reading) {
     cs_path chosen = {""};
     CS_TRY(choose_standard(&chosen, folder, entries));
     if (!*chosen.text)
         CS_TRY(choose_only(&chosen, folder, entries, true));
     if (!*chosen.text)
         CS_TRY(choose_only(&chosen, folder, entries, false));
-    CS_TRY(cs_weight_files_find(weights, folder, chosen.text, context));
-    return cs_weight_files_note_others(weights, folder, entries, context);
+    CS_TRY(cs_weight_files_find(weights, folder, chosen.text, reading));
+    return cs_weight_files_note_others(weights, folder, entries, reading);
 }
 
 cs_status cs_torch_files_find(cs_weight_files *weights, const char *folder, const char *chosen,
-                              const cs_context *context) {
+                              const cs_reading *reading) {
     if (chosen)
-        return cs_weight_files_find(weights, folder, chosen, context);
+        return cs_weight_files_find(weights, folder, chosen, reading);
     *weights = (cs_weight_files){0};
     cs_names entries;
     CS_TRY(cs_folder_list(&entries, folder));
-    cs_status status = choose(weights, folder, &entries, context);
+    cs_status status = choose(weights, folder, &entries, reading);
     cs_names_free(&entries);
     return status;
 }

@@ -41,13 +41,11 @@ static void free_state(cs_store *store) {
     free(state);
 }
 
-cs_status cs_state_create(cs_state_dict **state, cs_contents *contents, const char *format,
-                          const char *path) {
+cs_status cs_state_create(cs_state_dict **state, cs_contents *contents, const char *path) {
     static const cs_store_ops ops = {.list = list, .audit = audit, .free = free_state};
     CS_TRY(CS_NEW(*state, 1));
     (*state)->store = (cs_store){&ops, .catalog = &contents->catalog};
     contents->store = &(*state)->store;
-    contents->format = format;
     contents->has_trainers_names = true;
     return cs_copy_string(&contents->path, path);
 }

@@ -3,7 +3,7 @@
 #ifndef CS_FORMATS_TORCH_STATE_H
 #define CS_FORMATS_TORCH_STATE_H
 
-#include "tensor/format.h"
+#include "interface/format.h"
 #include "torch/view.h"
 
 typedef struct {
@@ -36,8 +36,7 @@ typedef struct {
 } cs_state_dict;
 
 /* Sets `contents` up with an empty state as its store. */
-cs_status cs_state_create(cs_state_dict **state, cs_contents *contents, const char *format,
-                          const char *path);
+cs_status cs_state_create(cs_state_dict **state, cs_contents *contents, const char *path);
 bool cs_is_state(const cs_store *store);
 /* Each pointer is valid until the next of its kind is added. A file that fails to open stays. */
 cs_status cs_state_add_file(cs_data_file **file, cs_state_dict *state, const char *folder,

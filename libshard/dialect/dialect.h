@@ -4,8 +4,8 @@
 #ifndef CS_DIALECT_DIALECT_H
 #define CS_DIALECT_DIALECT_H
 
+#include "formats.h"
 #include "models/model.h"
-#include "tensor/format.h"
 #include "tensor/view.h"
 
 typedef struct {

@@ -3,11 +3,8 @@
 #include "base/context.h"
 #include "base/crc32c.h"
 #include "base/memory.h"
-#include "storage/stall.h"
 
-#include <errno.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 
 /* Changes with the fields that entries hold, and with how any output is laid out. */
@@ -57,13 +54,6 @@ static cs_status find_paths(cs_path *path, cs_path *aside, const cs_journal *jou
     return cs_path_printf(aside, "%s.next", path->text);
 }
 
-static cs_status move_entry(const cs_path *from, const cs_path *to) {
-    cs_storage_call call;
-    cs_call_begin(&call, "renaming", from->text);
-    bool is_moved = rename(from->text, to->text) == 0;
-    return cs_call_end(&call, is_moved ? CS_OK : cs_fail_errno("cannot write %s", to->text));
-}
-
 static bool is_data(const cs_store *output, const char *path) {
     for (size_t i = 0; i < output->file_count; i++)
         if (output->files[i].file.path && strcmp(output->files[i].file.path, path) == 0)
@@ -83,8 +73,8 @@ static cs_status remove_all_but_data(const cs_journal *journal, const char *fold
             continue;
         if (cs_path_is_folder(path.text))
             status = remove_all_but_data(journal, path.text);
-        if (status == CS_OK && remove(path.text) != 0 && errno != ENOTEMPTY && errno != EEXIST)
-            status = cs_fail_errno("cannot remove %s", path.text);
+        if (status == CS_OK)
+            status = cs_path_delete(path.text);
     }
     cs_names_free(&entries);
     return status;
@@ -100,14 +90,14 @@ cs_status cs_journal_take(cs_memo *memo, const cs_journal *journal) {
     if (memo->is_stale || checksum != cs_crc32c(memo->bytes.data + memo->recalled,
                                                 memo->bytes.length - memo->recalled))
         memo->recalled = memo->bytes.length; /* so nothing of it is recalled */
-    CS_TRY(move_entry(&path, &aside));
+    CS_TRY(cs_path_rename(path.text, aside.text));
     return cs_folder_sync(journal->folder);
 }
 
 cs_status cs_journal_put_back(const cs_journal *journal) {
     cs_path path, aside;
     CS_TRY(find_paths(&path, &aside, journal));
-    CS_TRY(move_entry(&aside, &path));
+    CS_TRY(cs_path_rename(aside.text, path.text));
     return remove_all_but_data(journal, journal->folder);
 }
 
@@ -124,7 +114,7 @@ static cs_status save_entry(void *state, const cs_context *context) {
     cs_path path, next;
     CS_TRY(find_paths(&path, &next, journal));
     CS_TRY(cs_file_save(next.text, &journal->entry));
-    return move_entry(&next, &path);
+    return cs_path_rename(next.text, path.text);
 }
 
 cs_status cs_journal_record(cs_journal *journal, cs_memo *memo) {
@@ -158,8 +148,7 @@ cs_status cs_journal_discard(cs_journal *journal) {
         return CS_OK;
     cs_path path;
     CS_TRY(find_path(&path, journal));
-    if (remove(path.text) != 0)
-        return cs_fail_errno("cannot remove %s", path.text);
+    CS_TRY(cs_path_delete(path.text));
     return cs_folder_sync(journal->folder);
 }
 

@@ -4,11 +4,11 @@
 #include "base/crc32c.h"
 #include "base/memory.h"
 #include "jobs/journal.h"
+#include "source/output.h"
 #include "source/side_checks.h"
 #include "storage/staging.h"
 #include "stream/engine.h"
 #include "stream/reader.h"
-#include "tensor/output.h"
 
 #include <sys/stat.h>
 

@@ -1,7 +1,7 @@
 #include "source/checkpoint.h"
 
+#include "source/output.h"
 #include "storage/staging.h"
-#include "tensor/output.h"
 
 #include <stdlib.h>
 #include <string.h>

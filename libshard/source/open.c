@@ -6,7 +6,6 @@
 #include "models/fp8.h"
 #include "models/inventory.h"
 #include "storage/text_file.h"
-#include "tensor/model_files.h"
 
 #include <string.h>
 
@@ -179,7 +178,7 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
         CS_TRY(locate_base(checkpoint, options->base));
     CS_TRY(cs_format_open(
         contents, path,
-        &(cs_reading){&checkpoint->context, options->ranks, problems, options->entry}));
+        &(cs_reading){&checkpoint->context, options->ranks, problems, .entry = options->entry}));
     checkpoint->context.max_memory -= contents->memory;
     if (contents->store) {
         contents->store->path = contents->path;

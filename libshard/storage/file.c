@@ -5,7 +5,6 @@
 #include "storage/storage.h"
 
 #include <assert.h>
-#include <stdio.h>
 
 cs_status cs_file_open(cs_file *file, const char *path) {
     *file = (cs_file){.storage = cs_storage_of(path), .fd = -1};
@@ -40,19 +39,8 @@ void cs_file_close(cs_file *file) {
     *file = (cs_file){.fd = -1};
 }
 
-static _Thread_local cs_path failed_read;
-
-cs_status cs_file_recall_failure(void) {
-    cs_status status = failed_read.text[0] ? cs_fail(CS_SYSTEM, "%s", failed_read.text) : CS_OK;
-    failed_read.text[0] = '\0';
-    return status;
-}
-
 cs_status cs_file_read(cs_file *file, uint64_t offset, void *data, size_t size) {
-    cs_status status = file->storage->read(file, offset, data, size);
-    if (status != CS_OK)
-        snprintf(failed_read.text, sizeof failed_read.text, "%s", cs_last_error());
-    return status;
+    return file->storage->read(file, offset, data, size);
 }
 
 cs_status cs_file_write(cs_file *file, uint64_t offset, const void *data, size_t size) {

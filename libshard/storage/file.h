@@ -37,8 +37,6 @@ cs_status cs_file_read(cs_file *file, uint64_t offset, void *data, size_t size);
 cs_status cs_file_write(cs_file *file, uint64_t offset, const void *data, size_t size);
 /* The CRC remainder (see crc32c.h) of a stretch of any length. */
 cs_status cs_file_remainder(uint32_t *remainder, cs_file *file, uint64_t offset, uint64_t size);
-/* Fails as this thread's last read did, if one has failed since the call before. */
-cs_status cs_file_recall_failure(void);
 cs_status cs_file_sync(cs_file *file);
 cs_status cs_file_check_unchanged(const cs_file *file);
 

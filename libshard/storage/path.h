@@ -12,9 +12,7 @@ typedef struct cs_storage cs_storage;
 typedef struct {
     enum { CS_ABSENT, CS_FILE, CS_FOLDER, CS_SPECIAL } kind;
     bool is_link, is_remote; /* reading a remote file takes requests over a network */
-    union {
-        uint64_t size, st_size;
-    };
+    uint64_t size;
     mode_t mode;      /* its permissions; all of them in a storage that has none */
     uint64_t version; /* changes with the content, as a modification time or an ETag does */
     uint64_t id[2];   /* tells the file from a copy, and is the same on every host */

@@ -118,7 +118,7 @@ static void remember_writing(cs_data_file *file, cs_memo *memo) {
     if (file->container)
         cs_container_remember(file->container, memo);
     uint64_t written = file->container ? file->container->end.stored : file->file.size;
-    memo->is_stale |= memo->recalls && (uint64_t)file->file.opened.st_size < written;
+    memo->is_stale |= memo->recalls && file->file.opened.size < written;
 }
 
 void cs_data_file_remember(cs_data_file *file, cs_memo *memo) {

@@ -1,2 +1,2 @@
 /* Moved; this goes once its last users include the new header. */
-#include "formats.h"
+#include "folder/names.h"

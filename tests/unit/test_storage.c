@@ -159,9 +159,10 @@ static const char config[] = "{\"model_type\": \"unknown\"}";
 
 /* Large enough that a job with a small budget writes its journal. */
 static void make_model(const char *folder) {
-    const char header[] = "{\"w\":{\"dtype\":\"U8\",\"shape\":[6,1024],\"data_offsets\":[0,6144]}}";
+    const char header[] =
+        "{\"w\":{\"dtype\":\"U8\",\"shape\":[6,1048576],\"data_offsets\":[0,6291456]}}";
     uint64_t length = sizeof header - 1, state = 1;
-    static char file[8 + sizeof header - 1 + 6 * CS_KIB];
+    static char file[8 + sizeof header - 1 + 6 * CS_MIB];
     random_fill(&state, file, sizeof file);
     memcpy(file, &length, 8);
     memcpy(file + 8, header, length);

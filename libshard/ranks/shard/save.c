@@ -5,9 +5,9 @@
 #include "base/finite.h"
 #include "base/memory.h"
 #include "ranks/comm/relay.h"
+#include "source/output.h"
 #include "source/side_checks.h"
 #include "stream/engine.h"
-#include "tensor/output.h"
 
 #include <sys/mman.h>
 
