@@ -96,7 +96,7 @@ void cs_split_holding(cs_holding *holding, const cs_split *split, const cs_shape
     cs_coordinate at = cs_mesh_coordinate(mesh, rank);
     cs_box box = cs_box_whole(shape);
     extent sections;
-    int section_dim = CS_NO_DIM;
+    int8_t section_dim = CS_NO_DIM;
     holding->count = 0;
     for (const cs_axis_placement *on = split->placements; on < split->placements + split->count;
          on++) {

@@ -103,7 +103,7 @@ static cs_status read_settings(cs_architecture *architecture, const cs_model *mo
     cs_settings settings = {config, &status};
     if (!model->family || !model->family->read_architecture) {
         reject(settings, "model_type", CS_UNSUPPORTED,
-               "cannot be trained; gpt2, opt, llama, mistral, qwen2 and qwen3 can");
+               cs_label_printf("cannot be trained; %s can", cs_family_names(true).text).text);
         return status;
     }
     CS_TRY(check_sizes(model));
@@ -116,7 +116,8 @@ static cs_status read_settings(cs_architecture *architecture, const cs_model *mo
                        cJSON_GetArraySize(find(settings, "pruned_heads")) == 0);
     cs_setting_require(settings, "per_layer_config",
                        cJSON_GetArraySize(find(settings, "per_layer_config")) == 0);
-    *architecture = (cs_architecture){.padding_id = -1,
+    *architecture = (cs_architecture){.inputs_first = model->family->stores_inputs_first,
+                                      .padding_id = -1,
                                       .scale_by_head_size = true,
                                       .embedding_dropout = CS_NO_DROPOUT,
                                       .residual_dropout = CS_NO_DROPOUT};

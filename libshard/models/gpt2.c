@@ -39,7 +39,6 @@ static void read_config(cs_model *model, const cJSON *config) {
 
 /* reorder_and_upcast_attn asks for scores in fp32, as they always are here. */
 static void read_architecture(cs_architecture *self, const cs_model *model, cs_settings settings) {
-    self->inputs_first = true;
     self->length = model->positions;
     self->norm_epsilon = (float)cs_setting_real(settings, "layer_norm_epsilon", 1e-5, 0);
     self->nonlinearity = cs_setting_nonlinearity(settings, "activation_function", "gelu_new");

@@ -36,7 +36,7 @@ cs_prefix cs_inventory_prefix(const cs_catalog *catalog, const cs_model *model) 
     cs_prefix other = {0};
     for (size_t i = 0; i < catalog->count; i++) {
         const char *name = catalog->tensors[i].name;
-        cs_match match = cs_rule_match(model, name);
+        cs_name_match match = cs_rule_match(model, name);
         if (!match.rule ||
             (match.numbers[CS_CAPTURE_LAYER] < 0 && !(match.rule->traits & CS_IS_EMBEDDING)))
             continue;
@@ -72,7 +72,7 @@ cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, uns
     /* The head stands beside the rest, so it has only the start of their prefix. */
     for (size_t i = 0; trait == CS_IS_HEAD && i < catalog->count; i++) {
         const char *own = catalog->tensors[i].name;
-        cs_match match = cs_rule_match(model, own);
+        cs_name_match match = cs_rule_match(model, own);
         if (match.rule && (match.rule->traits & CS_IS_HEAD) && match.prefix_length >= longest &&
             strncmp(own, prefix.text, match.prefix_length) == 0) {
             name = cs_label_printf("%s", own);
@@ -196,7 +196,7 @@ static bool is_surplus(const cs_model *model, const char *prefix, const char *na
     /* Quantizers add tensors, such as biases of zero, and so may a model's own code. */
     if (model->quantized || model->outline.has_custom_code || model->has_cross_attention)
         return false;
-    cs_match match = cs_rule_match(model, name);
+    cs_name_match match = cs_rule_match(model, name);
     if (!match.rule)
         return cs_ends_with(name, ".weight");
     return lacks_option(model, match.rule) ||
@@ -235,8 +235,8 @@ cs_status cs_inventory_check(const cs_catalog *catalog, const cs_model *model, c
     return cs_tolerate(problems, check_surplus(catalog, model, prefix.text, path));
 }
 
-cs_match cs_inventory_match(const cs_model *model, const char *name) {
-    cs_match match = cs_rule_match(model, name);
+cs_name_match cs_inventory_match(const cs_model *model, const char *name) {
+    cs_name_match match = cs_rule_match(model, name);
     if (match.rule && !(match.rule->traits & CS_IS_HEAD) &&
         !(is_required(model, match.rule) && cs_match_is_in_range(model, &match)))
         match.rule = NULL;

@@ -30,6 +30,6 @@ cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, uns
 
 /* As cs_rule_match, but with no rule unless the model computes with that tensor. A head counts even
  * if the config ties it. */
-cs_match cs_inventory_match(const cs_model *model, const char *name);
+cs_name_match cs_inventory_match(const cs_model *model, const char *name);
 
 #endif

@@ -18,10 +18,12 @@ const cs_family *cs_family_find(const char *model_type) {
     return NULL;
 }
 
-cs_label cs_family_names(void) {
+cs_label cs_family_names(bool only_trainable) {
     cs_label names = {""};
     for (size_t i = 0; i < CS_LENGTH(families); i++)
-        names = cs_label_printf("%s%s%s", names.text, i > 0 ? ", " : "", families[i]->model_type);
+        if (!only_trainable || families[i]->read_architecture)
+            names = cs_label_printf("%s%s%s", names.text, *names.text ? ", " : "",
+                                    families[i]->model_type);
     return names;
 }
 

@@ -90,7 +90,7 @@ typedef struct {
     const cs_rule *rule;               /* NULL for a name that no rule matches */
     int64_t numbers[CS_CAPTURE_COUNT]; /* -1 for a capture that the rule lacks */
     size_t prefix_length;              /* of what comes before the rule's part of the name */
-} cs_match;
+} cs_name_match;
 
 #define CS_NO_PADDING INT64_MAX
 
@@ -102,6 +102,7 @@ typedef struct {
     const char *model_type;
     const char *prefix;   /* what transformers puts before all names but the head's */
     const cs_rule *rules; /* ends with a NULL name */
+    /* Reads the sizes and options that the usual keys, which are read first, do not give. */
     void (*read_config)(cs_model *model, const cJSON *config);
     /* NULL for a family that cannot be trained. */
     void (*read_architecture)(cs_architecture *architecture, const cs_model *model,
@@ -133,7 +134,7 @@ struct cs_model {
 /* NULL for a model_type without rules. */
 const cs_family *cs_family_find(const char *model_type);
 /* "gpt2, opt, ..." */
-cs_label cs_family_names(void);
+cs_label cs_family_names(bool only_trainable);
 void cs_model_from_config(cs_model *model, const cJSON *config);
 /* Call this before relying on the sizes. Work that does not, such as inspecting, goes on anyway. */
 cs_status cs_model_check_config(const cs_model *model);
@@ -142,11 +143,11 @@ int64_t cs_model_size(const cs_model *model, cs_size size);
 /* ---- Applying the rules (rules.c) ---- */
 
 /* Matches a tensor's name under any prefix. */
-cs_match cs_rule_match(const cs_model *model, const char *name);
+cs_name_match cs_rule_match(const cs_model *model, const char *name);
 /* Just the rule, or NULL, and the layer, which is -1 outside the layers. */
 const cs_rule *cs_model_match(const cs_model *model, const char *name, int64_t *layer);
 /* Whether the config has a layer, an expert and so on with each of the match's numbers. */
-bool cs_match_is_in_range(const cs_model *model, const cs_match *match);
+bool cs_match_is_in_range(const cs_model *model, const cs_name_match *match);
 /* How many tensors the rule's captures range over, and the name of one of them, counted from 0. */
 int64_t cs_rule_count(const cs_model *model, const cs_rule *rule);
 cs_label cs_rule_name(const cs_model *model, const cs_rule *rule, const char *prefix,

@@ -100,12 +100,9 @@ typedef struct {
 } layer_stack;
 
 static bool is_stack_name(const char *name) {
-    static const char *const words[] = {"layers", "layer", "h", "blocks", "block"};
+    static const char *const words[] = {"layers", "layer", "h", "blocks", "block", NULL};
     const char *dot = strrchr(name, '.');
-    for (size_t i = 0; i < CS_LENGTH(words); i++)
-        if (strcmp(dot ? dot + 1 : name, words[i]) == 0)
-            return true;
-    return false;
+    return cs_is_among(dot ? dot + 1 : name, words);
 }
 
 /* Finds the next stack from tensor `*index` on. In name order, a stack's tensors are together, and

@@ -49,8 +49,8 @@ static bool matches(const char *pattern, const char *name, int64_t *numbers) {
 
 /* Drops one leading segment after another. A number ends the search: what follows it belongs to a
  * layer, and must not be taken for one of the model's own tensors. */
-cs_match cs_rule_match(const cs_model *model, const char *name) {
-    cs_match match = {0};
+cs_name_match cs_rule_match(const cs_model *model, const char *name) {
+    cs_name_match match = {0};
     for (int capture = 0; capture < CS_CAPTURE_COUNT; capture++)
         match.numbers[capture] = -1;
     for (const char *rest = name; model->family && !isdigit((unsigned char)*rest); rest++) {
@@ -69,12 +69,12 @@ cs_match cs_rule_match(const cs_model *model, const char *name) {
 }
 
 const cs_rule *cs_model_match(const cs_model *model, const char *name, int64_t *layer) {
-    cs_match match = cs_rule_match(model, name);
+    cs_name_match match = cs_rule_match(model, name);
     *layer = match.numbers[CS_CAPTURE_LAYER];
     return match.rule;
 }
 
-bool cs_match_is_in_range(const cs_model *model, const cs_match *match) {
+bool cs_match_is_in_range(const cs_model *model, const cs_name_match *match) {
     for (cs_capture capture = 0; capture < CS_CAPTURE_COUNT; capture++)
         if (match->numbers[capture] >= value_count(model, capture))
             return false;

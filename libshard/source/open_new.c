@@ -77,7 +77,7 @@ cs_status cs_open_new(cs_checkpoint *checkpoint, const char *path) {
         return cs_fail(CS_UNSUPPORTED,
                        "%s: there are no rules for its model_type, so --init cannot make its "
                        "tensors; it can for %s",
-                       config, cs_family_names().text);
+                       config, cs_family_names(false).text);
     cs_status listed = cs_inventory_fill(&contents->catalog, &checkpoint->model);
     CS_TRY(cs_blame(listed, "%s", config));
     CS_TRY(create_store(checkpoint, config));

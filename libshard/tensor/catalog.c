@@ -37,7 +37,7 @@ void cs_pairs_free(cs_pairs *pairs) {
 }
 
 void cs_catalog_init(cs_catalog *catalog) {
-    *catalog = (cs_catalog){.mesh = {1, 1}, .stem = cs_stems[0]};
+    *catalog = (cs_catalog){.mesh = {.dp = 1, .tp = 1}, .stem = cs_stems[0]};
 }
 
 void cs_catalog_free(cs_catalog *catalog) {

@@ -104,7 +104,7 @@ static bool is_transposed(const cs_adapter *self, const cs_change *change, const
     const cs_model *model = &self->base->model;
     if (change->is_embedding)
         return true;
-    cs_match match = cs_rule_match(model, change->name);
+    cs_name_match match = cs_rule_match(model, change->name);
     if (match.rule)
         return match.numbers[CS_CAPTURE_LAYER] >= 0 && model->family->stores_inputs_first;
     return shape->dims[0] == shape->dims[1] ? self->config.fan_in_fan_out

@@ -28,8 +28,8 @@ static const cs_context context = {
     .threads = 1, .max_memory = 16 * CS_MIB, .note = ignore, .progress = is_worth_going_on};
 
 static const cs_plan_options commands[] = {
-    {.goal = CS_DISTRIBUTE, .mesh = {2, 2}},
-    {.goal = CS_DISTRIBUTE, .mesh = {3, 1}, .dtype = CS_BF16, .clamp = true},
+    {.goal = CS_DISTRIBUTE, .mesh = {.dp = 2, .tp = 2}},
+    {.goal = CS_DISTRIBUTE, .mesh = {.dp = 3, .tp = 1}, .dtype = CS_BF16, .clamp = true},
     {.goal = CS_CONVERT},
     {.goal = CS_MERGE, .dtype = CS_F32},
 };
@@ -67,7 +67,8 @@ static cs_status run_command(cs_checkpoint *checkpoint, const fuzz_case *given, 
     cs_path path;
     if (bundle_find(given->files, "layout.json")) {
         CS_TRY(cs_path_join(&path, given->input, "layout.json"));
-        options = (cs_plan_options){.mesh = {1 + (int)(choice % 2), 2}, .layout = path.text};
+        options =
+            (cs_plan_options){.mesh = {.dp = 1 + (int)(choice % 2), .tp = 2}, .layout = path.text};
     } else if (bundle_find(given->files, "adapter/adapter_config.json")) {
         CS_TRY(cs_path_join(&path, given->input, "adapter"));
         options = (cs_plan_options){.goal = CS_MERGE, .lora = path.text};

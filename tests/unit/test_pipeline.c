@@ -142,8 +142,9 @@ Test(pipeline, a_lone_rank_holds_the_model_and_saves_it) {
     for (int step = 0; step < 2; step++) {
         cs_shard *shard;
         cs_report report;
-        assert_ok(cs_shard_load(&shard, &report, group, scratch_path(sources[step]).text,
-                                &(cs_load_options){.plan = {.mesh = {1, 1}, .master = true}}));
+        assert_ok(cs_shard_load(
+            &shard, &report, group, scratch_path(sources[step]).text,
+            &(cs_load_options){.plan = {.mesh = {.dp = 1, .tp = 1}, .master = true}}));
         for (size_t i = 0; i < TENSORS; i++)
             cr_assert_eq(
                 memcmp(cs_shard_data(shard, i, CS_WORKING), self.values[i], size_of(&self, i)), 0);
@@ -187,7 +188,8 @@ Test(pipeline, overlapping_flat_ranges_are_read_in_one_call) {
 Test(pipeline, reading_a_box_checks_the_rest_of_its_block) {
     uint64_t state = 7;
     model self = make_model(&state, (cs_mesh){.dp = 1, .tp = 1});
-    carry_out(&state, "shards", "source.safetensors", (cs_plan_options){.mesh = {1, 1}});
+    carry_out(&state, "shards", "source.safetensors",
+              (cs_plan_options){.mesh = {.dp = 1, .tp = 1}});
     cs_path path = scratch_path("shards/rank-00000-part-1.safetensors");
     cs_text content;
     assert_ok(cs_file_load(&content, path.text, CS_MIB));

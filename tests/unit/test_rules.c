@@ -19,7 +19,7 @@ static const cs_model model = {
     .family = &family, .layers = 2, .experts = 3, .hidden = 4, .mlp = 6, .vocab = 10, .tied = true};
 
 static void assert_match(const char *name, int rule, int64_t layer, int64_t expert) {
-    cs_match match = cs_rule_match(&model, name);
+    cs_name_match match = cs_rule_match(&model, name);
     cr_assert_eq(match.rule, rule < 0 ? NULL : &rules[rule], "%s", name);
     cr_assert_eq(match.numbers[CS_CAPTURE_LAYER], layer, "%s", name);
     cr_assert_eq(match.numbers[CS_CAPTURE_EXPERT], expert, "%s", name);

@@ -64,7 +64,7 @@ typedef size_t slot_table[CS_SLOT_COUNT][2];
 static cs_status place_name(slot_table *tables, const cs_network *self, const cs_catalog *catalog,
                             const char *name) {
     size_t index;
-    cs_match match = cs_inventory_match(&self->model, name);
+    cs_name_match match = cs_inventory_match(&self->model, name);
     if (!match.rule || !cs_catalog_find(catalog, name, &index))
         return CS_OK;
     cs_slot slot = match.rule->traits >> CS_SLOT_SHIFT;
