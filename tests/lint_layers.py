@@ -7,7 +7,8 @@ if it includes one of its headers or calls one of its functions. There are three
 - The checkpoint half of the library never depends on the trainer.
 - The programs reach checkpoints and training only through the library's public headers.
 
-It also checks that no two types have one name.
+It also checks that no two types have one name, and that the library's messages name an option by
+its field in the public API, as libshard/base/status.h explains, and not by a program's flag.
 """
 
 import re
@@ -30,6 +31,9 @@ INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 DEFINITION = re.compile(r"^(?!static\b)\w[^;={(\n]*\b(cs_\w+)\([^;{]*\{", re.MULTILINE)
 TYPE = re.compile(r"^(?:\}|typedef (?!struct )[^(\n]*|struct) (cs_\w+)(?:;| \{)", re.MULTILINE)
 COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+FLAG = re.compile(r"--[a-z][a-z-]*")
+OPTION_ROW = re.compile(rf'\{{"({FLAG.pattern})"')
+WHOLE_COMMAND = re.compile(r"`[^`]*`|coloshard \w+ --[\w-]+")
 
 
 def read_sources(root):
@@ -86,6 +90,28 @@ def find_cycles(edges):
             graph[steps[0][1]].remove(steps[0][0])
 
 
+def strings(text):
+    """Yields each string of a C file, with those that stand side by side joined."""
+    for found in COMMENT_OR_STRING.findall(re.sub(r'"\s*\n\s*"', "", text.replace("'\"'", ""))):
+        if found.startswith('"'):
+            yield found
+
+
+def find_misnamed_options(sources):
+    programs = "".join(text for path, text in sources.items() if is_in(path, PROGRAMS))
+    public = "".join(text for path, text in sources.items() if is_in(path, PUBLIC))
+    flags = set(OPTION_ROW.findall(programs))
+    fields = set(re.findall(r"(\w+)[;,[]", COMMENT_OR_STRING.sub("", public)))
+    for path, text in sources.items():
+        for string in [] if is_in(path, PROGRAMS) else strings(text):
+            for flag in sorted(flags.intersection(FLAG.findall(WHOLE_COMMAND.sub("", string)))):
+                yield f"the library spells a program's flag: {path} has {flag}"
+            # A string without a space may be a rule's pattern, whose braces name numbers.
+            named = re.findall(r"\{([a-z_]+)\}", string) if " " in string else []
+            for field in sorted(set(named) - fields):
+                yield f"a message names no field of the public API: {path} has {{{field}}}"
+
+
 def findings(root):
     sources = read_sources(root)
     included = list(includes(sources))
@@ -97,6 +123,7 @@ def findings(root):
     for user, used in included:
         if is_in(user, PROGRAMS) and not is_in(used, PROGRAMS, PUBLIC, *PLUMBING):
             yield f"a program includes an internal header: {user} uses {used}"
+    yield from find_misnamed_options(sources)
     homes = {}
     for path, text in sources.items():
         for name in TYPE.findall(text):

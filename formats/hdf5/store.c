@@ -39,7 +39,7 @@ static cs_status check_chunk(const cs_hdf5_store *self, const cs_hdf5_entry *ent
     if (!dataset->is_filtered || size <= CS_MAX(self->chunk_limit, CS_HDF5_BYTES_CHUNK))
         return CS_OK;
     return cs_fail(CS_UNSUPPORTED,
-                   "/%s has chunks of %s, each decoded whole; raise --max-memory to eight times "
+                   "/%s has chunks of %s, each decoded whole; raise {max_memory} to eight times "
                    "that, or make them smaller with h5repack",
                    entry->path, cs_size_label(size).text);
 }

@@ -283,7 +283,7 @@ static void note_unused(const sorting *self) {
                 "ignoring %s%s in %s: neither weights nor Adam's state of a named weight%s", first,
                 count > 1 ? cs_label_printf(" and %zu more", count - 1).text : "",
                 self->contents->path,
-                has_average ? "; --entry chooses EMA weights by their key" : "");
+                has_average ? CS_NAME_OPTIONS("; {entry} chooses EMA weights by their key") : "");
 }
 
 cs_status cs_state_catalog(cs_contents *contents, const cs_reading *reading) {

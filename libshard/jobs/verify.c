@@ -29,7 +29,7 @@ static cs_status check_parameters(const cs_checkpoint *checkpoint, cs_problems *
         return CS_OK;
     if (catalog->is_excerpt) {
         cs_note(&checkpoint->context,
-                "this is an excerpt, made by --select or --rename, and not config.json's model");
+                "this is an excerpt, made by {select} or {rename}, and not config.json's model");
         return CS_OK;
     }
     CS_TRY(cs_model_check(catalog, &checkpoint->model, contents->path, problems));
@@ -46,7 +46,7 @@ static cs_status check(cs_checkpoint *checkpoint, cs_problems *problems) {
     for (size_t i = 0; i < contents->absent.count; i++)
         cs_tolerate(problems, cs_fail(CS_DAMAGED,
                                       "%s/%s: the file is missing; copy that rank's files here, or "
-                                      "check the others with --ranks",
+                                      "check the others with {ranks}",
                                       contents->path, contents->absent.items[i]));
     CS_TRY(cs_side_files_check(&checkpoint->side_files, checkpoint, problems));
     if (contents->store->ops->audit)

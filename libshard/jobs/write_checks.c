@@ -50,7 +50,8 @@ static cs_status gather_in_one_file(cs_plan *plan, const char *path) {
     const char *suffix = cs_tensor_file_suffix(plan->target.is_compressed);
     if (!cs_ends_with(path, suffix))
         return cs_fail(CS_INVALID, "%s: a file that is %s must end in %s", path,
-                       plan->target.is_compressed ? "compressed" : "written without --compress",
+                       plan->target.is_compressed ? "compressed"
+                                                  : CS_NAME_OPTIONS("written without {compress}"),
                        suffix);
     CS_FOR_EACH_ROLE (role)
         if (role != CS_WORKING && cs_catalog_has_role(&plan->target, role))
@@ -90,7 +91,7 @@ static void withhold_config(cs_plan *plan, const char *path) {
         return;
     cs_side_files_remove(&plan->side_files, CS_CONFIG_NAME);
     cs_note(&plan->source->context,
-            "%s gets no config.json, since --select or --rename has made it an excerpt", path);
+            "%s gets no config.json, since {select} or {rename} has made it an excerpt", path);
 }
 
 static cs_status check_archive(cs_writing *self, const char *path,
@@ -98,7 +99,7 @@ static cs_status check_archive(cs_writing *self, const char *path,
     const cs_side_files *side_files = &self->plan->side_files;
     if (self->plan->target.is_compressed)
         return cs_fail(CS_INVALID,
-                       "%s: h5py and h5dump could not read what --compress writes; leave it out, "
+                       "%s: h5py and h5dump could not read what {compress} writes; leave it out, "
                        "and compress the file with h5repack -f SHUF -f GZIP=1",
                        path);
     if (options->ranks.count > 0)
@@ -142,7 +143,7 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
     CS_TRY(check_ties(self));
     if (target->layout == CS_UNSHARDED && target->train.present)
         cs_note(&source->context,
-                "%s gets no train state, so it cannot be resumed; distribute and --format hdf5 "
+                "%s gets no train state, so it cannot be resumed; distribute and {format} hdf5 "
                 "keep that",
                 path);
     CS_TRY(cs_catalog_bytes_of(&self->report->bytes, target, self->ranks));

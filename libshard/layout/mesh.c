@@ -69,7 +69,7 @@ cs_status cs_mesh_parse(cs_mesh *mesh, bool *tp_named, const char *text) {
 
 cs_status cs_mesh_check_ranks(cs_mesh mesh, cs_ranks ranks) {
     if (ranks.first < 0 || ranks.count < 0 || ranks.count > cs_mesh_size(mesh) - ranks.first)
-        return cs_fail(CS_INVALID, "--ranks: the mesh %s has ranks 0-%d", cs_mesh_label(mesh).text,
+        return cs_fail(CS_INVALID, "{ranks}: the mesh %s has ranks 0-%d", cs_mesh_label(mesh).text,
                        cs_mesh_size(mesh) - 1);
     return CS_OK;
 }

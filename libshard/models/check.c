@@ -100,7 +100,7 @@ cs_status cs_model_check_prefix(const cs_catalog *catalog, const cs_model *model
     if (!prefix.is_loadable)
         return cs_fail(CS_DAMAGED,
                        "%s: the names start with %s where transformers looks for %s; "
-                       "`coloshard merge` without --rename puts that right",
+                       "`coloshard merge` without {rename} puts that right",
                        path, prefix.name.text, model->family->prefix);
     return CS_OK;
 }

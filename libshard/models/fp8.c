@@ -126,7 +126,7 @@ cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_catalog *catalog,
     cs_dtype dtype = scales->dtype[CS_WORKING];
     if (!cs_dtype_is_castable(dtype) && dtype != CS_F8_E8M0 && dtype != CS_U8)
         return cs_fail(CS_UNSUPPORTED,
-                       "%s is in %s, which is no dtype for scales; leave out --dtype", scales->name,
+                       "%s is in %s, which is no dtype for scales; leave out {dtype}", scales->name,
                        cs_dtype_name(dtype));
     const cs_scale_block usual[] = {DEFAULT_BLOCK, MX_BLOCK};
     const cs_scale_block *blocks = declared->block_count > 0 ? declared->blocks : usual;
@@ -148,7 +148,7 @@ cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_catalog *catalog,
  * It is done whole or not at all, because no loader would read the remains of a scheme whose
  * declaration is gone. */
 
-#define KEEP_ALL "Leave out --dtype, which keeps the model as it is"
+#define KEEP_ALL "Leave out {dtype}, which keeps the model as it is"
 
 /* The weight of the module that the tensor `name` belongs to, if that is in FP8. */
 static bool find_fp8_sibling(size_t *weight, const cs_catalog *catalog, const char *name) {

@@ -73,7 +73,7 @@ static cs_status keep_only_bases_vocabulary(cs_plan *plan) {
         if (!matches(TOKENIZER, name) || cs_side_files_find(&base, name) ||
             cs_file_kind_of(name) != CS_SETTINGS_FILE)
             continue;
-        cs_note(&plan->source->context, "leaving out %s, since the tokenizer is that of --base",
+        cs_note(&plan->source->context, "leaving out %s, since the tokenizer is that of {base}",
                 output->paths.items[i]);
         cs_side_files_remove(output, name);
     }

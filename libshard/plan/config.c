@@ -46,7 +46,7 @@ void cs_plan_settle_config(cs_plan *plan) {
 static cs_status check_rank_count(const cs_plan *plan) {
     const cs_contents *contents = &plan->source->contents;
     if (plan->saved_ranks > 0 && !contents->has_inferred_shapes)
-        return cs_fail(CS_INVALID, "%s records its tensors' shapes; leave out --saved-ranks",
+        return cs_fail(CS_INVALID, "%s records its tensors' shapes; leave out {saved_ranks}",
                        contents->path);
     if (plan->saved_ranks > 0 && plan->saved_ranks != contents->ranks_found)
         return cs_fail(CS_DAMAGED, "%s has the files of %d ranks, not of %d; %s", contents->path,
@@ -58,7 +58,7 @@ static cs_status check_rank_count(const cs_plan *plan) {
         return cs_fail(CS_REFUSED,
                        "%s does not record how many ranks saved it, and no config confirms its "
                        "shapes, which are cut short if the last rank's files are lost; name the "
-                       "model with --base, or give the job's number of ranks with --saved-ranks",
+                       "model with {base}, or give the job's number of ranks with {saved_ranks}",
                        contents->path);
     return CS_OK;
 }
@@ -76,11 +76,11 @@ cs_status cs_plan_check_whole_source(const cs_plan *plan) {
 
 static const char *remedy(const cs_plan *plan) {
     if (plan->target.is_excerpt)
-        return ". --select or --rename has made an excerpt; to write it as one, without a config, "
-               "leave out --base";
+        return ". {select} or {rename} has made an excerpt; to write it as one, without a config, "
+               "leave out {base}";
     if (!cs_side_files_config(&plan->source->side_files))
         return "";
-    return ". Check that the config is this model's (--base names another), and that the trainer "
+    return ". Check that the config is this model's ({base} names another), and that the trainer "
            "saved every weight, frozen ones too";
 }
 
@@ -90,7 +90,7 @@ cs_status cs_plan_check_model(const cs_plan *plan) {
     CS_TRY(check_rank_count(plan));
     if (source->base && cs_catalog_is_adapter(target))
         return cs_fail(CS_INVALID,
-                       "%s is an adapter, and --base would only put a model's config beside it; to "
+                       "%s is an adapter, and {base} would only put a model's config beside it; to "
                        "merge it, run `coloshard merge BASE --lora ADAPTER`",
                        source->contents.path);
     /* --base asks for a folder that is that model, so there an excerpt is a mistake. */
@@ -100,5 +100,7 @@ cs_status cs_plan_check_model(const cs_plan *plan) {
     if (status == CS_OK && target->is_excerpt)
         status = cs_fail(CS_DAMAGED, "%s: nothing confirms that the tensors make up the model",
                          source->contents.path);
-    return status == CS_OK ? CS_OK : cs_fail(status, "%s%s", cs_last_error(), remedy(plan));
+    return status == CS_OK
+               ? CS_OK
+               : cs_fail(status, "%s%s", cs_last_error(), CS_NAME_OPTIONS(remedy(plan)));
 }

@@ -43,7 +43,9 @@ static cs_status check_names(const cs_checkpoint *source) {
                    "are not translated to the Hub's form; load it into the model and call "
                    "save_pretrained%s",
                    contents->path, name,
-                   config ? "" : ", or pass --base if the model is published with stacked experts");
+                   config ? ""
+                          : CS_NAME_OPTIONS(
+                                ", or pass {base} if the model is published with stacked experts"));
 }
 
 static cs_status check_frozen(const cs_checkpoint *source) {
@@ -53,15 +55,17 @@ static cs_status check_frozen(const cs_checkpoint *source) {
         cs_inventory_check(&contents->catalog, model, contents->path, NULL) == CS_OK)
         return CS_OK;
     bool has_adapter = cs_catalog_match(&contents->catalog, "*.lora_A.*") != NULL;
-    return cs_fail(CS_UNSUPPORTED,
-                   "%s: DeepSpeed saved it with exclude_frozen_parameters, so it has only the "
-                   "weights that were trained; %s",
-                   contents->path,
-                   has_adapter ? "merge the original model with --lora and the folder that has "
-                                 "this run's " CS_LORA_CONFIG_NAME
-                   : model->family
-                       ? "save it again without that setting"
-                       : "save it again without that setting, or pass --base if none were frozen");
+    return cs_fail(
+        CS_UNSUPPORTED,
+        "%s: DeepSpeed saved it with exclude_frozen_parameters, so it has only the "
+        "weights that were trained; %s",
+        contents->path,
+        CS_NAME_OPTIONS(
+            has_adapter ? "merge the original model with {lora} and the folder that has "
+                          "this run's " CS_LORA_CONFIG_NAME
+            : model->family
+                ? "save it again without that setting"
+                : "save it again without that setting, or pass {base} if none were frozen"));
 }
 
 cs_status cs_plan_check_dialect(const cs_checkpoint *source, const cs_plan_options *options) {

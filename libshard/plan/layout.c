@@ -30,7 +30,7 @@ static cs_status choose_kind(cs_layout_kind *kind, const cs_plan *plan,
     if (options->require_tp)
         return cs_fail(CS_INVALID,
                        "%s: no tensor-parallel rules are known for this model; give them with "
-                       "--layout FILE, or split for storage only with --layout storage",
+                       "{layout} FILE, or split for storage only with {layout} storage",
                        path);
     cs_note(&plan->source->context,
             "no tensor-parallel rules are known for this model, so this is storage sharding only: "
@@ -53,10 +53,11 @@ static cs_status refuse_mesh(const cs_plan *plan) {
         if (ranks % tp == 0 && check_heads(catalog, (cs_mesh){.dp = ranks / tp, .tp = tp}) == CS_OK)
             meshes = cs_label_printf("%s, %dx%d", meshes.text, ranks / tp, tp);
     check_heads(catalog, catalog->mesh);
-    return cs_fail(
-        CS_INVALID, "%s. Meshes of %d ranks that work: %s%s", cs_last_error(), ranks, meshes.text,
-        plan->training == CS_NO_TRAINING ? ". To split for storage only, pass --layout storage"
-                                         : "");
+    return cs_fail(CS_INVALID, "%s. Meshes of %d ranks that work: %s%s", cs_last_error(), ranks,
+                   meshes.text,
+                   plan->training == CS_NO_TRAINING
+                       ? CS_NAME_OPTIONS(". To split for storage only, pass {layout} storage")
+                       : "");
 }
 
 static cs_status check_bytes(cs_plan *plan, const bool *overridden) {
@@ -125,7 +126,7 @@ static cs_status lay_out(cs_plan *plan, const cs_plan_options *options, bool *ov
     target->layout = has_file ? CS_BY_FILE : kind;
     if (!options->layout && plan->source->contents.catalog.layout == CS_BY_FILE)
         cs_note(&plan->source->context,
-                "the source's custom layout is not carried over; pass --layout to keep it");
+                "the source's custom layout is not carried over; pass {layout} to keep it");
 
     for (size_t i = 0; i < target->count; i++)
         target->tensors[i].split = cs_split_storage(&target->tensors[i].shape);

@@ -50,7 +50,7 @@ static cs_status apply(cs_catalog *catalog, bool *overridden, const cJSON *root,
 
 cs_status cs_layout_file_apply(cs_catalog *catalog, bool *overridden, const char *path) {
     if (!cs_path_exists(path))
-        return cs_fail(CS_INVALID, "--layout %s: no such file; give a layout file, or storage",
+        return cs_fail(CS_INVALID, "{layout} %s: no such file; give a layout file, or storage",
                        path);
     cJSON *root;
     cs_status status = cs_json_load_object(&root, path);

@@ -44,10 +44,10 @@ cs_status cs_globs_check(cs_strings globs, const cs_catalog *catalog, const char
 
 static cs_status check_rule(const char *rule) {
     if (!strchr(rule, '=') || rule[0] == '=')
-        return cs_fail(CS_INVALID, "--rename \"%s\" is not of the form FROM=TO", rule);
+        return cs_fail(CS_INVALID, "{rename} \"%s\" is not of the form FROM=TO", rule);
     for (const char *at = rule; *at; at += cs_utf8_length(at))
         if (cs_utf8_length(at) == 0)
-            return cs_fail(CS_INVALID, "--rename \"%s\" is not UTF-8", rule);
+            return cs_fail(CS_INVALID, "{rename} \"%s\" is not UTF-8", rule);
     return CS_OK;
 }
 
@@ -101,7 +101,7 @@ static cs_status take_tensors(cs_plan *plan, cs_strings select, renaming *names)
     if (cs_catalog_sort(target, &twice))
         return CS_OK;
     const cs_tensor *pair = &target->tensors[twice];
-    return cs_fail(CS_INVALID, "--rename would give both %s and %s the name %s",
+    return cs_fail(CS_INVALID, "{rename} would give both %s and %s the name %s",
                    cs_plan_origin(plan, pair)->name, cs_plan_origin(plan, pair + 1)->name,
                    pair->name);
 }
@@ -127,14 +127,14 @@ static cs_status take_all(cs_plan *plan, const cs_plan_options *options, renamin
     CS_TRY(take_ties(plan, names));
     for (size_t i = 0; i < options->rename.count; i++)
         if (!names->used[i])
-            return cs_fail(CS_INVALID, "--rename \"%s\" matches no tensor",
+            return cs_fail(CS_INVALID, "{rename} \"%s\" matches no tensor",
                            options->rename.items[i]);
     return CS_OK;
 }
 
 cs_status cs_plan_names(cs_plan *plan, const cs_plan_options *options) {
     const cs_catalog *source = &plan->source->contents.catalog;
-    CS_TRY(cs_globs_check(options->select, source, "--select"));
+    CS_TRY(cs_globs_check(options->select, source, CS_NAME_OPTIONS("{select}")));
     for (size_t i = 0; i < options->rename.count; i++)
         CS_TRY(check_rule(options->rename.items[i]));
 

@@ -19,7 +19,7 @@ static cs_status fill_files(cs_catalog *catalog, uint64_t limit) {
         used += size;
     }
     if (file >= CS_MAX_FILES)
-        return cs_fail(CS_INVALID, "--max-shard-size: " CS_PAST_LIMIT("files", CS_MAX_FILES));
+        return cs_fail(CS_INVALID, "{max_shard_size}: " CS_PAST_LIMIT("files", CS_MAX_FILES));
     return CS_OK;
 }
 

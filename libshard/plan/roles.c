@@ -180,7 +180,8 @@ cs_status cs_plan_roles(cs_plan *plan, const cs_plan_options *options) {
     CS_TRY(CS_NEW(plan->flows, 0)); /* loops over it need an address, even without tensors */
     if (options->dtype != CS_NO_DTYPE && !cs_dtype_is_castable(options->dtype))
         return cs_fail(CS_INVALID, "there is no cast to %s", cs_dtype_name(options->dtype));
-    CS_TRY(cs_globs_check(options->keep_dtype, &plan->source->contents.catalog, "--keep-dtype"));
+    CS_TRY(cs_globs_check(options->keep_dtype, &plan->source->contents.catalog,
+                          CS_NAME_OPTIONS("{keep_dtype}")));
     for (size_t i = 0; i < plan->target.count; i++)
         choose_dtypes(&plan->target.tensors[i], plan, options);
     drop_needless_masters(plan, options);
@@ -202,12 +203,12 @@ cs_status cs_plan_account(cs_report *report, const cs_plan *plan, size_t index, 
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     const cs_tensor *tensor = &plan->target.tensors[index];
     if (counts.overflowed > 0 && plan->training != CS_NO_TRAINING)
-        return cs_fail(CS_REFUSED, "%s has finite values that overflow %s; use a wider --precision",
+        return cs_fail(CS_REFUSED, "%s has finite values that overflow %s; use a wider {precision}",
                        tensor->name, cs_dtype_torch_name(tensor->dtype[role]));
     if (counts.overflowed > 0 && !plan->clamp)
         return cs_fail(CS_REFUSED,
                        "%s has finite values that overflow %s and would become infinite; use a "
-                       "wider --dtype, spare it with --keep-dtype, or saturate them with --clamp",
+                       "wider {dtype}, spare it with {keep_dtype}, or saturate them with {clamp}",
                        tensor->name, cs_dtype_torch_name(tensor->dtype[role]));
     pthread_mutex_lock(&lock);
     report->clamped += counts.overflowed;

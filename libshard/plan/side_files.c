@@ -121,7 +121,7 @@ static cs_status choose(const choice *self, cs_goal goal) {
     for (size_t i = 0; i < self->include.count; i++)
         if (!self->is_used[i])
             return cs_fail(CS_INVALID,
-                           "--include %s matches no file that can travel; give its path from the "
+                           "{include} %s matches no file that can travel; give its path from the "
                            "model's folder",
                            self->include.items[i]);
     return CS_OK;
@@ -168,7 +168,7 @@ cs_status cs_plan_check_side_files(const cs_plan *plan) {
             !cs_side_files_find(&source->side_files, listed->items[i]))
             return cs_fail(CS_DAMAGED,
                            "%s/%s: this side file has gone missing; copy it from the original "
-                           "model, or give coloshard the files to use with --base",
+                           "model, or give coloshard the files to use with {base}",
                            source->contents.path, listed->items[i]);
     return cs_side_files_check(&plan->side_files, source, NULL);
 }
@@ -189,7 +189,7 @@ cs_status cs_plan_check_replacing(const cs_plan *plan, const char *path) {
     if (!cs_names_contain(&plan->target.side_files, CS_CONFIG_NAME) && cs_path_exists(config.text))
         return cs_fail(CS_REFUSED,
                        "%s would lose its config.json and tokenizer, since %s has none to replace "
-                       "them; give a folder that has them with --base, or name a new folder",
+                       "them; give a folder that has them with {base}, or name a new folder",
                        path, plan->source->contents.path);
     return cs_output_check_kept(path, &plan->side_files.names, plan->target.layout != CS_UNSHARDED);
 }
@@ -202,7 +202,7 @@ void cs_plan_note_left_out(const cs_plan *plan) {
         if (list.failed || (i + 1 < paths->count && list.length < CS_MESSAGE_SIZE / 2))
             continue;
         cs_note(&plan->source->context,
-                "not copying what is not the model's own (--include adds it): %s", list.data);
+                "not copying what is not the model's own ({include} adds it): %s", list.data);
         list.length = 0;
     }
     cs_text_free(&list);

@@ -41,7 +41,7 @@ static cs_status choose_dequantization(cs_dequantization *wanted, const cs_check
         return CS_OK;
     if (kept && is_declared)
         return cs_fail(CS_INVALID,
-                       "--keep-dtype keeps %s in FP8 while other weights are dequantized, "
+                       "{keep_dtype} keeps %s in FP8 while other weights are dequantized, "
                        "which the model's quantization_config would not describe; keep all the "
                        "FP8 weights, or none",
                        kept);

@@ -193,7 +193,7 @@ cs_status cs_plan_unwrap(cs_plan *plan) {
     size_t twice;
     if (!cs_catalog_sort(target, &twice))
         return cs_fail(
-            CS_DAMAGED, "%s: both %s and %s are the model's %s; choose between them with --select",
+            CS_DAMAGED, "%s: both %s and %s are the model's %s; choose between them with {select}",
             source->contents.path, cs_plan_origin(plan, &target->tensors[twice])->name,
             cs_plan_origin(plan, &target->tensors[twice + 1])->name, target->tensors[twice].name);
     if (*names.wrapper.text)
@@ -225,6 +225,6 @@ cs_status cs_plan_check_one_model(const cs_plan *plan) {
     if (!*prefix.rival.text)
         return CS_OK;
     return cs_fail(CS_DAMAGED,
-                   "%s holds two models, under %s and %s; choose one's tensors with --select",
+                   "%s holds two models, under %s and %s; choose one's tensors with {select}",
                    plan->source->contents.path, prefix.name.text, prefix.rival.text);
 }

@@ -32,7 +32,7 @@ static cs_status check_entries(const char *folder, const cs_names *entries) {
         const char *name = entries->items[i];
         if (cs_name_matches(OTHER_TRAINERS_FILES, name))
             return cs_fail(CS_REFUSED,
-                           "%s holds %s, of another trainer's checkpoint, which --overwrite does "
+                           "%s holds %s, of another trainer's checkpoint, which {overwrite} does "
                            "not replace; name a new folder",
                            folder, name);
         if (!is_weights(name))
@@ -40,14 +40,14 @@ static cs_status check_entries(const char *folder, const cs_names *entries) {
         /* The one that was kept would be loaded with the new one, or in its place. */
         if (weights && !are_of_one_checkpoint(weights, name))
             return cs_fail(CS_REFUSED,
-                           "%s holds both %s and %s, and --overwrite replaces only one "
+                           "%s holds both %s and %s, and {overwrite} replaces only one "
                            "checkpoint; name a new folder",
                            folder, weights, name);
         weights = name;
     }
     if (entries->count > 0 && !weights)
         return cs_fail(CS_REFUSED,
-                       "%s is not a checkpoint, so --overwrite has nothing to replace; name a new "
+                       "%s is not a checkpoint, so {overwrite} has nothing to replace; name a new "
                        "folder",
                        folder);
     return CS_OK;
@@ -155,7 +155,7 @@ static cs_status check_kept(const char *folder, const cs_names *loaded, const cs
         if (!cs_sorted_names_contain(replaced, name) && !cs_names_contain(names, name))
             return cs_fail(
                 CS_REFUSED,
-                "%s/%s is your own file, which --overwrite keeps, but it would be loaded "
+                "%s/%s is your own file, which {overwrite} keeps, but it would be loaded "
                 "with the new checkpoint; move it, or name a new folder",
                 folder, name);
     }

@@ -127,7 +127,7 @@ static cs_status check_file(const cs_checkpoint *checkpoint, const char *name, c
     if (!is_editable(name))
         return cs_fail(CS_DAMAGED,
                        "%s: has changed since the checkpoint was written; copy it from the "
-                       "original model, or name a folder that has the right one with --base",
+                       "original model, or name a folder that has the right one with {base}",
                        path);
     if (!allows_edits)
         return cs_fail(CS_DAMAGED,

@@ -18,7 +18,7 @@
 #include <unistd.h>
 
 static cs_status refuse_existing(const char *destination) {
-    return cs_fail(CS_REFUSED, "%s already exists; pass --overwrite to replace it", destination);
+    return cs_fail(CS_REFUSED, "%s already exists; pass {overwrite} to replace it", destination);
 }
 
 cs_status cs_local_check_output(cs_storage *self, const char *destination, bool overwrite) {

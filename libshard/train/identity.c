@@ -175,14 +175,14 @@ cs_status cs_identity_check(const cs_checkpoint *step, const cs_train_options *o
     if (status == CS_OK)
         status = compare(&difference, model, step);
     cs_close(model);
-    CS_TRY(cs_blame(status, "cannot compare --model with the model of %s", step->contents.path));
+    CS_TRY(cs_blame(status, "cannot compare {model} with the model of %s", step->contents.path));
     if (!difference)
         return CS_OK;
     const char *origin = cs_run_record_get(run, MODEL) ? cs_run_record_get(run, ORIGIN) : NULL;
     return cs_fail(
         CS_REFUSED,
         "%s is not the model that %s was trained from%s%s: %s. To train it, name another "
-        "--out and leave out --resume; to go on with that run, leave out --model",
+        "{out} and leave out {resume}; to go on with that run, leave out {model}",
         options->model, step->contents.path, origin ? ", which was at " : "", origin ? origin : "",
         difference);
 }

@@ -24,7 +24,7 @@ cs_train_options cs_train_defaults(void) {
 }
 
 static cs_status require(bool holds, const char *rule) {
-    return holds ? CS_OK : cs_fail(CS_INVALID, "%s", rule);
+    return holds ? CS_OK : cs_fail(CS_INVALID, "%s", CS_NAME_OPTIONS(rule));
 }
 
 static bool is_fraction(double value) {
@@ -37,9 +37,9 @@ static bool is_amount(double value) {
 
 cs_status cs_train_check_options(const cs_train_options *options) {
     const cs_optimizer_options *optimizer = &options->optimizer;
-    CS_TRY(require(options->model || options->resume, "give a model with --model"));
-    CS_TRY(require(options->data || options->resume, "give the training data with --data"));
-    CS_TRY(require(options->out, "give the run's folder with --out"));
+    CS_TRY(require(options->model || options->resume, "give a model with {model}"));
+    CS_TRY(require(options->data || options->resume, "give the training data with {data}"));
+    CS_TRY(require(options->out, "give the run's folder with {out}"));
     CS_TRY(cs_path_check_local(options->out));
     if (options->strategy.offload_dir)
         CS_TRY(cs_path_check_local(options->strategy.offload_dir));
@@ -47,63 +47,66 @@ cs_status cs_train_check_options(const cs_train_options *options) {
     CS_TRY(cs_strategy_check(&options->strategy));
     CS_TRY(require(is_amount(optimizer->lr) && is_amount(optimizer->weight_decay) &&
                        is_amount(optimizer->clip),
-                   "--lr, --weight-decay and --clip are finite and not negative"));
-    CS_TRY(require(is_amount(optimizer->eps) && (float)optimizer->eps > 0, "--eps is above 0"));
+                   "{lr}, {weight_decay} and {clip} are finite and not negative"));
+    CS_TRY(require(is_amount(optimizer->eps) && (float)optimizer->eps > 0, "{eps} is above 0"));
     CS_TRY(require(is_fraction(optimizer->betas[0]) && is_fraction(optimizer->betas[1]),
-                   "--betas are from 0 up to, but not, 1"));
+                   "{betas} are from 0 up to, but not, 1"));
     CS_TRY(require(is_amount(optimizer->loss_scale) && optimizer->loss_scale >= 1,
-                   "--loss-scale is at least 1"));
+                   "{loss_scale} is at least 1"));
     CS_TRY(require(optimizer->schedule <= CS_COSINE && options->strategy.offload <= CS_OFFLOAD_AUTO,
-                   "--schedule or --offload is unknown"));
-    CS_TRY(require((float)options->dropout < 1, "--dropout is below 1"));
+                   "{schedule} or {offload} is unknown"));
+    CS_TRY(require((float)options->dropout < 1, "{dropout} is below 1"));
     return require(options->steps >= 0 && optimizer->warmup >= 0 && options->keep_last >= 0,
-                   "--steps, --warmup and --keep-last are not negative");
+                   "{steps}, {warmup} and {keep_last} are not negative");
 }
 
 typedef enum { INT, COUNT, UNSIGNED, REAL, TWO_REALS, SWITCH, CHOICE, PRECISION, PATH } value_kind;
 
 typedef struct {
-    const char *name;
-    size_t offset, size; /* of its field in cs_train_options */
+    const char *key;     /* in the record */
+    const char *field;   /* in cs_train_options */
+    size_t offset, size; /* of that field */
     value_kind kind;
     const char *unset;        /* stands for a default that is no value of the option; or NULL */
     const char *const *words; /* of a CHOICE, ending with NULL */
 } setting;
 
-#define FIELD(member) offsetof(cs_train_options, member), sizeof(((cs_train_options *)0)->member)
+#define SETTING(key, member)                                                                       \
+    CS_OPTION_KEY(key), #member, offsetof(cs_train_options, member),                               \
+        sizeof(((cs_train_options *)0)->member)
 
 static const char *const schedules[] = {"constant", "linear", "cosine", NULL};
 
 /* Every option of a run. The others say what one command is to do with the run, or where it began.
  */
 static const setting settings[] = {
-    {"--data", FIELD(data), .kind = PATH},
-    {"--steps", FIELD(steps), .kind = COUNT},
-    {"--zero", FIELD(strategy.zero_stage), .kind = INT},
-    {"--precision", FIELD(strategy.precision), .kind = PRECISION},
-    {"--global-batch", FIELD(strategy.global_batch), .kind = COUNT},
-    {"--micro-batch", FIELD(strategy.micro_batch), .kind = COUNT},
-    {"--seq-len", FIELD(strategy.seq_len), .kind = COUNT},
-    {"--recompute", FIELD(strategy.recompute), .kind = SWITCH},
-    {"--offload", FIELD(strategy.offload), .kind = CHOICE, .words = cs_offload_words},
-    {"--offload-dir", FIELD(strategy.offload_dir), .kind = PATH, .unset = "unset"},
-    {"--device-memory", FIELD(strategy.device_memory), .kind = UNSIGNED, .unset = "unset"},
-    {"--host-memory", FIELD(strategy.host_memory), .kind = UNSIGNED, .unset = "unset"},
-    {"--lr", FIELD(optimizer.lr), .kind = REAL},
-    {"--schedule", FIELD(optimizer.schedule), .kind = CHOICE, .words = schedules},
-    {"--warmup", FIELD(optimizer.warmup), .kind = COUNT},
-    {"--weight-decay", FIELD(optimizer.weight_decay), .kind = REAL},
-    {"--betas", FIELD(optimizer.betas), .kind = TWO_REALS},
-    {"--eps", FIELD(optimizer.eps), .kind = REAL},
-    {"--clip", FIELD(optimizer.clip), .kind = REAL},
-    {"--loss-scale", FIELD(optimizer.loss_scale), .kind = REAL},
-    {"--dropout", FIELD(dropout), .kind = REAL, .unset = "unset"},
-    {"--seed", FIELD(seed), .kind = UNSIGNED},
-    {"--no-shuffle", FIELD(no_shuffle), .kind = SWITCH},
-    {"--eval-data", FIELD(eval_data), .kind = PATH, .unset = "none"},
-    {"--eval-every", FIELD(eval_every), .kind = COUNT},
-    {"--save-every", FIELD(save_every), .kind = COUNT},
-    {"--keep-last", FIELD(keep_last), .kind = INT, .unset = "all"},
+    {SETTING("data", data), .kind = PATH},
+    {SETTING("steps", steps), .kind = COUNT},
+    {SETTING("zero", strategy.zero_stage), .kind = INT},
+    {SETTING("precision", strategy.precision), .kind = PRECISION},
+    {SETTING("global-batch", strategy.global_batch), .kind = COUNT},
+    {SETTING("micro-batch", strategy.micro_batch), .kind = COUNT},
+    {SETTING("seq-len", strategy.seq_len), .kind = COUNT},
+    {SETTING("recompute", strategy.recompute), .kind = SWITCH},
+    {SETTING("offload", strategy.offload), .kind = CHOICE, .words = cs_offload_words},
+    {SETTING("offload-dir", strategy.offload_dir), .kind = PATH, .unset = "unset"},
+    {SETTING("device-memory", strategy.device_memory), .kind = UNSIGNED, .unset = "unset"},
+    {SETTING("host-memory", strategy.host_memory), .kind = UNSIGNED, .unset = "unset"},
+    {SETTING("lr", optimizer.lr), .kind = REAL},
+    {SETTING("schedule", optimizer.schedule), .kind = CHOICE, .words = schedules},
+    {SETTING("warmup", optimizer.warmup), .kind = COUNT},
+    {SETTING("weight-decay", optimizer.weight_decay), .kind = REAL},
+    {SETTING("betas", optimizer.betas), .kind = TWO_REALS},
+    {SETTING("eps", optimizer.eps), .kind = REAL},
+    {SETTING("clip", optimizer.clip), .kind = REAL},
+    {SETTING("loss-scale", optimizer.loss_scale), .kind = REAL},
+    {SETTING("dropout", dropout), .kind = REAL, .unset = "unset"},
+    {SETTING("seed", seed), .kind = UNSIGNED},
+    {SETTING("no-shuffle", no_shuffle), .kind = SWITCH},
+    {SETTING("eval-data", eval_data), .kind = PATH, .unset = "none"},
+    {SETTING("eval-every", eval_every), .kind = COUNT},
+    {SETTING("save-every", save_every), .kind = COUNT},
+    {SETTING("keep-last", keep_last), .kind = INT, .unset = "all"},
 };
 
 static const char *const switch_words[] = {"off", "on", NULL};
@@ -157,7 +160,7 @@ cs_status cs_settings_record(cs_run_record *record, const cs_train_options *opti
         cs_path text;
         CS_TRY(is_unset ? cs_path_printf(&text, "%s", option->unset)
                         : format(&text, option, field));
-        CS_TRY(cs_run_record_add(record, option->name, text.text));
+        CS_TRY(cs_run_record_add(record, option->key, text.text));
     }
     return CS_OK;
 }
@@ -167,13 +170,14 @@ cs_status cs_settings_of(cs_run_record *record, const cs_catalog *catalog) {
     *record = train->run;
     if (record->length > 0 || train->global_batch == 0)
         return CS_OK;
-    CS_TRY(cs_run_record_add(record, "--global-batch",
+    CS_TRY(cs_run_record_add(record, CS_OPTION_KEY("global-batch"),
                              cs_label_printf("%" PRId64, train->global_batch).text));
-    CS_TRY(cs_run_record_add(record, "--lr", real_label(train->lr).text));
+    CS_TRY(cs_run_record_add(record, CS_OPTION_KEY("lr"), real_label(train->lr).text));
     for (size_t i = 0; i < catalog->count; i++) {
         const cs_dtype *dtypes = catalog->tensors[i].dtype;
         if (dtypes[CS_EXP_AVG] != CS_NO_DTYPE && precision_word(dtypes[CS_WORKING]))
-            return cs_run_record_add(record, "--precision", precision_word(dtypes[CS_WORKING]));
+            return cs_run_record_add(record, CS_OPTION_KEY("precision"),
+                                     precision_word(dtypes[CS_WORKING]));
     }
     return CS_OK;
 }
@@ -234,15 +238,24 @@ static bool parse(void *field, const setting *option, const char *text) {
     return is_valid;
 }
 
+/* How messages name the option that has this key. */
+static cs_label name_of(const char *key) {
+    const char *field = key + strlen(CS_OPTION_KEY(""));
+    for (const setting *option = settings; option < settings + CS_LENGTH(settings); option++)
+        if (strcmp(option->key, key) == 0)
+            field = cs_leaf_name(option->field);
+    return cs_label_printf("%s", CS_NAME_OPTIONS(cs_label_printf("{%s}", field).text));
+}
+
 cs_status cs_settings_apply(cs_train_options *options, const cs_run_record *record) {
     cs_train_options defaults = cs_train_defaults();
     for (const setting *option = settings; option < settings + CS_LENGTH(settings); option++) {
         char *field = (char *)options + option->offset;
-        const char *text = cs_run_record_get(record, option->name);
+        const char *text = cs_run_record_get(record, option->key);
         if (text && option->unset && strcmp(text, option->unset) == 0)
             memcpy(field, (char *)&defaults + option->offset, option->size);
         else if (text && !parse(field, option, text))
-            return cs_fail(CS_DAMAGED, "its record of %s is malformed", option->name);
+            return cs_fail(CS_DAMAGED, "its record of %s is malformed", name_of(option->key).text);
     }
     return CS_OK;
 }
@@ -251,7 +264,8 @@ void cs_settings_note_changes(const cs_run_record *before, const cs_run_record *
                               const char *step, const cs_context *context) {
     for (const char *key = NULL; (key = cs_run_record_next(now, key));) {
         const char *old = cs_run_record_get(before, key), *new = cs_run_record_get(now, key);
-        if (cs_starts_with(key, "--") && old && strcmp(old, new) != 0)
-            cs_note(context, "%s was trained with %s %s; this run has %s", step, key, old, new);
+        if (cs_starts_with(key, CS_OPTION_KEY("")) && old && strcmp(old, new) != 0)
+            cs_note(context, "%s was trained with %s %s; this run has %s", step, name_of(key).text,
+                    old, new);
     }
 }

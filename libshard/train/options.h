@@ -1,11 +1,13 @@
-/* Checking a trainer's options, and keeping them in the run's record, under the names and in the
- * words of the command line. */
+/* Checking a trainer's options, and keeping them in the run's record. */
 #ifndef CS_TRAIN_OPTIONS_H
 #define CS_TRAIN_OPTIONS_H
 
 #include "colotrain.h"
 #include "storage/path.h"
 #include "tensor/catalog.h"
+
+/* An option's key in a record. The stored format tells options from its other entries by "--". */
+#define CS_OPTION_KEY(name) "--" name
 
 /* Checks what can be told without opening anything. */
 cs_status cs_train_check_options(const cs_train_options *options);

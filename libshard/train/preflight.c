@@ -1,5 +1,6 @@
 /* What is checked before any memory is taken: that the source can be trained, that the state fits
  * in what the machines have, and that a GPU computes correctly. */
+#include "train/options.h"
 #include "train/trainer.h"
 
 #include "base/context.h"
@@ -38,18 +39,18 @@ static cs_status read_progress(cs_trainer *self, const cs_checkpoint *source) {
         if (has_moments)
             cs_note(&self->group->context,
                     "starting at step 0 with a new optimizer; to carry on from the one in %s, "
-                    "pass it to --resume",
+                    "pass it to {resume}",
                     source->contents.path);
         return CS_OK;
     }
     if (!has_moments || !catalog->train.present)
         return cs_fail(
-            CS_INVALID, "%s has no %s to resume; to start from its weights, pass it to --model",
+            CS_INVALID, "%s has no %s to resume; to start from its weights, pass it to {model}",
             source->contents.path, has_moments ? "record of the step" : "optimizer state");
     /* An archive that was written without its config does not record the model's ties. */
     bool lacks_tie = source->contents.is_archive && source->model.tied && !catalog->ties.keys.count;
     if (source->base && (catalog->layout != CS_UNSHARDED || lacks_tie))
-        return cs_fail(CS_INVALID, "%s has no %s; write it again from its source with --base %s",
+        return cs_fail(CS_INVALID, "%s has no %s; write it again from its source with {base} %s",
                        source->contents.path, CS_CONFIG_NAME, source->base);
     if (catalog->train.step > INT64_MAX / 2 / self->setup.strategy.global_batch)
         return cs_fail(CS_DAMAGED, "%s: its step is too large", source->contents.path);
@@ -81,7 +82,7 @@ cs_status cs_trainer_configure(cs_keeper *keeper, cs_plan_options *plan,
     CS_TRY(cs_strategy_settle(strategy, &self->network));
     CS_TRY(read_progress(self, source));
     cs_train_state *progress = &self->progress;
-    const char *first_scale = cs_run_record_get(&progress->run, "--loss-scale");
+    const char *first_scale = cs_run_record_get(&progress->run, CS_OPTION_KEY("loss-scale"));
     bool has_new_scale =
         first_scale && strtod(first_scale, NULL) != self->options.optimizer.loss_scale;
     if (strategy->precision != CS_F16 || progress->loss_scale == 0 || has_new_scale) {
@@ -188,7 +189,7 @@ static cs_status stop_on_difference(void *user, const cs_comparison *comparison)
     cs_comparison_describe(finding, sizeof finding, comparison);
     return cs_fail(CS_SYSTEM,
                    "the GPU computes wrongly, so no step was taken: %s; run `coloshard doctor` for "
-                   "a full report, and train on another GPU or with --device cpu",
+                   "a full report, and train on another GPU or with {device} cpu",
                    finding);
 }
 

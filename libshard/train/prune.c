@@ -76,7 +76,7 @@ cs_status cs_run_check_room(const char *run, int64_t start) {
             return cs_fail(
                 CS_REFUSED,
                 "%s is not a file that colotrain wrote, and lies where this run may save a "
-                "step; move it, or name another --out",
+                "step; move it, or name another {out}",
                 other.text);
     }
     return CS_OK;

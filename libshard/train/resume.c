@@ -33,7 +33,7 @@ static cs_status find_common_step(int64_t *step, const char *run, cs_group *grou
     if (*step == CS_NO_STEP && newest != CS_NO_STEP)
         return cs_fail(CS_DAMAGED,
                        "%s: some ranks see step-%" PRId64 " there, but no step is on all of them; "
-                       "copy the hosts' folders together, or name another --out to start again",
+                       "copy the hosts' folders together, or name another {out} to start again",
                        run, newest);
     return CS_OK;
 }
@@ -81,7 +81,7 @@ cs_status cs_origin_find(cs_origin *origin, const cs_train_options *options, cs_
     if (origin->resumes)
         CS_TRY(find_base(&origin->base, run, options->model));
     if (!origin->resumes && !options->model)
-        return cs_fail(CS_INVALID, "%s has no step to resume; give a model with --model", run);
+        return cs_fail(CS_INVALID, "%s has no step to resume; give a model with {model}", run);
     return cs_path_printf(&origin->path, "%s", origin->resumes ? run : options->model);
 }
 
@@ -106,12 +106,14 @@ cs_status cs_origin_advise(cs_status status, const cs_origin *origin) {
     cs_text_add(&message, cs_last_error());
     cs_path earlier;
     if (find_earlier_step(&earlier, origin)) {
-        cs_text_printf(&message,
-                       ". To go on from %s instead, change --resume in this command to: --resume ",
-                       cs_path_name(earlier.text));
+        cs_text_printf(
+            &message,
+            CS_NAME_OPTIONS(
+                ". To go on from %s instead, change {resume} in this command to: {resume} "),
+            cs_path_name(earlier.text));
         cs_text_add_shell_path(&message, earlier.text);
         if (origin->is_in_out)
-            cs_text_add(&message, " --overwrite");
+            cs_text_add(&message, CS_NAME_OPTIONS(" {overwrite}"));
     }
     if (cs_text_status(&message) == CS_OK)
         cs_set_error("%s", message.data);

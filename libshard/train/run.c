@@ -38,13 +38,13 @@ static cs_status check_steps(const cs_trainer *self) {
     if (!may_discard && latest != CS_NO_STEP && self->origin.resumes && !self->setup.continues_run)
         return cs_fail(CS_REFUSED,
                        "%s has step-%" PRId64
-                       " of another run than %s; name another --out, or pass "
-                       "--overwrite to discard that run's logs and its steps after %" PRId64,
+                       " of another run than %s; name another {out}, or pass "
+                       "{overwrite} to discard that run's logs and its steps after %" PRId64,
                        out, latest, self->origin.path.text, start);
     if (!may_discard && latest > start)
         return cs_fail(CS_REFUSED,
-                       "%s already has step-%" PRId64 "; pass --resume auto to carry on from it, "
-                       "name another --out, or pass --overwrite to discard it",
+                       "%s already has step-%" PRId64 "; pass {resume} auto to carry on from it, "
+                       "name another {out}, or pass {overwrite} to discard it",
                        out, latest);
     return cs_run_check_room(out, start);
 }
@@ -82,15 +82,15 @@ static void note_options(const cs_trainer *trainer) {
     const cs_optimizer_options *optimizer = &trainer->options.optimizer;
     if (strategy->precision != CS_F16 &&
         optimizer->loss_scale != cs_train_defaults().optimizer.loss_scale)
-        cs_note(context, "--loss-scale has no effect outside fp16");
+        cs_note(context, "{loss_scale} has no effect outside fp16");
     if (strategy->offload_dir && strategy->offload != CS_OFFLOAD_DISK &&
         strategy->offload != CS_OFFLOAD_AUTO)
-        cs_note(context, "--offload-dir has no effect without --offload disk or auto");
+        cs_note(context, "{offload_dir} has no effect without {offload} disk or auto");
     if (optimizer->warmup >= trainer->setup.steps)
-        cs_note(context, "--warmup lasts the whole run, so the rate never reaches --lr");
+        cs_note(context, "{warmup} lasts the whole run, so the rate never reaches {lr}");
     if (strategy->seq_len > trainer->network.architecture.length)
         cs_note(context,
-                "--seq-len is more than the %" PRId64 " positions that the model was made for",
+                "{seq_len} is more than the %" PRId64 " positions that the model was made for",
                 trainer->network.architecture.length);
 }
 
@@ -107,16 +107,16 @@ static void place_in_data(cs_trainer *self) {
         progress->samples = progress->step * self->setup.strategy.global_batch;
         cs_note(context,
                 "%s comes from another trainer and has no position in the data; carrying on at "
-                "sample %" PRId64 ", its step times --global-batch",
+                "sample %" PRId64 ", its step times {global_batch}",
                 self->origin.path.text, progress->samples);
     } else if (progress->present && progress->data != data) {
         cs_note(context,
-                "%s or --seq-len is not what %s was trained with, so the data starts from its "
+                "%s or {seq_len} is not what %s was trained with, so the data starts from its "
                 "beginning",
                 options->data, self->origin.path.text);
         progress->samples = 0;
     } else if (progress->present && progress->order != order) {
-        cs_note(context, "--seed or --no-shuffle has changed, so this epoch's order has too");
+        cs_note(context, "{seed} or {no_shuffle} has changed, so this epoch's order has too");
     }
     progress->present = true;
     progress->data = data;
@@ -169,7 +169,7 @@ static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_check
                                   .shuffle = !options->no_shuffle,
                                   .seed = options->seed};
     cs_status status = cs_dataset_open(&self->data, options->data, &reading, context);
-    CS_TRY(advise_on_data(status, self, options->data, "--data"));
+    CS_TRY(advise_on_data(status, self, options->data, CS_NAME_OPTIONS("{data}")));
     setup->samples = cs_dataset_samples(self->data);
     setup->steps = options->steps > 0 ? options->steps
                                       : CS_MAX(setup->samples / setup->strategy.global_batch, 1);
@@ -181,7 +181,7 @@ static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_check
         return CS_OK;
     reading.shuffle = false;
     status = cs_dataset_open(&self->eval_data, options->eval_data, &reading, context);
-    CS_TRY(advise_on_data(status, self, options->eval_data, "--eval-data"));
+    CS_TRY(advise_on_data(status, self, options->eval_data, CS_NAME_OPTIONS("{eval_data}")));
     self->eval_samples = cs_dataset_samples(self->eval_data);
     return CS_OK;
 }
@@ -230,8 +230,10 @@ static cs_status make_record(cs_trainer *self, cs_checkpoint *source) {
     if (self->has_default_batch)
         CS_TRY(cs_run_record_add(&record, CS_DEFAULT_BATCH, "yes"));
     /* These two are only reported when they change, since they follow the machines. */
-    CS_TRY(cs_run_record_add(&record, "--mesh", cs_mesh_label(settled.strategy.mesh).text));
-    CS_TRY(cs_run_record_add(&record, "--device", self->setup.device == CS_CUDA ? "cuda" : "cpu"));
+    CS_TRY(cs_run_record_add(&record, CS_OPTION_KEY("mesh"),
+                             cs_mesh_label(settled.strategy.mesh).text));
+    CS_TRY(cs_run_record_add(&record, CS_OPTION_KEY("device"),
+                             self->setup.device == CS_CUDA ? "cuda" : "cpu"));
     CS_TRY(add_id(&record, self));
     if (self->origin.resumes)
         CS_TRY(note_changes(self, &source->contents.catalog, &record));

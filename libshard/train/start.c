@@ -124,7 +124,7 @@ static cs_status find_mesh(cs_trainer *self) {
     bool given = mesh->dp != 0;
     CS_TRY(cs_train_mesh(mesh, &self->options));
     cs_status status = cs_mesh_check_job(*mesh, group->size);
-    return given ? status : cs_blame(status, "without --mesh, the mesh is the checkpoint's");
+    return given ? status : cs_blame(status, "without {mesh}, the mesh is the checkpoint's");
 }
 
 static cs_status start(cs_trainer *self) {
@@ -133,7 +133,7 @@ static cs_status start(cs_trainer *self) {
     CS_TRY(cs_group_agree(group, cs_train_check_options(&self->options)));
     CS_TRY(cs_origin_find(&self->origin, &self->options, group));
     if (!self->options.data)
-        return cs_fail(CS_INVALID, "give the training data with --data");
+        return cs_fail(CS_INVALID, "give the training data with {data}");
     CS_TRY(cs_group_agree_with_root(group, group->rank == 0 ? find_mesh(self) : CS_OK));
     if (setup->strategy.offload == CS_OFFLOAD_DISK && !setup->strategy.offload_dir)
         setup->strategy.offload_dir = self->options.out;

@@ -74,12 +74,12 @@ static cs_status compute(cs_trainer *self, totals *sum, int64_t passes, bool tra
 static cs_status fail_non_finite(const cs_trainer *self, const cs_step_metrics *metrics,
                                  int64_t non_finite) {
     size_t tensor = self->network.parameters[non_finite].tensor;
-    return cs_fail(CS_REFUSED, "step %" PRId64 ": the gradient of %s is not finite%s (loss %g); %s",
-                   metrics->step, cs_shard_catalog(self->shard)->tensors[tensor].name,
-                   self->progress.loss_scale > 0 ? ", even at a loss scale of 1" : "",
-                   metrics->loss,
-                   self->progress.loss_scale > 0 ? "try --precision bf16 or fp32"
-                                                 : "check the weights, or lower --lr");
+    return cs_fail(
+        CS_REFUSED, "step %" PRId64 ": the gradient of %s is not finite%s (loss %g); %s",
+        metrics->step, cs_shard_catalog(self->shard)->tensors[tensor].name,
+        self->progress.loss_scale > 0 ? ", even at a loss scale of 1" : "", metrics->loss,
+        self->progress.loss_scale > 0 ? CS_NAME_OPTIONS("try {precision} bf16 or fp32")
+                                      : CS_NAME_OPTIONS("check the weights, or lower {lr}"));
 }
 
 static cs_status apply(cs_trainer *self, const cs_step_metrics *metrics) {
@@ -185,7 +185,7 @@ static cs_status complete_written_save(cs_trainer *self) {
 
 cs_status cs_trainer_evaluate(cs_trainer *trainer, cs_evaluation *evaluation) {
     if (!trainer->options.eval_data)
-        return cs_fail(CS_INVALID, "there is no data to evaluate on; give it with --eval-data");
+        return cs_fail(CS_INVALID, "there is no data to evaluate on; give it with {eval_data}");
     cs_group *group = trainer->group;
     const cs_strategy *strategy = &trainer->setup.strategy;
     int64_t samples = trainer->eval_samples;

@@ -160,7 +160,7 @@ static cs_status add_recipe(lora_store *self, const cs_adapter *adapter, size_t 
         return cs_fail(
             CS_UNSUPPORTED,
             "%s: the adapter cannot be merged into %s, which is in %s; FP8 weights need a "
-            "--dtype, and others a base in fp32, fp16 or bf16",
+            "{dtype}, and others a base in fp32, fp16 or bf16",
             self->store.path, change->name, cs_dtype_name(cs_dtype_is_castable(own) ? start : own));
     cs_dtype merged = change->a ? CS_F32 : start;
     tensor->rounds_to = own;

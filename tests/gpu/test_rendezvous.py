@@ -167,7 +167,7 @@ def test_the_ranks_that_never_come_are_named(hosts, start_rank):
     eventually(hosts[1].connections_tried)
     first = start_rank(hosts[0], 0, 5, AT_PORT, timeout=2)
     assert_mentions(
-        ended(first, COULD_NOT), "after 2 s", "ranks 1, 3, 4", "host-a:7000", "--timeout"
+        ended(first, COULD_NOT), "after 2 s", "ranks 1, 3, 4", "host-a:7000", "`timeout`"
     )
     assert_mentions(ended(patient, COULD_NOT), "rank 0 left", "ranks 1, 3, 4")
 

@@ -60,7 +60,7 @@ Test(staging, an_unfinished_job_leaves_the_old_output_and_nothing_else) {
 
 Test(staging, overwriting_replaces_the_whole_folder) {
     publish("old", false);
-    assert_fails(cs_staging_check(scratch_path("out").text, false), CS_REFUSED, "--overwrite");
+    assert_fails(cs_staging_check(scratch_path("out").text, false), CS_REFUSED, "`overwrite`");
     assert_ok(cs_staging_check(scratch_path("out").text, true));
     publish("new", true);
     assert_entries(".", "out ");

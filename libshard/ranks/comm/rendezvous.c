@@ -55,7 +55,7 @@ static cs_status fail_for_missing(const cs_rendezvous_address *address, const cs
                                   double timeout) {
     return cs_fail(CS_TIMED_OUT,
                    "timed out after %g s waiting for %.*s to join at %s; check that every rank has "
-                   "started and can reach that port, or raise --timeout",
+                   "started and can reach that port, or raise {timeout}",
                    timeout, (int)sizeof missing->text, missing->text, address_label(address).text);
 }
 
@@ -287,7 +287,7 @@ static cs_status run_client(cs_comm_id *id, const cs_rendezvous_address *address
         return fail_for_missing(address, &response.missing, timeout);
     return cs_fail(CS_TIMED_OUT,
                    "timed out after %g s waiting for rank 0 at %s (%s); check that it has started "
-                   "on that host and that this one can reach the port, or raise --timeout",
+                   "on that host and that this one can reach the port, or raise {timeout}",
                    timeout, address_label(address).text, reason);
 }
 

@@ -126,7 +126,7 @@ static cs_status decode(cs_shard *shard, const preamble *head, cs_memo *memo, co
     cs_status status =
         shard->mode == CS_ROOT_READ ? CS_OK : open_source(shard, source, entry, head->init);
     if (status != CS_OK)
-        return cs_fail(status, "%s (if only rank 0 sees the source, pass --read root)",
+        return cs_fail(status, "%s (if only rank 0 sees the source, pass {root_reads})",
                        cs_last_error());
 
     CS_TRY(CS_NEW(shard->plan, 1));
@@ -148,7 +148,7 @@ static cs_status decode(cs_shard *shard, const preamble *head, cs_memo *memo, co
         (shard->mode == CS_OWN_READ && !head->init.enabled && !cs_plan_keeps_layout(plan)))
         return cs_fail(CS_DAMAGED,
                        "%s is not the checkpoint that rank 0 sees; copy it again, or "
-                       "pass --read root",
+                       "pass {root_reads}",
                        source);
     return CS_OK;
 }

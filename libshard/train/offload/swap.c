@@ -116,7 +116,7 @@ cs_status cs_swap_wait(cs_swap *swap, cs_swap_request request) {
     cs_status failure = swap->failure;
     pthread_mutex_unlock(&swap->lock);
     if (swap->is_stuck)
-        return cs_fail(CS_TIMED_OUT, "%s: no progress for %g s; check the disk, or raise --timeout",
+        return cs_fail(CS_TIMED_OUT, "%s: no progress for %g s; check the disk, or raise {timeout}",
                        swap->file.path, swap->timeout);
     return failure == CS_OK ? CS_OK : cs_fail(failure, "%s", swap->message);
 }

@@ -32,21 +32,24 @@ static void write_flags(cs_remedy *remedy, const cs_strategy *old, bool always_m
     cs_label mesh = new->mesh.tp > 1 ? cs_label_printf("%dx%d", new->mesh.dp, new->mesh.tp)
                                      : cs_label_printf("%d", new->mesh.dp);
     const cs_label flags[] = {
-        flag(new_mesh || always_mesh, "--mesh", mesh),
-        count_flag(new->zero_stage != old->zero_stage, "--zero", new->zero_stage),
-        count_flag(new_mesh || new_micro_batch, "--global-batch", new->global_batch),
-        count_flag(new_micro_batch, "--micro-batch", new->micro_batch),
-        cs_label_printf("%s", new->recompute != old->recompute ? " --recompute" : ""),
-        cs_label_printf("%s", new->precision != old->precision ? " --precision bf16" : ""),
-        flag(new->offload != old->offload, "--offload",
+        flag(new_mesh || always_mesh, "{mesh}", mesh),
+        count_flag(new->zero_stage != old->zero_stage, "{zero_stage}", new->zero_stage),
+        count_flag(new_mesh || new_micro_batch, "{global_batch}", new->global_batch),
+        count_flag(new_micro_batch, "{micro_batch}", new->micro_batch),
+        cs_label_printf("%s", new->recompute != old->recompute ? " {recompute}" : ""),
+        cs_label_printf("%s", new->precision != old->precision ? " {precision} bf16" : ""),
+        flag(new->offload != old->offload, "{offload}",
              cs_label_printf("%s", cs_offload_words[new->offload])),
-        size_flag("--device-memory", old->device_memory, new->device_memory),
-        size_flag("--host-memory", old->host_memory, new->host_memory),
+        size_flag("{device_memory}", old->device_memory, new->device_memory),
+        size_flag("{host_memory}", old->host_memory, new->host_memory),
     };
     cs_label line = {""};
     for (size_t i = 0; i < CS_LENGTH(flags); i++)
         line = cs_label_printf("%s%s", line.text, flags[i].text);
-    snprintf(remedy->flags, sizeof remedy->flags, "%s", line.text + (line.text[0] == ' '));
+    /* Named as within backticks, since that is how messages quote them. */
+    const char *quoted =
+        CS_NAME_OPTIONS(cs_label_printf("`%s", line.text + (line.text[0] == ' ')).text);
+    snprintf(remedy->flags, sizeof remedy->flags, "%s", quoted + 1);
 }
 
 void cs_remedies_write_flags(cs_remedy remedies[CS_REMEDY_COUNT], const cs_strategy *asked,

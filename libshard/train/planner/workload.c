@@ -85,7 +85,7 @@ static cs_status build(cs_workload_model *self, const cs_strategy *strategy) {
     const char *path = source->contents.path;
     if (self->certainty == CS_UNKNOWN && strategy->mesh.tp > 1)
         return cs_fail(CS_INVALID,
-                       "%s: no tensor-parallel rules are known for this model; use --mesh %d", path,
+                       "%s: no tensor-parallel rules are known for this model; use {mesh} %d", path,
                        strategy->mesh.dp * strategy->mesh.tp);
     cs_plan_options options = {CS_DISTRIBUTE, strategy->mesh, .dtype = strategy->precision};
     cs_context context = source->context;

@@ -8,15 +8,15 @@
 cs_status cs_strategy_check(const cs_strategy *strategy) {
     cs_dtype precision = strategy->precision;
     if (strategy->zero_stage < 0 || strategy->zero_stage > 3)
-        return cs_fail(CS_INVALID, "--zero is 0 to 3");
+        return cs_fail(CS_INVALID, "{zero_stage} is 0 to 3");
     if (precision != CS_NO_DTYPE && precision != CS_F32 && precision != CS_BF16 &&
         precision != CS_F16)
-        return cs_fail(CS_INVALID, "--precision is fp32, bf16 or fp16");
+        return cs_fail(CS_INVALID, "{precision} is fp32, bf16 or fp16");
     if (strategy->zero_stage == 0 && strategy->offload != CS_OFFLOAD_NONE)
         return cs_fail(CS_INVALID,
-                       "--offload moves shards, and --zero 0 has none; use stage 1, 2 or 3");
+                       "{offload} moves shards, and {zero_stage} 0 has none; use stage 1, 2 or 3");
     if (strategy->micro_batch < 1 || strategy->global_batch < 0 || strategy->seq_len < 0)
-        return cs_fail(CS_INVALID, "--global-batch, --micro-batch and --seq-len are at least 1");
+        return cs_fail(CS_INVALID, "{global_batch}, {micro_batch} and {seq_len} are at least 1");
     return CS_OK;
 }
 
@@ -36,7 +36,7 @@ cs_status cs_strategy_settle(cs_strategy *strategy, const cs_network *network) {
         strategy->seq_len = CS_MIN(architecture->length, USUAL_LENGTH);
     if (architecture->rope.kind == CS_NO_ROPE && strategy->seq_len > architecture->length)
         return cs_fail(CS_INVALID,
-                       "--seq-len %" PRId64 " is more than the model's %" PRId64 " positions",
+                       "{seq_len} %" PRId64 " is more than the model's %" PRId64 " positions",
                        strategy->seq_len, architecture->length);
     int64_t most = MAX_BATCH_TOKENS / strategy->seq_len;
     if (strategy->global_batch > most || strategy->micro_batch > most / strategy->mesh.dp)
@@ -47,8 +47,8 @@ cs_status cs_strategy_settle(cs_strategy *strategy, const cs_network *network) {
         strategy->global_batch = grain;
     if (strategy->global_batch % grain != 0)
         return cs_fail(CS_INVALID,
-                       "--global-batch %" PRId64 " does not divide over the mesh %s with "
-                       "--micro-batch %" PRId64 "; use a multiple of %" PRId64 ", such as %" PRId64,
+                       "{global_batch} %" PRId64 " does not divide over the mesh %s with "
+                       "{micro_batch} %" PRId64 "; use a multiple of %" PRId64 ", such as %" PRId64,
                        strategy->global_batch, cs_mesh_label(strategy->mesh).text,
                        strategy->micro_batch, grain,
                        CS_CEIL_DIV(strategy->global_batch, grain) * grain);
