@@ -183,13 +183,14 @@ cs_status cs_communicators_join(cs_communicators *comms, const cs_launch *launch
 /* A communicator takes GPU memory, so subgroups of the same ranks share one. */
 cs_status cs_communicators_split(cs_communicators *comms, cs_subgroup **subgroup, int size,
                                  int stride) {
+    cs_subgroup wanted = cs_subgroup_of(comms->everyone.member, size, stride);
     for (*subgroup = &comms->everyone; *subgroup; *subgroup = (*subgroup)->next)
         if ((*subgroup)->size == size && (*subgroup)->stride == stride)
             return CS_OK;
     *subgroup = malloc(sizeof **subgroup);
     if (!*subgroup)
         return fail(comms, CS_SYSTEM, "out of memory");
-    **subgroup = cs_subgroup_of(comms->everyone.member, size, stride);
+    **subgroup = wanted;
     (*subgroup)->next = comms->everyone.next;
     comms->everyone.next = *subgroup;
     return create(comms, *subgroup, CS_COLLECTIVE_CHANNELS, "form a subgroup");
