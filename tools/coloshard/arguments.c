@@ -45,9 +45,7 @@ static cs_status parse_role(void *field, const char *text) {
 }
 
 static cs_status parse_device(void *field, const char *text) {
-    bool is_cuda = strcmp(text, "cuda") == 0;
-    *(cs_device_kind *)field = is_cuda ? CS_CUDA : CS_CPU;
-    return is_cuda || strcmp(text, "cpu") == 0 ? CS_OK : expected("cpu or cuda", text);
+    return parse_choice(field, text, (const char *[]){"cpu", "cuda", NULL});
 }
 
 static cs_status parse_reader(void *field, const char *text) {
@@ -63,10 +61,7 @@ static cs_status parse_init_seed(void *field, const char *text) {
 }
 
 static cs_status parse_format(void *field, const char *text) {
-    bool is_hdf5 = strcmp(text, "hdf5") == 0;
-    *(cs_output_format *)field = is_hdf5 ? CS_AS_HDF5 : CS_AS_SAFETENSORS;
-    return is_hdf5 || strcmp(text, "safetensors") == 0 ? CS_OK
-                                                       : expected("safetensors or hdf5", text);
+    return parse_choice(field, text, (const char *[]){"safetensors", "hdf5", NULL});
 }
 
 static const option options[] = {
@@ -124,7 +119,7 @@ static const option options[] = {
     {0},
 };
 
-static const option site_options[] = {
+static const option cluster_options[] = {
     {"--device", "KIND", ANY, parse_device_choice, FIELD(training.device),
      "auto (default), cpu or cuda, which this machine need not have"},
     {"--gpus", "N", ANY, parse_rank_count, FIELD(training.gpus),
@@ -139,9 +134,9 @@ static const option site_options[] = {
 };
 
 static const option_group groups[] = {
-    {options, 0, ANY, 0},
-    {common_options, FIELD(common), ANY, 0},
-    {site_options, 0, PLAN, FIELD(training.is_wanted)},
+    {options, 0, ANY},
+    {common_options, FIELD(common), ANY},
+    {cluster_options, 0, PLAN, FIELD(training.is_wanted)},
     {strategy_options, FIELD(training.train.strategy), PLAN, FIELD(training.is_wanted)},
     {job_options, FIELD(training.train), PLAN, FIELD(training.is_wanted)},
     {run_options, FIELD(training.train), PLAN, FIELD(training.is_wanted)},
@@ -194,19 +189,6 @@ static cs_status check_complete(const arguments *parsed, command_id command) {
     return CS_OK;
 }
 
-/* As in colotrain, the options that are left out are those of the step to resume. */
-static cs_status recall_options(arguments *parsed, const grammar *syntax) {
-    arguments again = {.training.train = parsed->training.train};
-    again.training.train.include = (cs_strings){0};
-    CS_TRY(cs_train_recall(&again.training.train, &parsed->training.recalled_strings, NULL));
-    cs_status status = parse_options(&again, syntax, parsed->words);
-    cs_train_options first = parsed->training.train;
-    parsed->training.train = again.training.train;
-    again.training.train = first; /* so that each list is freed once */
-    free_arguments(&again);
-    return status;
-}
-
 cs_status parse_arguments(arguments *parsed, command_id command, char *const *words) {
     *parsed =
         (arguments){words, .common = common_defaults(words), .training.train = cs_train_defaults()};
@@ -216,7 +198,12 @@ cs_status parse_arguments(arguments *parsed, command_id command, char *const *wo
     if (parsed->common.help)
         return CS_OK;
     CS_TRY(check_complete(parsed, command));
-    return parsed->training.train.resume ? recall_options(parsed, &syntax) : CS_OK;
+    if (!parsed->training.train.resume)
+        return CS_OK;
+    /* As in colotrain, the options that are left out are those of the step to resume. */
+    CS_TRY(cs_train_recall(&parsed->training.train, &parsed->training.recalled_strings, NULL));
+    parsed->source_count = 0;
+    return parse_options(parsed, &syntax, words);
 }
 
 void free_arguments(arguments *parsed) {

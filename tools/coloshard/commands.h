@@ -1,14 +1,8 @@
-/* The commands. */
+/* The commands, and what they share. */
 #ifndef COLOSHARD_COMMANDS_H
 #define COLOSHARD_COMMANDS_H
 
 #include "arguments.h"
-
-/* In seconds. */
-typedef struct {
-    double whole;
-    double loading; /* from the ranks' meeting until they hold their checked shards; else 0 */
-} job_times;
 #include "common/console.h"
 
 exit_code run_inspect(arguments *parsed);
@@ -20,13 +14,18 @@ exit_code run_verify(arguments *parsed);
 exit_code run_diff(arguments *parsed);
 exit_code run_doctor(arguments *parsed);
 
-/* Writes the output in this one process. */
-exit_code write_alone(arguments *parsed, cs_goal goal);
-exit_code report_output(const arguments *parsed, const cs_catalog *catalog, const cs_report *report,
-                        job_times times);
-
 /* Opens a source to be looked at, so nothing of it is downloaded. */
 cs_status open_headers(cs_checkpoint **source, const char *path, cs_open_options options,
                        const arguments *parsed);
+
+uint64_t total_bytes(const cs_summary *summary);
+cs_label roles_label(const bool has_role[CS_ROLE_COUNT]); /* "working, master" */
+cs_label layout_label(const cs_summary *summary);         /* "dp=2,tp=4, by the gpt2 rules" */
+
+/* Adds nothing for a catalog that is not sharded. */
+void put_mesh(cs_json_writer *json, const cs_summary *summary);
+void put_roles(cs_json_writer *json, const bool has_role[CS_ROLE_COUNT]);
+/* Begins an object with the tensor's name, working dtype and shape. */
+void begin_tensor(cs_json_writer *json, const cs_tensor_info *tensor);
 
 #endif

@@ -1,5 +1,4 @@
 #include "commands.h"
-#include "describe.h"
 
 typedef struct {
     const arguments *parsed;

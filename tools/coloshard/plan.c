@@ -1,7 +1,6 @@
 #include "plan.h"
 
 #include "base/memory.h"
-#include "describe.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -1,5 +1,4 @@
-/* The parts of `plan`: plan.c shows the layout, plan_training.c estimates a run, plan_memory.c
- * shows the estimate, and plan_remedies.c what would fit. */
+/* The two halves of `plan`: plan.c shows a layout, and plan_training.c the memory of a run. */
 #ifndef COLOSHARD_PLAN_H
 #define COLOSHARD_PLAN_H
 
@@ -23,9 +22,6 @@ void close_training_plan(training_plan *plan);
 
 void show_memory(const training_plan *plan);
 void put_memory(cs_json_writer *json, const training_plan *plan);
-/* "19.2 GB device, 13.0 GB host, 93.2 GB disk" */
-cs_label tiers_label(const uint64_t bytes[CS_TIER_COUNT]);
-
 void show_remedies(const training_plan *plan, const arguments *parsed);
 void put_remedies(cs_json_writer *json, const training_plan *plan, const arguments *parsed);
 

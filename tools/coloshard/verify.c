@@ -1,5 +1,4 @@
 #include "commands.h"
-#include "describe.h"
 
 static void on_problem(void *user, const char *text) {
     cs_json_writer *json = user;

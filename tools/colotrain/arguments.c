@@ -27,13 +27,13 @@ static const option own_options[] = {
 };
 
 static const option_group groups[] = {
-    {job_options, FIELD(train), ANY, 0},
-    {rank_options, 0, ANY, 0},
-    {strategy_options, FIELD(train.strategy), ANY, 0},
-    {optimizer_options, FIELD(train.optimizer), ANY, 0},
-    {run_options, FIELD(train), ANY, 0},
-    {own_options, 0, ANY, 0},
-    {common_options, FIELD(common), ANY, 0},
+    {job_options, FIELD(train), ANY},
+    {rank_options, 0, ANY},
+    {strategy_options, FIELD(train.strategy), ANY},
+    {optimizer_options, FIELD(train.optimizer), ANY},
+    {run_options, FIELD(train), ANY},
+    {own_options, 0, ANY},
+    {common_options, FIELD(common), ANY},
     {0},
 };
 
@@ -55,10 +55,9 @@ static cs_status check_complete(const cs_train_options *train, bool is_final) {
     return CS_OK;
 }
 
-static cs_status parse_over(arguments *parsed, const cs_train_options *defaults,
-                            char *const *words) {
-    *parsed = (arguments){words, .common = common_defaults(words), .train = *defaults};
-    CS_TRY(parse_options(parsed, &syntax, words));
+/* What the command line gives replaces what `parsed` has. */
+static cs_status apply_words(arguments *parsed) {
+    CS_TRY(parse_options(parsed, &syntax, parsed->words));
     cs_train_options *train = &parsed->train;
     if (train->eval_data && strcmp(train->eval_data, "none") == 0) {
         train->eval_data = NULL;
@@ -68,8 +67,8 @@ static cs_status parse_over(arguments *parsed, const cs_train_options *defaults,
 }
 
 cs_status parse_arguments(arguments *parsed, char *const *words) {
-    cs_train_options defaults = cs_train_defaults();
-    CS_TRY(parse_over(parsed, &defaults, words));
+    *parsed = (arguments){words, .common = common_defaults(words), .train = cs_train_defaults()};
+    CS_TRY(apply_words(parsed));
     return parsed->common.help || parsed->version
                ? CS_OK
                : check_complete(&parsed->train, !parsed->train.resume);
@@ -80,15 +79,8 @@ void free_arguments(arguments *parsed) {
 }
 
 cs_status recall_options(arguments *parsed, void **strings, cs_group *group) {
-    cs_train_options recorded = parsed->train;
-    CS_TRY(cs_train_recall(&recorded, strings, group));
-    recorded.include = (cs_strings){0};
-    arguments again;
-    cs_status status = parse_over(&again, &recorded, parsed->words);
-    free_arguments(&again); /* The first reading has the same list. */
-    again.train.include = parsed->train.include;
-    CS_TRY(status);
-    parsed->train = again.train;
+    CS_TRY(cs_train_recall(&parsed->train, strings, group));
+    CS_TRY(apply_words(parsed));
     return check_complete(&parsed->train, true);
 }
 

@@ -1,10 +1,29 @@
-/* What the user is told at the start and the end of a run. */
+/* What the user is told at the start of a run, in its course, and at its end. */
 #ifndef COLOTRAIN_REPORT_H
 #define COLOTRAIN_REPORT_H
 
 #include "arguments.h"
 #include "common/console.h"
-#include "progress.h"
+
+/* How far the run has got. */
+typedef struct {
+    const cs_train_setup *setup;
+    cs_step_metrics last;   /* before the first step, only its `step` is set */
+    cs_evaluation held_out; /* the latest; no tokens if there has been none */
+    int64_t held_out_step;
+
+    /* Of this process's steps. */
+    int64_t tokens, skipped, saves;
+    double step_seconds, disk_wait, save_pauses;
+
+    double started, last_logged; /* when */
+    double first_step_ended;
+} progress;
+
+progress progress_begin(const cs_train_setup *setup);
+void progress_count_step(progress *so_far, const cs_step_metrics *metrics);
+void show_progress(progress *so_far);
+int64_t steps_taken(const progress *so_far);
 
 void report_setup(const cs_train_setup *setup);
 void report_evaluation(const progress *so_far);

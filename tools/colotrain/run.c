@@ -146,11 +146,6 @@ static cs_status train(run *self) {
     return evaluate_or_stop(self);
 }
 
-static exit_code fail(const run *self, cs_status status) {
-    return self->speaks || cs_group_is_broken(self->group) ? conclude(status)
-                                                           : exit_code_for(status);
-}
-
 /* Rank 0's last words. */
 static exit_code sum_up(run *self) {
     defer(self, history_draw(&self->record));
@@ -163,15 +158,15 @@ static exit_code sum_up(run *self) {
     return EXIT_FAILED;
 }
 
-static exit_code carry_out(run *self) {
+static exit_code train_and_report(run *self) {
     cs_status status = prepare(self);
     if (status != CS_OK)
-        return fail(self, status);
+        return conclude_together(self->group, status);
     send_stops_to(self->trainer);
     status = train(self);
     send_stops_to(NULL);
     if (status != CS_OK) {
-        exit_code code = fail(self, status);
+        exit_code code = conclude_together(self->group, status);
         if (self->speaks)
             history_draw(&self->record); /* it may show what went wrong */
         return code;
@@ -183,16 +178,12 @@ static exit_code carry_out(run *self) {
 }
 
 exit_code run_as_rank(arguments *parsed) {
-    cs_launch launch;
-    cs_status status = cs_launch_detect(&launch);
-    run self = {.parsed = parsed, .speaks = launch.rank == 0};
-    if (status == CS_OK && !self.speaks)
-        console_mute();
-    if (status == CS_OK)
-        status = join_ranks(&self.group, parsed->device.kind, &parsed->common.context);
+    run self = {.parsed = parsed};
+    cs_status status = join_ranks(&self.group, parsed->device.kind, &parsed->common.context);
     if (status != CS_OK)
         return conclude(status);
-    exit_code code = carry_out(&self);
+    self.speaks = cs_group_rank(self.group) == 0;
+    exit_code code = train_and_report(&self);
     fflush(stdout);
     cs_trainer_free(self.trainer);
     free(self.recalled_strings);

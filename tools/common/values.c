@@ -54,6 +54,9 @@ cs_status parse_off(void *field, const char *text) {
 cs_status parse_list_item(void *field, const char *text) {
     cs_strings *list = field;
     const char **items = (const char **)list->items;
+    for (size_t i = 0; i < list->count; i++)
+        if (items[i] == text) /* the very word, in a second reading of the command line */
+            return CS_OK;
     CS_TRY(CS_GROW(items, list->count));
     items[list->count++] = text;
     list->items = items;

@@ -166,12 +166,21 @@ static void set_meeting(const char *meeting, double limit) {
 }
 
 cs_status join_ranks(cs_group **group, cs_device_kind kind, const cs_context *context) {
+    cs_launch launch;
+    CS_TRY(cs_launch_detect(&launch));
+    if (launch.rank != 0)
+        console_mute();
     /* The rendezvous of GPU ranks begins once the GPU has started, and has a deadline of its own,
      * at which it names the late ranks. */
     set_meeting("join", LEAST_MEETING_SECONDS + (kind == CS_CUDA ? watch.timeout : 0));
     cs_status status = cs_group_join(group, kind, context);
     set_meeting(NULL, 0);
     return status;
+}
+
+exit_code conclude_together(const cs_group *group, cs_status status) {
+    bool speaks = cs_group_rank(group) == 0 || cs_group_is_broken(group);
+    return speaks ? conclude(status) : exit_code_for(status);
 }
 
 /* Leaving cannot fail, so a rank that is lost by now has to be found first. */

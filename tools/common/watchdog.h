@@ -19,8 +19,11 @@ _Noreturn void watchdog_give_up(const char *activity);
 /* Whether a signal or a debugger has stopped the process, which then cannot say so itself. */
 bool is_stopped(pid_t process);
 
-/* cs_group_join and cs_group_leave with a deadline. Leaving passes `code` on, or its failure. */
+/* cs_group_join and cs_group_leave with a deadline. Joining mutes all but rank 0, and leaving
+ * passes `code` on, or its failure. */
 cs_status join_ranks(cs_group **group, cs_device_kind kind, const cs_context *context);
 exit_code leave_ranks(cs_group *group, exit_code code);
+/* Like conclude, for a status that all ranks have unless they have lost touch. */
+exit_code conclude_together(const cs_group *group, cs_status status);
 
 #endif
