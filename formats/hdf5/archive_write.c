@@ -172,7 +172,7 @@ cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const c
     CS_TRY(cs_path_join(&path, folder, STAGED_NAME));
     cs_path_remove(layout.text);
     CS_TRY(edit(*store, folder, layout.text, CS_HDF5_CREATE, lay_out));
-    /* A job that carries on has its file already, and only learns the offsets again. */
+    /* A job that resumes has its file already, and only learns the offsets again. */
     cs_stat laid_out;
     CS_TRY(cs_path_require(&laid_out, layout.text));
     bool is_new = !cs_path_exists(path.text);

@@ -36,7 +36,6 @@ bool cs_is_side_file_name(const char *name);
 bool cs_is_sharded_name(const char *name);
 /* How a file of tensors ends: ".safetensors", or ".csz" if compressed. */
 const char *cs_tensor_file_suffix(bool is_compressed);
-bool cs_is_tensor_file_name(const char *name);
 /* Working weights are in the folder itself, and each other role in a folder of its name. */
 cs_status cs_role_folder(cs_path *role_folder, const char *folder, cs_role role);
 

@@ -33,7 +33,7 @@ static cs_status digest_source(cs_memo *memo, cs_checkpoint *source, const char 
 
 cs_status cs_journal_name(cs_journal *journal, cs_plan *plan, const cs_write_options *options) {
     cs_memo memo = {.digests = true};
-    CS_MEMO_ARRAY(&memo, JOURNAL_VERSION, sizeof JOURNAL_VERSION);
+    cs_memo_bytes(&memo, JOURNAL_VERSION, sizeof JOURNAL_VERSION);
     CS_MEMO(&memo, options->format);
     CS_MEMO(&memo, options->ranks);
     cs_plan_remember(plan, &memo);

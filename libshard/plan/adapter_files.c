@@ -7,7 +7,7 @@
 #include <fnmatch.h>
 #include <string.h>
 
-/* These are glibc's extended globs, as in tensor/model_files.c. */
+/* These are glibc's extended globs, as in folder/names.h. */
 #define VOCABULARY                                                                                 \
     "@(tokenizer?(.+([0-9.])).json|tekken.json|vocab*.@(json|txt)|*.model?(.v*)|*.@(tiktoken|spm)" \
     ")"

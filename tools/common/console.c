@@ -125,7 +125,6 @@ void console_mute(void) {
 
 exit_code console_close(exit_code code) {
     erase_bar();
-    end_if_pipe_broke();
     if (fflush(stdout) != 0 || ferror(stdout)) {
         console.json = false;
         code = conclude(cs_fail_errno("cannot write to standard output"));

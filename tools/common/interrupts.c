@@ -25,21 +25,6 @@ void catch_interrupts(void) {
     handle_interrupts(note_interrupt, (int)SA_RESETHAND);
 }
 
-static void mask_broken_pipe(int how) {
-    sigset_t broken_pipe;
-    sigemptyset(&broken_pipe);
-    sigaddset(&broken_pipe, SIGPIPE);
-    pthread_sigmask(how, &broken_pipe, NULL);
-}
-
-void postpone_broken_pipe(void) {
-    mask_broken_pipe(SIG_BLOCK);
-}
-
-void end_if_pipe_broke(void) {
-    mask_broken_pipe(SIG_UNBLOCK);
-}
-
 bool was_interrupted(void) {
     return caught_signal != 0;
 }

@@ -10,10 +10,6 @@ void catch_interrupts(void);
  * stays so. */
 void handle_interrupts(void (*handler)(int number), int flags);
 
-/* Between these two, a closed pipe only fails the writes to it. SIGPIPE comes afterwards. */
-void postpone_broken_pipe(void);
-void end_if_pipe_broke(void);
-
 bool was_interrupted(void);
 /* Whether an interrupt cancels the library's work under way, as it does at first. */
 void let_interrupts_cancel(bool cancel);

@@ -1,2 +1,0 @@
-/* Moved; this goes once its last users include the new header. */
-#include "folder/names.h"
