@@ -150,7 +150,7 @@ cs_status cs_format_open(cs_contents *contents, const char *path, const cs_readi
     if (reading->entry && !cs_is_state(contents->store))
         return cs_fail(CS_INVALID,
                        "%s: only torch.save files and distributed checkpoints have entries to "
-                       "choose from; --select takes tensors by name",
+                       "choose from; {select} takes tensors by name",
                        path);
     return CS_OK;
 }
