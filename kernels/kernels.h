@@ -69,9 +69,6 @@ struct cs_device {
     cs_dtype fastest_dtype; /* of those that training can use */
 };
 
-/* Host memory as a device. It defers nothing. Any thread may use it, but only one its `math`. */
-cs_device *cs_cpu_device(void);
-
 /* What the CUDA module exports as `cs_device_backend`. */
 typedef struct {
     cs_status (*count)(int *devices, cs_error_fn *set_error);
@@ -86,11 +83,5 @@ typedef struct {
     /* Loads cuBLAS, and writes its name and version. It needs no GPU. */
     cs_status (*describe_blas)(char *text, size_t capacity, cs_error_fn *set_error);
 } cs_device_module;
-
-/* Converts host values between any two of F16, BF16, F32 and F64, rounding to nearest even as
- * PyTorch does, and adds to `counts`. With `clamp`, overflow gives the largest finite value.
- * The buffers are aligned to their element size and do not overlap. */
-void cs_cast(void *to, cs_dtype to_dtype, const void *from, cs_dtype from_dtype, int64_t count,
-             bool clamp, cs_cast_counts *counts);
 
 #endif

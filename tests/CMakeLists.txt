@@ -31,7 +31,7 @@ foreach(program coloshard colotrain)
 endforeach()
 
 add_executable(kernel_times bench/kernel_times.c)
-target_link_libraries(kernel_times PRIVATE shard)
+target_link_libraries(kernel_times PRIVATE tools_common)
 
 add_subdirectory(conformance)
 add_subdirectory(fuzz)

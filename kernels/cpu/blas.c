@@ -1,13 +1,11 @@
 #include "cpu/blas.h"
 
 #include "base/memory.h"
-#include "cpu/paths.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <string.h>
-#include <unistd.h>
 
 #define LIBRARY "libopenblas.so.0"
 
@@ -20,41 +18,6 @@ typedef void sgemm_fn(int order, int a_form, int b_form, int rows, int columns, 
 static sgemm_fn *sgemm;
 static const char *(*configuration)(void);
 
-/* OpenBLAS goes by model numbers, and gives a processor newer than itself its slowest kernels. */
-static char *core_setting(void) {
-    switch (cs_best_math_path()) {
-    case CS_MATH_AVX512: return "OPENBLAS_CORETYPE=SkylakeX";
-    case CS_MATH_AVX2: return "OPENBLAS_CORETYPE=Haswell";
-    default: return NULL;
-    }
-}
-
-/* OpenBLAS reads its settings, and starts its threads, as it loads. It is shown a copy of the
- * environment, in which the first of two settings counts. */
-static cs_status open_library(void **library) {
-    static char **shown; /* never freed, since another thread's getenv may be reading it */
-    char **original = environ;
-    size_t inherited = 0, count = 0;
-    while (original && original[inherited])
-        inherited++;
-    CS_TRY(CS_NEW(shown, inherited + 4));
-    shown[count++] = "OPENBLAS_NUM_THREADS=1";
-    shown[count++] = "OMP_NUM_THREADS=1";
-    for (size_t i = 0; i < inherited; i++)
-        shown[count++] = original[i];
-    shown[count] = core_setting();
-
-    environ = shown;
-    *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
-    environ = original;
-    if (!*library)
-        return cs_fail(CS_UNSUPPORTED,
-                       "computing on a CPU needs OpenBLAS: %s; install it (libopenblas-dev on "
-                       "Debian and Ubuntu), or add its folder to LD_LIBRARY_PATH",
-                       dlerror());
-    return CS_OK;
-}
-
 static cs_status find_function(void *function_address, void *library, const char *name) {
     void *symbol = dlsym(library, name);
     if (!symbol)
@@ -64,15 +27,18 @@ static cs_status find_function(void *function_address, void *library, const char
 }
 
 static cs_status load(void) {
-    void *library;
-    void (*set_threads)(int);
-    CS_TRY(open_library(&library));
+    void (*set_threads)(int), *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return cs_fail(CS_UNSUPPORTED,
+                       "computing on a CPU needs OpenBLAS: %s; install it (libopenblas-dev on "
+                       "Debian and Ubuntu), or add its folder to LD_LIBRARY_PATH",
+                       dlerror());
     CS_TRY(find_function(&configuration, library, "openblas_get_config"));
     if (strstr(configuration(), "USE64BITINT"))
         return cs_fail(CS_UNSUPPORTED,
                        LIBRARY " takes 64-bit integers; install a build with 32-bit ones");
     CS_TRY(find_function(&set_threads, library, "openblas_set_num_threads"));
-    set_threads(1); /* in case the process had loaded it before */
+    set_threads(1); /* our own threads share the work, in a way that keeps results exact */
     return find_function(&sgemm, library, "cblas_sgemm");
 }
 

@@ -5,6 +5,7 @@
 #include "base/pool.h"
 #include "base/text.h"
 #include "cpu/blas.h"
+#include "cpu/cast.h"
 #include "cpu/footprint.h"
 #include "cpu/paths.h"
 

@@ -1,5 +1,5 @@
-/* The instruction sets that the CPU's `math` is built for. `start_math` takes the best that the
- * processor has; tests must reach each of them. */
+/* The CPU as a device, and the instruction sets that its `math` is built for. `start_math` takes
+ * the best that the processor has; tests must reach each of them. */
 #ifndef CS_CPU_PATHS_H
 #define CS_CPU_PATHS_H
 
@@ -12,6 +12,8 @@ cs_math_path cs_best_math_path(void);
 /* Of a path that is available. */
 const cs_math *cs_math_on(cs_math_path path);
 
+/* Host memory as a device. It defers nothing. Any thread may use it, but only one its `math`. */
+cs_device *cs_cpu_device(void);
 /* Another CPU device, with threads of its own and its `math` started on `path`. Close it. */
 cs_status cs_cpu_open(cs_device **device, cs_math_path path, int threads);
 /* One for checking a GPU against. It has one thread and does not load OpenBLAS, so it works on any

@@ -1,5 +1,6 @@
 #include "base/dtype.h"
 
+#include <assert.h>
 #include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensor data is little-endian");
@@ -94,4 +95,25 @@ bool cs_role_allows(cs_role role, cs_dtype working, cs_dtype dtype) {
         return dtype != CS_NO_DTYPE;
     return cs_dtype_is_castable(working) &&
            (role == CS_MASTER ? dtype == CS_F32 : cs_dtype_is_castable(dtype));
+}
+
+/* A value is NaN or infinite exactly when all the bits of its exponent are set, and only then does
+ * adding 1 to the exponent carry into the sign's place. That tests all the values in a word at
+ * once. */
+bool cs_all_finite(const void *values, cs_dtype dtype, int64_t count) {
+    assert(dtype == CS_F32 || dtype == CS_BF16 || dtype == CS_F16);
+    uint64_t exponents = dtype == CS_F32    ? 0x7f8000007f800000
+                         : dtype == CS_BF16 ? 0x7f807f807f807f80
+                                            : 0x7c007c007c007c00;
+    uint64_t ones = exponents & ~(exponents << 1), sums = 0, word;
+    const char *bytes = values;
+    size_t size = cs_dtype_bytes(dtype, count), at = 0;
+    for (; at + sizeof word <= size; at += sizeof word) {
+        memcpy(&word, bytes + at, sizeof word);
+        sums |= (word & exponents) + ones;
+    }
+    word = 0;
+    memcpy(&word, bytes + at, size - at);
+    sums |= (word & exponents) + ones;
+    return (sums & exponents << 1 & ~exponents) == 0;
 }

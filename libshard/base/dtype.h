@@ -16,5 +16,7 @@ cs_dtype cs_dtype_parse_torch(const char *name);
 
 /* Whether a tensor whose working copy has the dtype `working` can have `role` in `dtype`. */
 bool cs_role_allows(cs_role role, cs_dtype working, cs_dtype dtype);
+/* Whether values in host memory, in F32, BF16 or F16, are free of NaNs and infinities. */
+bool cs_all_finite(const void *values, cs_dtype dtype, int64_t count);
 
 #endif

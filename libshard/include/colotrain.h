@@ -3,7 +3,12 @@
  *     cs_group_join -> cs_trainer_create -> cs_trainer_step ... -> cs_trainer_save
  *
  * Every function that takes a group or a trainer and returns a status is collective, and gives the
- * same results on every rank. Only rank 0 reads the data and the tokenizer. */
+ * same results on every rank. Only rank 0 reads the data and the tokenizer.
+ *
+ * Computing on a CPU loads OpenBLAS, and limits it to the calling thread. As it loads, it reads the
+ * environment, which this library leaves alone. Set OPENBLAS_NUM_THREADS=1 and OMP_NUM_THREADS=1 so
+ * that it starts no threads, and, if it is older than your processor, OPENBLAS_CORETYPE=Haswell
+ * (AVX2) or SkylakeX (AVX-512). The colotrain program sets all three. */
 #ifndef COLOTRAIN_H
 #define COLOTRAIN_H
 

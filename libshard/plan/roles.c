@@ -3,6 +3,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "cpu/cast.h"
 #include "models/inventory.h"
 
 #include <string.h>

@@ -77,7 +77,14 @@ static cs_status find_quantization(cs_checkpoint *checkpoint) {
         if (!is_config && !cs_is_quantization_file(files->names.items[i]))
             continue;
         cJSON *settings;
-        CS_TRY(cs_json_load_object(&settings, files->paths.items[i]));
+        cs_status status = cs_json_load_object(&settings, files->paths.items[i]);
+        if (status == CS_DAMAGED && catalog->has_fingerprints) {
+            /* A checkpoint of ours holds the file as it came, perhaps in UTF-16, and must open. */
+            cs_note(&checkpoint->context, "cannot dequantize: %s", cs_last_error());
+            quantization->is_declared = quantization->has_other_method = true;
+            continue;
+        }
+        CS_TRY(status);
         (is_config ? cs_quantization_read_config : cs_quantization_declare)(quantization, settings);
         cJSON_Delete(settings);
     }

@@ -6,6 +6,7 @@
 #include "base/context.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "cpu/paths.h"
 #include "models/inventory.h"
 #include "ranks/check/kernels.h"
 #include "train/planner/advice.h"

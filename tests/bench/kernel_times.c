@@ -4,6 +4,7 @@
  * AdamW, COUNT fp32 values. Each is the best of a few rounds. */
 #include "base/clock.h"
 #include "base/memory.h"
+#include "common/openblas.h"
 #include "operations.h"
 #include "ranks/comm/group.h"
 
@@ -98,6 +99,7 @@ static cs_status measure(bench *self) {
 }
 
 int main(int argc, char **argv) {
+    set_openblas_environment();
     bench self = {.count = argc == 3 ? strtoll(argv[2], NULL, 10) : 0};
     if (self.count <= 0 || (strcmp(argv[1], "cpu") != 0 && strcmp(argv[1], "cuda") != 0)) {
         fputs("Usage: kernel_times cpu|cuda COUNT\n", stderr);

@@ -82,6 +82,16 @@ def test_a_missing_openblas_gets_a_remedy():
     assert_mentions(openblas["reason"], "libopenblas-dev")
 
 
+def test_openblas_gets_its_kernels_by_the_instructions_unless_the_user_names_them():
+    def version(**env):
+        return report("doctor", env=env)["modules"]["openblas"]["version"]
+
+    if "DYNAMIC_ARCH" not in version() or " avx2 " not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this OpenBLAS has no choice to make")
+    assert {"Haswell", "SkylakeX"} & set(version().split())
+    assert "Nehalem" in version(OPENBLAS_CORETYPE="Nehalem")
+
+
 def test_variables_are_shown_and_secrets_are_not():
     secrets = ["HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "NVIDIA_API_KEY", "NCCL_PLUGIN_TOKEN", "OTHER"]
     env = dict.fromkeys(secrets, "hunter2") | {"NCCL_PROXY": "https://me:hunter2@localhost"}

@@ -1,7 +1,7 @@
 # Needs no test framework, so that it runs on a GPU host where nothing can be installed.
 file(GLOB kernel_conformance_sources CONFIGURE_DEPENDS kernels/*.c)
 add_executable(kernel_conformance ${kernel_conformance_sources})
-target_link_libraries(kernel_conformance PRIVATE shard)
+target_link_libraries(kernel_conformance PRIVATE tools_common)
 foreach(device cpu cuda)
   add_test(NAME kernel_conformance_${device} COMMAND kernel_conformance ${device})
 endforeach()

@@ -44,6 +44,14 @@ def write_model(weights, files):
         Path("model", name).write_text(json.dumps(content, indent=2))
 
 
+def test_a_stored_declaration_in_utf16_opens_but_is_not_guessed_at():
+    write_model(FP8, {"quantize_config.json": {"bits": 8}})
+    run("distribute model --mesh 1 -o shards")
+    Path("shards/quantize_config.json").write_text('{"bits": 8}', encoding="utf-16")
+    assert "iconv" in run("merge shards --dtype bf16 -o out").stderr
+    assert load_file("out/model.safetensors")["l.weight"].dtype == E4M3
+
+
 def declaring(**settings):
     return {
         "config.json": {"quantization_config": {"quant_method": "compressed-tensors"} | settings}

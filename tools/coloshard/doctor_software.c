@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "common/isolate.h"
+#include "common/openblas.h"
 
 #include <fnmatch.h>
 #include <limits.h>
@@ -171,6 +172,7 @@ typedef struct {
 static cs_status probe_part(void *data) {
     part_probe *probe = data;
     announce("loading it");
+    set_openblas_environment(); /* in this child alone, to show the kernels that colotrain gets */
     return cs_library_version(&probe->version, probe->chosen->name);
 }
 

@@ -3,6 +3,7 @@
 #include "common/isolate.h"
 #include "common/launcher.h"
 #include "common/lifeline.h"
+#include "common/openblas.h"
 #include "run.h"
 #include "stop.h"
 
@@ -101,5 +102,6 @@ static exit_code dispatch(char *const *words) {
 int main(int argc, char **argv) {
     /* Ctrl-C also ends the `tee` that reads this output, and the save must outlive it. */
     signal(SIGPIPE, SIG_IGN);
+    set_openblas_environment();
     return (int)console_close(dispatch(argc > 0 ? argv + 1 : argv));
 }

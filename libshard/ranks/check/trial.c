@@ -2,6 +2,7 @@
 
 #include "base/dtype.h"
 #include "base/memory.h"
+#include "cpu/cast.h"
 #include "cpu/paths.h"
 
 #include <assert.h>

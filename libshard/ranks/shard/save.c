@@ -2,7 +2,7 @@
 #include "ranks/shard/save.h"
 
 #include "base/crc32c.h"
-#include "base/finite.h"
+#include "base/dtype.h"
 #include "base/memory.h"
 #include "ranks/comm/relay.h"
 #include "source/output.h"

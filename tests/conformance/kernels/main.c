@@ -6,6 +6,7 @@
 #include "trial.h"
 
 #include "base/crc32c.h"
+#include "common/openblas.h"
 #include "cpu/paths.h"
 
 #include <inttypes.h>
@@ -180,6 +181,7 @@ static cs_status open_gpu(cs_device **device) {
 }
 
 int main(int argc, char **argv) {
+    set_openblas_environment();
     if (argc < 2 || argc > 3 || (strcmp(argv[1], "cpu") != 0 && strcmp(argv[1], "cuda") != 0)) {
         fputs("Usage: kernel_conformance cpu|cuda [FILTER]\n", stderr);
         return EXIT_USAGE;
