@@ -7,8 +7,7 @@
 #include "source/output.h"
 #include "source/side_checks.h"
 #include "storage/staging.h"
-#include "stream/engine.h"
-#include "stream/reader.h"
+#include "stream/transpose.h"
 
 #include <sys/stat.h>
 
@@ -25,6 +24,7 @@ typedef struct {
     } reached;     /* all before it is written */
     bool is_stale; /* it took over a folder that turned out to be of no use */
     cs_tiling tiling;
+    cs_store *input; /* the plan's store, perhaps inside one that transposes */
     cs_reader reader;
     cs_store *store;
     _Atomic uint32_t (*remainders)[CS_ROLE_COUNT]; /* of the roles that get new fingerprints */
@@ -171,14 +171,27 @@ static bool is_bound_by_memory(const cs_plan *plan, const char *path) {
            cs_path_is_in_memory(path);
 }
 
-/* Small jobs get smaller tiles, so that a lap has some for every thread. */
-static cs_budget choose_budget(const cs_writing *job, const char *path) {
-    cs_budget budget = cs_budget_make(&job->plan->source->context, 0);
-    if (is_bound_by_memory(job->plan, path))
-        budget.tile_size = CS_MIN(budget.tile_size, 512 * CS_KIB);
-    uint64_t share = job->report->bytes / LAPS / (uint64_t)budget.threads / 4;
-    budget.tile_size = CS_MIN(budget.tile_size, CS_MAX(share / CS_MIB, 1) * CS_MIB);
-    return budget;
+/* Transposing wants the largest tiles. Otherwise small jobs get smaller ones, so that each thread
+ * has some between two entries of the journal. */
+static cs_status begin_reading(writing *self, const char *path) {
+    cs_plan *plan = self->job.plan;
+    const cs_context *context = &plan->source->context;
+    const char *folder = self->staging.folder.text;
+    cs_budget *budget = &self->tiling.budget;
+    *budget = cs_budget_make(context, 0);
+    CS_TRY(cs_stash_fill(&plan->stash, folder, context));
+    for (size_t i = 0; plan->input->layout == CS_UNSHARDED && i < plan->flow_count; i++)
+        CS_TRY(cs_transpose_plan(&self->input, plan->flows[i].source_tensor,
+                                 plan->flows[i].source_role, budget->tile_size));
+    if (self->input != plan->store) {
+        CS_TRY(cs_transpose_ahead(self->input, *budget, folder, context));
+    } else {
+        uint64_t share = self->job.report->bytes / LAPS / (uint64_t)budget->threads / 4;
+        uint64_t most =
+            is_bound_by_memory(plan, path) ? 512 * CS_KIB : CS_MAX(share / CS_MIB, 1) * CS_MIB;
+        budget->tile_size = CS_MIN(budget->tile_size, most);
+    }
+    return cs_reader_begin(&self->reader, self->input, context, NULL);
 }
 
 static cs_status write_side_files(const writing *self) {
@@ -196,7 +209,7 @@ static cs_status prepare(writing *self, const char *path, const cs_write_options
     CS_TRY(cs_journal_name(&self->journal, self->job.plan, options));
     CS_TRY(cs_staging_resume(&self->staging, path, options->overwrite, self->journal.name.text));
     CS_TRY(cs_path_restrict(folder, plan->access.folder));
-    CS_TRY(cs_plan_begin_reading(&self->reader, self->job.plan, folder));
+    CS_TRY(begin_reading(self, path));
     self->journal.folder = folder;
     CS_TRY(cs_journal_has_entry(&self->journal) ? carry_on(self) : open_output(self));
     if (!self->job.single_file)
@@ -237,7 +250,7 @@ static cs_status produce(writing *self, const char *path, const cs_write_options
 static cs_status attempt(bool *is_stale, cs_writing job, const char *path,
                          const cs_write_options *options) {
     const cs_context *context = &job.plan->source->context;
-    writing self = {job, .tiling.budget = choose_budget(&job, path)};
+    writing self = {job, .input = job.plan->store};
     cs_status status = produce(&self, path, options);
     bool can_carry_on = status == CS_CANCELLED && cs_journal_settle(&self.journal) == CS_OK &&
                         cs_journal_has_entry(&self.journal);
@@ -246,7 +259,9 @@ static cs_status attempt(bool *is_stale, cs_writing job, const char *path,
         cs_staging_abandon(&self.staging);
     }
     cs_journal_free(&self.journal);
-    cs_plan_end_reading(&self.reader, job.plan);
+    cs_reader_free(&self.reader);
+    cs_store_free(self.input, job.plan->store);
+    cs_file_close(&job.plan->stash.file);
     cs_store_free(self.store, NULL);
     cs_staging_end(&self.staging);
     cs_tiling_free(&self.tiling);

@@ -168,12 +168,12 @@ bool cs_runs_contiguous(const cs_runs *runs) {
 }
 
 void cs_runs_copy(void *to, cs_runs to_runs, const void *from, cs_runs from_runs, cs_dtype dtype) {
+    size_t bits = (size_t)cs_dtype_bits(dtype);
     while (from_runs.left > 0) {
         cs_range target = cs_runs_peek(&to_runs), source = cs_runs_peek(&from_runs);
         int64_t count = CS_MIN(cs_range_length(target), cs_range_length(source));
-        memcpy((char *)to + cs_dtype_bytes(dtype, target.begin),
-               (const char *)from + cs_dtype_bytes(dtype, source.begin),
-               cs_dtype_bytes(dtype, count));
+        memcpy((char *)to + (size_t)target.begin * bits / 8,
+               (const char *)from + (size_t)source.begin * bits / 8, (size_t)count * bits / 8);
         cs_runs_advance(&to_runs, count);
         cs_runs_advance(&from_runs, count);
     }

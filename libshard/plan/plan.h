@@ -34,7 +34,7 @@ struct cs_plan {
     cs_checkpoint *source; /* NULL on a rank that does not see it */
     cs_dequantization dequantization;
     cs_adapter *adapter;       /* or NULL */
-    cs_stash stash;            /* of those two transforms */
+    cs_stash stash;            /* of those two transforms; a job fills it before it reads */
     const cs_store *unwrapped; /* the source's own store; NULL for a config alone */
     cs_store *store;           /* that one, inside any transforms */
     const cs_catalog *input;   /* its catalog, in which the target's tensors have their origins */
@@ -101,10 +101,6 @@ const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor);
 size_t cs_plan_stored_index(const cs_plan *plan, const cs_flow *flow);
 /* Sets `store` and `input`, for the transforms that the plan already has. */
 cs_status cs_plan_wrap_source(cs_plan *plan);
-/* Begins a pass over `store`. Until it is ended, which a zeroed reader may be too, the transforms
- * keep a temporary file in `folder`. */
-cs_status cs_plan_begin_reading(cs_reader *reader, cs_plan *plan, const char *folder);
-void cs_plan_end_reading(cs_reader *reader, cs_plan *plan);
 /* All that decides the output's values and their places, apart from the source itself. The ranks
  * share a plan by this, and a journal knows its job by it. */
 void cs_plan_remember(cs_plan *plan, cs_memo *memo);

@@ -98,13 +98,3 @@ size_t cs_plan_stored_index(const cs_plan *plan, const cs_flow *flow) {
         index = store->catalog->tensors[index].origin;
     return index;
 }
-
-cs_status cs_plan_begin_reading(cs_reader *reader, cs_plan *plan, const char *folder) {
-    CS_TRY(cs_stash_fill(&plan->stash, folder, &plan->source->context));
-    return cs_reader_begin(reader, plan->store, &plan->source->context, NULL);
-}
-
-void cs_plan_end_reading(cs_reader *reader, cs_plan *plan) {
-    cs_reader_free(reader);
-    cs_file_close(&plan->stash.file);
-}

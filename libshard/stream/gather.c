@@ -12,7 +12,7 @@
 #include <assert.h>
 #include <string.h>
 
-#define WINDOW_SIZE (256 * CS_KIB) /* stays in a core's cache while it is rearranged */
+#define STRIP 256 /* columns that are transposed together, while their lines are in the cache */
 
 /* Steps count elements. */
 typedef struct {
@@ -84,8 +84,9 @@ static inline __attribute__((always_inline)) void copy_plane(char *to, const cha
     int64_t side = 16 / width, to_pitch = down.in_slab * width, pitch = across.in_window * width;
     int64_t rows = down.in_window == 1 ? down.size / side * side : 0;
     int64_t columns = across.size / side * side;
-    for (int64_t i = 0; i < rows; i += side) {
-        for (int64_t j = 0; j < columns; j += side) {
+    for (int64_t at = 0; at < rows * CS_CEIL_DIV(columns, STRIP); at += side) {
+        int64_t i = at % rows, strip = at / rows * STRIP;
+        for (int64_t j = strip; j < CS_MIN(columns, strip + STRIP); j += side) {
             char *target = to + i * to_pitch + j * width;
             const char *source = from + i * width + j * pitch;
             switch (width) {
@@ -181,8 +182,7 @@ static cs_status read_block(block self, char *to, int64_t first) {
             self.by_step[at] = self.by_step[at - 1];
         self.by_step[at] = d;
     }
-    size_t size =
-        CS_MIN(WINDOW_SIZE, self.scratch.size / 2) / (size_t)self.width * (size_t)self.width;
+    size_t size = self.scratch.size / 2 / (size_t)self.width * (size_t)self.width;
     assert(size > 0); /* the block has two elements at least, and the scratch has room for it */
     self.window = self.scratch.memory;
     self.capacity = (int64_t)size / self.width;

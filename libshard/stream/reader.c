@@ -2,7 +2,6 @@
 
 #include "base/crc32c.h"
 #include "base/memory.h"
-#include "stream/engine.h"
 #include "stream/gather.h"
 #include "tensor/compress/blocks.h"
 
@@ -234,14 +233,6 @@ static cs_status assemble(assembly *self) {
     return CS_OK;
 }
 
-static assembly assembly_of(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                            cs_scratch scratch) {
-    assert(scratch.size >= cs_slab_size(slab));
-    return (assembly){reader,           {reader->store, index, role},
-                      CS_CHECK_NOW,     .rows = cs_one_row(slab->range),
-                      .to = slab->data, .scratch = scratch};
-}
-
 cs_status cs_reader_fill(cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
                          cs_range range, void *buffer, cs_scratch scratch) {
     const cs_tensor *tensor = &reader->store->catalog->tensors[index];
@@ -251,50 +242,25 @@ cs_status cs_reader_fill(cs_slab *slab, cs_reader *reader, size_t index, cs_role
 
 cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
                              const cs_box *wanted, cs_scratch scratch) {
-    assembly self = assembly_of(slab, reader, index, role, scratch);
-    self.wanted = wanted;
-    return assemble(&self);
+    assert(scratch.size >= cs_slab_size(slab));
+    return assemble(&(assembly){reader,
+                                {reader->store, index, role},
+                                CS_CHECK_NOW,
+                                wanted,
+                                cs_one_row(slab->range),
+                                slab->data,
+                                scratch});
+}
+
+cs_status cs_reader_fill_piece(const cs_slab *slab, cs_reader *reader, cs_ref tensor,
+                               const cs_piece *piece, cs_scratch scratch) {
+    return place_in_slab(&(assembly){reader, tensor, CS_CHECK_NOW, .scratch = scratch}, piece,
+                         slab);
 }
 
 cs_status cs_peek(void *to, cs_ref tensor, cs_range range, cs_scratch scratch) {
     return assemble(&(assembly){NULL, tensor, CS_CHECK_NEVER, .rows = cs_one_row(range), .to = to,
                                 .scratch = scratch});
-}
-
-/* A rank's local tensor, and the slab of it that is being filled. */
-typedef struct {
-    assembly assembly;
-    const cs_slab *slab;
-} local_assembly;
-
-static cs_status place_locally(void *user, const cs_piece *piece) {
-    local_assembly *self = user;
-    cs_piece local = *piece;
-    local.box = piece->local;
-    return place_in_slab(&self->assembly, &local, self->slab);
-}
-
-cs_status cs_reader_fill_local(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                               int rank, cs_scratch scratch) {
-    local_assembly self = {assembly_of(slab, reader, index, role, scratch), slab};
-    cs_range all = {0, cs_shape_count(&cs_ref_tensor(self.assembly.tensor)->shape)};
-    return cs_list_pieces(self.assembly.tensor,
-                          &(cs_piece_query){all, place_locally, &self, .ranks = {rank, 1}});
-}
-
-cs_status cs_reader_fill_holding(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                                 const cs_holding *holding, cs_scratch scratch) {
-    assembly self = assembly_of(slab, reader, index, role, scratch);
-    const cs_shape *whole = &cs_ref_tensor(self.tensor)->shape;
-    int64_t strides[CS_MAX_DIMS];
-    cs_shape_strides(strides, whole);
-    for (const cs_held_box *box = holding->boxes; box < holding->boxes + holding->count; box++) {
-        cs_piece piece = {slab->shape,           box->local,
-                          .source = self.tensor, .first = cs_box_span(&box->global, whole).begin,
-                          .strides = strides,    .is_exclusive = true};
-        CS_TRY(place_in_slab(&self, &piece, slab));
-    }
-    return CS_OK;
 }
 
 /* ---- Completing the checks ---- */
@@ -348,15 +314,20 @@ static cs_status read_tile(void *reader, cs_tile *tile) {
                           tile->range, tile->buffers[0], cs_tile_scratch(tile, 1));
 }
 
+cs_status cs_read_pass(cs_reader *reader, const cs_store *store, cs_problems *problems,
+                       const cs_job *job, const cs_context *context) {
+    cs_status status = cs_reader_begin(reader, store, context, problems);
+    if (status == CS_OK && (status = cs_stream(job, context)) == CS_OK)
+        status = cs_reader_end(reader);
+    cs_reader_free(reader);
+    return status;
+}
+
 cs_status cs_check_tiles(const cs_store *store, const cs_tiling *tiling, const cs_context *context,
                          cs_problems *problems) {
     cs_reader reader;
-    cs_job job = {.activity = "verifying", .tiling = tiling, .state = &reader, .work = read_tile};
-    cs_status status = cs_reader_begin(&reader, store, context, problems);
-    if (status == CS_OK && (status = cs_stream(&job, context)) == CS_OK)
-        status = cs_reader_end(&reader);
-    cs_reader_free(&reader);
-    return status;
+    cs_job job = {"verifying", tiling, .state = &reader, .work = read_tile};
+    return cs_read_pass(&reader, store, problems, &job, context);
 }
 
 static cs_status check_the_unchecked(cs_tiling *tiling, const cs_reader *reader) {

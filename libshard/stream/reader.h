@@ -9,8 +9,8 @@
 #define CS_STREAM_READER_H
 
 #include "stream/compare.h"
+#include "stream/engine.h"
 #include "stream/slab.h"
-#include "stream/tiling.h"
 
 /* What a pass has seen of one role of one tensor of the base store, if that has fingerprints. */
 typedef struct {
@@ -47,18 +47,19 @@ cs_status cs_reader_fill(cs_slab *slab, cs_reader *reader, size_t index, cs_role
  * NULL it fills all, and compares the copies. */
 cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
                              const cs_box *wanted, cs_scratch scratch);
-/* Fills a slab of one rank's local tensor, from that rank's files of a sharded checkpoint. */
-cs_status cs_reader_fill_local(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                               int rank, cs_scratch scratch);
-/* Likewise for any holding, from any store, by reading each of its runs. */
-cs_status cs_reader_fill_holding(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
-                                 const cs_holding *holding, cs_scratch scratch);
+/* Fills what a piece has of a slab. The caller has made the piece, from one that `tensor` lists or
+ * with `tensor` as its source. */
+cs_status cs_reader_fill_piece(const cs_slab *slab, cs_reader *reader, cs_ref tensor,
+                               const cs_piece *piece, cs_scratch scratch);
 /* Reads outside any pass, and so promises no check. */
 cs_status cs_peek(void *to, cs_ref tensor, cs_range range, cs_scratch scratch);
 
 /* Completes the checks. Until this succeeds, nothing that was read may be trusted. */
 cs_status cs_reader_end(cs_reader *reader);
-/* A whole pass that only checks. The items of `tiling` are those of cs_item_of. */
+/* A whole pass: begins the reader, runs a job that reads by it, and ends and frees it. */
+cs_status cs_read_pass(cs_reader *reader, const cs_store *store, cs_problems *problems,
+                       const cs_job *job, const cs_context *context);
+/* Such a pass that only checks. The items of `tiling` are those of cs_item_of. */
 cs_status cs_check_tiles(const cs_store *store, const cs_tiling *tiling, const cs_context *context,
                          cs_problems *problems);
 /* For a tensor of the base that several readers shared, given the XOR of their remainders and the

@@ -9,6 +9,13 @@ cs_piece cs_piece_whole(cs_ref tensor) {
     return (cs_piece){shape, cs_box_whole(shape), .local = cs_box_whole(shape)};
 }
 
+cs_piece cs_piece_passed_on(cs_ref tensor, size_t index) {
+    cs_piece piece = cs_piece_whole(tensor);
+    piece.source = (cs_ref){tensor.store->inner, index, tensor.role};
+    piece.is_exclusive = true;
+    return piece;
+}
+
 bool cs_piece_is_here(const cs_piece *piece) {
     return piece->file || piece->source.store || piece->compute;
 }

@@ -97,6 +97,8 @@ static inline cs_status cs_list_pieces(cs_ref tensor, const cs_piece_query *quer
 
 /* A piece that is all of the tensor, for the caller to say where its values are. */
 cs_piece cs_piece_whole(cs_ref tensor);
+/* Likewise, for a wrapper: its values are those of tensor `index` of the inner store. */
+cs_piece cs_piece_passed_on(cs_ref tensor, size_t index);
 bool cs_piece_is_here(const cs_piece *piece);
 /* Gives a flat range of the tensor outside which none of its values are here. */
 cs_status cs_ref_span(cs_range *span, cs_ref tensor);

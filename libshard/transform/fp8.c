@@ -96,9 +96,7 @@ static cs_status decode(void *to, cs_ref tensor, cs_range range, const void *cod
 
 static cs_status list(cs_ref tensor, const cs_piece_query *query) {
     const fp8_store *self = (const fp8_store *)tensor.store;
-    cs_piece piece = cs_piece_whole(tensor);
-    piece.source = (cs_ref){self->store.inner, cs_ref_tensor(tensor)->origin, tensor.role};
-    piece.is_exclusive = true;
+    cs_piece piece = cs_piece_passed_on(tensor, cs_ref_tensor(tensor)->origin);
     if (self->recipes[piece.source.index].is_wanted && tensor.role == CS_WORKING)
         piece.compute = decode;
     return query->visit(query->user, &piece);

@@ -1,7 +1,6 @@
 #include "transform/stash.h"
 
 #include "base/memory.h"
-#include "stream/engine.h"
 #include "stream/reader.h"
 #include "transform/fp8.h"
 
@@ -45,11 +44,9 @@ static cs_status fill(filling *self, size_t *next, const cs_context *context) {
         cs_dtype stored = cs_ref_dtype(item->tensor);
         CS_TRY(cs_tiling_add(&self->tiling, *next, all, stored, cs_room_for(stored, item->dtype)));
     }
-    CS_TRY(cs_reader_begin(&self->reader, store, context, NULL));
-    cs_job job = {
-        .activity = "preparing", .tiling = &self->tiling, .state = self, .work = stash_tile};
-    CS_TRY(cs_stream(&job, context));
-    return cs_reader_end(&self->reader);
+    return cs_read_pass(&self->reader, store, NULL,
+                        &(cs_job){"preparing", &self->tiling, .state = self, .work = stash_tile},
+                        context);
 }
 
 cs_status cs_stash_fill(cs_stash *stash, const char *folder, const cs_context *context) {
@@ -58,7 +55,6 @@ cs_status cs_stash_fill(cs_stash *stash, const char *folder, const cs_context *c
     for (size_t next = 0; status == CS_OK && next < stash->count;) {
         filling self = {stash, .tiling.budget = cs_budget_make(context, 0)};
         status = fill(&self, &next, context);
-        cs_reader_free(&self.reader);
         cs_tiling_free(&self.tiling);
     }
     return status;

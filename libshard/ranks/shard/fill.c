@@ -40,7 +40,9 @@ static cs_status prepare(cs_filling *self) {
     CS_TRY(cs_uploader_begin(&self->uploader, self->group->device, buffers->ring, slot_size));
     if (!self->plan->source)
         return CS_OK;
-    return cs_plan_begin_reading(&self->reader, self->shard->plan, cs_temporary_folder());
+    const cs_context *context = &self->plan->source->context;
+    CS_TRY(cs_stash_fill(&self->shard->plan->stash, cs_temporary_folder(), context));
+    return cs_reader_begin(&self->reader, self->plan->store, context, NULL);
 }
 
 static cs_status run(cs_filling *self) {
@@ -60,7 +62,8 @@ cs_status cs_shard_fill(cs_shard *shard, cs_report *report) {
     cs_status status = run(&self);
     cs_uploader_free(&self.uploader);
     cs_landing_free(&self.landing);
-    cs_plan_end_reading(&self.reader, shard->plan);
+    cs_reader_free(&self.reader);
+    cs_file_close(&shard->plan->stash.file);
     cs_tiling_free(&self.tiling);
     cs_census_free(&self.census);
     free(self.parcels);

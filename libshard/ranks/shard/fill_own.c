@@ -22,6 +22,36 @@ static cs_status cast_own(cs_slab *slab, cs_filling *self, const cs_flow *flow,
     return CS_OK;
 }
 
+/* A slab of the rank's local tensor, and the source's tensor that fills it. */
+typedef struct {
+    const cs_slab *slab;
+    cs_reader *reader;
+    cs_ref tensor;
+    cs_scratch scratch;
+} local_slab;
+
+static cs_status read_piece(void *user, const cs_piece *piece) {
+    const local_slab *self = user;
+    cs_piece local = *piece;
+    local.shape = self->slab->shape;
+    local.box = piece->local;
+    return cs_reader_fill_piece(self->slab, self->reader, self->tensor, &local, self->scratch);
+}
+
+/* For a source that has no pieces by rank: each box is a strided piece of the whole tensor. */
+static cs_status read_boxes(local_slab *self, const cs_holding *holding) {
+    const cs_shape *whole = &cs_ref_tensor(self->tensor)->shape;
+    int64_t strides[CS_MAX_DIMS];
+    cs_shape_strides(strides, whole);
+    for (const cs_held_box *box = holding->boxes; box < holding->boxes + holding->count; box++)
+        CS_TRY(read_piece(self, &(cs_piece){.source = self->tensor,
+                                            .first = cs_box_span(&box->global, whole).begin,
+                                            .strides = strides,
+                                            .is_exclusive = true,
+                                            .local = box->local}));
+    return CS_OK;
+}
+
 static cs_status read_own(void *state, cs_tile *tile) {
     cs_filling *self = state;
     const cs_flow *flow = &self->plan->flows[tile->item];
@@ -29,12 +59,15 @@ static cs_status read_own(void *state, cs_tile *tile) {
     cs_holding holding;
     cs_catalog_holding(&holding, &self->plan->target, flow->tensor, self->group->rank);
     cs_slab slab = {&holding.local, tile->range, flow->source_dtype, tile->buffers[CS_READ_BUFFER]};
-    if (self->plan->source->init.enabled)
-        CS_TRY(cs_reader_fill_holding(&slab, &self->reader, flow->source_tensor, flow->source_role,
-                                      &holding, cs_tile_scratch(tile, CS_PACK_BUFFER)));
-    else
-        CS_TRY(cs_reader_fill_local(&slab, &self->reader, flow->source_tensor, flow->source_role,
-                                    self->group->rank, cs_tile_scratch(tile, CS_PACK_BUFFER)));
+    local_slab local = {&slab,
+                        &self->reader,
+                        {self->plan->store, flow->source_tensor, flow->source_role},
+                        cs_tile_scratch(tile, CS_PACK_BUFFER)};
+    cs_range all = {0, cs_shape_count(&cs_ref_tensor(local.tensor)->shape)};
+    CS_TRY(self->plan->source->init.enabled
+               ? read_boxes(&local, &holding)
+               : cs_list_pieces(local.tensor, &(cs_piece_query){all, read_piece, &local,
+                                                                .ranks = {self->group->rank, 1}}));
     cs_census_add(&self->census, tile->item, flow->tensor, &slab, tile->buffers[CS_PACK_BUFFER]);
     CS_TRY(cast_own(&slab, self, flow, &holding, tile->buffers[CS_CAST_BUFFER]));
     cs_parcel *parcel = &self->parcels[tile->slot];
