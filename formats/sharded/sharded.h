@@ -55,7 +55,7 @@ cs_status cs_sharded_store_create(cs_store **store, const cs_store_ops *ops,
                                   const cs_catalog *catalog, const char *folder, cs_ranks ranks);
 /* Works out a rank's offsets and sizes, which must come before any use of its files. */
 void cs_sharded_map_rank(cs_sharded_store *sharded, int rank);
-int cs_sharded_zone(const cs_sharded_store *sharded, int rank);
+int cs_sharded_size_class(const cs_sharded_store *sharded, int rank);
 cs_status cs_sharded_list(cs_ref tensor, const cs_piece_query *query);
 /* Where the rank's boxes of a tensor start in its files, by part. The rank is mapped. */
 void cs_sharded_offsets(uint64_t offsets[CS_MAX_SECTIONS], cs_ref tensor, int rank);

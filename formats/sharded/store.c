@@ -17,24 +17,25 @@ static void add_tensor(uint64_t *totals, const cs_catalog *catalog, size_t index
                                     cs_box_count(&holding.boxes[b].global, tensor->shape.ndim));
 }
 
-int cs_sharded_zone(const cs_sharded_store *sharded, int rank) {
+int cs_sharded_size_class(const cs_sharded_store *sharded, int rank) {
     return sharded->class_of[rank - sharded->ranks.first];
 }
 
 static bool is_mapped(const cs_sharded_store *sharded, int rank) {
     return cs_ranks_contain(sharded->ranks, rank) &&
-           sharded->is_mapped[cs_sharded_zone(sharded, rank)];
+           sharded->is_mapped[cs_sharded_size_class(sharded, rank)];
 }
 
 static uint64_t *sizes_of(const cs_sharded_store *sharded, cs_role role, int rank) {
-    size_t row = (size_t)cs_sharded_zone(sharded, rank);
+    size_t row = (size_t)cs_sharded_size_class(sharded, rank);
     return &sharded->maps[role].sizes[row * (size_t)sharded->parts];
 }
 
 static uint64_t *offsets_of(const cs_sharded_store *sharded, cs_role role, int rank,
                             size_t position) {
     const cs_role_map *map = &sharded->maps[role];
-    size_t row = (size_t)cs_sharded_zone(sharded, rank) * CS_CEIL_DIV(map->count, map->stride);
+    size_t row =
+        (size_t)cs_sharded_size_class(sharded, rank) * CS_CEIL_DIV(map->count, map->stride);
     return &map->offsets[(row + position / map->stride) * (size_t)sharded->parts];
 }
 
@@ -85,7 +86,7 @@ void cs_sharded_map_rank(cs_sharded_store *sharded, int rank) {
             add_tensor(totals, sharded->store.catalog, map->order[position], role, rank);
         }
     }
-    sharded->is_mapped[cs_sharded_zone(sharded, rank)] = true;
+    sharded->is_mapped[cs_sharded_size_class(sharded, rank)] = true;
 }
 
 cs_status cs_sharded_store_create(cs_store **store, const cs_store_ops *ops,

@@ -3,10 +3,10 @@
 #include "base/memory.h"
 #include "safetensors/header.h"
 
-/* The tensors that ranks of one zone have in one kind of file, in the order of their data. */
+/* The tensors that ranks of one size class have in one kind of file, in the order of their data. */
 typedef struct {
     bool is_made;
-    int zone;
+    int size_class;
     size_t *indices, count;
 } members;
 
@@ -14,10 +14,10 @@ static void list_members(members *list, const cs_sharded_store *sharded,
                          const cs_shard_file *file) {
     const cs_role_map *map = &sharded->maps[file->role];
     /* Rank 0 also has the tensors that are empty. */
-    int zone = file->rank == 0 ? -1 : cs_sharded_zone(sharded, file->rank);
-    if (list->is_made && list->zone == zone)
+    int size_class = file->rank == 0 ? -1 : cs_sharded_size_class(sharded, file->rank);
+    if (list->is_made && list->size_class == size_class)
         return;
-    *list = (members){true, zone, list->indices, .count = 0};
+    *list = (members){true, size_class, list->indices, .count = 0};
     for (size_t i = 0; i < map->count; i++)
         if (cs_shard_file_box(&(cs_box){0}, file, sharded->store.catalog, map->order[i]))
             list->indices[list->count++] = map->order[i];

@@ -194,8 +194,8 @@ Test(storage, a_mounted_row_is_the_source_and_the_output_of_jobs) {
     const cs_plan_options merge = {.goal = CS_MERGE};
     cr_assert(cs_storage_mount(&memory));
     make_model("mem://bucket/model");
-    assert_ok(
-        convert("mem://bucket/shards", "mem://bucket/model", (cs_plan_options){.mesh = {2, 1}}));
+    assert_ok(convert("mem://bucket/shards", "mem://bucket/model",
+                      (cs_plan_options){.mesh = {.dp = 2, .tp = 1}}));
     assert_ok(cs_verify(&(cs_summary){0}, "mem://bucket/shards", (cs_ranks){0}, NULL, NULL, NULL));
     assert_ok(convert(scratch_path("merged").text, "mem://bucket/shards", merge));
     assert_ok(convert("mem://bucket/one.safetensors", "mem://bucket/model", merge));
