@@ -144,8 +144,6 @@ int64_t cs_model_size(const cs_model *model, cs_size size);
 
 /* Matches a tensor's name under any prefix. */
 cs_name_match cs_rule_match(const cs_model *model, const char *name);
-/* Just the rule, or NULL, and the layer, which is -1 outside the layers. */
-const cs_rule *cs_model_match(const cs_model *model, const char *name, int64_t *layer);
 /* Whether the config has a layer, an expert and so on with each of the match's numbers. */
 bool cs_match_is_in_range(const cs_model *model, const cs_name_match *match);
 /* How many tensors the rule's captures range over, and the name of one of them, counted from 0. */

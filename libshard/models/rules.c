@@ -68,12 +68,6 @@ cs_name_match cs_rule_match(const cs_model *model, const char *name) {
     return match;
 }
 
-const cs_rule *cs_model_match(const cs_model *model, const char *name, int64_t *layer) {
-    cs_name_match match = cs_rule_match(model, name);
-    *layer = match.numbers[CS_CAPTURE_LAYER];
-    return match.rule;
-}
-
 bool cs_match_is_in_range(const cs_model *model, const cs_name_match *match) {
     for (cs_capture capture = 0; capture < CS_CAPTURE_COUNT; capture++)
         if (match->numbers[capture] >= value_count(model, capture))

@@ -141,8 +141,7 @@ static cs_status list_from_config(cs_checkpoint *checkpoint) {
 static void mark_buffers(cs_checkpoint *checkpoint) {
     cs_catalog *catalog = &checkpoint->contents.catalog;
     for (size_t i = 0; i < catalog->count; i++) {
-        int64_t layer;
-        const cs_rule *rule = cs_model_match(&checkpoint->model, catalog->tensors[i].name, &layer);
+        const cs_rule *rule = cs_rule_match(&checkpoint->model, catalog->tensors[i].name).rule;
         catalog->tensors[i].is_buffer |= rule && (rule->traits & CS_IS_BUFFER);
     }
 }
