@@ -1,5 +1,5 @@
 # Programs through which the Python tests reach the library.
-foreach(probe cast_probe data_probe rendezvous_probe shard_probe tokenizer_probe view_probe)
+foreach(probe cast_probe data_probe mesh_probe rendezvous_probe shard_probe tokenizer_probe view_probe)
   add_executable(${probe} interop/${probe}.c)
   target_link_libraries(${probe} PRIVATE shard)
 endforeach()
