@@ -48,7 +48,7 @@ cs_status cs_checkpoint_require_values(const cs_checkpoint *checkpoint) {
     if (!contents->store)
         return cs_fail(CS_UNSUPPORTED,
                        "%s: a config without weights, which can only "
-                       "be planned, or given new weights with --init",
+                       "be planned, or given new weights with {init}",
                        contents->path);
     if (contents->absent.count == 0)
         return CS_OK;

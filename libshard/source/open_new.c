@@ -70,12 +70,12 @@ cs_status cs_open_new(cs_checkpoint *checkpoint, const char *path) {
     CS_TRY(find_side_files(checkpoint, path));
     const char *config = cs_side_files_config(&checkpoint->side_files);
     if (!config)
-        return cs_fail(CS_INVALID, "%s: --init takes a config file, or a folder with a %s", path,
+        return cs_fail(CS_INVALID, "%s: {init} takes a config file, or a folder with a %s", path,
                        CS_CONFIG_NAME);
     CS_TRY(cs_read_model(checkpoint, config));
     if (!checkpoint->model.family)
         return cs_fail(CS_UNSUPPORTED,
-                       "%s: there are no rules for its model_type, so --init cannot make its "
+                       "%s: there are no rules for its model_type, so {init} cannot make its "
                        "tensors; it can for %s",
                        config, cs_family_names(false).text);
     cs_status listed = cs_inventory_fill(&contents->catalog, &checkpoint->model);

@@ -30,12 +30,6 @@ typedef struct {
 void show(const char *topic, const char *format, ...) CS_PRINTF(2, 3);
 void show_problem(doctor *self, const char *topic, const char *format, ...) CS_PRINTF(3, 4);
 
-/* doctor_software.c */
-void report_build(doctor *self);
-void report_launcher(doctor *self);
-void report_variables(doctor *self);
-void report_modules(doctor *self);
-
 /* doctor_gpus.c */
 void check_gpus(doctor *self);
 cs_label copies_label(const cs_copy_rates *rates);

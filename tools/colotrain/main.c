@@ -5,7 +5,6 @@
 #include "common/lifeline.h"
 #include "common/openblas.h"
 #include "run.h"
-#include "stop.h"
 
 #include <signal.h>
 

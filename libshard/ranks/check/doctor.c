@@ -32,13 +32,6 @@ cs_host_description cs_host_describe(void) {
                                  paths[cs_best_math_path()]};
 }
 
-static cs_status find_cuda(const cs_device_module **cuda) {
-    const void *table;
-    CS_TRY(cs_module_find(&table, "cuda", "cs_device_backend", CS_MODULE_GLOBAL));
-    *cuda = table;
-    return CS_OK;
-}
-
 cs_status cs_library_version(cs_label *version, const char *name) {
     const void *table;
     if (strcmp(name, "mpi") == 0 || strcmp(name, "nccl") == 0) {
@@ -55,7 +48,7 @@ cs_status cs_library_version(cs_label *version, const char *name) {
         *version = cs_label_printf("%s", cs_blas_configuration());
     } else if (strcmp(name, "cuda") == 0 || strcmp(name, "cublas") == 0) {
         const cs_device_module *cuda;
-        CS_TRY(find_cuda(&cuda));
+        CS_TRY(cs_find_cuda(&cuda));
         if (strcmp(name, "cublas") == 0)
             return cuda->describe_blas(version->text, sizeof version->text, cs_set_error);
         *version = cs_label_printf("CUDA %d.%d", cuda->toolkit / 1000, cuda->toolkit % 1000 / 10);
@@ -67,21 +60,21 @@ cs_status cs_library_version(cs_label *version, const char *name) {
 
 cs_status cs_gpu_count(int *gpus, int *cuda_version) {
     const cs_device_module *cuda;
-    CS_TRY(find_cuda(&cuda));
+    CS_TRY(cs_find_cuda(&cuda));
     *cuda_version = cuda->driver_version();
     return cuda->count(gpus, cs_set_error);
 }
 
 cs_status cs_gpu_describe(cs_gpu_description *gpu, int index) {
     const cs_device_module *cuda;
-    CS_TRY(find_cuda(&cuda));
+    CS_TRY(cs_find_cuda(&cuda));
     return cuda->describe_gpu(gpu, index, cs_set_error);
 }
 
 static cs_status open_gpu(cs_device **device, int index, const cs_context *context) {
     const cs_device_module *cuda;
     CS_TRY(cs_progress(context, "opening the GPU", 0, 0));
-    CS_TRY(find_cuda(&cuda));
+    CS_TRY(cs_find_cuda(&cuda));
     return cuda->open(device, index, context->timeout, cs_set_error);
 }
 

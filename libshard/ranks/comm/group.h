@@ -25,6 +25,7 @@ struct cs_group {
     char failure_message[CS_MESSAGE_SIZE];
 };
 
+cs_status cs_find_cuda(const cs_device_module **cuda);
 void cs_group_set_context(cs_group *group, const cs_context *caller);
 
 /* Ends the group if `status` is a failure that the other ranks cannot be told of, because they are

@@ -5,10 +5,15 @@
 #include "ranks/comm/group.h"
 #include "ranks/comm/rendezvous.h"
 
-static cs_status find_gpus(const cs_device_module **cuda, int *count) {
+cs_status cs_find_cuda(const cs_device_module **cuda) {
     const void *table;
     CS_TRY(cs_module_find(&table, "cuda", "cs_device_backend", CS_MODULE_GLOBAL));
     *cuda = table;
+    return CS_OK;
+}
+
+static cs_status find_gpus(const cs_device_module **cuda, int *count) {
+    CS_TRY(cs_find_cuda(cuda));
     return (*cuda)->count(count, cs_set_error);
 }
 

@@ -84,7 +84,7 @@ static cs_status write_tile(void *state, cs_tile *tile) {
         return cs_fail(
             CS_REFUSED,
             "%s is not saved, because %s (%s) is not finite; resume from an earlier step, or "
-            "start again, with a lower --lr",
+            "start again, with a lower {lr}",
             self->staging.destination.text, tensor->name, cs_role_name(role));
 
     cs_range all = {0, cs_shape_count(&tensor->shape)};

@@ -191,8 +191,8 @@ cs_status cs_network_read_model(cs_network *network, const cs_checkpoint *source
     const cs_catalog *catalog = &source->contents.catalog;
     if (!config)
         return cs_fail(CS_INVALID,
-                       "%s: training needs the model's %s beside its weights, or with --resume in "
-                       "the folder given as --model",
+                       "%s: training needs the model's %s beside its weights, or with {resume} in "
+                       "the folder given as {model}",
                        path, CS_CONFIG_NAME);
     network->model = source->model;
     CS_TRY(cs_architecture_read(&network->architecture, &network->model, config));
