@@ -114,6 +114,7 @@ ROUTINE_CASES = [
     ("colotrain", "start", "kill"),
     ("colotrain", "saving", "stop"),
     ("colotrain", "exit", "stop"),
+    ("colotrain", "exit", "kill"),
 ]
 
 
