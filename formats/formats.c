@@ -1,5 +1,5 @@
-/* The table of readers. To add a format, give it a folder with a probe and an opener (see
- * interface/format.h), and a row here. */
+/* The tables of readers and of writers. To add a format, give it a folder with the functions that
+ * interface/format.h describes, and a row in either table or both. */
 #include "formats.h"
 
 #include "base/context.h"
@@ -155,11 +155,24 @@ cs_status cs_format_open(cs_contents *contents, const char *path, const cs_readi
     return CS_OK;
 }
 
-cs_status cs_format_create(cs_store **store, const cs_catalog *catalog, const char *folder,
-                           cs_ranks ranks) {
-    *store = NULL;
-    return catalog->layout == CS_UNSHARDED ? cs_huggingface_create(store, catalog, folder)
-                                           : cs_sharded_create(store, catalog, folder, ranks);
+/* The first row that takes an output writes it. */
+static const cs_writer writers[] = {
+    {CS_AS_SAFETENSORS, .needs_layout = true, .create = cs_sharded_create, .has_manifest = true,
+     .side_files = CS_SIDE_FILES_BESIDE},
+    {CS_AS_SAFETENSORS, .takes_path = cs_is_tensor_file_name, .check = cs_huggingface_check_file,
+     .create = cs_huggingface_create, .is_one_file = true},
+    {CS_AS_SAFETENSORS, .create = cs_huggingface_create, .side_files = CS_SIDE_FILES_BESIDE},
+    {CS_AS_HDF5, .check = cs_archive_check, .create = cs_archive_create, .is_one_file = true,
+     .has_manifest = true, .side_files = CS_SIDE_FILES_INSIDE},
+};
+
+const cs_writer *cs_format_writer(cs_output_format format, const cs_catalog *catalog,
+                                  const char *path) {
+    for (const cs_writer *row = writers; row < writers + CS_LENGTH(writers); row++)
+        if (row->format == format && (!row->needs_layout || catalog->layout != CS_UNSHARDED) &&
+            (!row->takes_path || row->takes_path(path)))
+            return row;
+    return NULL;
 }
 
 cs_status cs_format_read_manifest(cs_catalog *catalog, const char *folder) {

@@ -59,7 +59,7 @@ static cs_status unpack(cs_unpacked *files, const cs_hdf5_store *self, const cha
 cs_status cs_hdf5_read_archive(cs_contents *contents, const cs_hdf5_entry *manifest) {
     cs_hdf5_store *self = (cs_hdf5_store *)contents->store;
     cs_catalog *catalog = &contents->catalog;
-    contents->is_archive = true;
+    contents->has_manifest = contents->holds_side_files = true;
     cs_text text = {0};
     cs_status status = load(&text, self, manifest, CS_MAX_JSON_FILE);
     if (status == CS_OK && (status = cs_manifest_parse(catalog, &text)) != CS_OK)

@@ -1,6 +1,5 @@
 /* Writing an archive. The library lays the datasets out, the engine fills them as it would any
  * file, and the library then adds the side files and the manifest. */
-#include "hdf5/archive.h"
 
 #include "base/memory.h"
 #include "hdf5/format.h"
@@ -149,12 +148,27 @@ static cs_status seal(cs_store *store, const char *folder, bool is_owner) {
     return cs_file_sync(&store->files->file);
 }
 
-cs_status cs_archive_check(void) {
+cs_status cs_archive_check(const cs_output *output) {
+    const char *path = output->path;
+    if (output->catalog->is_compressed)
+        return cs_fail(CS_INVALID,
+                       "%s: h5py and h5dump could not read what {compress} writes; leave it out, "
+                       "and compress the file with h5repack -f SHUF -f GZIP=1",
+                       path);
+    if (output->options->ranks.count > 0)
+        return cs_fail(CS_INVALID, "%s: an HDF5 file holds whole tensors, not some ranks'", path);
+    if (cs_path_is_folder(path))
+        return cs_fail(CS_REFUSED, "%s is a folder, but HDF5 is a single file", path);
     const cs_hdf5_library *library;
-    return cs_hdf5_load(&library);
+    CS_TRY(cs_hdf5_load(&library));
+    cs_status status =
+        cs_unpacked_check_room(output->side_files->names.count, output->side_files->bytes);
+    return cs_blame(status, "%s", path);
 }
 
-cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const char *folder) {
+cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const char *folder,
+                            cs_ranks ranks) {
+    (void)ranks;
     static const cs_store_ops ops = {
         .list = cs_whole_list, .seal = seal, .free = cs_whole_store_free};
     cs_whole_store *whole;

@@ -9,6 +9,10 @@
 /* A file, or a folder with a tf_model.h5. */
 cs_probe cs_hdf5_probe;
 cs_opener cs_hdf5_open;
+/* An archive is one file, which when sealed takes in the side files of its folder. */
+cs_status cs_archive_check(const cs_output *output);
+cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const char *folder,
+                            cs_ranks ranks);
 
 /* ---- Shared by this folder's files ---- */
 

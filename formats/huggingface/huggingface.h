@@ -10,7 +10,10 @@
 
 /* `path` is a folder, an index or a safetensors file. */
 cs_opener cs_huggingface_open;
-cs_status cs_huggingface_create(cs_store **store, const cs_catalog *catalog, const char *folder);
+cs_status cs_huggingface_create(cs_store **store, const cs_catalog *catalog, const char *folder,
+                                cs_ranks ranks);
+/* For an output that is one file. */
+cs_status cs_huggingface_check_file(const cs_output *output);
 
 /* Compressed or not, they are preferred to a folder's weights in any other format. */
 bool cs_has_safetensors(const cs_names *entries);

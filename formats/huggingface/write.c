@@ -109,7 +109,27 @@ static cs_status create_role(cs_whole_store *whole, const char *folder, cs_role 
     return status;
 }
 
-cs_status cs_huggingface_create(cs_store **store, const cs_catalog *catalog, const char *folder) {
+cs_status cs_huggingface_check_file(const cs_output *output) {
+    const char *path = output->path;
+    if (cs_path_is_folder(path))
+        return cs_fail(CS_REFUSED, "%s is a folder, but its name asks for a single file", path);
+    const char *suffix = cs_tensor_file_suffix(output->catalog->is_compressed);
+    if (!cs_ends_with(path, suffix))
+        return cs_fail(CS_INVALID, "%s: a file that is %s must end in %s", path,
+                       output->catalog->is_compressed
+                           ? "compressed"
+                           : CS_NAME_OPTIONS("written without {compress}"),
+                       suffix);
+    CS_FOR_EACH_ROLE (role)
+        if (role != CS_WORKING && cs_catalog_has_role(output->catalog, role))
+            return cs_fail(CS_INVALID, "%s: a single file has no room for %s/; name a folder", path,
+                           cs_role_name(role));
+    return CS_OK;
+}
+
+cs_status cs_huggingface_create(cs_store **store, const cs_catalog *catalog, const char *folder,
+                                cs_ranks ranks) {
+    (void)ranks;
     static const cs_store_ops ops = {
         .list = cs_whole_list, .seal = seal, .free = cs_whole_store_free};
     cs_whole_store *whole;

@@ -21,10 +21,12 @@ typedef struct {
     /* It is a state dict as a trainer saved it, so its names may not be transformers'. */
     bool has_trainers_names;
     bool omits_frozen; /* the trainer was told to leave out any weights that it did not train */
-    /* One file of whole tensors with a manifest. Its mesh and splits are only remembered. */
-    bool is_archive;
-    cs_unpacked unpacked; /* the side files that it holds */
-    uint64_t memory;      /* the part of the budget that the store keeps for decoding */
+    /* A manifest records what opening otherwise works out, such as ties, and a mesh and splits. */
+    bool has_manifest;
+    bool has_rank_files;   /* its files are split so; otherwise the splits are only remembered */
+    bool holds_side_files; /* they are inside its one file, and have been copied to `unpacked` */
+    cs_unpacked unpacked;
+    uint64_t memory; /* the part of the budget that the store keeps for decoding */
 } cs_contents;
 
 typedef struct {
@@ -49,6 +51,33 @@ typedef struct {
 typedef cs_status cs_probe(bool *matches, const cs_probed *probed);
 /* Reads the headers. The caller frees `contents` even after a failure. */
 typedef cs_status cs_opener(cs_contents *contents, const char *path, const cs_reading *reading);
+
+/* What a writer is asked for. */
+typedef struct {
+    const cs_catalog *catalog;
+    const cs_side_files *side_files;
+    const char *path;
+    const cs_write_options *options;
+} cs_output;
+
+typedef struct {
+    /* Which outputs it takes. Without `takes_path`, it takes any name. */
+    cs_output_format format;
+    bool needs_layout;
+    bool (*takes_path)(const char *path);
+
+    /* Optional: refuses what the format cannot hold. Nothing has been written yet. */
+    cs_status (*check)(const cs_output *output);
+    /* Creates, in `folder`, the files of `ranks` with room for their values. The store's pieces are
+     * row-major boxes of those files. The caller frees `*store` even after a failure. */
+    cs_status (*create)(cs_store **store, const cs_catalog *catalog, const char *folder,
+                        cs_ranks ranks);
+
+    bool is_one_file;  /* of whole tensors: the store's first file becomes the output */
+    bool has_manifest; /* which records ties, the train state, and that it is an excerpt */
+    /* Side files are written to the folder, from which sealing may take them into the file. */
+    enum { CS_NO_SIDE_FILES, CS_SIDE_FILES_BESIDE, CS_SIDE_FILES_INSIDE } side_files;
+} cs_writer;
 
 /* What a probe makes of a failure to parse a file. */
 static inline cs_status cs_unless_damaged(cs_status status) {

@@ -30,6 +30,7 @@ cs_status cs_sharded_open(cs_contents *contents, const char *path, const cs_read
     cs_path folder, file;
     CS_TRY(cs_path_is_folder(path) ? cs_path_printf(&folder, "%s", path)
                                    : cs_path_parent(&folder, path));
+    contents->has_manifest = contents->has_rank_files = true;
     CS_TRY(cs_copy_string(&contents->path, folder.text));
     CS_TRY(cs_copy_string(&contents->side_folder, folder.text));
 

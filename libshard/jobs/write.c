@@ -1,18 +1,17 @@
 /* One process carries out a plan: distribute, reshard, convert and merge are all this. */
-#include "jobs/write.h"
-
 #include "base/crc32c.h"
 #include "base/memory.h"
 #include "jobs/journal.h"
+#include "jobs/write_checks.h"
 #include "source/output.h"
-#include "source/side_checks.h"
 #include "storage/staging.h"
 #include "stream/transpose.h"
 
 #include <sys/stat.h>
 
-/* An interrupted job loses at most two laps: the one under way, and one that is being synced. */
-#define LAPS 24
+/* The journal gets about this many entries. An interrupted job loses the work of two at most: the
+ * one under way, and one that is being synced. */
+#define ENTRIES 24
 
 typedef struct {
     cs_writing job;
@@ -119,24 +118,23 @@ static cs_status record(void *state, int64_t next) {
 }
 
 static cs_status open_output(writing *self) {
-    const cs_catalog *target = &self->job.plan->target;
-    const char *folder = self->staging.folder.text;
-    CS_TRY(self->job.is_archive ? cs_archive_create(&self->store, target, folder)
-                                : cs_format_create(&self->store, target, folder, self->job.ranks));
-    self->journal.output = self->store;
-    /* An archive is as private as the most private file in it. */
     const cs_plan *plan = self->job.plan;
+    const cs_writer *writer = self->job.writer;
+    CS_TRY(writer->create(&self->store, &plan->target, self->staging.folder.text, self->job.ranks));
+    self->journal.output = self->store;
+    /* A file is as private as the most private file in it. */
     mode_t allowed = plan->access.weights;
-    for (size_t i = 0; self->job.is_archive && i < plan->side_files.paths.count; i++)
+    for (size_t i = 0;
+         writer->side_files == CS_SIDE_FILES_INSIDE && i < plan->side_files.paths.count; i++)
         allowed &= cs_path_mode(plan->side_files.paths.items[i]);
     /* A lone file has no folder of its own to shut out those whom the source's does. */
-    if (self->job.is_archive || self->job.single_file)
+    if (writer->is_one_file)
         allowed &= (plan->access.folder & S_IXGRP ? S_IRWXG : 0) |
                    (plan->access.folder & S_IXOTH ? S_IRWXO : 0) | S_IRWXU;
     return cs_store_restrict(self->store, allowed);
 }
 
-static cs_status carry_on(writing *self) {
+static cs_status resume(writing *self) {
     const cs_plan *plan = self->job.plan;
     cs_memo memo;
     cs_status status = cs_journal_take(&memo, &self->journal);
@@ -152,15 +150,16 @@ static cs_status carry_on(writing *self) {
     return cs_journal_put_back(&self->journal);
 }
 
-/* Each lap ends in an entry and a sync of every file, so many tensors or files make it longer. */
-static uint64_t choose_lap(const writing *self) {
+/* An entry lists every tensor and syncs every file, so with many of those there are fewer entries.
+ */
+static uint64_t bytes_between_entries(const writing *self) {
     const uint64_t few_files = 16;
     uint64_t files = 0;
     for (size_t i = 0; i < self->store->file_count; i++)
         files += self->store->files[i].file.path != NULL;
     uint64_t least = 2 * CS_MIB + 2 * CS_KIB * self->job.plan->target.count +
                      4 * CS_MIB * (CS_MAX(files, few_files) - few_files);
-    return CS_MAX(self->tiling.bytes / LAPS, least);
+    return CS_MAX(self->tiling.bytes / ENTRIES, least);
 }
 
 /* Whether the job only copies memory, and so is quickest in tiles that stay in a core's cache. */
@@ -186,20 +185,12 @@ static cs_status begin_reading(writing *self, const char *path) {
     if (self->input != plan->store) {
         CS_TRY(cs_transpose_ahead(self->input, *budget, folder, context));
     } else {
-        uint64_t share = self->job.report->bytes / LAPS / (uint64_t)budget->threads / 4;
+        uint64_t share = self->job.report->bytes / ENTRIES / (uint64_t)budget->threads / 4;
         uint64_t most =
             is_bound_by_memory(plan, path) ? 512 * CS_KIB : CS_MAX(share / CS_MIB, 1) * CS_MIB;
         budget->tile_size = CS_MIN(budget->tile_size, most);
     }
     return cs_reader_begin(&self->reader, self->input, context, NULL);
-}
-
-static cs_status write_side_files(const writing *self) {
-    cs_plan *plan = self->job.plan;
-    const char *folder = self->staging.folder.text;
-    CS_TRY(cs_side_files_write(&plan->side_files, folder, plan->dtype, plan->config_edits));
-    bool has_manifest = self->job.is_archive || plan->target.layout != CS_UNSHARDED;
-    return has_manifest ? cs_side_files_record(&plan->target, folder) : CS_OK;
 }
 
 static cs_status prepare(writing *self, const char *path, const cs_write_options *options) {
@@ -211,9 +202,9 @@ static cs_status prepare(writing *self, const char *path, const cs_write_options
     CS_TRY(cs_path_restrict(folder, plan->access.folder));
     CS_TRY(begin_reading(self, path));
     self->journal.folder = folder;
-    CS_TRY(cs_journal_has_entry(&self->journal) ? carry_on(self) : open_output(self));
-    if (!self->job.single_file)
-        CS_TRY(write_side_files(self));
+    CS_TRY(cs_journal_has_entry(&self->journal) ? resume(self) : open_output(self));
+    if (self->job.writer->side_files != CS_NO_SIDE_FILES)
+        CS_TRY(cs_plan_write_side_files(self->job.plan, folder, self->job.writer->has_manifest));
     return tile_flows(self);
 }
 
@@ -223,13 +214,14 @@ static cs_status finish(writing *self) {
     CS_TRY(cs_reader_end(&self->reader));
     set_fingerprints(self);
     CS_TRY(cs_store_sync(self->store, &plan->source->context));
-    if (self->job.is_archive) /* sealing changes the file that the journal describes */
+    /* Taking in the side files changes the file that the journal describes. */
+    if (self->job.writer->side_files == CS_SIDE_FILES_INSIDE)
         CS_TRY(cs_journal_discard(&self->journal));
     CS_TRY(self->store->ops->seal(self->store, self->staging.folder.text, true));
     CS_TRY(cs_journal_discard(&self->journal));
     for (size_t i = 0; plan->target.is_compressed && i < self->store->file_count; i++)
         self->job.report->compressed_bytes += self->store->files[i].file.size;
-    if (!self->job.single_file && !self->job.is_archive)
+    if (!self->job.writer->is_one_file)
         return cs_staging_commit(&self->staging, cs_output_list_checkpoint);
     return cs_staging_commit_file(&self->staging, cs_path_name(self->store->files[0].file.path));
 }
@@ -241,8 +233,8 @@ static cs_status produce(writing *self, const char *path, const cs_write_options
                                .state = self,
                                .work = move_tile,
                                .abandon = abandon,
-                               .rest = record,
-                               .lap = choose_lap(self)},
+                               .pause = record,
+                               .bytes_between_pauses = bytes_between_entries(self)},
                      &self->job.plan->source->context));
     return finish(self);
 }
@@ -252,9 +244,9 @@ static cs_status attempt(bool *is_stale, cs_writing job, const char *path,
     const cs_context *context = &job.plan->source->context;
     writing self = {job, .input = job.plan->store};
     cs_status status = produce(&self, path, options);
-    bool can_carry_on = status == CS_CANCELLED && cs_journal_settle(&self.journal) == CS_OK &&
-                        cs_journal_has_entry(&self.journal);
-    if (can_carry_on) {
+    bool can_resume = status == CS_CANCELLED && cs_journal_settle(&self.journal) == CS_OK &&
+                      cs_journal_has_entry(&self.journal);
+    if (can_resume) {
         cs_note(context, "the same command will carry on from %s", self.staging.folder.text);
         cs_staging_abandon(&self.staging);
     }
@@ -273,18 +265,14 @@ static cs_status attempt(bool *is_stale, cs_writing job, const char *path,
 cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
                    const cs_write_options *options) {
     *report = (cs_report){0};
-    bool is_archive = options->format == CS_AS_HDF5, is_stale;
-    cs_writing job = {
-        .plan = plan,
-        .report = report,
-        .ranks = cs_mesh_resolve_ranks(plan->target.mesh, options->ranks),
-        .is_archive = is_archive,
-        .single_file =
-            !is_archive && plan->target.layout == CS_UNSHARDED && cs_is_tensor_file_name(path),
-    };
+    cs_writing job = {plan, cs_format_writer(options->format, &plan->target, path), report,
+                      cs_mesh_resolve_ranks(plan->target.mesh, options->ranks)};
+    if (!job.writer)
+        return cs_fail(CS_INVALID, "%s: there is no output format %u", path, options->format);
     CS_TRY(cs_writing_check(&job, path, options));
     if (options->dry_run)
         return CS_OK;
+    bool is_stale;
     cs_status status = attempt(&is_stale, job, path, options);
     if (!is_stale)
         return status;

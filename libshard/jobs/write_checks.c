@@ -1,5 +1,4 @@
-/* What is refused, or noted, before anything is written. */
-#include "jobs/write.h"
+#include "jobs/write_checks.h"
 
 #include "base/context.h"
 #include "models/check.h"
@@ -44,19 +43,7 @@ static cs_status check_new_neighbours(const cs_plan *plan, const char *path) {
                                      cs_last_error(), config.text);
 }
 
-static cs_status gather_in_one_file(cs_plan *plan, const char *path) {
-    if (cs_path_is_folder(path))
-        return cs_fail(CS_REFUSED, "%s is a folder, but its name asks for a single file", path);
-    const char *suffix = cs_tensor_file_suffix(plan->target.is_compressed);
-    if (!cs_ends_with(path, suffix))
-        return cs_fail(CS_INVALID, "%s: a file that is %s must end in %s", path,
-                       plan->target.is_compressed ? "compressed"
-                                                  : CS_NAME_OPTIONS("written without {compress}"),
-                       suffix);
-    CS_FOR_EACH_ROLE (role)
-        if (role != CS_WORKING && cs_catalog_has_role(&plan->target, role))
-            return cs_fail(CS_INVALID, "%s: a single file has no room for %s/; name a folder", path,
-                           cs_role_name(role));
+static cs_status fit_in_one_file(cs_plan *plan, const char *path) {
     CS_TRY(check_new_neighbours(plan, path));
     for (size_t i = 0; i < plan->target.count; i++)
         plan->target.tensors[i].file = 0;
@@ -65,13 +52,13 @@ static cs_status gather_in_one_file(cs_plan *plan, const char *path) {
     return CS_OK;
 }
 
-/* An unsharded output has only its config to say that a tensor stands for two. */
+/* An output without a manifest has only its config to say that a tensor stands for two. */
 static cs_status check_ties(const cs_writing *self) {
     const cs_checkpoint *source = self->plan->source;
     const cs_catalog *target = &self->plan->target;
-    for (size_t i = 0; target->layout == CS_UNSHARDED && i < target->ties.keys.count; i++) {
+    for (size_t i = 0; i < target->ties.keys.count; i++) {
         cs_tie_info tie = cs_catalog_tie(target, i);
-        if (self->single_file || !source->model.family)
+        if (self->writer->side_files == CS_NO_SIDE_FILES || !source->model.family)
             cs_note(&source->context, "%s is not written: it is tied to %s", tie.alias, tie.tensor);
         else if (!source->model.tied)
             return cs_fail(CS_REFUSED,
@@ -86,66 +73,65 @@ static cs_status check_ties(const cs_writing *self) {
  * would load it, and make up whatever is missing. */
 static void withhold_config(cs_plan *plan, const char *path) {
     const cs_catalog *target = &plan->target;
-    if (!target->is_excerpt || target->layout != CS_UNSHARDED ||
-        !cs_side_files_config(&plan->side_files))
+    if (!target->is_excerpt || !cs_side_files_config(&plan->side_files))
         return;
     cs_side_files_remove(&plan->side_files, CS_CONFIG_NAME);
     cs_note(&plan->source->context,
             "%s gets no config.json, since {select} or {rename} has made it an excerpt", path);
 }
 
-static cs_status check_archive(cs_writing *self, const char *path,
-                               const cs_write_options *options) {
-    const cs_side_files *side_files = &self->plan->side_files;
-    if (self->plan->target.is_compressed)
-        return cs_fail(CS_INVALID,
-                       "%s: h5py and h5dump could not read what {compress} writes; leave it out, "
-                       "and compress the file with h5repack -f SHUF -f GZIP=1",
-                       path);
-    if (options->ranks.count > 0)
-        return cs_fail(CS_INVALID, "%s: an HDF5 file holds whole tensors, not some ranks'", path);
-    if (cs_path_is_folder(path))
-        return cs_fail(CS_REFUSED, "%s is a folder, but HDF5 is a single file", path);
-    CS_TRY(cs_archive_check());
-    cs_status status = cs_unpacked_check_room(side_files->names.count, side_files->bytes);
-    CS_TRY(cs_blame(status, "%s", path));
-    cs_plan_note_left_out(self->plan);
-    self->ranks = (cs_ranks){0, 1};
-    cs_summary summary = cs_catalog_summary(&self->plan->target);
-    CS_FOR_EACH_ROLE (role)
-        self->report->bytes += summary.bytes[role];
-    return cs_staging_check_space(path, self->report->bytes + 2 * side_files->bytes);
-}
-
-cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_options *options) {
-    const cs_checkpoint *source = self->plan->source;
-    const cs_catalog *target = &self->plan->target;
-    CS_TRY(cs_checkpoint_require_values(source));
-    if (!self->single_file) /* A model may be cast one file at a time. */
-        CS_TRY(cs_plan_check_whole_source(self->plan));
-    CS_TRY(cs_plan_check_model(self->plan));
-    CS_TRY(cs_mesh_check_ranks(target->mesh, options->ranks));
-    CS_TRY(cs_checkpoint_check_output(source, path, options->overwrite));
-    CS_TRY(cs_plan_check_apart(self->plan, path));
-    if (self->plan->adapter)
-        CS_TRY(
-            cs_checkpoint_check_output(self->plan->adapter->checkpoint, path, options->overwrite));
-    if (!self->single_file)
-        CS_TRY(cs_plan_check_side_files(self->plan));
-    if (self->is_archive)
-        return check_archive(self, path, options);
-    CS_TRY(self->single_file ? gather_in_one_file(self->plan, path) : cs_output_check_folder(path));
-    if (!self->single_file) {
-        cs_plan_note_left_out(self->plan);
-        withhold_config(self->plan, path);
-        CS_TRY(cs_plan_check_replacing(self->plan, path));
-    }
+/* What becomes of the things that only a manifest can record. */
+static cs_status do_without_manifest(const cs_writing *self, const char *path) {
     CS_TRY(check_ties(self));
-    if (target->layout == CS_UNSHARDED && target->train.present)
-        cs_note(&source->context,
+    if (self->plan->target.train.present)
+        cs_note(&self->plan->source->context,
                 "%s gets no train state, so it cannot be resumed; distribute and {format} hdf5 "
                 "keep that",
                 path);
-    CS_TRY(cs_catalog_bytes_of(&self->report->bytes, target, self->ranks));
-    return cs_staging_check_space(path, self->report->bytes + self->plan->side_files.bytes);
+    return CS_OK;
+}
+
+static cs_status check_space(cs_writing *self, const char *path) {
+    cs_catalog stored = self->plan->target;
+    if (self->writer->is_one_file) {
+        stored.mesh = (cs_mesh){1, 1};
+        self->ranks = (cs_ranks){0, 1};
+    }
+    CS_TRY(cs_catalog_bytes_of(&self->report->bytes, &stored, self->ranks));
+    uint64_t copies = self->writer->side_files == CS_SIDE_FILES_INSIDE ? 2 : 1;
+    return cs_staging_check_space(path,
+                                  self->report->bytes + copies * self->plan->side_files.bytes);
+}
+
+cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_options *options) {
+    cs_plan *plan = self->plan;
+    const cs_writer *writer = self->writer;
+    bool is_bare = writer->side_files == CS_NO_SIDE_FILES;
+    CS_TRY(cs_checkpoint_require_values(plan->source));
+    if (!is_bare) /* A model may be cast one file at a time. */
+        CS_TRY(cs_plan_check_whole_source(plan));
+    CS_TRY(cs_plan_check_model(plan));
+    CS_TRY(cs_mesh_check_ranks(plan->target.mesh, options->ranks));
+    CS_TRY(cs_checkpoint_check_output(plan->source, path, options->overwrite));
+    CS_TRY(cs_plan_check_apart(plan, path));
+    if (plan->adapter)
+        CS_TRY(cs_checkpoint_check_output(plan->adapter->checkpoint, path, options->overwrite));
+    if (!is_bare)
+        CS_TRY(cs_plan_check_side_files(plan));
+    if (writer->check)
+        CS_TRY(writer->check(&(cs_output){&plan->target, &plan->side_files, path, options}));
+    if (!writer->is_one_file)
+        CS_TRY(cs_output_check_folder(path));
+    if (is_bare) {
+        CS_TRY(fit_in_one_file(plan, path));
+    } else {
+        cs_plan_note_left_out(plan);
+        if (!writer->has_manifest)
+            withhold_config(plan, path);
+    }
+    if (!writer->is_one_file)
+        CS_TRY(cs_plan_check_replacing(plan, path));
+    if (!writer->has_manifest)
+        CS_TRY(do_without_manifest(self, path));
+    return check_space(self, path);
 }

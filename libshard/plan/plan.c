@@ -133,7 +133,7 @@ const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor) {
 
 bool cs_plan_keeps_layout(const cs_plan *plan) {
     const cs_catalog *source = &plan->source->contents.catalog, *target = &plan->target;
-    bool kept = source->layout != CS_UNSHARDED && !plan->source->contents.is_archive &&
+    bool kept = plan->source->contents.has_rank_files &&
                 cs_mesh_equal(source->mesh, target->mesh) && !cs_plan_has_transforms(plan);
     for (size_t i = 0; kept && i < plan->flow_count; i++)
         kept = cs_split_equal(&source->tensors[plan->flows[i].source_tensor].split,

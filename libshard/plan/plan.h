@@ -85,6 +85,9 @@ cs_status cs_plan_check_apart(const cs_plan *plan, const char *path);
 /* Fails if replacing the checkpoint in the folder `path` would leave a model that does not load, or
  * that loads with files of another. */
 cs_status cs_plan_check_replacing(const cs_plan *plan, const char *path);
+/* Writes the output's side files to `folder`. For a manifest, the target then gets their checksums.
+ */
+cs_status cs_plan_write_side_files(cs_plan *plan, const char *folder, bool has_manifest);
 void cs_plan_note_left_out(const cs_plan *plan);
 /* Gives the target the names that transformers loads, if a wrapper has put a prefix on them. */
 cs_status cs_plan_unwrap(cs_plan *plan);

@@ -102,7 +102,7 @@ static cs_status take_sources_files(const choice *self, bool only_own) {
         const char *name = files->names.items[i];
         if (is_included(self, name) || !only_own || cs_sorted_names_contain(&own, name))
             status = cs_side_files_put(&plan->side_files, name, files->paths.items[i]);
-        else if (contents->is_archive)
+        else if (contents->holds_side_files)
             status = cs_names_add(&plan->left_out, name);
     }
     cs_names_free(&own);
@@ -134,7 +134,8 @@ static mode_t access_to_weights(const cs_checkpoint *source) {
     mode_t access = 0;
     for (size_t i = 0; store && i < store->file_count; i++)
         access |= store->files[i].file.opened.mode;
-    for (size_t i = 0; !source->contents.is_archive && i < source->side_files.paths.count; i++)
+    for (size_t i = 0; !source->contents.holds_side_files && i < source->side_files.paths.count;
+         i++)
         access |= cs_path_mode(source->side_files.paths.items[i]);
     return access ? access : ACCESSPERMS;
 }
@@ -192,6 +193,11 @@ cs_status cs_plan_check_replacing(const cs_plan *plan, const char *path) {
                        "them; give a folder that has them with {base}, or name a new folder",
                        path, plan->source->contents.path);
     return cs_output_check_kept(path, &plan->side_files.names, plan->target.layout != CS_UNSHARDED);
+}
+
+cs_status cs_plan_write_side_files(cs_plan *plan, const char *folder, bool has_manifest) {
+    CS_TRY(cs_side_files_write(&plan->side_files, folder, plan->dtype, plan->config_edits));
+    return has_manifest ? cs_side_files_record(&plan->target, folder) : CS_OK;
 }
 
 void cs_plan_note_left_out(const cs_plan *plan) {

@@ -27,7 +27,7 @@ static cs_status estimate(cs_traffic *traffic, const cs_plan *plan, int *read_bi
             cs_dtype_bits(plan->target.tensors[flow->tensor].dtype[flow->roles[0]]);
     }
     uint64_t landed, at_root, ranks = (uint64_t)cs_mesh_size(plan->target.mesh);
-    if (plan->source->contents.is_archive)
+    if (!plan->source->contents.has_rank_files)
         stored.mesh = (cs_mesh){.dp = 1, .tp = 1};
     CS_TRY(weigh(&traffic->read, &at_root, &stored, read_bits));
     CS_TRY(weigh(&landed, &at_root, &plan->target, sent_bits));

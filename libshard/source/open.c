@@ -198,7 +198,7 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
     CS_TRY(cs_blame(status, "%s", contents->path));
 
     /* A manifest has the outcome of the rest. */
-    if (contents->catalog.layout != CS_UNSHARDED || contents->is_archive)
+    if (contents->has_manifest)
         return find_lost_side_files(checkpoint, options->ranks.count > 0 ? NULL : problems);
     if (options->ranks.count > 0)
         return cs_fail(CS_INVALID, "%s: not a sharded checkpoint, so it has no ranks", path);

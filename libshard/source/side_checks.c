@@ -116,7 +116,7 @@ static cs_status compare_with_manifest(bool *has_changed, const cs_contents *con
 static cs_status check_file(const cs_checkpoint *checkpoint, const char *name, const char *path,
                             bool allows_edits) {
     cs_status status = check_looks(checkpoint, name, path);
-    if (status != CS_OK && checkpoint->contents.is_archive)
+    if (status != CS_OK && checkpoint->contents.holds_side_files)
         cs_prefix_error("%s: %s", checkpoint->contents.path, name);
     CS_TRY(status);
     bool has_changed = false;

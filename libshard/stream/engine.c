@@ -36,7 +36,7 @@ struct engine {
     waiting_tile *waiting; /* by the tile's number, modulo the window */
     int64_t next, end, turn;
     int running, busy;
-    uint64_t done, last_rest; /* in bytes */
+    uint64_t done, last_pause; /* in bytes */
     cs_status status;
     char message[CS_MESSAGE_SIZE];
 };
@@ -87,18 +87,19 @@ static void do_next_tile(engine *self, const worker *me) {
                   cs_tiling_bytes_before(job->tiling, number);
 }
 
-static bool ends_lap(const engine *self) {
+static bool is_pause_due(const engine *self) {
     const cs_job *job = self->job;
-    return job->rest && cs_tiling_bytes_before(job->tiling, self->next) > self->last_rest &&
-           cs_tiling_bytes_before(job->tiling, self->next + 1) > self->last_rest + job->lap;
+    return job->pause && cs_tiling_bytes_before(job->tiling, self->next) > self->last_pause &&
+           cs_tiling_bytes_before(job->tiling, self->next + 1) >
+               self->last_pause + job->bytes_between_pauses;
 }
 
-static void rest(engine *self) {
+static void run_pause(engine *self) {
     pthread_mutex_unlock(&self->lock);
-    cs_status status = self->job->rest(self->job->state, self->next);
+    cs_status status = self->job->pause(self->job->state, self->next);
     pthread_mutex_lock(&self->lock);
     record(self, status);
-    self->last_rest = cs_tiling_bytes_before(self->job->tiling, self->next);
+    self->last_pause = cs_tiling_bytes_before(self->job->tiling, self->next);
 }
 
 static void *work(void *argument) {
@@ -110,14 +111,14 @@ static void *work(void *argument) {
             pthread_cond_wait(&self->turn_passed, &self->lock);
             continue;
         }
-        bool is_rest_due = ends_lap(self);
-        if (is_rest_due && self->busy > 0) {
+        bool pauses = is_pause_due(self);
+        if (pauses && self->busy > 0) {
             pthread_cond_wait(&self->all_idle, &self->lock);
             continue;
         }
         self->busy++;
-        if (is_rest_due)
-            rest(self);
+        if (pauses)
+            run_pause(self);
         else
             do_next_tile(self, me);
         if (--self->busy == 0)

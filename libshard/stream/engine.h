@@ -47,10 +47,10 @@ typedef struct {
     cs_tile_fn *work, *in_turn, *after_turn;
     /* Optional, for steps that wait for each other: called at the first failure, to wake them. */
     void (*abandon)(void *state);
-    /* Optional: called on a worker after at most `lap` bytes, or one tile, when all the tiles
-     * before `next` are done and no other has begun. */
-    cs_status (*rest)(void *state, int64_t next);
-    uint64_t lap;
+    /* Optional: called on a worker, at a moment when all the tiles before `next` are done and no
+     * other has begun. That is after at most so many bytes, or after each tile if it is larger. */
+    cs_status (*pause)(void *state, int64_t next);
+    uint64_t bytes_between_pauses;
 } cs_job;
 
 /* Stops at the first failure, and returns it. */

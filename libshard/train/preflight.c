@@ -48,8 +48,9 @@ static cs_status read_progress(cs_trainer *self, const cs_checkpoint *source) {
         return cs_fail(
             CS_INVALID, "%s has no %s to resume; to start from its weights, pass it to {model}",
             source->contents.path, has_moments ? "record of the step" : "optimizer state");
-    /* An archive that was written without its config does not record the model's ties. */
-    bool lacks_tie = source->contents.is_archive && source->model.tied && !catalog->ties.keys.count;
+    /* A checkpoint that was written without its config does not record the model's ties. */
+    bool lacks_tie =
+        source->contents.has_manifest && source->model.tied && !catalog->ties.keys.count;
     if (source->base && (catalog->layout != CS_UNSHARDED || lacks_tie))
         return cs_fail(CS_INVALID, "%s has no %s; write it again from its source with {base} %s",
                        source->contents.path, CS_CONFIG_NAME, source->base);

@@ -142,7 +142,7 @@ static cs_status find_tokenizer(cs_path *folder, cs_staging *scratch,
         return cs_path_parent(folder, config);
     if (source->base)
         return cs_path_printf(folder, "%s", source->base);
-    if (source->contents.is_archive)
+    if (source->contents.holds_side_files)
         return unpack_tokenizer(folder, scratch, options->out, source);
     return cs_path_printf(folder, "%s", source->contents.side_folder);
 }

@@ -104,8 +104,10 @@ static void abandon(void *state) {
 static cs_status write_own_files(void *state, const cs_context *context) {
     cs_save *self = state;
     const cs_group *group = self->shard->group;
-    CS_TRY(cs_format_create(&self->store, &self->shard->plan->target, self->staging.folder.text,
-                            (cs_ranks){group->rank, 1}));
+    const cs_catalog *target = &self->shard->plan->target;
+    const char *folder = self->staging.folder.text;
+    CS_TRY(cs_format_writer(CS_AS_SAFETENSORS, target, folder)
+               ->create(&self->store, target, folder, (cs_ranks){group->rank, 1}));
     CS_TRY(cs_store_restrict(self->store, self->shard->plan->access.weights));
     cs_job job = {.activity = "writing",
                   .tiling = &self->tiling,
@@ -144,8 +146,7 @@ static cs_status write_side_files(cs_save *self) {
                                       : CS_NEW(target->side_checksums, target->side_files.count);
     cs_plan_note_left_out(plan);
     cs_names_free(&plan->left_out); /* A trainer saves many times. */
-    CS_TRY(cs_side_files_write(&plan->side_files, folder, plan->dtype, plan->config_edits));
-    return cs_side_files_record(target, folder);
+    return cs_plan_write_side_files(plan, folder, true);
 }
 
 /* The owner makes the roles' folders too, so that the ranks do not race to. */
