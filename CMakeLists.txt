@@ -30,8 +30,7 @@ target_include_directories(coloshard_settings INTERFACE libshard/include libshar
 target_compile_definitions(coloshard_settings INTERFACE
   $<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE> _FILE_OFFSET_BITS=64)
 set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes
-  -Wmissing-prototypes -Wformat=2 -Wvla -Wno-missing-field-initializers
-  $<$<BOOL:${COLOSHARD_WERROR}>:-Werror>)
+  -Wmissing-prototypes -Wformat=2 -Wvla $<$<BOOL:${COLOSHARD_WERROR}>:-Werror>)
 # Assertions stay in every build: a broken invariant must stop a job, and not corrupt its output.
 target_compile_options(coloshard_settings INTERFACE "$<$<COMPILE_LANGUAGE:C>:${warnings};-UNDEBUG>")
 if(COLOSHARD_SANITIZE)

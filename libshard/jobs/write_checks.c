@@ -94,7 +94,7 @@ static cs_status do_without_manifest(const cs_writing *self, const char *path) {
 static cs_status check_space(cs_writing *self, const char *path) {
     cs_catalog stored = self->plan->target;
     if (self->writer->is_one_file) {
-        stored.mesh = (cs_mesh){1, 1};
+        stored.mesh = (cs_mesh){.dp = 1, .tp = 1};
         self->ranks = (cs_ranks){0, 1};
     }
     CS_TRY(cs_catalog_bytes_of(&self->report->bytes, &stored, self->ranks));

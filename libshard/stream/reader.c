@@ -249,7 +249,7 @@ cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t inde
                                 wanted,
                                 cs_one_row(slab->range),
                                 slab->data,
-                                scratch});
+                                .scratch = scratch});
 }
 
 cs_status cs_reader_fill_piece(const cs_slab *slab, cs_reader *reader, cs_ref tensor,

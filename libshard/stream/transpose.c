@@ -109,8 +109,8 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
     cs_range range = self->ranges[cs_item_of(tensor.index, tensor.role)];
     for (int64_t i = range.begin; i < range.end; i++) {
         const block *next = &self->blocks[i];
-        CS_TRY(query->visit(query->user,
-                            &(cs_piece){&next->shape, next->piece.box, &self->file, next->offset}));
+        CS_TRY(query->visit(query->user, &(cs_piece){&next->shape, next->piece.box, &self->file,
+                                                     .offset = next->offset}));
     }
     cs_piece piece = cs_piece_passed_on(tensor, tensor.index);
     return range.begin < range.end ? CS_OK : query->visit(query->user, &piece);
@@ -129,8 +129,9 @@ cs_status cs_transpose_plan(cs_store **store, size_t index, cs_role role, size_t
     transposing_store *self = (*store)->ops == &ops ? (transposing_store *)*store : NULL;
     cs_ref tensor = {self ? self->store.inner : *store, index, role};
     int64_t width = (int64_t)cs_room_for(cs_ref_dtype(tensor), CS_U8);
-    survey seen = {self, cs_item_of(index, role), width, (int64_t)tile_size / width};
-    cs_piece_query query = {{0, cs_shape_count(&cs_ref_tensor(tensor)->shape)}, examine, &seen};
+    survey seen = {self, cs_item_of(index, role), width, .tile_length = (int64_t)tile_size / width};
+    cs_piece_query query = {
+        {0, cs_shape_count(&cs_ref_tensor(tensor)->shape)}, examine, .user = &seen};
     CS_TRY(cs_list_pieces(tensor, &query));
     if (seen.is_transposed && !self) {
         CS_TRY(CS_NEW(seen.store, 1));
@@ -165,7 +166,7 @@ static cs_status write_blocks(transposing_store *self, cs_tiling *tiling, const 
 cs_status cs_transpose_ahead(cs_store *store, cs_budget budget, const char *folder,
                              const cs_context *context) {
     transposing_store *self = (transposing_store *)store;
-    cs_tiling tiling = {budget};
+    cs_tiling tiling = {.budget = budget};
     cs_status status = self->count > 0 ? write_blocks(self, &tiling, folder, context) : CS_OK;
     cs_tiling_free(&tiling);
     return status;

@@ -134,8 +134,8 @@ static const option cluster_options[] = {
 };
 
 static const option_group groups[] = {
-    {options, 0, ANY},
-    {common_options, FIELD(common), ANY},
+    {options, 0, ANY, 0},
+    {common_options, FIELD(common), ANY, 0},
     {cluster_options, 0, PLAN, FIELD(training.is_wanted)},
     {strategy_options, FIELD(training.train.strategy), PLAN, FIELD(training.is_wanted)},
     {job_options, FIELD(training.train), PLAN, FIELD(training.is_wanted)},

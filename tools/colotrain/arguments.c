@@ -27,13 +27,13 @@ static const option own_options[] = {
 };
 
 static const option_group groups[] = {
-    {job_options, FIELD(train), ANY},
-    {rank_options, 0, ANY},
-    {strategy_options, FIELD(train.strategy), ANY},
-    {optimizer_options, FIELD(train.optimizer), ANY},
-    {run_options, FIELD(train), ANY},
-    {own_options, 0, ANY},
-    {common_options, FIELD(common), ANY},
+    {job_options, FIELD(train), ANY, 0},
+    {rank_options, 0, ANY, 0},
+    {strategy_options, FIELD(train.strategy), ANY, 0},
+    {optimizer_options, FIELD(train.optimizer), ANY, 0},
+    {run_options, FIELD(train), ANY, 0},
+    {own_options, 0, ANY, 0},
+    {common_options, FIELD(common), ANY, 0},
     {0},
 };
 
