@@ -52,6 +52,12 @@ def parse_options() -> argparse.Namespace:
     add("--runs", type=positive, default=3, help="of each, in turn (default: %(default)s)")
     add("--cold", action="store_true", help="evict the source from the page cache before each run")
     add("--no-peers", action="store_true", help="leave out the scripts that need PyTorch")
+    add(
+        "--against",
+        type=Path,
+        metavar="BUILD",
+        help="also run another build, such as the last commit's",
+    )
     return parser.parse_args()
 
 
@@ -61,6 +67,9 @@ class Track:
     def __init__(self, options: argparse.Namespace, scratch: Path, job: Job) -> None:
         self.job, self.cold = job, options.cold
         self.coloshard = frame.program(options, "coloshard")
+        self.other: Path | None = (
+            options.against and options.against.resolve() / "bin" / "coloshard"
+        )
         self.size: int = opt_model.SIZES[options.size].bytes * job.growth
         self.source = scratch / ("shards" if job.from_shards else "model")
         self.output = scratch / "output"
@@ -83,9 +92,11 @@ class Track:
         command: Command = [sys.executable, script, name, self.source, self.output, *arguments]
         return Usage(**json.loads(measure.output_of(command)))
 
-    def ours(self) -> Usage:
+    def ours(self, program: Path | None = None) -> Usage:
         words = self.job.command.split()
-        usage = self.time([self.coloshard, *words, self.source, "-o", self.output, "--quiet"])
+        usage = self.time(
+            [program or self.coloshard, *words, self.source, "-o", self.output, "--quiet"]
+        )
         self.output_sizes = [path.stat().st_size for path in self.output.glob("*.safetensors")]
         return usage
 
@@ -105,6 +116,8 @@ class Track:
 
 def race(track: Track, runs: int, with_peers: bool) -> bool:
     contenders: dict[str, Callable[[], Usage]] = {"coloshard": track.ours, "limit": track.limit}
+    if track.other:
+        contenders["other build"] = lambda: track.ours(track.other)
     for peer in track.job.peers if with_peers else ():
         contenders[peer] = lambda name=peer: track.script(name)  # type: ignore[misc]
     results: dict[str, list[Usage]] = {name: [] for name in contenders}

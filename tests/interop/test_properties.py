@@ -39,14 +39,6 @@ def large_tensors(rng):
     }
 
 
-def random_tokens(rng, ndim):
-    tokens = ["R"] * ndim
-    splits = rng.choice([[], ["S0"], ["S1"], ["S01"], ["S10"], ["S0", "S1"], ["S1", "S0"]])
-    for dim, token in zip(rng.sample(range(ndim), ndim), splits, strict=False):
-        tokens[dim] = token
-    return tokens
-
-
 def random_resources(rng):
     return f"--threads {rng.randint(1, 9)} --max-memory {rng.choice([16, 17, 23, 64, 500])}MiB"
 
@@ -54,7 +46,7 @@ def random_resources(rng):
 def distribute_at_random(rng, source, whole, output):
     """Checks every rank of a random layout, and returns the options that made it."""
     mesh = Mesh(rng.randint(1, 4), rng.randint(1, 3))
-    tokens = {name: random_tokens(rng, len(tensor.shape)) for name, tensor in whole.items()}
+    tokens = {name: shards.random_tokens(rng, len(tensor.shape)) for name, tensor in whole.items()}
     options = f"--mesh {mesh} {write_layout(tokens)}"
     run("distribute", source, options, random_resources(rng), "-o", output)
     shards.assert_ranks_hold(

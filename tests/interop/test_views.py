@@ -13,8 +13,6 @@ from support.edits import write_layout
 from support.shards import Mesh
 from support.tensors import Tensor
 
-from test_properties import random_tokens
-
 DTYPES = ["U8", "BF16", "F32", "I64"]
 SMALL = [1, 2, 3, 4, 6, 8, 9, 16, 17, 24, 40]
 
@@ -83,7 +81,7 @@ def random_view(rng, source, may_lose):
 
 
 def random_layout(rng, whole):
-    tokens = {name: random_tokens(rng, len(tensor.shape)) for name, tensor in whole.items()}
+    tokens = {name: shards.random_tokens(rng, len(tensor.shape)) for name, tensor in whole.items()}
     return Mesh(rng.randint(1, 4), rng.randint(1, 3)), tokens, write_layout(tokens)
 
 

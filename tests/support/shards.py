@@ -46,6 +46,14 @@ def by_tokens(tokens, shape, mesh, rank):
     return selection
 
 
+def random_tokens(rng, ndim):
+    tokens = ["R"] * ndim
+    splits = rng.choice([[], ["S0"], ["S1"], ["S01"], ["S10"], ["S0", "S1"], ["S1", "S0"]])
+    for dim, token in zip(rng.sample(range(ndim), ndim), splits, strict=False):
+        tokens[dim] = token
+    return tokens
+
+
 def storage(name, shape, mesh, rank):
     """The selection for a model without rules."""
     return by_tokens(["R" if dim else "S01" for dim in range(len(shape))], shape, mesh, rank)
