@@ -151,7 +151,7 @@ cs_status cs_rule_split(cs_split *split, const cs_model *model, const cs_rule *r
     else if (tp > 1)
         return cs_fail(CS_INVALID,
                        "%s has the shape %s, which the sizes and heads in config.json do not "
-                       "give; name the model's own config with --base",
+                       "give; name the model's own config with {base}",
                        name, cs_shape_label(shape).text);
     return CS_OK;
 }
