@@ -134,36 +134,18 @@ exit_code console_close(exit_code code) {
     return code;
 }
 
-CS_PRINTF(3, 0)
-static void put_formatted(FILE *stream, const char *prefix, const char *format, va_list values) {
-    char text[2 * CS_MESSAGE_SIZE];
-    vsnprintf(text, sizeof text, format, values);
-    put_line(stream, prefix, text);
-}
-
-void print_line(const char *format, ...) {
-    va_list values;
-    va_start(values, format);
-    put_formatted(stdout, "", format, values);
-    va_end(values);
-}
-
-void print_note(const char *format, ...) {
-    va_list values;
-    va_start(values, format);
-    if (!console.quiet)
-        put_formatted(stderr, "note: ", format, values);
-    va_end(values);
-}
-
-void print_news(const char *format, ...) {
-    if (console.quiet)
+void print_as(line_kind kind, const char *format, ...) {
+    if (console.quiet && kind != RESULT_LINE)
         return;
+    char text[2 * CS_MESSAGE_SIZE];
     va_list values;
     va_start(values, format);
-    put_formatted(console.json ? stderr : stdout, "", format, values);
+    vsnprintf(text, sizeof text, format, values);
     va_end(values);
-    fflush(stdout);
+    bool is_aside = kind == NOTE_LINE || (kind == NEWS_LINE && console.json);
+    put_line(is_aside ? stderr : stdout, kind == NOTE_LINE ? "note: " : "", text);
+    if (kind == NEWS_LINE)
+        fflush(stdout);
 }
 
 void show_status(const char *text, bool worth_logging) {

@@ -17,12 +17,14 @@ void console_mute(void);
 /* Flushes the results. After a caught signal, ends the process by that signal. */
 exit_code console_close(exit_code code);
 
-/* Prints a line of results. Control characters, as a file's names may hold, come out as '?'. */
-void print_line(const char *format, ...) CS_PRINTF(1, 2);
-/* Prints a line on stderr, as the library's notes are. */
-void print_note(const char *format, ...) CS_PRINTF(1, 2);
-/* Prints a line at once, in the course of long work: on stderr with --json, not with --quiet. */
-void print_news(const char *format, ...) CS_PRINTF(1, 2);
+/* Prints a line. Control characters, as a file's names may hold, come out as '?'. Results go to
+ * stdout, and notes to stderr. News comes at once, in the course of long work: on stdout, or on
+ * stderr with --json. --quiet leaves only the results. */
+typedef enum { RESULT_LINE, NOTE_LINE, NEWS_LINE } line_kind;
+void print_as(line_kind kind, const char *format, ...) CS_PRINTF(2, 3);
+#define print_line(...) print_as(RESULT_LINE, __VA_ARGS__)
+#define print_note(...) print_as(NOTE_LINE, __VA_ARGS__)
+#define print_news(...) print_as(NEWS_LINE, __VA_ARGS__)
 /* Redraws the line of progress on a terminal. Elsewhere, prints it if it is worth logging.
  * Muted ranks call it too, since it tells the watch on --timeout that the work goes on. */
 void show_status(const char *text, bool worth_logging);
