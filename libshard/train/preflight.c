@@ -69,9 +69,9 @@ static void override_dropout(cs_architecture *architecture, double rate) {
             *rates[i] = (float)rate;
 }
 
-cs_status cs_trainer_configure(cs_keeper *keeper, cs_plan_options *plan,
+cs_status cs_trainer_configure(cs_shard_hooks *hooks, cs_plan_options *plan,
                                const cs_checkpoint *source) {
-    cs_trainer *self = (cs_trainer *)keeper;
+    cs_trainer *self = (cs_trainer *)hooks;
     cs_strategy *strategy = &self->setup.strategy;
     CS_TRY(cs_network_read_model(&self->network, source));
     override_dropout(&self->network.architecture, self->options.dropout);

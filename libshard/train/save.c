@@ -7,8 +7,8 @@
 
 #include <string.h>
 
-static void *address(cs_keeper *keeper, size_t index, cs_role role) {
-    cs_trainer *self = (cs_trainer *)keeper;
+static void *address(cs_shard_hooks *hooks, size_t index, cs_role role) {
+    cs_trainer *self = (cs_trainer *)hooks;
     const cs_parameter *parameter = self->network.by_tensor[index];
     cs_span span; /* not in a chunk, so this cannot fail and needs no release */
     cs_state_acquire(&span, &self->state, (cs_access){role, CS_DEVICE_TIER, true}, parameter,
@@ -41,28 +41,29 @@ static cs_status transfer(cs_trainer *self, size_t index, cs_role role, cs_range
     return CS_OK;
 }
 
-static cs_status put(cs_keeper *keeper, size_t index, cs_role role, cs_range range,
+static cs_status put(cs_shard_hooks *hooks, size_t index, cs_role role, cs_range range,
                      const void *device_data) {
-    return transfer((cs_trainer *)keeper, index, role, range, device_data, NULL);
+    return transfer((cs_trainer *)hooks, index, role, range, device_data, NULL);
 }
 
-static cs_status get(cs_keeper *keeper, void *host, size_t index, cs_role role, cs_range range) {
-    return transfer((cs_trainer *)keeper, index, role, range, NULL, host);
+static cs_status get(cs_shard_hooks *hooks, void *host, size_t index, cs_role role,
+                     cs_range range) {
+    return transfer((cs_trainer *)hooks, index, role, range, NULL, host);
 }
 
-static size_t position(const cs_keeper *keeper, size_t index, cs_role role) {
-    const cs_network *network = &((const cs_trainer *)keeper)->network;
+static size_t position(const cs_shard_hooks *hooks, size_t index, cs_role role) {
+    const cs_network *network = &((const cs_trainer *)hooks)->network;
     const cs_parameter *parameter = network->by_tensor[index];
     return parameter ? role * network->parameter_count + (size_t)(parameter - network->parameters)
                      : 0;
 }
 
-void cs_trainer_connect_keeper(cs_trainer *trainer) {
-    trainer->keeper.is_paged = trainer->state.chunks != NULL;
-    trainer->keeper.address = address;
-    trainer->keeper.put = put;
-    trainer->keeper.get = get;
-    trainer->keeper.position = position;
+void cs_trainer_connect_hooks(cs_trainer *trainer) {
+    trainer->hooks.is_paged = trainer->state.chunks != NULL;
+    trainer->hooks.address = address;
+    trainer->hooks.put = put;
+    trainer->hooks.get = get;
+    trainer->hooks.position = position;
 }
 
 static bool has_room_for_copy(const cs_trainer *self) {

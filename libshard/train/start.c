@@ -72,8 +72,8 @@ static cs_status check_room_to_save(const cs_trainer *self, const cs_shard *shar
     return cs_shard_check_output(shard, path.text, true);
 }
 
-static cs_status reserve(cs_keeper *keeper, cs_shard *shard) {
-    cs_trainer *self = (cs_trainer *)keeper;
+static cs_status reserve(cs_shard_hooks *hooks, cs_shard *shard) {
+    cs_trainer *self = (cs_trainer *)hooks;
     cs_group *group = self->group;
     const cs_catalog *catalog = cs_shard_catalog(shard);
     CS_TRY(broadcast_model(self));
@@ -96,7 +96,7 @@ static cs_status reserve(cs_keeper *keeper, cs_shard *shard) {
     CS_TRY(cs_group_agree(group, cs_state_allocate(&self->state, group->device, &self->network,
                                                    &self->setup.strategy, &self->placement.paging,
                                                    group->context.timeout)));
-    cs_trainer_connect_keeper(self);
+    cs_trainer_connect_hooks(self);
     return CS_OK;
 }
 
@@ -139,15 +139,15 @@ static cs_status start(cs_trainer *self) {
         setup->strategy.offload_dir = self->options.out;
     CS_TRY(cs_trainer_measure_cluster(self));
 
-    self->keeper = (cs_keeper){self->origin.resumes ? CS_TRAIN_ON : CS_TRAIN_AFRESH,
-                               cs_trainer_configure, .reserve = reserve};
+    self->hooks = (cs_shard_hooks){self->origin.resumes ? CS_TRAIN_ON : CS_TRAIN_AFRESH,
+                                   cs_trainer_configure, .reserve = reserve};
     cs_load_options loading = {.plan = {.goal = CS_DISTRIBUTE, .mesh = setup->strategy.mesh},
                                .init = self->origin.init,
                                .base = cs_origin_base(&self->origin)};
     if (!self->origin.resumes)
         loading.plan.include = self->options.include;
     cs_report report;
-    cs_status status = cs_shard_load_for(&self->keeper, &self->shard, &report, group,
+    cs_status status = cs_shard_load_for(&self->hooks, &self->shard, &report, group,
                                          self->origin.path.text, &loading);
     CS_TRY(self->is_origin_blameless ? status : cs_origin_advise(status, &self->origin));
     if (self->origin.resumes)

@@ -20,7 +20,7 @@
 #include <stdatomic.h>
 
 struct cs_trainer {
-    cs_keeper keeper; /* first, so that the shard's calls can find the rest */
+    cs_shard_hooks hooks; /* first, so that the shard's calls can find the rest */
     cs_group *group;
     cs_cluster cluster;
     cs_placement placement;
@@ -55,7 +55,7 @@ struct cs_trainer {
 };
 
 /* On rank 0: completes the strategy and the progress from the source, or refuses it. */
-cs_status cs_trainer_configure(cs_keeper *keeper, cs_plan_options *plan,
+cs_status cs_trainer_configure(cs_shard_hooks *hooks, cs_plan_options *plan,
                                const cs_checkpoint *source);
 /* On rank 0: claims the run's folder, opens the data, and makes the run's record. */
 cs_status cs_trainer_open_run(cs_trainer *trainer, cs_checkpoint *source);
@@ -69,7 +69,7 @@ cs_status cs_trainer_place(cs_trainer *trainer, const cs_shard *shard);
 cs_status cs_trainer_check_gpu(const cs_trainer *trainer);
 
 /* Lets the shard reach the state, which must be allocated. */
-void cs_trainer_connect_keeper(cs_trainer *trainer);
+void cs_trainer_connect_hooks(cs_trainer *trainer);
 
 /* Collective. Completes the save that is under way, if there is one. */
 cs_status cs_trainer_complete_save(cs_trainer *trainer);

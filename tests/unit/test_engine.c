@@ -1,5 +1,5 @@
 #include "base/memory.h"
-#include "ranks/shard/buffers.h"
+#include "ranks/shard/upload.h"
 #include "stream/engine.h"
 #include "support.h"
 

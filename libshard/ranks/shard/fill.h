@@ -1,16 +1,28 @@
 /* From the source's files into the ranks' memory, in one of two ways. Both are a pipeline whose
  * stages work on different tiles at once:
  *
- *     workers read, cast and pack -> upload -> exchange between ranks -> landing check
+ *     workers read, cast and pack -> upload -> exchange between ranks -> receive check
  */
 #ifndef CS_SHARD_FILL_H
 #define CS_SHARD_FILL_H
 
-#include "ranks/shard/census.h"
-#include "ranks/shard/landing.h"
-#include "ranks/shard/parcel.h"
-#include "ranks/shard/uploader.h"
+#include "ranks/shard/fingerprints.h"
+#include "ranks/shard/receiver.h"
+#include "ranks/shard/upload.h"
 #include "stream/reader.h"
+
+/* What one rank gets: a range of the send buffer that is contiguous in its local tensor too. */
+typedef struct {
+    size_t offset, size;
+    uint32_t remainder; /* what it adds to the CRC remainder of that local tensor */
+} cs_send_segment;
+
+/* A tile, arranged as for MPI_Scatterv. */
+typedef struct {
+    const char *data;
+    size_t size;
+    cs_send_segment *segments; /* one for each rank */
+} cs_send_buffer;
 
 typedef struct {
     cs_shard *shard;
@@ -20,12 +32,12 @@ typedef struct {
     cs_load_buffers buffers;
     cs_tiling tiling;
     cs_reader reader;
-    cs_census census; /* of the source, by flow, when each rank reads its own files */
+    cs_fingerprints fingerprints; /* of the source, by flow, when each rank reads its own files */
 
-    cs_parcel *parcels; /* one for each slot of the uploader's ring */
-    cs_portion *portions;
+    cs_send_buffer *send_buffers; /* one for each slot of the uploader's ring */
+    cs_send_segment *segments;
     cs_uploader uploader;
-    cs_landing landing;
+    cs_receiver receiver;
     uint32_t *sent; /* by rank: what it should find in its memory; see cs_fold */
 } cs_filling;
 
@@ -39,9 +51,8 @@ static inline void cs_use_slot_for(cs_tile *tile, int buffer) {
     tile->buffers[buffer] = slot;
 }
 
-/* Both are collective, and add what they deliver to `sent`. When they return, the device's later
- * work finds every piece in its place. */
-cs_status cs_fill_from_own_files(cs_filling *self);
+/* Collective. Adds what it delivers to `sent`. When it returns, the device's later work finds every
+ * piece in its place. */
 cs_status cs_fill_by_exchange(cs_filling *filling);
 
 #endif

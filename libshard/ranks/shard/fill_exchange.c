@@ -1,12 +1,80 @@
 /* The tiles are dealt out to the readers in contiguous shares, and sent in rounds of a few tiles
  * from each. All ranks work out the same schedule, so nothing but tensor data has to be sent.
  *
- * A reader uploads its own portion of a tile straight to its place, and the other ranks' portions
+ * A reader uploads its own segment of a tile straight to its place, and the other ranks' segments
  * to one half of its outbox. While round r is exchanged from there, round r + 1 is uploaded to the
  * other half, the workers read further ahead, and the device checks what round r - 1 completed. */
 #include "ranks/shard/fill.h"
 
+#include "base/crc32c.h"
 #include "base/memory.h"
+
+/* ---- Dividing a tile among the ranks ---- */
+
+/* Where the holding's part of the slab lies in it, if that is in one stretch; else NULL. */
+static const char *find_in_place(const cs_holding *holding, const cs_slab *slab, size_t size) {
+    for (int b = 0; b < holding->count; b++) {
+        cs_slice slice;
+        if (cs_slab_slice(&slice, slab, &holding->boxes[b].global))
+            return slice.size == size ? slice.in_place : NULL;
+    }
+    return slab->data;
+}
+
+static void pack(void *to, const cs_holding *holding, const cs_slab *slab, cs_range local) {
+    for (int b = 0; b < holding->count; b++) {
+        cs_slice slice;
+        if (cs_slab_slice(&slice, slab, &holding->boxes[b].global))
+            cs_runs_copy(
+                to, cs_runs_of(&holding->boxes[b].local, &holding->local, slice.part, local.begin),
+                slab->data, slice.runs, slab->dtype);
+    }
+}
+
+/* False if every rank's segment is contiguous in the slab. It reads none of the slab's values. */
+static bool needs_packing(const cs_slab *slab, const cs_tensor *tensor, cs_mesh mesh) {
+    for (int rank = 0; rank < cs_mesh_size(mesh); rank++) {
+        if (cs_split_twin(&tensor->split, mesh, rank) != rank)
+            continue;
+        cs_holding holding;
+        cs_split_holding(&holding, &tensor->split, &tensor->shape, mesh, rank);
+        cs_range local = cs_holding_overlap(&holding, &tensor->shape, slab->range);
+        if (!find_in_place(&holding, slab, cs_dtype_bytes(slab->dtype, cs_range_length(local))))
+            return true;
+    }
+    return false;
+}
+
+/* Packs the segments into `packed`, which has room for the slab times cs_split_repeats. Where none
+ * needs that, `packed` may be NULL, and the send buffer is the slab itself. Replicas share a
+ * segment. */
+static void make_send_buffer(cs_send_buffer *send_buffer, const cs_slab *slab,
+                             const cs_tensor *tensor, cs_mesh mesh, char *packed) {
+    send_buffer->data = packed ? packed : slab->data;
+    send_buffer->size = packed ? 0 : cs_slab_size(slab);
+    for (int rank = 0; rank < cs_mesh_size(mesh); rank++) {
+        int twin = cs_split_twin(&tensor->split, mesh, rank);
+        if (twin != rank) {
+            send_buffer->segments[rank] = send_buffer->segments[twin];
+            continue;
+        }
+        cs_holding holding;
+        cs_split_holding(&holding, &tensor->split, &tensor->shape, mesh, rank);
+        cs_range local = cs_holding_overlap(&holding, &tensor->shape, slab->range);
+        size_t size = cs_dtype_bytes(slab->dtype, cs_range_length(local));
+        const char *start =
+            packed ? packed + send_buffer->size : find_in_place(&holding, slab, size);
+        if (packed) {
+            pack(packed + send_buffer->size, &holding, slab, local);
+            send_buffer->size += size;
+        }
+        uint64_t after = cs_dtype_bytes(slab->dtype, cs_shape_count(&holding.local) - local.end);
+        send_buffer->segments[rank] = (cs_send_segment){(size_t)(start - send_buffer->data), size,
+                                                        cs_crc_part(start, size, after)};
+    }
+}
+
+/* ---- The rounds ---- */
 
 typedef struct {
     cs_filling *filling;
@@ -17,7 +85,7 @@ typedef struct {
     void *outbox;
     cs_message *sends, *receives;
     size_t send_count, receive_count;
-    size_t exchanged;     /* the landing's `expected` when the last exchange started */
+    size_t exchanged;     /* the receiver's `expected` when the last exchange started */
     uint32_t *remainders; /* the readers' tallies, by the items of the source */
     uint64_t *elements;
 } exchange;
@@ -50,13 +118,13 @@ static cs_local_piece own_piece(const exchange *self, int64_t tile) {
     return piece;
 }
 
-static cs_status read_parcel(void *state, cs_tile *tile) {
+static cs_status read_tile(void *state, cs_tile *tile) {
     cs_filling *self = ((exchange *)state)->filling;
     const cs_plan *plan = self->plan;
     const cs_flow *flow = &plan->flows[tile->item];
     const cs_tensor *tensor = &plan->target.tensors[flow->tensor];
     cs_slab slab = {&tensor->shape, tile->range, cs_flow_dtype(plan, flow), tile->buffers[0]};
-    bool packs = cs_parcel_needs_packing(&slab, tensor, plan->target.mesh);
+    bool packs = needs_packing(&slab, tensor, plan->target.mesh);
     cs_use_slot_for(tile, packs                       ? CS_PACK_BUFFER
                           : cs_flow_casts(plan, flow) ? CS_CAST_BUFFER
                                                       : CS_READ_BUFFER);
@@ -64,47 +132,48 @@ static cs_status read_parcel(void *state, cs_tile *tile) {
                           tile->buffers[CS_READ_BUFFER], cs_tile_scratch(tile, CS_PACK_BUFFER)));
     CS_TRY(cs_plan_cast(&slab, self->report, plan, flow, flow->roles[0],
                         tile->buffers[CS_CAST_BUFFER]));
-    cs_parcel_make(&self->parcels[tile->slot], &slab, tensor, plan->target.mesh,
-                   packs ? tile->buffers[CS_PACK_BUFFER] : NULL);
+    make_send_buffer(&self->send_buffers[tile->slot], &slab, tensor, plan->target.mesh,
+                     packs ? tile->buffers[CS_PACK_BUFFER] : NULL);
     return CS_OK;
 }
 
-/* Uploads what the other ranks get of a parcel, and lists the sends. That lies before the rank's
- * own portion and after it, unless another rank holds some of the same values. */
-static cs_status upload_to_outbox(exchange *self, const cs_parcel *parcel, char *outbox) {
-    cs_portion own = parcel->portions[self->group->rank];
+/* Uploads what the other ranks get of a send buffer, and lists the sends. That lies before the
+ * rank's own segment and after it, unless another rank holds some of the same values. */
+static cs_status upload_to_outbox(exchange *self, const cs_send_buffer *send_buffer, char *outbox) {
+    cs_send_segment own = send_buffer->segments[self->group->rank];
     size_t gap_begin = own.offset, gap_end = own.offset + own.size;
     for (int rank = 0; rank < self->group->size; rank++) {
-        cs_portion portion = parcel->portions[rank];
-        if (rank == self->group->rank || portion.size == 0)
+        cs_send_segment segment = send_buffer->segments[rank];
+        if (rank == self->group->rank || segment.size == 0)
             continue;
-        self->sends[self->send_count++] = (cs_message){rank, outbox + portion.offset, portion.size};
-        if (portion.offset < gap_end && gap_begin < portion.offset + portion.size)
+        self->sends[self->send_count++] = (cs_message){rank, outbox + segment.offset, segment.size};
+        if (segment.offset < gap_end && gap_begin < segment.offset + segment.size)
             gap_begin = gap_end = 0;
     }
     cs_uploader *uploader = &self->filling->uploader;
-    CS_TRY(cs_uploader_add(uploader, outbox, parcel->data, gap_begin));
-    return cs_uploader_add(uploader, outbox + gap_end, parcel->data + gap_end,
-                           parcel->size - gap_end);
+    CS_TRY(cs_uploader_add(uploader, outbox, send_buffer->data, gap_begin));
+    return cs_uploader_add(uploader, outbox + gap_end, send_buffer->data + gap_end,
+                           send_buffer->size - gap_end);
 }
 
-static cs_status upload_parcel(exchange *self, const cs_tile *tile, int64_t number) {
+static cs_status upload_tile(exchange *self, const cs_tile *tile, int64_t number) {
     cs_filling *filling = self->filling;
     const cs_load_buffers *buffers = &filling->buffers;
-    const cs_parcel *parcel = &filling->parcels[tile->slot];
+    const cs_send_buffer *send_buffer = &filling->send_buffers[tile->slot];
     int own_rank = self->group->rank;
     for (int rank = 0; rank < self->group->size; rank++)
-        filling->sent[rank] ^= cs_fold(parcel->portions[rank].remainder, tile->item);
+        filling->sent[rank] ^= cs_fold(send_buffer->segments[rank].remainder, tile->item);
 
-    cs_portion own = parcel->portions[own_rank];
+    cs_send_segment own = send_buffer->segments[own_rank];
     if (own.size > 0) {
-        void *place = cs_landing_expect(&filling->landing, own_piece(self, number), own_rank);
-        CS_TRY(cs_uploader_add(&filling->uploader, place, parcel->data + own.offset, own.size));
+        void *place = cs_receiver_expect(&filling->receiver, own_piece(self, number), own_rank);
+        CS_TRY(
+            cs_uploader_add(&filling->uploader, place, send_buffer->data + own.offset, own.size));
     }
     if (self->group->size > 1) {
         int64_t place =
             (number - share_of(self, own_rank).begin) % (2 * (int64_t)buffers->round_tiles);
-        CS_TRY(upload_to_outbox(self, parcel,
+        CS_TRY(upload_to_outbox(self, send_buffer,
                                 (char *)self->outbox + (size_t)place * buffers->budget.tile_size));
     }
     return cs_uploader_end_tile(&filling->uploader);
@@ -118,7 +187,7 @@ static void list_receives(exchange *self, int reader) {
                                      cs_range_length(piece.range));
         if (size > 0)
             self->receives[self->receive_count++] = (cs_message){
-                reader, cs_landing_expect(&self->filling->landing, piece, reader), size};
+                reader, cs_receiver_expect(&self->filling->receiver, piece, reader), size};
     }
 }
 
@@ -130,7 +199,7 @@ static cs_status start_exchange(exchange *self, cs_status own) {
     for (int reader = 0; reader < self->readers; reader++)
         if (reader != group->rank)
             list_receives(self, reader);
-    CS_TRY(cs_group_break_on(group, cs_uploader_follow(&self->filling->uploader)));
+    CS_TRY(cs_group_break_on(group, cs_uploader_wait(&self->filling->uploader)));
     return cs_group_start_exchange(group, self->sends, self->send_count, self->receives,
                                    self->receive_count);
 }
@@ -138,23 +207,23 @@ static cs_status start_exchange(exchange *self, cs_status own) {
 /* `own` is how this rank has fared since the last round. Unless the result comes with `stopped`,
  * the other ranks have yet to learn of it. */
 static cs_status end_round(exchange *self, cs_status own) {
-    cs_landing *landing = &self->filling->landing;
+    cs_receiver *receiver = &self->filling->receiver;
     cs_status status = start_exchange(self, own);
-    if (status == CS_OK && landing->inbox) /* it has no room for another round */
+    if (status == CS_OK && receiver->inbox) /* it has no room for another round */
         status = cs_group_wait(self->group);
     self->stopped = status != CS_OK;
     CS_TRY(status);
 
-    size_t arrived = landing->inbox ? landing->expected : self->exchanged;
-    self->exchanged = landing->expected;
+    size_t arrived = receiver->inbox ? receiver->expected : self->exchanged;
+    self->exchanged = receiver->expected;
     self->send_count = self->receive_count = 0;
     self->round++;
-    return cs_landing_check(landing, arrived);
+    return cs_receiver_check(receiver, arrived);
 }
 
-static cs_status send_parcel(void *state, cs_tile *tile) {
+static cs_status send_tile(void *state, cs_tile *tile) {
     exchange *self = state;
-    CS_TRY(upload_parcel(self, tile, self->next_tile++));
+    CS_TRY(upload_tile(self, tile, self->next_tile++));
     return self->next_tile == round_of(self, self->group->rank).end ? end_round(self, CS_OK)
                                                                     : CS_OK;
 }
@@ -202,8 +271,8 @@ static cs_status run(exchange *self) {
                   .share = &share,
                   .ring = &filling->uploader.ring,
                   .state = self,
-                  .work = read_parcel,
-                  .in_turn = send_parcel};
+                  .work = read_tile,
+                  .in_turn = send_tile};
     cs_status status = cs_stream(&job, &group->context);
     while (!self->stopped && self->round * round_tiles < longest) {
         if (status == CS_OK)
@@ -224,7 +293,7 @@ static cs_status run(exchange *self) {
 
 cs_status cs_fill_by_exchange(cs_filling *filling) {
     exchange self = {filling, filling->group, .readers = filling->shard->readers};
-    if (filling->landing.inbox)
+    if (filling->receiver.inbox)
         self.readers = CS_MIN(self.readers, CS_MAX_PAGED_READERS);
     cs_status status = run(&self);
     cs_device *device = filling->group->device;

@@ -9,20 +9,20 @@ const cs_catalog *cs_shard_catalog(const cs_shard *shard) {
 }
 
 static bool is_kept(const cs_shard *shard, size_t index) {
-    return shard->keeper && !shard->plan->target.tensors[index].is_buffer;
+    return shard->hooks && !shard->plan->target.tensors[index].is_buffer;
 }
 
 void *cs_shard_data(cs_shard *shard, size_t index, cs_role role) {
     if (shard->plan->target.tensors[index].dtype[role] == CS_NO_DTYPE)
         return NULL;
-    return is_kept(shard, index) ? shard->keeper->address(shard->keeper, index, role)
+    return is_kept(shard, index) ? shard->hooks->address(shard->hooks, index, role)
                                  : shard->memory + shard->offsets[index][role];
 }
 
 cs_status cs_shard_download(void *host, cs_shard *shard, size_t index, cs_role role,
                             cs_range range) {
     if (cs_shard_is_paged(shard) && is_kept(shard, index))
-        return shard->keeper->get(shard->keeper, host, index, role, range);
+        return shard->hooks->get(shard->hooks, host, index, role, range);
     cs_dtype dtype = shard->plan->target.tensors[index].dtype[role];
     const char *local = cs_shard_data(shard, index, role);
     cs_device *device = shard->group->device;
@@ -78,12 +78,12 @@ static cs_status plan_on_root(cs_shard *shard, const char *source, const cs_load
         &shard->source, source,
         &(cs_open_options){.base = options->base, .init = options->init, .entry = options->entry},
         &group->context));
-    cs_keeper *keeper = shard->keeper;
+    cs_shard_hooks *hooks = shard->hooks;
     cs_plan_options settled = options->plan;
-    if (keeper)
-        CS_TRY(keeper->review(keeper, &settled, shard->source));
+    if (hooks)
+        CS_TRY(hooks->configure(hooks, &settled, shard->source));
     CS_TRY(cs_plan_create_for(&shard->plan, shard->source, &settled,
-                              keeper ? keeper->training : CS_NO_TRAINING));
+                              hooks ? hooks->training : CS_NO_TRAINING));
     CS_TRY(cs_plan_check_whole_source(shard->plan));
     CS_TRY(cs_plan_check_model(shard->plan));
     CS_TRY(cs_plan_check_side_files(shard->plan));
@@ -180,8 +180,8 @@ static cs_status load(cs_shard *shard, cs_report *report, const char *source,
     CS_TRY(cs_group_agree(
         group, options->save_to ? cs_shard_check_output(shard, options->save_to, options->overwrite)
                                 : CS_OK));
-    if (shard->keeper)
-        CS_TRY(shard->keeper->reserve(shard->keeper, shard));
+    if (shard->hooks)
+        CS_TRY(shard->hooks->reserve(shard->hooks, shard));
     CS_TRY(cs_group_agree(group, allocate(shard)));
     CS_TRY(cs_shard_fill(shard, report));
     if (!cs_shard_is_paged(shard))
@@ -194,12 +194,12 @@ cs_status cs_shard_load(cs_shard **shard, cs_report *report, cs_group *group, co
     return cs_shard_load_for(NULL, shard, report, group, source, options);
 }
 
-cs_status cs_shard_load_for(cs_keeper *keeper, cs_shard **shard, cs_report *report, cs_group *group,
-                            const char *source, const cs_load_options *options) {
+cs_status cs_shard_load_for(cs_shard_hooks *hooks, cs_shard **shard, cs_report *report,
+                            cs_group *group, const char *source, const cs_load_options *options) {
     *report = (cs_report){0};
     cs_status status = cs_group_agree(group, CS_NEW(*shard, 1));
     if (*shard)
-        **shard = (cs_shard){.group = group, .keeper = keeper};
+        **shard = (cs_shard){.group = group, .hooks = hooks};
     if (*shard && status == CS_OK)
         status = load(*shard, report, source, options);
     if (status != CS_OK) {

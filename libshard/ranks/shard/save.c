@@ -92,7 +92,7 @@ static cs_status write_tile(void *state, cs_tile *tile) {
         cs_list_pieces((cs_ref){self->store, index, role},
                        &(cs_piece_query){all, write_piece, &(local_slab){&slab, tile->buffers[1]},
                                          .ranks = {self->shard->group->rank, 1}}));
-    cs_census_add(&self->census, tile->item, index, &slab, tile->buffers[1]);
+    cs_fingerprints_add(&self->fingerprints, tile->item, index, &slab, tile->buffers[1]);
     return CS_OK;
 }
 
@@ -122,14 +122,14 @@ static cs_status write_own_files(void *state, const cs_context *context) {
 
 static cs_status combine_fingerprints(cs_save *self) {
     cs_catalog *catalog = &self->shard->plan->target;
-    CS_TRY(cs_census_combine(&self->census));
+    CS_TRY(cs_fingerprints_combine(&self->fingerprints));
     for (size_t i = 0; i < catalog->count; i++) {
         cs_tensor *tensor = &catalog->tensors[i];
         CS_FOR_EACH_ROLE (role) {
             size_t item = cs_item_of(i, role);
-            CS_TRY(cs_census_check(&self->census, item, i, role));
-            tensor->fingerprint[role] =
-                cs_crc_finish(self->census.entries[item].remainder, cs_tensor_bytes(tensor, role));
+            CS_TRY(cs_fingerprints_check(&self->fingerprints, item, i, role));
+            tensor->fingerprint[role] = cs_crc_finish(self->fingerprints.entries[item].remainder,
+                                                      cs_tensor_bytes(tensor, role));
         }
     }
     catalog->has_fingerprints = true;
@@ -201,20 +201,21 @@ static cs_status set_up_folders(cs_save *self, const char *path, bool overwrite)
 }
 
 static size_t position_of_item(const void *state, size_t item) {
-    const cs_keeper *keeper = state;
-    return keeper->position(keeper, cs_item_index(item), cs_item_role(item));
+    const cs_shard_hooks *hooks = state;
+    return hooks->position(hooks, cs_item_index(item), cs_item_role(item));
 }
 
 static cs_status prepare(cs_save *self, const char *path, bool overwrite) {
     cs_group *group = self->shard->group;
     const cs_catalog *catalog = &self->shard->plan->target;
     CS_TRY(cs_shard_check_output(self->shard, path, overwrite));
-    CS_TRY(cs_census_begin(&self->census, group, catalog, catalog->count * CS_ROLE_COUNT));
+    CS_TRY(
+        cs_fingerprints_begin(&self->fingerprints, group, catalog, catalog->count * CS_ROLE_COUNT));
     if (catalog->is_compressed) /* its files are written from start to end */
         return cs_tiling_add_catalog(&self->tiling, catalog, CS_WHOLE_TENSORS);
     CS_TRY(cs_tiling_add_catalog(&self->tiling, catalog, group->rank));
     if (cs_shard_is_paged(self->shard))
-        cs_tiling_sort(&self->tiling, position_of_item, self->shard->keeper);
+        cs_tiling_sort(&self->tiling, position_of_item, self->shard->hooks);
     return CS_OK;
 }
 
@@ -252,7 +253,7 @@ static cs_status take_snapshot(cs_save *self) {
 
 cs_status cs_save_detach(cs_save *save) {
     const cs_tiling *tiling = &save->tiling;
-    CS_TRY(CS_NEW(save->offsets, save->census.count));
+    CS_TRY(CS_NEW(save->offsets, save->fingerprints.count));
     for (size_t i = 0; i < tiling->count; i++)
         save->offsets[tiling->items[i].item] = tiling->items[i].bytes_before;
     if (!save->shard->snapshot)
@@ -288,7 +289,7 @@ void cs_save_free(cs_save *save) {
         madvise(save->snapshot, save->shard->snapshot_size, MADV_FREE);
     free(save->offsets);
     cs_tiling_free(&save->tiling);
-    cs_census_free(&save->census);
+    cs_fingerprints_free(&save->fingerprints);
     *save = (cs_save){0};
 }
 

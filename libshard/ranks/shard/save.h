@@ -5,7 +5,7 @@
 #define CS_SHARD_SAVE_H
 
 #include "base/background.h"
-#include "ranks/shard/census.h"
+#include "ranks/shard/fingerprints.h"
 #include "ranks/shard/shard.h"
 #include "storage/staging.h"
 
@@ -14,7 +14,7 @@ typedef struct {
     cs_staging staging;
     cs_store *store;
     cs_tiling tiling;
-    cs_census census;
+    cs_fingerprints fingerprints;
     char *snapshot;    /* a copy of the shard in host memory, or NULL */
     uint64_t *offsets; /* in it, by item */
     cs_background *background;

@@ -13,24 +13,25 @@ typedef enum {
     CS_OWN_READ,    /* each rank reads its own files, in the same layout, or generates its boxes */
 } cs_read_mode;
 
-/* A trainer, which keeps the parameters of a shard in memory of its own. */
-typedef struct cs_keeper cs_keeper;
-struct cs_keeper {
+/* How a trainer takes part in a load, and keeps the shard's parameters in memory of its own. */
+typedef struct cs_shard_hooks cs_shard_hooks;
+struct cs_shard_hooks {
     cs_training training;
     /* On rank 0, once the source is open: may refuse it, and settle the plan's options. */
-    cs_status (*review)(cs_keeper *keeper, cs_plan_options *options, const cs_checkpoint *source);
+    cs_status (*configure)(cs_shard_hooks *hooks, cs_plan_options *options,
+                           const cs_checkpoint *source);
     /* Collective. Makes room for the shard's plan, and may lower its budget. */
-    cs_status (*reserve)(cs_keeper *keeper, cs_shard *shard);
+    cs_status (*reserve)(cs_shard_hooks *hooks, cs_shard *shard);
 
     /* Set by `reserve`, on all ranks alike. Local tensors are then reached by `put` and `get`,
      * which are complete when they return, and otherwise at their `address` in device memory. */
     bool is_paged;
-    void *(*address)(cs_keeper *keeper, size_t index, cs_role role);
-    cs_status (*put)(cs_keeper *keeper, size_t index, cs_role role, cs_range range,
+    void *(*address)(cs_shard_hooks *hooks, size_t index, cs_role role);
+    cs_status (*put)(cs_shard_hooks *hooks, size_t index, cs_role role, cs_range range,
                      const void *device_data);
-    cs_status (*get)(cs_keeper *keeper, void *host, size_t index, cs_role role, cs_range range);
+    cs_status (*get)(cs_shard_hooks *hooks, void *host, size_t index, cs_role role, cs_range range);
     /* Going through a paged shard in this order, which is all ranks', moves each page once. */
-    size_t (*position)(const cs_keeper *keeper, size_t index, cs_role role);
+    size_t (*position)(const cs_shard_hooks *hooks, size_t index, cs_role role);
 };
 
 #define CS_SHARD_ALIGNMENT 256 /* of each tensor in a shard's own memory */
@@ -40,10 +41,10 @@ struct cs_shard {
     cs_checkpoint *source; /* NULL on a rank that does not read */
     cs_plan *plan;
     cs_read_mode mode;
-    int readers;       /* where ranks exchange, the first so many of them may read */
-    cs_budget budget;  /* rank 0's, since all must cut the same tiles */
-    cs_keeper *keeper; /* or NULL */
-    char *memory;      /* what no keeper has */
+    int readers;           /* where ranks exchange, the first so many of them may read */
+    cs_budget budget;      /* rank 0's, since all must cut the same tiles */
+    cs_shard_hooks *hooks; /* or NULL */
+    char *memory;          /* the tensors that no trainer keeps */
     size_t (*offsets)[CS_ROLE_COUNT];
     /* Host memory that saves copy the shard to. It stays mapped between them, since page faults
      * cost more than the copy. */
@@ -51,18 +52,18 @@ struct cs_shard {
     size_t snapshot_size;
 };
 
-/* As cs_shard_load. `keeper` may be NULL, and must outlive the shard. */
-cs_status cs_shard_load_for(cs_keeper *keeper, cs_shard **shard, cs_report *report, cs_group *group,
-                            const char *source, const cs_load_options *options);
+/* As cs_shard_load. `hooks` may be NULL, and must outlive the shard. */
+cs_status cs_shard_load_for(cs_shard_hooks *hooks, cs_shard **shard, cs_report *report,
+                            cs_group *group, const char *source, const cs_load_options *options);
 
 /* Gives every rank rank 0's plan, mode and budget. The others then open the source if they are to
  * read it, and check that it is the same. Sets `readers`. */
 cs_status cs_shard_share_plan(cs_shard *shard, const char *source, const char *entry);
-/* Lands the first role of each flow on its ranks, and checks it there. If paged, both roles. */
+/* Brings the first role of each flow to its ranks, and checks it there. If paged, both roles. */
 cs_status cs_shard_fill(cs_shard *shard, cs_report *report);
 
 static inline bool cs_shard_is_paged(const cs_shard *shard) {
-    return shard->keeper && shard->keeper->is_paged;
+    return shard->hooks && shard->hooks->is_paged;
 }
 
 /* Not collective: fails if this rank could not save at `path`. */

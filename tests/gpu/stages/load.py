@@ -1,7 +1,7 @@
 """A 6.7B load from the page cache against the pinned copy rate, and beside safetensors'.
 
 No time includes starting CUDA. Each includes opening the files and allocating on the GPU; ours also
-include pinning the buffers, and the command's includes the landing check.
+include pinning the buffers, and the command's includes the receive check.
 """
 
 import os

@@ -1,17 +1,17 @@
-#include "ranks/shard/landing.h"
+#include "ranks/shard/receiver.h"
 
 #include "base/memory.h"
 
-static int64_t local_count(const cs_landing *self, size_t flow) {
+static int64_t local_count(const cs_receiver *self, size_t flow) {
     cs_shape local = cs_shard_local_shape(self->shard, self->shard->plan->flows[flow].tensor);
     return cs_shape_count(&local);
 }
 
-cs_status cs_landing_begin(cs_landing *self, cs_shard *shard, cs_report *report,
-                           const cs_load_buffers *buffers) {
+cs_status cs_receiver_begin(cs_receiver *self, cs_shard *shard, cs_report *report,
+                            const cs_load_buffers *buffers) {
     size_t flows = shard->plan->flow_count;
-    *self = (cs_landing){shard, report, .tile_size = buffers->budget.tile_size,
-                         .capacity = CS_MAX(flows, CS_MAX_PAGED_READERS)};
+    *self = (cs_receiver){shard, report, .tile_size = buffers->budget.tile_size,
+                          .capacity = CS_MAX(flows, CS_MAX_PAGED_READERS)};
     CS_TRY(CS_NEW(self->items, self->capacity));
     CS_TRY(CS_NEW(self->missing, flows));
     for (size_t i = 0; i < flows; i++)
@@ -29,7 +29,7 @@ cs_status cs_landing_begin(cs_landing *self, cs_shard *shard, cs_report *report,
     return device->kernels->zero(device, memory, flows * sizeof *self->remainders);
 }
 
-void cs_landing_free(cs_landing *self) {
+void cs_receiver_free(cs_receiver *self) {
     if (!self->shard)
         return;
     cs_device *device = self->shard->group->device;
@@ -39,15 +39,15 @@ void cs_landing_free(cs_landing *self) {
     free(self->items);
 }
 
-static char *inbox_tile(const cs_landing *self, int tile) {
+static char *inbox_tile(const cs_receiver *self, int tile) {
     return self->inbox + (size_t)tile * self->tile_size;
 }
 
-static void expect(cs_landing *self, cs_local_piece piece, const char *data) {
+static void expect(cs_receiver *self, cs_local_piece piece, const char *data) {
     self->items[self->expected++ % self->capacity] = (cs_arrival){piece, data};
 }
 
-void *cs_landing_expect(cs_landing *self, cs_local_piece piece, int reader) {
+void *cs_receiver_expect(cs_receiver *self, cs_local_piece piece, int reader) {
     if (self->inbox) {
         expect(self, piece, inbox_tile(self, reader));
         return inbox_tile(self, reader);
@@ -65,7 +65,7 @@ static cs_status hand_over(cs_shard *shard, size_t index, cs_role role, cs_range
                            const void *data) {
     const cs_tensor *tensor = &shard->plan->target.tensors[index];
     if (!tensor->is_buffer)
-        return shard->keeper->put(shard->keeper, index, role, range, data);
+        return shard->hooks->put(shard->hooks, index, role, range, data);
     cs_device *device = shard->group->device;
     char *local = cs_shard_data(shard, index, role);
     return device->kernels->copy(device, local + cs_dtype_bytes(tensor->dtype[role], range.begin),
@@ -77,7 +77,7 @@ typedef struct {
     cs_local_counts counts;
 } findings;
 
-static cs_status take_from_inbox(cs_landing *self, cs_local_piece piece, const void *data) {
+static cs_status take_from_inbox(cs_receiver *self, cs_local_piece piece, const void *data) {
     cs_shard *shard = self->shard;
     const cs_flow *flow = &shard->plan->flows[piece.flow];
     cs_dtype dtype = cs_flow_dtype(shard->plan, flow);
@@ -103,14 +103,14 @@ static cs_status take_from_inbox(cs_landing *self, cs_local_piece piece, const v
     return cs_plan_account(self->report, shard->plan, flow->tensor, last, found.counts.originals);
 }
 
-static cs_status check_in_place(cs_landing *self, cs_local_piece whole, const void *data) {
+static cs_status check_in_place(cs_receiver *self, cs_local_piece whole, const void *data) {
     const cs_plan *plan = self->shard->plan;
     cs_device *device = self->shard->group->device;
     size_t size = cs_dtype_bytes(cs_flow_dtype(plan, &plan->flows[whole.flow]), whole.range.end);
     return device->kernels->checksum(device, &self->remainders[whole.flow], data, size);
 }
 
-cs_status cs_landing_check(cs_landing *self, size_t expected) {
+cs_status cs_receiver_check(cs_receiver *self, size_t expected) {
     while (self->checked < expected) {
         cs_arrival item = self->items[self->checked++ % self->capacity];
         CS_TRY((self->inbox ? take_from_inbox : check_in_place)(self, item.piece, item.data));
@@ -118,7 +118,7 @@ cs_status cs_landing_check(cs_landing *self, size_t expected) {
     return CS_OK;
 }
 
-static cs_status add_up(cs_landing *self, uint32_t *remainders, size_t flows) {
+static cs_status add_up(cs_receiver *self, uint32_t *remainders, size_t flows) {
     cs_device *device = self->shard->group->device;
     CS_TRY(device->kernels->finish(device)); /* a copy to unpinned memory has no deadline */
     CS_TRY(device->kernels->download(device, remainders, self->remainders,
@@ -129,8 +129,8 @@ static cs_status add_up(cs_landing *self, uint32_t *remainders, size_t flows) {
     return CS_OK;
 }
 
-cs_status cs_landing_end(cs_landing *self, uint32_t sent) {
-    CS_TRY(cs_landing_check(self, self->expected));
+cs_status cs_receiver_end(cs_receiver *self, uint32_t sent) {
+    CS_TRY(cs_receiver_check(self, self->expected));
     if (!self->inbox) {
         uint32_t *remainders;
         CS_TRY(CS_NEW(remainders, self->shard->plan->flow_count));
