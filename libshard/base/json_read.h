@@ -21,6 +21,12 @@ cs_status cs_json_parse(cJSON **object, const cs_text *text, unsigned allowed);
 /* Turns each CS_JSON_NUL back into a NUL, in place. */
 cs_str cs_json_restore_nuls(char *string);
 
+/* As CS_SCOPED, for the result. */
+#define CS_SCOPED_JSON __attribute__((cleanup(cs_json_free))) cJSON *
+static inline void cs_json_free(cJSON **object) {
+    cJSON_Delete(*object);
+}
+
 /* These find places in JSON text, and check nothing. Both stop at the end of the text.
  * The first gives what follows the string that opens at `quote`. The second gives the comma or
  * bracket that ends a member, so that a huge object can be parsed one member at a time. */

@@ -8,35 +8,32 @@
 #include <string.h>
 #include <unistd.h>
 
-static cs_status resolve(cs_path *file, const char *path) {
-    return realpath(path, file->text) ? CS_OK : cs_fail_errno("%s", path);
-}
-
 /* The file that this code was loaded from: the shared library, or else the program. */
 static cs_status own_file(cs_path *file) {
     static const char anchor = 0;
     Dl_info info;
     struct link_map *object;
     if (!dladdr1(&anchor, &info, (void **)&object, RTLD_DL_LINKMAP) || !object->l_name[0])
-        return resolve(file, "/proc/self/exe");
+        return cs_path_printf(file, "/proc/self/exe");
     /* The name may be relative to a folder that the process has left. The origin is absolute. */
-    cs_path origin, loaded;
+    cs_path origin;
     void *self = dlopen(object->l_name, RTLD_LAZY | RTLD_NOLOAD);
     bool has_origin = self && dlinfo(self, RTLD_DI_ORIGIN, origin.text) == 0;
     if (self)
         dlclose(self);
     if (!has_origin)
         return cs_fail(CS_SYSTEM, "cannot tell where %s was loaded from", object->l_name);
-    CS_TRY(cs_path_join(&loaded, origin.text, cs_path_name(object->l_name)));
-    return resolve(file, loaded.text);
+    return cs_path_join(file, origin.text, cs_path_name(object->l_name));
 }
 
 static cs_status module_folder(cs_path *modules) {
     const char *chosen = getenv("COLOSHARD_MODULES");
     if (chosen)
         return cs_path_printf(modules, "%s", chosen);
-    cs_path file, folder, above;
-    CS_TRY(own_file(&file));
+    cs_path loaded, file, folder, above;
+    CS_TRY(own_file(&loaded));
+    if (!realpath(loaded.text, file.text))
+        return cs_fail_errno("%s", loaded.text);
     CS_TRY(cs_path_parent(&folder, file.text));
     CS_TRY(cs_path_parent(&above, folder.text));
     CS_TRY(cs_path_join(modules, above.text, "lib/coloshard"));

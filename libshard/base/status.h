@@ -40,6 +40,10 @@ bool cs_errno_is_unsupported(void);
             return tried;                                                                          \
     } while (0)
 
+/* Declares a variable that TYPE_free releases when its block is left, as by CS_TRY. It must be
+ * given a value at once: CS_SCOPED(cs_names) entries = {0}; */
+#define CS_SCOPED(type) __attribute__((cleanup(type##_free))) type
+
 typedef struct {
     cs_problem_fn *report;
     void *user;

@@ -48,9 +48,7 @@ void cs_text_printf(cs_text *text, const char *format, ...) {
 }
 
 void cs_text_add_shell_path(cs_text *text, const char *path) {
-    static const char plain[] =
-        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@";
-    const char *quote = path[strspn(path, plain)] ? "'" : "";
+    const char *quote = path[strspn(path, CS_WORD_CHARACTERS "-+=.,/:@")] ? "'" : "";
     cs_text_printf(text, "%s%s", quote, *path == '-' ? "./" : "");
     for (; *path; path++) {
         if (*path == '\'')
@@ -76,11 +74,15 @@ cs_status cs_names_add(cs_names *names, const char *name) {
     return CS_OK;
 }
 
+size_t cs_names_find(const cs_names *names, const char *name) {
+    size_t index = 0;
+    while (index < names->count && strcmp(names->items[index], name) != 0)
+        index++;
+    return index;
+}
+
 bool cs_names_contain(const cs_names *names, const char *name) {
-    for (size_t i = 0; i < names->count; i++)
-        if (strcmp(names->items[i], name) == 0)
-            return true;
-    return false;
+    return cs_names_find(names, name) < names->count;
 }
 
 static int compare_items(const void *a, const void *b) {
@@ -161,6 +163,8 @@ static size_t count_digits(const char *text) {
     return count;
 }
 
+/* Only the first difference matters. If it lies in a number, the name with more digits from there
+ * on has the larger number; between numbers of one length, the differing digit decides. */
 int cs_compare_names(const char *a, const char *b) {
     size_t same = 0;
     while (a[same] == b[same] && a[same] != '\0')

@@ -4,6 +4,8 @@
 
 #include "base/status.h"
 
+#define CS_WORD_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
 /* Starts zeroed, and ends in a NUL once it holds anything. Running out of memory is remembered
  * rather than returned: ask cs_text_status before using the result. */
 typedef struct {
@@ -37,6 +39,8 @@ typedef struct {
 } cs_names;
 
 cs_status cs_names_add(cs_names *names, const char *name);
+/* The index of `name`, or the count if it is not there. */
+size_t cs_names_find(const cs_names *names, const char *name);
 bool cs_names_contain(const cs_names *names, const char *name);
 void cs_names_sort(cs_names *names);
 /* For a list that is kept sorted. Inserting a name that is there does nothing. */

@@ -14,11 +14,10 @@
 
 #define MAX_CODE_FILE (16 * CS_MIB)
 #define MAX_DEPTH 4 /* of subfolders, which links could make endless */
-#define WORD "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
 /* A processor or a model loads parts of itself from these, each laid out as a model's folder is. */
 #define PART_FOLDERS "@(?(*_)tokenizer?(_[0-9])|*_processor|?([0-9]_)pooling)"
-/* Of these, only the files that the table below names count. */
+/* Of these, only the files that cs_file_kind_of knows count. */
 #define PLAIN_FOLDERS                                                                              \
     "@(?(*/)additional_chat_templates|custom_generate|@(licen[cs]es|LICENSES)|language_model|"     \
     "speaker_embeddings?(/v2))"
@@ -88,8 +87,9 @@ static cs_status take_module(const place *here, const char *dotted, size_t lengt
 
 /* Takes each word of the list as a module. Those that are not, such as `import`, find no file. */
 static cs_status take_modules(const place *here, const char *list, const char *end) {
-    for (const char *word = list; (word += strcspn(word, WORD)) < end; word += strspn(word, WORD))
-        CS_TRY(take_module(here, word, strspn(word, WORD)));
+    for (const char *word = list; (word += strcspn(word, CS_WORD_CHARACTERS)) < end;
+         word += strspn(word, CS_WORD_CHARACTERS))
+        CS_TRY(take_module(here, word, strspn(word, CS_WORD_CHARACTERS)));
     return CS_OK;
 }
 
@@ -97,7 +97,7 @@ static cs_status take_modules(const place *here, const char *list, const char *e
 static cs_status follow_imports(const place *here, const char *code) {
     for (const char *at = code; (at = strstr(at, "from ."));) {
         at += strlen("from .");
-        size_t length = strspn(at, WORD ".");
+        size_t length = strspn(at, CS_WORD_CHARACTERS ".");
         const char *end = at + strcspn(at, cs_starts_with(at, " import (") ? ")" : "#\n");
         CS_TRY(length > 0 ? take_module(here, at, length) : take_modules(here, at, end));
     }
@@ -123,13 +123,10 @@ static cs_status follow_code(const place *from, const char *name, const char *pa
     CS_TRY(cs_path_printf(&prefix, "%.*s", (int)(cs_path_name(name) - name), name));
     place here = *from;
     here.prefix = prefix.text;
-    cs_text code;
+    CS_SCOPED(cs_text) code = {0};
     CS_TRY(cs_file_load(&code, path, MAX_CODE_FILE));
-    cs_status status = follow_imports(&here, code.data);
-    if (status == CS_OK)
-        status = follow_vocabularies(&here, code.data);
-    cs_text_free(&code);
-    return status;
+    CS_TRY(follow_imports(&here, code.data));
+    return follow_vocabularies(&here, code.data);
 }
 
 /* Takes a file if it is there, and with a module of Python all that it needs. */
@@ -184,15 +181,13 @@ static cs_status take_references(const place *here, const char *entry, const cJS
 /* A config that cannot be parsed refers to nothing. Its damage is reported where it is used. */
 static cs_status follow_config(const place *here, const char *entry) {
     cs_path path, name;
-    cJSON *root = NULL;
+    CS_SCOPED_JSON root = NULL;
     if (!locate(&path, &name, here, entry) || !*path.text)
         return CS_OK;
     cs_status status = cs_json_load(&root, path.text, CS_ALLOW_LIST | CS_ALLOW_NULS);
     if (status != CS_OK)
         return status == CS_DAMAGED ? CS_OK : status;
-    status = take_references(here, entry, root);
-    cJSON_Delete(root);
-    return status;
+    return take_references(here, entry, root);
 }
 
 static cs_status take_entry(const place *here, const char *entry, bool may_refer) {
@@ -212,17 +207,16 @@ static cs_status take_entry(const place *here, const char *entry, bool may_refer
 }
 
 static cs_status take_folder(const place *here) {
-    cs_names entries = {0};
-    cs_status status = list_entries(&entries, here);
+    CS_SCOPED(cs_names) entries = {0};
+    CS_TRY(list_entries(&entries, here));
     bool may_refer = false; /* Without code or folders, no config has to be read. */
     for (size_t i = 0; i < entries.count; i++)
         may_refer |=
             cs_ends_with(entries.items[i], ".py") ||
             (!is_file(here, entries.items[i]) && cs_role_parse(entries.items[i]) == CS_ROLE_COUNT);
-    for (size_t i = 0; status == CS_OK && i < entries.count; i++)
-        status = take_entry(here, entries.items[i], may_refer);
-    cs_names_free(&entries);
-    return status;
+    for (size_t i = 0; i < entries.count; i++)
+        CS_TRY(take_entry(here, entries.items[i], may_refer));
+    return CS_OK;
 }
 
 cs_status cs_model_files_find(cs_names *own, const char *folder) {
@@ -237,7 +231,7 @@ cs_status cs_model_files_choose(cs_names *own, const cs_side_files *files) {
 
 static bool is_listed_with_others(const char *folder, const char *index, const char *name) {
     cs_path path;
-    cJSON *root;
+    CS_SCOPED_JSON root = NULL;
     if (cs_path_join(&path, folder, index) != CS_OK ||
         cs_json_load_object(&root, path.text) != CS_OK)
         return false;
@@ -248,7 +242,6 @@ static bool is_listed_with_others(const char *folder, const char *index, const c
         has_name |= file && strcmp(file, name) == 0;
         has_others |= file && strcmp(file, name) != 0;
     }
-    cJSON_Delete(root);
     return has_name && has_others;
 }
 
@@ -260,12 +253,11 @@ bool cs_is_model_part(const char *path) {
         strtol(strstr(name, "-of-") + strlen("-of-"), NULL, 10) > 1)
         return true;
     cs_path folder;
-    cs_names entries = {0};
+    CS_SCOPED(cs_names) entries = {0};
     bool is_part = false;
     if (cs_path_parent(&folder, path) == CS_OK && cs_folder_list(&entries, folder.text) == CS_OK)
         for (size_t i = 0; !is_part && i < entries.count; i++)
             is_part = fnmatch("*.index.*json", entries.items[i], FNM_PERIOD) == 0 &&
                       is_listed_with_others(folder.text, entries.items[i], name);
-    cs_names_free(&entries);
     return is_part;
 }

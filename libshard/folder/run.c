@@ -17,7 +17,7 @@ static int64_t step_of(const char *run, const char *name) {
 }
 
 int64_t cs_run_latest_by_name(const char *run, int64_t limit) {
-    cs_names entries;
+    CS_SCOPED(cs_names) entries = {0};
     int64_t latest = CS_NO_STEP;
     if (!cs_path_is_folder(run) || cs_folder_list(&entries, run) != CS_OK)
         return latest;
@@ -26,7 +26,6 @@ int64_t cs_run_latest_by_name(const char *run, int64_t limit) {
         if (step <= limit)
             latest = CS_MAX(latest, step);
     }
-    cs_names_free(&entries);
     return latest;
 }
 
@@ -38,13 +37,12 @@ cs_status cs_run_step_path(cs_path *path, const char *run, int64_t step) {
  * silently give an older model. */
 bool cs_run_is_step(const char *run, int64_t step) {
     cs_path path;
-    cs_names entries;
+    CS_SCOPED(cs_names) entries = {0};
     if (cs_run_step_path(&path, run, step) != CS_OK || cs_folder_list(&entries, path.text) != CS_OK)
         return true;
     bool found = false;
     for (size_t i = 0; i < entries.count; i++)
         found |= cs_is_sharded_name(entries.items[i]);
-    cs_names_free(&entries);
     return found;
 }
 

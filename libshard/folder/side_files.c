@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "storage/file.h"
 
+#include <assert.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -28,24 +29,19 @@ static void remove_item(cs_names *names, size_t index) {
 }
 
 void cs_side_files_remove(cs_side_files *files, const char *name) {
-    for (size_t i = 0; i < files->names.count; i++) {
-        if (strcmp(files->names.items[i], name) != 0)
-            continue;
-        cs_file file;
-        if (cs_file_open(&file, files->paths.items[i]) == CS_OK)
-            files->bytes -= CS_MIN(file.size, files->bytes);
-        cs_file_close(&file);
-        remove_item(&files->paths, i);
-        remove_item(&files->names, i);
+    size_t index = cs_names_find(&files->names, name);
+    if (index == files->names.count)
         return;
-    }
+    CS_SCOPED_FILE file = {0};
+    if (cs_file_open(&file, files->paths.items[index]) == CS_OK)
+        files->bytes -= CS_MIN(file.size, files->bytes);
+    remove_item(&files->paths, index);
+    remove_item(&files->names, index);
 }
 
 const char *cs_side_files_find(const cs_side_files *files, const char *name) {
-    for (size_t i = 0; i < files->names.count; i++)
-        if (strcmp(files->names.items[i], name) == 0)
-            return files->paths.items[i];
-    return NULL;
+    size_t index = cs_names_find(&files->names, name);
+    return index < files->names.count ? files->paths.items[index] : NULL;
 }
 
 const char *cs_side_files_config(const cs_side_files *files) {
@@ -73,20 +69,19 @@ static void remove_weights_beside(cs_side_files *files, const char *name) {
     }
 }
 
-void cs_side_files_make_way(cs_side_files *files, const cs_names *names) {
+/* Removes the weights of each subfolder for which `names` has others. The source's files are added
+ * after a base's, which has only the untrained weights. */
+static void make_way(cs_side_files *files, const cs_names *names) {
     for (size_t i = 0; i < names->count; i++)
         if (cs_file_kind_of(names->items[i]) == CS_WEIGHTS_FILE)
             remove_weights_beside(files, names->items[i]);
 }
 
 cs_status cs_side_files_add(cs_side_files *files, const char *folder, cs_problems *problems) {
-    cs_names own = {0};
-    cs_status status = cs_model_files_find(&own, folder);
-    cs_side_files_make_way(files, &own);
-    if (status == CS_OK)
-        status = cs_side_files_add_listed(files, folder, &own, problems);
-    cs_names_free(&own);
-    return status;
+    CS_SCOPED(cs_names) own = {0};
+    CS_TRY(cs_model_files_find(&own, folder));
+    make_way(files, &own);
+    return cs_side_files_add_listed(files, folder, &own, problems);
 }
 
 void cs_side_files_free(cs_side_files *files) {
@@ -146,6 +141,7 @@ cs_status cs_unpacked_add(cs_unpacked *files, const char *name, uint64_t size) {
 }
 
 cs_status cs_unpacked_append(cs_unpacked *files, const void *data, size_t size) {
+    assert(files->names.count > 0);
     size_t last = files->names.count - 1;
     if (write(files->descriptors[last], data, size) != (ssize_t)size)
         return cs_fail(CS_SYSTEM, "no room to unpack %s", files->names.items[last]);
@@ -153,7 +149,7 @@ cs_status cs_unpacked_append(cs_unpacked *files, const void *data, size_t size) 
 }
 
 cs_status cs_unpacked_list(cs_side_files *list, const cs_unpacked *files) {
-    cs_side_files_make_way(list, &files->names);
+    make_way(list, &files->names);
     for (size_t i = 0; i < files->names.count; i++)
         CS_TRY(cs_side_files_put(list, files->names.items[i],
                                  cs_label_printf("/proc/self/fd/%d", files->descriptors[i]).text));

@@ -11,16 +11,13 @@ typedef struct {
     uint64_t bytes;
 } cs_side_files;
 
-/* Removes the weights of each subfolder for which `names` has others. The source's files are added
- * after a base's, which has only the untrained weights. */
-void cs_side_files_make_way(cs_side_files *files, const cs_names *names);
-/* Makes way for the model's own files in `folder`, and adds each unless one of
- * that name is listed already. */
+/* Adds each of the model's own files in `folder`, unless one of that name is listed already. The
+ * weights in its subfolders take the place of those that are listed for the same subfolder. */
 cs_status cs_side_files_add(cs_side_files *files, const char *folder, cs_problems *problems);
 /* Adds those of `names`, as a manifest lists them, that are in `folder`. */
 cs_status cs_side_files_add_listed(cs_side_files *files, const char *folder, const cs_names *names,
                                    cs_problems *problems);
-/* Likewise adds one file, under any name. */
+/* Adds one file under any name, unless that name is listed already. */
 cs_status cs_side_files_put(cs_side_files *files, const char *name, const char *path);
 /* Does nothing if there is no such file. */
 void cs_side_files_remove(cs_side_files *files, const char *name);

@@ -63,13 +63,13 @@ void cs_hub_disconnect(cs_hub_client *client) {
     client->session = NULL;
 }
 
-static cs_status report(const cs_hub_client *client) {
+cs_status cs_hub_report(const cs_hub_client *client) {
     return cs_progress(&client->context, client->activity, client->done, client->total);
 }
 
 cs_status cs_hub_pause(const cs_hub_client *client, double seconds) {
     for (double end = cs_now() + seconds; cs_now() < end;) {
-        CS_TRY(report(client));
+        CS_TRY(cs_hub_report(client));
         struct timespec step = cs_timespec(CS_MIN(seconds, TICK));
         nanosleep(&step, NULL);
     }
@@ -165,7 +165,7 @@ static bool on_tick(void *user) {
     if (now - self->last_reported < TICK)
         return true;
     self->last_reported = now;
-    return goes_on(self, report(self->client));
+    return goes_on(self, cs_hub_report(self->client));
 }
 
 /* Scheme, host and port must all be the endpoint's, letter for letter. */
@@ -254,9 +254,9 @@ static cs_status ask(transfer *self, cs_path *url, bool *is_moved) {
 
 static cs_status try_once(transfer *self) {
     const cs_hub_request *request = self->request;
-    bool takes_shortcut = request->shortcut && request->shortcut->text[0];
+    bool is_direct = request->redirect && request->redirect->text[0];
     cs_path url;
-    CS_TRY(cs_path_printf(&url, "%s", takes_shortcut ? request->shortcut->text : request->url));
+    CS_TRY(cs_path_printf(&url, "%s", is_direct ? request->redirect->text : request->url));
     if (request->end == CS_UNKNOWN_SIZE)
         self->position = 0;
     self->may_retry = false;
@@ -268,12 +268,15 @@ static cs_status try_once(transfer *self) {
             return cs_fail(CS_SYSTEM, "too many redirects");
         status = ask(self, &url, &is_moved);
     }
-    if (request->shortcut)
-        *request->shortcut = status == CS_OK ? url : (cs_path){""};
-    self->may_retry |= takes_shortcut && self->verdict == CS_OK; /* a signed address expires */
+    if (request->redirect)
+        *request->redirect = status == CS_OK ? url : (cs_path){""};
+    self->may_retry |= is_direct && self->verdict == CS_OK; /* a signed address expires */
     return status;
 }
 
+/* Retries with exponential backoff, or after as long as the server asks for. Each try resumes at
+ * the first byte that is lacking, and one that brings new bytes resets the count and the timeout.
+ */
 cs_status cs_hub_get(cs_hub_client *client, const cs_hub_request *request) {
     if (request->begin == request->end)
         return CS_OK;

@@ -42,13 +42,15 @@ typedef struct {
     cs_status (*take)(void *user, uint64_t offset, const char *data, size_t size);
     void *user;
     /* Unless NULL, remembers where `url` led, which spares later requests the detour. */
-    cs_path *shortcut;
+    cs_path *redirect;
     cs_path *next_page; /* unless NULL, gets the address that the answer links to, or "" */
 } cs_hub_request;
 
 /* Fails in offline mode, and without the module. */
 cs_status cs_hub_connect(cs_hub_client *client);
 cs_status cs_hub_get(cs_hub_client *client, const cs_hub_request *request);
+/* Passes `activity`, `done` and `total` to cs_progress. */
+cs_status cs_hub_report(const cs_hub_client *client);
 /* Sleeps while reporting progress, so that it can be cancelled. */
 cs_status cs_hub_pause(const cs_hub_client *client, double seconds);
 void cs_hub_disconnect(cs_hub_client *client);

@@ -46,7 +46,7 @@ static bool has_blob(const download *self) {
     return stat(self->blob.text, &info) == 0 && (uint64_t)info.st_size == self->file->size;
 }
 
-static cs_status try_lock(bool *has_turn, download *self, const char *path) {
+static cs_status try_lock(bool *may_write, download *self, const char *path) {
     if (self->lock >= 0)
         close(self->lock);
     self->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
@@ -54,21 +54,21 @@ static cs_status try_lock(bool *has_turn, download *self, const char *path) {
         return cs_fail_errno("cannot create %s", path);
     struct stat held;
     if (flock(self->lock, LOCK_EX | LOCK_NB) == 0) {
-        *has_turn = fstat(self->lock, &held) == 0 && held.st_nlink > 0; /* others may delete it */
+        *may_write = fstat(self->lock, &held) == 0 && held.st_nlink > 0; /* others may delete it */
         return CS_OK;
     }
-    *has_turn = errno != EWOULDBLOCK;
+    *may_write = errno != EWOULDBLOCK;
     /* On a file system without locks, each process keeps to a file of its own. */
-    return *has_turn ? cs_path_printf(&self->partial, "%s.%016" PRIx64 ".incomplete",
-                                      self->blob.text, cs_staging_new_job())
-                     : CS_OK;
+    return *may_write ? cs_path_printf(&self->partial, "%s.%016" PRIx64 ".incomplete",
+                                       self->blob.text, cs_staging_new_job())
+                      : CS_OK;
 }
 
 /* How far any process has come. huggingface_hub writes to HASH.UUID.incomplete, and Xet may fill
  * that out of order, so the blocks in use tell more than its length does. */
 static uint64_t fetched_by_others(const download *self) {
     cs_path folder, path;
-    cs_names names = {0};
+    CS_SCOPED(cs_names) names = {0};
     uint64_t fetched = 0;
     if (cs_path_parent(&folder, self->blob.text) == CS_OK)
         cs_folder_list(&names, folder.text);
@@ -80,12 +80,11 @@ static uint64_t fetched_by_others(const download *self) {
             stat(path.text, &info) == 0)
             fetched += CS_MIN((uint64_t)info.st_size, (uint64_t)info.st_blocks * 512);
     }
-    cs_names_free(&names);
     return fetched;
 }
 
 /* While another process has the lock, its progress counts as ours. */
-static cs_status await_turn(download *self) {
+static cs_status await_lock(download *self) {
     cs_hub_client *client = self->client;
     cs_path path;
     CS_TRY(cs_path_printf(&path, "%s/.locks/%s/%s.lock", client->settings.cache.text,
@@ -93,9 +92,9 @@ static cs_status await_turn(download *self) {
     CS_TRY(cs_folder_create_above(path.text));
     uint64_t last_fetched = 0;
     for (double last_advance = cs_now(); cs_now() - last_advance < client->context.timeout;) {
-        bool has_turn;
-        CS_TRY(try_lock(&has_turn, self, path.text));
-        if (has_turn)
+        bool may_write;
+        CS_TRY(try_lock(&may_write, self, path.text));
+        if (may_write)
             return CS_OK;
         uint64_t fetched = fetched_by_others(self);
         if (fetched != last_fetched)
@@ -120,19 +119,17 @@ static cs_status take(void *user, uint64_t offset, const char *data, size_t size
 }
 
 static cs_status hash_kept_part(download *self) {
-    const cs_hub_client *client = self->client;
     char buffer[64 * CS_KIB];
-    cs_file kept;
-    cs_status status = cs_file_open(&kept, self->partial.text);
-    for (uint64_t at = 0; status == CS_OK && at < kept.size; at += sizeof buffer) {
+    CS_SCOPED_FILE kept = {0};
+    CS_TRY(cs_file_open(&kept, self->partial.text));
+    for (uint64_t at = 0; at < kept.size; at += sizeof buffer) {
         size_t step = CS_MIN(kept.size - at, sizeof buffer);
-        status = cs_file_read(&kept, at, buffer, step);
+        CS_TRY(cs_file_read(&kept, at, buffer, step));
         count_in(self, at, buffer, step);
-        if (status == CS_OK && at % (64 * CS_MIB) == 0)
-            status = cs_progress(&client->context, client->activity, client->done, client->total);
+        if (at % (64 * CS_MIB) == 0)
+            CS_TRY(cs_hub_report(self->client));
     }
-    cs_file_close(&kept);
-    return status;
+    return CS_OK;
 }
 
 static cs_status fill_partial(download *self) {
@@ -170,7 +167,7 @@ static cs_status complete_partial(download *self) {
 }
 
 static cs_status obtain(download *self) {
-    CS_TRY(await_turn(self));
+    CS_TRY(await_lock(self));
     /* The second try is for a damaged part that an earlier run left. */
     for (int tries = 0; !has_blob(self); tries++) {
         if (tries == 2)
@@ -232,7 +229,6 @@ cs_status cs_download(cs_repository *repository, const cs_hub_file *only) {
         CS_TRY(cs_blame(status, "%s", file->name));
         client->done = self.done_before + file->size;
     }
-    return client->total > 0
-               ? cs_progress(&client->context, client->activity, client->total, client->total)
-               : CS_OK;
+    client->done = client->total;
+    return client->total > 0 ? cs_hub_report(client) : CS_OK;
 }

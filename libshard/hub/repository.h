@@ -8,7 +8,6 @@
 #ifndef CS_HUB_REPOSITORY_H
 #define CS_HUB_REPOSITORY_H
 
-#include "base/json_read.h"
 #include "hub/client.h"
 #include "hub/hub.h"
 
@@ -37,17 +36,8 @@ typedef struct {
     size_t count;
 } cs_repository;
 
-/* ---- name.c ---- */
-
-/* False for whatever exists here, or looks as if it was meant to. */
+/* False for a path that exists, or that looks like a mistyped local path. */
 bool cs_hub_name_parse(cs_hub_name *name, const char *source);
-
-/* These take NULL. */
-bool cs_is_hash(const char *text, size_t digits);
-/* Whether a relative path stays below the folder that it is joined to. */
-bool cs_is_contained_path(const char *path);
-
-/* ---- cache.c ---- */
 
 /* Finds the commit if the cache knows it. The caller closes it even after a failure. */
 cs_status cs_repository_open(cs_repository **repository, const cs_hub_name *name,
@@ -58,32 +48,15 @@ cs_status cs_snapshot_path(cs_path *path, const cs_repository *repository, const
 bool cs_snapshot_has(const cs_repository *repository, const cs_hub_file *file);
 cs_status cs_snapshot_link(const cs_repository *repository, const cs_hub_file *file);
 const char *cs_blob_name(const cs_hub_file *file);
-/* Replaces a small file in one step. */
-cs_status cs_cache_store(const char *path, const cs_text *content);
 /* Records the listing and the revision's commit where they are absent, if the cache lets it. */
 void cs_repository_remember(const cs_repository *repository);
 
-/* ---- listing.c ---- */
-
-/* From the cache, or else from the Hub. A failure leaves no files. */
+/* Gets the listing from the cache, or else from the Hub. A failure leaves no files. */
 cs_status cs_listing_get(cs_repository *repository);
-/* Of what the snapshot has, without hashes. */
+/* Instead lists what the snapshot has, without hashes. */
 cs_status cs_listing_guess(cs_repository *repository);
-cs_status cs_listing_store(const cs_repository *repository);
-void cs_listing_clear(cs_repository *repository);
 cs_hub_file *cs_listing_find(const cs_repository *repository, const char *name);
 cs_status cs_file_url(cs_path *url, const cs_repository *repository, const cs_hub_file *file);
-
-/* ---- choose.c ---- */
-
-/* Marks the wanted weights, but for those that an index names. Returns that index, or NULL. */
-cs_hub_file *cs_choose_weights(cs_repository *repository, cs_hub_want want);
-/* Marks the model's own files. Configs and code refer to others, so call it again once those that
- * it found are in the snapshot or in `view_folder`, which may be NULL. */
-cs_status cs_choose_side_files(bool *found_more, cs_repository *repository,
-                               const char *view_folder);
-/* Marks the files named by the index at `path`. */
-cs_status cs_choose_indexed(cs_repository *repository, const char *path);
 
 /* ---- download.c ---- */
 

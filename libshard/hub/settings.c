@@ -58,15 +58,13 @@ static cs_status read_token(cs_hub_settings *settings) {
     if (given)
         return take_token(token, given, "HF_TOKEN");
     cs_path path;
-    cs_text stored;
+    CS_SCOPED(cs_text) stored = {0};
     /* In a home that several users share, the token is its owner's alone. */
     if (find_place(&path, variable("HF_TOKEN_PATH", NULL), "token") != CS_OK ||
         cs_file_load(&stored, path.text, sizeof token->text) != CS_OK)
         return CS_OK;
     settings->is_token_stored = true;
-    cs_status status = take_token(token, stored.data, path.text);
-    cs_text_free(&stored);
-    return status;
+    return take_token(token, stored.data, path.text);
 }
 
 cs_status cs_hub_settings_read(cs_hub_settings *settings) {

@@ -14,7 +14,7 @@
 typedef struct view_file {
     const cs_hub_file *listed;
     cs_file cached; /* open if the cache has it */
-    cs_path shortcut;
+    cs_path redirect;
     uint64_t window_begin, window_end;
     char window[WINDOW];
     struct view_file *next;
@@ -88,7 +88,7 @@ static cs_status fetch(cs_hub_view *view, view_file *file, uint64_t begin, uint6
     cs_path url;
     CS_TRY(cs_file_url(&url, view->repository, file->listed));
     destination to = {data, begin};
-    cs_hub_request request = {url.text, begin, end, take, &to, .shortcut = &file->shortcut};
+    cs_hub_request request = {url.text, begin, end, take, &to, .redirect = &file->redirect};
     cs_status status = cs_hub_get(&view->repository->client, &request);
     return cs_blame(status, "%s", file->listed->name);
 }

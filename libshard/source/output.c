@@ -2,6 +2,7 @@
 
 #include "folder/run.h"
 #include "source/side_checks.h"
+#include "storage/staging.h"
 
 #include <string.h>
 
@@ -26,10 +27,18 @@ static bool are_of_one_checkpoint(const char *a, const char *b) {
            cs_starts_with(a, "adapter_") == cs_starts_with(b, "adapter_");
 }
 
-static cs_status check_entries(const char *folder, const cs_names *entries) {
+/* Fails unless the folder is empty, or holds a checkpoint that a new one can take the place of. */
+static cs_status check_replaceable(const char *folder) {
+    if (cs_run_latest(folder, INT64_MAX) != CS_NO_STEP)
+        return cs_fail(CS_REFUSED,
+                       "%s is a training run and not a checkpoint, so it stands for its last step; "
+                       "name a new folder",
+                       folder);
+    CS_SCOPED(cs_names) entries = {0};
+    CS_TRY(cs_folder_list(&entries, folder));
     const char *weights = NULL;
-    for (size_t i = 0; i < entries->count; i++) {
-        const char *name = entries->items[i];
+    for (size_t i = 0; i < entries.count; i++) {
+        const char *name = entries.items[i];
         if (cs_name_matches(OTHER_TRAINERS_FILES, name))
             return cs_fail(CS_REFUSED,
                            "%s holds %s, of another trainer's checkpoint, which {overwrite} does "
@@ -45,7 +54,7 @@ static cs_status check_entries(const char *folder, const cs_names *entries) {
                            folder, weights, name);
         weights = name;
     }
-    if (entries->count > 0 && !weights)
+    if (entries.count > 0 && !weights)
         return cs_fail(CS_REFUSED,
                        "%s is not a checkpoint, so {overwrite} has nothing to replace; name a new "
                        "folder",
@@ -53,37 +62,66 @@ static cs_status check_entries(const char *folder, const cs_names *entries) {
     return CS_OK;
 }
 
-cs_status cs_output_check_replaceable(const char *folder) {
-    if (cs_run_latest(folder, INT64_MAX) != CS_NO_STEP)
+static cs_status check_apart(const char *output, const char *resolved_output, const char *input) {
+    cs_path resolved;
+    if (!input || cs_path_resolve(&resolved, input) != CS_OK)
+        return CS_OK;
+    if (cs_path_within(resolved.text, resolved_output))
         return cs_fail(CS_REFUSED,
-                       "%s is a training run and not a checkpoint, so it stands for its last step; "
-                       "name a new folder",
-                       folder);
-    cs_names entries;
-    CS_TRY(cs_folder_list(&entries, folder));
-    cs_status status = check_entries(folder, &entries);
-    cs_names_free(&entries);
-    return status;
+                       "%s: writing there would replace the source %s; name another output", output,
+                       input);
+    if (cs_staging_would_clear(resolved_output, resolved.text))
+        return cs_fail(CS_REFUSED,
+                       "%s: writing there would clear away the source %s; rename it first", output,
+                       input);
+    if (cs_path_within(resolved_output, resolved.text))
+        return cs_fail(CS_REFUSED, "%s: lies inside the source %s; name an output elsewhere",
+                       output, input);
+    return CS_OK;
+}
+
+cs_status cs_check_apart(const char *output, const char *input) {
+    cs_path resolved;
+    CS_TRY(cs_path_resolve(&resolved, output));
+    return check_apart(output, resolved.text, input);
+}
+
+cs_status cs_check_destination(const char *path, bool overwrite) {
+    CS_TRY(cs_staging_check(path, overwrite));
+    return cs_path_is_folder(path) ? check_replaceable(path) : CS_OK;
+}
+
+cs_status cs_checkpoint_check_output(const cs_checkpoint *checkpoint, const char *path,
+                                     bool overwrite) {
+    const cs_contents *contents = &checkpoint->contents;
+    cs_path resolved;
+    CS_TRY(cs_path_check_writable(path));
+    CS_TRY(cs_path_resolve(&resolved, path));
+    CS_TRY(check_apart(path, resolved.text, contents->path));
+    CS_TRY(check_apart(path, resolved.text, checkpoint->base));
+    /* The files themselves may be links to somewhere else. */
+    for (size_t i = 0; contents->store && i < contents->store->file_count; i++)
+        CS_TRY(check_apart(path, resolved.text, contents->store->files[i].file.path));
+    for (size_t i = 0; i < checkpoint->side_files.paths.count; i++)
+        CS_TRY(check_apart(path, resolved.text, checkpoint->side_files.paths.items[i]));
+    return cs_check_destination(path, overwrite);
 }
 
 /* In a sharded checkpoint, whole weights are the user's. */
 static cs_status list_role(cs_names *names, const char *folder, cs_role role, bool only_shards) {
     cs_path role_folder, name;
-    cs_names entries = {0};
+    CS_SCOPED(cs_names) entries = {0};
     CS_TRY(cs_role_folder(&role_folder, folder, role));
-    cs_status status =
-        cs_path_is_folder(role_folder.text) ? cs_folder_list(&entries, role_folder.text) : CS_OK;
-    for (size_t i = 0; status == CS_OK && i < entries.count; i++) {
+    if (cs_path_is_folder(role_folder.text))
+        CS_TRY(cs_folder_list(&entries, role_folder.text));
+    for (size_t i = 0; i < entries.count; i++) {
         const char *entry = entries.items[i];
         if (only_shards ? !cs_name_matches(SHARDED_FILES, entry) : !is_weights(entry))
             continue;
-        status = role == CS_WORKING ? cs_path_printf(&name, "%s", entry)
-                                    : cs_path_join(&name, cs_role_name(role), entry);
-        if (status == CS_OK)
-            status = cs_sorted_names_insert(names, name.text);
+        CS_TRY(cs_path_join(&name, cs_role_name(role), entry));
+        CS_TRY(cs_sorted_names_insert(names, role == CS_WORKING ? entry : name.text));
     }
-    cs_names_free(&entries);
-    return status;
+    return CS_OK;
 }
 
 static cs_status list_recorded(cs_names *names, const char *folder, const cs_catalog *manifest) {
@@ -106,31 +144,27 @@ static cs_status list_recorded(cs_names *names, const char *folder, const cs_cat
 /* An old config or template would change the new model. A model card, a licence or code does not,
  * and may be the user's work, as may a file or folder whose name people use for their own. */
 static cs_status list_loaded(cs_names *names, const char *folder) {
-    cs_names own = {0};
-    cs_status status = cs_model_files_find(&own, folder);
-    for (size_t i = 0; status == CS_OK && i < own.count; i++) {
+    CS_SCOPED(cs_names) own = {0};
+    CS_TRY(cs_model_files_find(&own, folder));
+    for (size_t i = 0; i < own.count; i++) {
         const char *name = own.items[i];
         cs_file_kind kind = cs_file_kind_of(name);
         if ((kind == CS_SETTINGS_FILE || kind == CS_WEIGHTS_FILE) &&
             !cs_name_matches(
                 "@(params.json|dict.txt|*_generation_config.json|*@(tokenizer|processor)*/*)",
                 name))
-            status = cs_sorted_names_insert(names, name);
+            CS_TRY(cs_sorted_names_insert(names, name));
     }
-    cs_names_free(&own);
-    return status;
+    return CS_OK;
 }
 
 static cs_status list_side_files(cs_names *names, const char *folder) {
-    cs_catalog manifest;
+    CS_SCOPED(cs_catalog) manifest = {0};
     cs_catalog_init(&manifest);
     cs_status status = cs_format_read_manifest(&manifest, folder);
     if (status == CS_OK)
-        status = list_recorded(names, folder, &manifest);
-    else if (status != CS_SYSTEM) /* There is none, or it is damaged. */
-        status = list_loaded(names, folder);
-    cs_catalog_free(&manifest);
-    return status;
+        return list_recorded(names, folder, &manifest);
+    return status == CS_SYSTEM ? status : list_loaded(names, folder); /* It is absent or damaged. */
 }
 
 cs_status cs_output_list_checkpoint(cs_names *names, const char *folder) {
@@ -148,11 +182,20 @@ cs_status cs_output_list_checkpoint(cs_names *names, const char *folder) {
     return has_others ? list_side_files(names, folder) : CS_OK;
 }
 
-static cs_status check_kept(const char *folder, const cs_names *loaded, const cs_names *replaced,
-                            const cs_names *names) {
-    for (size_t i = 0; i < loaded->count; i++) {
-        const char *name = loaded->items[i];
-        if (!cs_sorted_names_contain(replaced, name) && !cs_names_contain(names, name))
+cs_status cs_output_check_kept(const char *folder, const cs_names *names, bool is_sharded) {
+    if (!cs_path_is_folder(folder))
+        return CS_OK;
+    CS_SCOPED(cs_names) loaded = {0}, entries = {0}, replaced = {0};
+    CS_TRY(list_loaded(&loaded, folder));
+    if (is_sharded) /* PyTorch takes every safetensors file beside the shards for one of them. */
+        CS_TRY(cs_folder_list(&entries, folder));
+    for (size_t i = 0; i < entries.count; i++)
+        if (cs_ends_with(entries.items[i], CS_SAFETENSORS))
+            CS_TRY(cs_sorted_names_insert(&loaded, entries.items[i]));
+    CS_TRY(cs_output_list_checkpoint(&replaced, folder));
+    for (size_t i = 0; i < loaded.count; i++) {
+        const char *name = loaded.items[i];
+        if (!cs_sorted_names_contain(&replaced, name) && !cs_names_contain(names, name))
             return cs_fail(
                 CS_REFUSED,
                 "%s/%s is your own file, which {overwrite} keeps, but it would be loaded "
@@ -160,32 +203,4 @@ static cs_status check_kept(const char *folder, const cs_names *loaded, const cs
                 folder, name);
     }
     return CS_OK;
-}
-
-/* PyTorch takes every safetensors file beside the shards for one of them. */
-static cs_status list_safetensors(cs_names *names, const char *folder) {
-    cs_names entries;
-    CS_TRY(cs_folder_list(&entries, folder));
-    cs_status status = CS_OK;
-    for (size_t i = 0; status == CS_OK && i < entries.count; i++)
-        if (cs_ends_with(entries.items[i], cs_tensor_file_suffix(false)))
-            status = cs_sorted_names_insert(names, entries.items[i]);
-    cs_names_free(&entries);
-    return status;
-}
-
-cs_status cs_output_check_kept(const char *folder, const cs_names *names, bool is_sharded) {
-    if (!cs_path_is_folder(folder))
-        return CS_OK;
-    cs_names loaded = {0}, replaced = {0};
-    cs_status status = list_loaded(&loaded, folder);
-    if (status == CS_OK && is_sharded)
-        status = list_safetensors(&loaded, folder);
-    if (status == CS_OK)
-        status = cs_output_list_checkpoint(&replaced, folder);
-    if (status == CS_OK)
-        status = check_kept(folder, &loaded, &replaced, names);
-    cs_names_free(&loaded);
-    cs_names_free(&replaced);
-    return status;
 }

@@ -6,8 +6,6 @@
 
 /* Fails if `path`, where a folder is to go, is a file. */
 cs_status cs_output_check_folder(const char *path);
-/* Fails unless the folder is empty, or holds a checkpoint that a new one can take the place of. */
-cs_status cs_output_check_replaceable(const char *folder);
 /* Adds to the sorted list `names` the files that make up the checkpoint in `folder`. All else there
  * is the user's. Where a manifest tells what was written, a side file that has been edited since is
  * the user's too. Without one, the checkpoint is what a loader would read, apart from code. */

@@ -24,22 +24,16 @@ cs_status cs_check_download(const char *start) {
     return CS_OK;
 }
 
-static cs_status check_file(cs_file *file) {
-    char start[64] = "";
-    CS_TRY(cs_file_read(file, 0, start, CS_MIN(file->size, sizeof start - 1)));
-    if (file->size == 0)
-        return cs_fail(CS_DAMAGED, "%s: the file is empty; copy or download it again", file->path);
-    cs_status status = cs_check_download(start);
-    return cs_blame(status, "%s", file->path);
-}
-
 cs_status cs_explain_download(cs_status status, const char *path) {
     if (status != CS_DAMAGED)
         return status;
-    cs_file file;
-    cs_status cause = cs_file_open(&file, path);
-    if (cause == CS_OK)
-        cause = check_file(&file);
-    cs_file_close(&file);
-    return cause == CS_OK ? status : cause;
+    CS_SCOPED_FILE file = {0};
+    char start[64] = "";
+    CS_TRY(cs_file_open(&file, path));
+    CS_TRY(cs_file_read(&file, 0, start, CS_MIN(file.size, sizeof start - 1)));
+    if (file.size == 0)
+        return cs_fail(CS_DAMAGED, "%s: the file is empty; copy or download it again", path);
+    if (cs_check_download(start) != CS_OK)
+        cs_prefix_error("%s", path);
+    return status;
 }

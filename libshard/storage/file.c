@@ -81,59 +81,40 @@ cs_status cs_file_remainder(uint32_t *remainder, cs_file *file, uint64_t offset,
     return status;
 }
 
-static cs_status load(cs_text *content, cs_file *file, uint64_t limit) {
-    if (file->size > limit)
-        return cs_fail(CS_UNSUPPORTED, "%s: %s is above the limit of %s for such a file",
-                       file->path, cs_size_label(file->size).text, cs_size_label(limit).text);
-    CS_TRY(CS_NEW(content->data, file->size + 1));
-    content->length = file->size;
-    content->capacity = file->size + 1;
-    return cs_file_read(file, 0, content->data, content->length);
-}
-
 cs_status cs_file_load(cs_text *content, const char *path, uint64_t limit) {
     *content = (cs_text){0};
-    cs_file file;
-    cs_status status = cs_file_open(&file, path);
-    if (status == CS_OK)
-        status = load(content, &file, limit);
+    CS_SCOPED_FILE file = {0};
+    CS_TRY(cs_file_open(&file, path));
+    if (file.size > limit)
+        return cs_fail(CS_UNSUPPORTED, "%s: %s is above the limit of %s for such a file", path,
+                       cs_size_label(file.size).text, cs_size_label(limit).text);
+    CS_TRY(CS_NEW(content->data, file.size + 1));
+    content->length = file.size;
+    content->capacity = file.size + 1;
+    cs_status status = cs_file_read(&file, 0, content->data, content->length);
     if (status != CS_OK)
         cs_text_free(content);
-    cs_file_close(&file);
     return status;
 }
 
 cs_status cs_file_save(const char *path, const cs_text *content) {
     CS_TRY(cs_text_status(content));
-    cs_file file;
-    cs_status status = cs_file_create(&file, path, content->length);
-    if (status == CS_OK)
-        status = cs_file_write(&file, 0, content->data, content->length);
-    if (status == CS_OK)
-        status = cs_file_sync(&file);
-    cs_file_close(&file);
-    return status;
-}
-
-static cs_status copy_content(cs_file *to, cs_file *from) {
-    CS_TRY(cs_path_restrict(to->path, from->opened.mode));
-    char buffer[64 * CS_KIB];
-    for (uint64_t done = 0; done < from->size; done += sizeof buffer) {
-        size_t step = CS_MIN(from->size - done, sizeof buffer);
-        CS_TRY(cs_file_read(from, done, buffer, step));
-        CS_TRY(cs_file_write(to, done, buffer, step));
-    }
-    return cs_file_sync(to);
+    CS_SCOPED_FILE file = {0};
+    CS_TRY(cs_file_create(&file, path, content->length));
+    CS_TRY(cs_file_write(&file, 0, content->data, content->length));
+    return cs_file_sync(&file);
 }
 
 cs_status cs_file_copy(const char *to, const char *from) {
-    cs_file copy = {0}, original;
-    cs_status status = cs_file_open(&original, from);
-    if (status == CS_OK)
-        status = cs_file_create(&copy, to, original.size);
-    if (status == CS_OK)
-        status = copy_content(&copy, &original);
-    cs_file_close(&copy);
-    cs_file_close(&original);
-    return status;
+    CS_SCOPED_FILE original = {0}, copy = {0};
+    CS_TRY(cs_file_open(&original, from));
+    CS_TRY(cs_file_create(&copy, to, original.size));
+    CS_TRY(cs_path_restrict(to, original.opened.mode));
+    char buffer[64 * CS_KIB];
+    for (uint64_t done = 0; done < original.size; done += sizeof buffer) {
+        size_t step = CS_MIN(original.size - done, sizeof buffer);
+        CS_TRY(cs_file_read(&original, done, buffer, step));
+        CS_TRY(cs_file_write(&copy, done, buffer, step));
+    }
+    return cs_file_sync(&copy);
 }

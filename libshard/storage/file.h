@@ -31,6 +31,7 @@ cs_status cs_file_create_temporary(cs_file *file, const char *folder, uint64_t s
  * multiples of 4096. */
 cs_status cs_file_create_scratch(cs_file *file, const char *folder, uint64_t size);
 void cs_file_close(cs_file *file);
+#define CS_SCOPED_FILE __attribute__((cleanup(cs_file_close))) cs_file /* see CS_SCOPED */
 
 /* Both move all `size` bytes or fail. */
 cs_status cs_file_read(cs_file *file, uint64_t offset, void *data, size_t size);

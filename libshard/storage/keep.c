@@ -95,7 +95,7 @@ static bool is_same_file(const struct stat *a, const struct stat *b) {
 }
 
 static bool have_same_bytes(const char *one, const char *other) {
-    cs_file a = {0}, b = {0};
+    CS_SCOPED_FILE a = {0}, b = {0};
     bool are_same =
         cs_file_open(&a, one) == CS_OK && cs_file_open(&b, other) == CS_OK && a.size == b.size;
     char of_a[16 * CS_KIB], of_b[sizeof of_a];
@@ -104,8 +104,6 @@ static bool have_same_bytes(const char *one, const char *other) {
         are_same = cs_file_read(&a, done, of_a, step) == CS_OK &&
                    cs_file_read(&b, done, of_b, step) == CS_OK && memcmp(of_a, of_b, step) == 0;
     }
-    cs_file_close(&a);
-    cs_file_close(&b);
     return are_same;
 }
 

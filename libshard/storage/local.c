@@ -3,7 +3,6 @@
 #include "storage/storage.h"
 
 #include "base/memory.h"
-#include "storage/stall.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -107,13 +106,10 @@ static cs_status transfer(const cs_file *file, int fd, bool writes, uint64_t off
 }
 
 static cs_status read_file(cs_file *file, uint64_t offset, void *data, size_t size) {
-    cs_storage_call call;
-    cs_call_begin(&call, "reading", file->path);
+    CS_WATCH_CALL("reading", file->path);
     int fd;
-    cs_status status = borrow_descriptor(file, &fd);
-    if (status == CS_OK)
-        status = keep_or_close(file, fd, transfer(file, fd, false, offset, data, size));
-    return cs_call_end(&call, status);
+    CS_TRY(borrow_descriptor(file, &fd));
+    return keep_or_close(file, fd, transfer(file, fd, false, offset, data, size));
 }
 
 static void close_file(cs_file *file) {
@@ -131,10 +127,11 @@ static cs_status reserve(const cs_file *file, int fd) {
     return CS_OK;
 }
 
-static cs_status open_and_reserve(cs_file *file, int flags) {
+static cs_status create_file(cs_file *file, bool is_new) {
     const char *path = file->path;
+    CS_WATCH_CALL("creating", path);
     CS_TRY(cs_folder_create_above(path));
-    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | (is_new ? O_EXCL : O_NOFOLLOW), 0666);
     if (fd < 0)
         return cs_fail_errno("cannot create %s", path);
     struct stat info;
@@ -146,12 +143,6 @@ static cs_status open_and_reserve(cs_file *file, int flags) {
         ftruncate(fd, (off_t)file->size) == 0)
         return keep_or_close(file, fd, CS_OK);
     return keep_or_close(file, fd, reserve(file, fd));
-}
-
-static cs_status create_file(cs_file *file, bool is_new) {
-    cs_storage_call call;
-    cs_call_begin(&call, "creating", file->path);
-    return cs_call_end(&call, open_and_reserve(file, is_new ? O_EXCL : O_NOFOLLOW));
 }
 
 /* Sends each stretch to the disk as soon as it is written, so that the disk works while we do, and
@@ -175,35 +166,27 @@ static cs_status write_behind(const cs_file *file, int fd, uint64_t offset, size
 }
 
 static cs_status write_file(cs_file *file, uint64_t offset, const void *data, size_t size) {
-    cs_storage_call call;
-    cs_call_begin(&call, "writing", file->path);
+    CS_WATCH_CALL("writing", file->path);
     int fd;
-    cs_status status = borrow_descriptor(file, &fd);
-    if (status != CS_OK)
-        return cs_call_end(&call, status);
-    status = transfer(file, fd, true, offset, (char *)data, size);
+    CS_TRY(borrow_descriptor(file, &fd));
+    cs_status status = transfer(file, fd, true, offset, (char *)data, size);
     if (status == CS_OK && !file->is_scratch)
         status = write_behind(file, fd, offset, size);
-    return cs_call_end(&call, keep_or_close(file, fd, status));
+    return keep_or_close(file, fd, status);
 }
 
 static cs_status sync_file(cs_file *file) {
-    cs_storage_call call;
-    cs_call_begin(&call, "syncing", file->path);
+    CS_WATCH_CALL("syncing", file->path);
     int fd;
-    cs_status status = borrow_descriptor(file, &fd);
-    if (status != CS_OK)
-        return cs_call_end(&call, status);
-    if (fsync(fd) != 0 || access(file->path, F_OK) != 0) /* it may have been deleted */
-        status = cs_fail_errno("cannot sync %s", file->path);
-    return cs_call_end(&call, keep_or_close(file, fd, status));
+    CS_TRY(borrow_descriptor(file, &fd));
+    bool is_safe = fsync(fd) == 0 && access(file->path, F_OK) == 0; /* it may have been deleted */
+    return keep_or_close(file, fd, is_safe ? CS_OK : cs_fail_errno("cannot sync %s", file->path));
 }
 
 static cs_status rename_path(cs_storage *self, const char *from, const char *to) {
     (void)self;
-    cs_storage_call call;
-    cs_call_begin(&call, "renaming", from);
-    return cs_call_end(&call, rename(from, to) == 0 ? CS_OK : cs_fail_errno("cannot write %s", to));
+    CS_WATCH_CALL("renaming", from);
+    return rename(from, to) == 0 ? CS_OK : cs_fail_errno("cannot write %s", to);
 }
 
 static cs_status remove_path(cs_storage *self, const char *path) {

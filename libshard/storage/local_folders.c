@@ -1,7 +1,5 @@
 /* What only a file system has: links, permissions, and folders that must be made and synced. */
-#include "storage/path.h"
-
-#include "storage/stall.h"
+#include "storage/storage.h"
 
 #include <assert.h>
 #include <errno.h>
@@ -108,14 +106,12 @@ cs_status cs_folder_sync(const char *folder) {
     int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0)
         return cs_fail_errno("%s", folder);
+    CS_WATCH_CALL("syncing", folder);
     /* EINVAL: the file system has no such thing as syncing a folder. */
-    cs_status status = CS_OK;
-    cs_storage_call call;
-    cs_call_begin(&call, "syncing", folder);
-    if (fsync(fd) != 0 && errno != EINVAL)
-        status = cs_fail_errno("cannot sync %s", folder);
+    cs_status status =
+        fsync(fd) == 0 || errno == EINVAL ? CS_OK : cs_fail_errno("cannot sync %s", folder);
     close(fd);
-    return cs_call_end(&call, status);
+    return status;
 }
 
 static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk) {
@@ -135,17 +131,16 @@ void cs_path_remove(const char *path) {
 cs_status cs_folder_sync_tree(const char *folder) {
     if (!cs_path_is_local(folder))
         return CS_OK;
-    cs_names entries;
-    cs_status status = cs_folder_list(&entries, folder);
-    for (size_t i = 0; status == CS_OK && i < entries.count; i++) {
+    CS_SCOPED(cs_names) entries = {0};
+    CS_TRY(cs_folder_list(&entries, folder));
+    for (size_t i = 0; i < entries.count; i++) {
         cs_path entry;
-        status = cs_path_join(&entry, folder, entries.items[i]);
         struct stat found;
-        if (status == CS_OK && lstat(entry.text, &found) == 0 && S_ISDIR(found.st_mode))
-            status = cs_folder_sync_tree(entry.text);
+        CS_TRY(cs_path_join(&entry, folder, entries.items[i]));
+        if (lstat(entry.text, &found) == 0 && S_ISDIR(found.st_mode))
+            CS_TRY(cs_folder_sync_tree(entry.text));
     }
-    cs_names_free(&entries);
-    return status == CS_OK ? cs_folder_sync(folder) : status;
+    return cs_folder_sync(folder);
 }
 
 bool cs_path_is_in_memory(const char *path) {

@@ -6,6 +6,7 @@
 
 #include "storage/keep.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -62,28 +63,47 @@ bool cs_staging_would_clear(const char *destination, const char *path) {
     return staging_stem(&stem, destination) == CS_OK && cs_starts_with(path, stem.text);
 }
 
-/* `lock` is closed afterwards, unless the visitor takes it and leaves -1. */
-typedef void visitor(void *state, const char *folder, int *lock);
-
-static void visit_abandoned(const char *destination, visitor *visit, void *state) {
-    cs_path resolved, parent, stem, folder;
+/* A search for the staging folders that dead jobs have left for one destination. */
+typedef struct {
+    cs_path parent, stem;
     cs_names entries;
-    if (cs_path_resolve(&resolved, destination) != CS_OK ||
-        cs_path_parent(&parent, resolved.text) != CS_OK ||
-        staging_stem(&stem, resolved.text) != CS_OK ||
-        cs_folder_list(&entries, parent.text) != CS_OK)
-        return;
-    for (size_t i = 0; i < entries.count; i++) {
-        if (!cs_starts_with(entries.items[i], cs_path_name(stem.text)) ||
-            cs_path_join(&folder, parent.text, entries.items[i]) != CS_OK)
-            continue;
-        int lock = open_folder(folder.text);
-        if (lock >= 0 && flock(lock, LOCK_EX | LOCK_NB) == 0)
-            visit(state, folder.text, &lock);
-        if (lock >= 0)
-            close(lock);
+    size_t next;
+    cs_path folder; /* the latest one found, */
+    int lock;       /* which is locked until the search goes on; or -1 */
+} dead_jobs;
+
+/* What cannot be seen is not found. */
+static dead_jobs find_dead_jobs(const char *destination) {
+    dead_jobs search = {.lock = -1};
+    cs_path resolved;
+    if (cs_path_resolve(&resolved, destination) == CS_OK &&
+        cs_path_parent(&search.parent, resolved.text) == CS_OK &&
+        staging_stem(&search.stem, resolved.text) == CS_OK)
+        cs_folder_list(&search.entries, search.parent.text);
+    return search;
+}
+
+static void unlock(dead_jobs *search) {
+    if (search->lock >= 0)
+        close(search->lock);
+    search->lock = -1;
+}
+
+static bool next_dead_job(dead_jobs *search) {
+    for (unlock(search); search->next < search->entries.count; unlock(search)) {
+        const char *name = search->entries.items[search->next++];
+        if (cs_starts_with(name, cs_path_name(search->stem.text)) &&
+            cs_path_join(&search->folder, search->parent.text, name) == CS_OK &&
+            (search->lock = open_folder(search->folder.text)) >= 0 &&
+            flock(search->lock, LOCK_EX | LOCK_NB) == 0)
+            return true;
     }
-    cs_names_free(&entries);
+    return false;
+}
+
+static void dead_jobs_free(dead_jobs *search) {
+    unlock(search);
+    cs_names_free(&search->entries);
 }
 
 /* The disk space that a file or a whole tree takes, as far as can be seen. */
@@ -92,19 +112,13 @@ static uint64_t disk_usage(const char *path) {
     if (lstat(path, &found) != 0)
         return 0;
     uint64_t bytes = (uint64_t)found.st_blocks * 512;
-    cs_names entries = {0};
+    CS_SCOPED(cs_names) entries = {0};
     cs_path entry;
     if (S_ISDIR(found.st_mode) && cs_folder_list(&entries, path) == CS_OK)
         for (size_t i = 0; i < entries.count; i++)
             if (cs_path_join(&entry, path, entries.items[i]) == CS_OK)
                 bytes += disk_usage(entry.text);
-    cs_names_free(&entries);
     return bytes;
-}
-
-static void add_usage(void *bytes, const char *folder, int *lock) {
-    (void)lock;
-    *(uint64_t *)bytes += disk_usage(folder);
 }
 
 cs_status cs_staging_check_space(const char *destination, uint64_t bytes) {
@@ -116,33 +130,33 @@ cs_status cs_staging_check_space(const char *destination, uint64_t bytes) {
     if (statvfs(place.text, &disk) != 0 || disk.f_blocks == 0)
         return CS_OK; /* the file system does not say; a write will */
     uint64_t available = (uint64_t)disk.f_bavail * disk.f_frsize;
-    if (available < bytes)
-        visit_abandoned(destination, add_usage, &available);
     if (available >= bytes)
         return CS_OK;
+    CS_SCOPED(dead_jobs) dead = find_dead_jobs(destination);
+    while (next_dead_job(&dead))
+        if ((available += disk_usage(dead.folder.text)) >= bytes)
+            return CS_OK;
     return cs_fail(CS_SYSTEM, "%s: not enough free space: needs %s, has %s, %s short", destination,
                    cs_size_label(bytes).text, cs_size_label(available).text,
                    cs_size_label(bytes - available).text);
 }
 
-/* It is renamed before it is emptied: where locks do not reach other hosts, a live job then fails
- * instead of committing a remnant. It may hold an old output, whose successor is not yet synced. */
-static void clear_away(void *state, const char *folder, int *lock) {
-    const cs_staging *own = state;
-    const char *successor = own->destination.text;
-    cs_path doomed, parent;
-    (void)lock;
-    if (strcmp(folder, own->folder.text) != 0 && cs_path_printf(&doomed, "%s~", folder) == CS_OK &&
-        rename(folder, doomed.text) == 0 && cs_path_parent(&parent, folder) == CS_OK &&
-        cs_folder_sync(parent.text) == CS_OK &&
-        (!cs_path_is_folder(successor) || cs_folder_sync(successor) == CS_OK))
-        cs_path_remove(doomed.text);
+/* Removes the folders of dead jobs, except `own`. Each is renamed before it is emptied: where locks
+ * do not reach other hosts, a live job then fails instead of committing a remnant. It may hold an
+ * old output, so the output that replaced that one is synced first. */
+static void clear_away(const char *destination, const char *own) {
+    CS_SCOPED(dead_jobs) dead = find_dead_jobs(destination);
+    for (cs_path doomed; next_dead_job(&dead);)
+        if (strcmp(dead.folder.text, own) != 0 &&
+            cs_path_printf(&doomed, "%s~", dead.folder.text) == CS_OK &&
+            rename(dead.folder.text, doomed.text) == 0 &&
+            cs_folder_sync(dead.parent.text) == CS_OK &&
+            (!cs_path_is_folder(destination) || cs_folder_sync(destination) == CS_OK))
+            cs_path_remove(doomed.text);
 }
 
 void cs_staging_clear(const char *destination) {
-    cs_staging none = {0};
-    if (cs_path_resolve(&none.destination, destination) == CS_OK)
-        visit_abandoned(destination, clear_away, &none);
+    clear_away(destination, "");
 }
 
 /* Where the old output waits, under a name that is never cleared away, while the job that writes in
@@ -151,34 +165,16 @@ static cs_status name_aside(cs_path *aside, const char *destination, const char 
     return cs_path_printf(aside, "%s.replaced%s", destination, strrchr(folder, '-'));
 }
 
-typedef struct {
-    const char *destination;
-    cs_status status;
-} recovery;
-
 /* Undoes the first of those renames for a job that died before the second, so that the user's
  * files in the old output reach the new one. */
-static void put_back(void *state, const char *folder, int *lock) {
-    recovery *self = state;
-    cs_path aside;
-    (void)lock;
-    if (!cs_path_exists(self->destination) &&
-        name_aside(&aside, self->destination, folder) == CS_OK && cs_path_exists(aside.text) &&
-        rename(aside.text, self->destination) != 0)
-        self->status = cs_fail_errno("cannot put %s back", aside.text);
-}
-
-static cs_status name_folder(cs_staging *staging, const char *destination, uint64_t job) {
-    cs_path parent, stem;
-    CS_TRY(cs_path_resolve(&staging->destination, destination));
-    CS_TRY(cs_path_parent(&parent, staging->destination.text));
-    CS_TRY(cs_folder_establish(parent.text));
-    recovery recovered = {staging->destination.text, CS_OK};
-    if (staging->overwrite)
-        visit_abandoned(destination, put_back, &recovered);
-    CS_TRY(recovered.status);
-    CS_TRY(staging_stem(&stem, staging->destination.text));
-    return cs_path_printf(&staging->folder, "%s%016" PRIx64, stem.text, job);
+static cs_status put_back(const char *destination) {
+    CS_SCOPED(dead_jobs) dead = find_dead_jobs(destination);
+    for (cs_path aside; next_dead_job(&dead);)
+        if (!cs_path_exists(destination) &&
+            name_aside(&aside, destination, dead.folder.text) == CS_OK &&
+            cs_path_exists(aside.text) && rename(aside.text, destination) != 0)
+            return cs_fail_errno("cannot put %s back", aside.text);
+    return CS_OK;
 }
 
 static cs_status make_folder(cs_staging *staging, const char *destination) {
@@ -195,34 +191,38 @@ static cs_status make_folder(cs_staging *staging, const char *destination) {
                : CS_OK;
 }
 
-typedef struct {
-    cs_staging *staging;
-    const char *mark;
-} adoption;
-
-/* One whose name ends in a tilde was being emptied. */
-static void adopt(void *state, const char *folder, int *lock) {
-    const adoption *self = state;
-    cs_staging *staging = self->staging;
-    struct stat found;
-    if (staging->is_owner || cs_ends_with(folder, "~") || fstat(*lock, &found) != 0 ||
-        found.st_uid != geteuid() || faccessat(*lock, self->mark, F_OK, 0) != 0 ||
-        rename(folder, staging->folder.text) != 0)
-        return;
-    staging->is_owner = true;
-    staging->lock = *lock;
-    *lock = -1;
+/* Takes over a dead job's folder that holds the file `mark`, unless it is another user's, or was
+ * being emptied, as a tilde at the end of its name shows. */
+static void adopt(cs_staging *staging, const char *mark) {
+    CS_SCOPED(dead_jobs) dead = find_dead_jobs(staging->destination.text);
+    for (struct stat found; !staging->is_owner && next_dead_job(&dead);) {
+        if (cs_ends_with(dead.folder.text, "~") || fstat(dead.lock, &found) != 0 ||
+            found.st_uid != geteuid() || faccessat(dead.lock, mark, F_OK, 0) != 0 ||
+            rename(dead.folder.text, staging->folder.text) != 0)
+            continue;
+        staging->is_owner = true;
+        staging->lock = dead.lock;
+        dead.lock = -1;
+    }
 }
 
 cs_status cs_local_begin(cs_staging *staging, const char *destination, uint64_t job,
                          const char *mark) {
-    CS_TRY(name_folder(staging, destination, job));
+    cs_path parent, stem;
+    CS_TRY(cs_path_resolve(&staging->destination, destination));
+    const char *resolved = staging->destination.text;
+    CS_TRY(cs_path_parent(&parent, resolved));
+    CS_TRY(cs_folder_establish(parent.text));
+    if (staging->overwrite)
+        CS_TRY(put_back(resolved));
+    CS_TRY(staging_stem(&stem, resolved));
+    CS_TRY(cs_path_printf(&staging->folder, "%s%016" PRIx64, stem.text, job));
     if (mark)
-        visit_abandoned(destination, adopt, &(adoption){staging, mark});
+        adopt(staging, mark);
     if (!staging->is_owner)
         CS_TRY(make_folder(staging, destination));
     if (staging->is_owner)
-        visit_abandoned(destination, clear_away, staging);
+        clear_away(resolved, staging->folder.text);
     return CS_OK;
 }
 
@@ -293,6 +293,7 @@ static cs_status check_not_removed(const cs_staging *staging) {
 }
 
 static cs_status commit(cs_staging *staging, const char *from, const struct stat *old) {
+    assert(staging->is_owner);
     cs_path parent;
     CS_TRY(cs_path_parent(&parent, staging->destination.text));
     CS_TRY(cs_folder_sync_tree(staging->folder.text));
@@ -315,29 +316,23 @@ static cs_status find_old(struct stat *old, const cs_staging *staging, mode_t ty
     return CS_OK;
 }
 
-static cs_status commit_over(cs_staging *staging, const struct stat *old, cs_names *outdated) {
-    const char *folder = staging->folder.text, *destination = staging->destination.text;
-    if (staging->overwrite)
-        CS_TRY(cs_keep_others(folder, destination, outdated));
-    CS_TRY(cs_keep_access(folder, destination, true));
-    CS_TRY(commit(staging, folder, old));
-    /* The output is in place by now. If this fails, the old folder is only left for later. */
-    if (is_same_entry(folder, old) && cs_keep_originals(destination, folder, outdated) != CS_OK)
-        cs_staging_abandon(staging);
-    return CS_OK;
-}
-
 static cs_status commit_folder(cs_staging *staging, cs_output_lister *list) {
+    const char *folder = staging->folder.text, *destination = staging->destination.text;
     struct stat old;
     CS_TRY(find_old(&old, staging, S_IFDIR));
     if (!old.st_mode)
-        return commit(staging, staging->folder.text, &old);
-    cs_names outdated = {0};
-    cs_status status = staging->overwrite ? list(&outdated, staging->destination.text) : CS_OK;
-    if (status == CS_OK)
-        status = commit_over(staging, &old, &outdated);
-    cs_names_free(&outdated);
-    return status;
+        return commit(staging, folder, &old);
+    CS_SCOPED(cs_names) outdated = {0};
+    if (staging->overwrite) {
+        CS_TRY(list(&outdated, destination));
+        CS_TRY(cs_keep_others(folder, destination, &outdated));
+    }
+    CS_TRY(cs_keep_access(folder, destination, true));
+    CS_TRY(commit(staging, folder, &old));
+    /* The output is in place by now. If this fails, the old folder is only left for later. */
+    if (is_same_entry(folder, &old) && cs_keep_originals(destination, folder, &outdated) != CS_OK)
+        cs_staging_abandon(staging);
+    return CS_OK;
 }
 
 static cs_status commit_file(cs_staging *staging, const char *member) {

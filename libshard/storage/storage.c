@@ -104,10 +104,8 @@ cs_status cs_folder_list(cs_names *names, const char *folder) {
 }
 
 bool cs_folder_is_empty(const char *folder) {
-    cs_names entries;
-    bool is_empty = cs_folder_list(&entries, folder) == CS_OK && entries.count == 0;
-    cs_names_free(&entries);
-    return is_empty;
+    CS_SCOPED(cs_names) entries = {0};
+    return cs_folder_list(&entries, folder) == CS_OK && entries.count == 0;
 }
 
 cs_status cs_path_rename(const char *from, const char *to) {
@@ -166,4 +164,49 @@ void cs_staging_end(cs_staging *staging) {
 
 void cs_staging_abandon(cs_staging *staging) {
     end(staging, true);
+}
+
+/* ---- Calls that are under way ---- */
+
+static bool is_watched;
+static pthread_mutex_t calls_lock;
+static cs_storage_call *newest;
+
+void cs_stall_watch(void) {
+    pthread_mutex_init(&calls_lock, NULL);
+    newest = NULL;
+    is_watched = true;
+}
+
+void cs_call_begin(cs_storage_call *call) {
+    call->is_listed = is_watched;
+    if (!call->is_listed)
+        return;
+    pthread_mutex_lock(&calls_lock);
+    call->next = newest;
+    newest = call;
+    pthread_mutex_unlock(&calls_lock);
+}
+
+void cs_call_end(cs_storage_call *call) {
+    if (!call->is_listed)
+        return;
+    pthread_mutex_lock(&calls_lock);
+    cs_storage_call **link = &newest;
+    while (*link != call)
+        link = &(*link)->next;
+    *link = call->next;
+    pthread_mutex_unlock(&calls_lock);
+}
+
+cs_status cs_stall_check(double seconds, double limit) {
+    cs_status status = CS_OK;
+    pthread_mutex_lock(&calls_lock);
+    for (cs_storage_call *call = newest; call && status == CS_OK; call = call->next) {
+        if (call->age >= limit)
+            status = cs_fail(CS_TIMED_OUT, "%s %s", call->action, call->path);
+        call->age += seconds;
+    }
+    pthread_mutex_unlock(&calls_lock);
+    return status;
 }

@@ -50,6 +50,24 @@ cs_storage *cs_storage_of(const char *path);
 /* Likewise, but fails for a read-only row. */
 cs_status cs_storage_to_write(cs_storage **storage, const char *path);
 
+/* ---- Calls that are under way. A thread that is stuck in storage cannot be cancelled, so the
+ * library only keeps a list, from which a program's watchdog can tell what is stuck. ---- */
+
+typedef struct cs_storage_call {
+    const char *action, *path;
+    double age;
+    bool is_listed;
+    struct cs_storage_call *next;
+} cs_storage_call;
+
+/* Lists a call, with a verb such as "reading", until the block is left. */
+#define CS_WATCH_CALL(verb, file)                                                                  \
+    __attribute__((cleanup(cs_call_end)))                                                          \
+    cs_storage_call call = {.action = (verb), .path = (file)};                                     \
+    cs_call_begin(&call)
+void cs_call_begin(cs_storage_call *call);
+void cs_call_end(cs_storage_call *call);
+
 /* ---- The local row: local.c has its files, and staging.c its outputs ---- */
 
 extern cs_storage cs_local_storage;
