@@ -8,7 +8,7 @@ if(NOT HDF5_FOUND)
   return()
 endif()
 
-add_coloshard_module(hdf5 file.c read.c table.c types.c walk.c write.c)
+add_coloshard_module(hdf5 file.c read.c)
 target_include_directories(coloshard_hdf5 PRIVATE ${PROJECT_SOURCE_DIR}/formats)
 target_include_directories(coloshard_hdf5 SYSTEM PRIVATE ${HDF5_INCLUDE_DIRS})
 target_compile_definitions(coloshard_hdf5 PRIVATE H5_USE_110_API)

@@ -61,8 +61,7 @@ typedef struct {
     uint64_t offset; /* of one of them, in the file */
 } cs_bad_blocks;
 
-/* Any thread may read any stretch of the values. A bad block is added to `bad` and reads as zeros.
- */
+/* Any thread may read any stretch. A bad block is added to `bad` and reads as zeros. */
 cs_status cs_container_read(void *data, cs_bad_blocks *bad, const cs_container *container,
                             cs_file *file, uint64_t offset, size_t size);
 
@@ -80,13 +79,5 @@ void cs_container_abandon(cs_container *container);
 void cs_container_remember(cs_container *container, cs_memo *memo);
 /* Completes the file after its last append. */
 cs_status cs_container_finish(cs_container *container, cs_file *file);
-
-/* ---- Shared by this folder's files ---- */
-
-cs_status cs_container_new(cs_container **container, uint64_t index_offset);
-/* Where the first block begins. */
-cs_position cs_container_start(const cs_container *container);
-/* Once the preamble is complete. */
-void cs_container_set_head_checksum(cs_container *container, uint32_t header_remainder);
 
 #endif
