@@ -86,12 +86,10 @@ static bool is_export(const char *name) {
 
 cs_status cs_refuse_foreign(bool *matches, const cs_probed *probed) {
     const char *path = probed->path;
-    *matches = false;
+    (void)matches;
     if (!probed->is_folder) {
-        cs_path folder;
         char *name = (char *)cs_path_name(path);
-        CS_TRY(cs_path_parent(&folder, path));
-        return check(parts, folder.text, &(cs_names){&name, 1});
+        return check(parts, probed->folder.text, &(cs_names){&name, 1});
     }
     for (size_t i = 0; i < probed->weights.count; i++)
         if (is_export(probed->weights.items[i]))

@@ -20,8 +20,10 @@ static cs_status examine(cs_probed *self, const char *path) {
     cs_stat found;
     CS_TRY(cs_path_require(&found, path));
     self->is_folder = found.kind == CS_FOLDER;
-    if (self->is_folder)
-        CS_TRY(cs_folder_list(&self->entries, path));
+    if (!self->is_folder)
+        return cs_path_parent(&self->folder, path);
+    CS_TRY(cs_path_printf(&self->folder, "%s", path));
+    CS_TRY(cs_folder_list(&self->entries, path));
     for (size_t i = 0; i < self->entries.count; i++)
         if (cs_format_claims(self->entries.items[i]))
             CS_TRY(cs_names_add(&self->weights, self->entries.items[i]));
@@ -45,7 +47,9 @@ static cs_status probe_other_trainers_run(bool *matches, const cs_probed *probed
     return CS_OK;
 }
 
-static cs_status open_run(cs_contents *contents, const char *path, const cs_reading *reading) {
+static cs_status open_run(cs_contents *contents, const cs_probed *probed,
+                          const cs_reading *reading) {
+    const char *path = probed->path;
     int64_t own = cs_run_latest(path, INT64_MAX);
     cs_path step;
     CS_TRY(cs_run_step_path(&step, path,
@@ -69,10 +73,10 @@ static cs_status probe_colossalai(bool *matches, const cs_probed *probed) {
     return cs_unless_damaged(status);
 }
 
-static cs_status open_colossalai(cs_contents *contents, const char *path,
+static cs_status open_colossalai(cs_contents *contents, const cs_probed *probed,
                                  const cs_reading *reading) {
     cs_path model;
-    CS_TRY(cs_path_join(&model, path, COLOSSALAI_MODEL));
+    CS_TRY(cs_path_join(&model, probed->path, COLOSSALAI_MODEL));
     cs_note(reading->context, "using %s, the model of this ColossalAI checkpoint", model.text);
     return cs_format_open(contents, model.text, reading);
 }
@@ -89,17 +93,19 @@ static cs_status probe_config(bool *matches, const cs_probed *probed) {
     return cs_unless_damaged(status);
 }
 
-static cs_status open_config(cs_contents *contents, const char *path, const cs_reading *reading) {
+static cs_status open_config(cs_contents *contents, const cs_probed *probed,
+                             const cs_reading *reading) {
     (void)reading;
     cs_path config;
-    CS_TRY(cs_path_is_folder(path) ? cs_path_join(&config, path, CS_CONFIG_NAME)
-                                   : cs_path_printf(&config, "%s", path));
-    return cs_copy_string(&contents->path, config.text);
+    if (probed->is_folder)
+        CS_TRY(cs_path_join(&config, probed->path, CS_CONFIG_NAME));
+    return cs_copy_string(&contents->path, probed->is_folder ? config.text : probed->path);
 }
 
 /* DeepSpeed's files are torch.save's too, and most of them are only a part of the model. */
-static cs_status open_torch(cs_contents *contents, const char *path, const cs_reading *reading) {
-    return cs_torch_open(contents, path, reading, cs_deepspeed_check_file);
+static cs_status open_torch(cs_contents *contents, const cs_probed *probed,
+                            const cs_reading *reading) {
+    return cs_torch_open(contents, probed, reading, cs_deepspeed_check_file);
 }
 
 /* The first row whose probe matches reads a path. The last takes anything, and says what it is not.
@@ -124,29 +130,25 @@ static const struct reader {
     {"huggingface", NULL, cs_huggingface_open, "*.@(safetensors|csz|index.?(*.)[jJ][sS][oO][nN])"},
 };
 
-static cs_status find_reader(const struct reader **row, const cs_probed *probed) {
-    for (*row = readers; (*row)->probe; ++*row) {
-        bool matches = false;
-        CS_TRY((*row)->probe(&matches, probed));
+static cs_status open_probed(cs_contents *contents, const cs_probed *probed, cs_reading reading) {
+    const struct reader *row = readers;
+    for (bool matches = false; row->probe; row++) {
+        CS_TRY(row->probe(&matches, probed));
         if (matches)
             break;
     }
-    return CS_OK;
+    reading.claims = cs_format_claims;
+    contents->format = row->name;
+    return row->open(contents, probed, &reading);
 }
 
 cs_status cs_format_open(cs_contents *contents, const char *path, const cs_reading *reading) {
     cs_probed probed;
-    const struct reader *row = NULL;
     cs_status status = examine(&probed, path);
     if (status == CS_OK)
-        status = find_reader(&row, &probed);
+        status = open_probed(contents, &probed, *reading);
     free_probed(&probed);
     CS_TRY(status);
-
-    cs_reading with_claims = *reading;
-    with_claims.claims = cs_format_claims;
-    contents->format = row->name;
-    CS_TRY(row->open(contents, path, &with_claims));
     if (reading->entry && !cs_is_state(contents->store))
         return cs_fail(CS_INVALID,
                        "%s: only torch.save files and distributed checkpoints have entries to "
@@ -176,10 +178,7 @@ const cs_writer *cs_format_writer(cs_output_format format, const cs_catalog *cat
 }
 
 cs_status cs_format_read_manifest(cs_catalog *catalog, const char *folder) {
-    cs_path path;
-    uint32_t id;
-    CS_TRY(cs_path_join(&path, folder, CS_MANIFEST_NAME));
-    return cs_manifest_read(catalog, &id, path.text);
+    return cs_manifest_read(catalog, &(uint32_t){0}, folder);
 }
 
 bool cs_format_claims(const char *name) {

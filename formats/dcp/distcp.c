@@ -4,6 +4,7 @@
 
 #include "base/input_limits.h"
 #include "base/memory.h"
+#include "huggingface/huggingface.h"
 #include "storage/bad_download.h"
 #include "torch/torch.h"
 
@@ -27,16 +28,13 @@ static cs_status malformed(const listing *self, const char *part) {
     return cs_fail(CS_DAMAGED, "%s/" METADATA ": %s is malformed", self->folder, part);
 }
 
-static int compare_leaves(const void *a, const void *b) {
-    return strcmp(((const cs_leaf *)a)->name, ((const cs_leaf *)b)->name);
-}
-
 static cs_leaf *find_leaf(const listing *self, const cs_py *name) {
-    cs_leaf key = {.name = (char *)cs_py_string(name)};
+    const char *key = cs_py_string(name);
     size_t count = self->state->count - self->first_leaf;
-    if (!key.name || count == 0)
+    if (!key || count == 0)
         return NULL;
-    return bsearch(&key, self->state->leaves + self->first_leaf, count, sizeof key, compare_leaves);
+    return bsearch(&key, self->state->leaves + self->first_leaf, count, sizeof(cs_leaf),
+                   cs_by_name);
 }
 
 /* The metadata counts pairs of 4-bit values. */
@@ -77,8 +75,7 @@ static cs_status list_leaves(const listing *self, const cs_py *entries, const cs
         if (is_tensor)
             CS_TRY(cs_leaf_defer(leaf, describe(leaf, entry)));
     }
-    qsort(state->leaves + self->first_leaf, cs_py_entries(entries), sizeof(cs_leaf),
-          compare_leaves);
+    qsort(state->leaves + self->first_leaf, cs_py_entries(entries), sizeof(cs_leaf), cs_by_name);
 
     for (size_t i = 0; i < cs_py_entries(paths); i++) {
         cs_leaf *leaf = find_leaf(self, cs_py_key(paths, i));
@@ -106,7 +103,7 @@ static cs_status find_file(size_t *number, listing *self, const char *name) {
     CS_TRY(CS_GROW(self->is_bad, *number));
     CS_TRY(cs_names_add(&self->files, name));
     cs_data_file *file;
-    cs_status status = cs_state_add_file(&file, self->state, self->folder, name);
+    cs_status status = cs_store_add_file(&file, &self->state->store, self->folder, name);
     self->is_bad[*number] = status != CS_OK;
     return cs_tolerate(self->problems, status);
 }
@@ -121,9 +118,7 @@ static cs_status take_piece(const listing *self, cs_leaf *leaf, const cs_py *ind
     if (!cs_py_sizes(cs_py_get(index, "offset"), &offsets))
         return cs_fail(CS_DAMAGED, "a piece has no offsets");
     count_halves(&offsets, leaf->dtype);
-    CS_TRY(cs_state_add_part(self->state, leaf, &view, &offsets));
-    bool is_step = cs_leaf_is_step(leaf->name) && cs_torch_view_is_number(&view);
-    return is_step ? cs_torch_view_number(&leaf->number, &view) : CS_OK;
+    return cs_state_add_part(self->state, leaf, &view, &offsets);
 }
 
 static cs_status read_piece(listing *self, const cs_py *index, const cs_py *place) {
@@ -215,17 +210,16 @@ cs_status cs_dcp_probe(bool *matches, const cs_probed *probed) {
     return CS_OK;
 }
 
-cs_status cs_dcp_open(cs_contents *contents, const char *path, const cs_reading *reading) {
-    cs_path folder, model, optimizer;
-    CS_TRY(cs_path_is_folder(path) ? cs_path_printf(&folder, "%s", path)
-                                   : cs_path_parent(&folder, path));
-    CS_TRY(cs_path_join(&model, folder.text, ACCELERATE_MODEL));
-    CS_TRY(cs_path_join(&optimizer, folder.text, ACCELERATE_OPTIMIZER));
-    cs_state_dict *state;
-    CS_TRY(cs_state_create(&state, contents, folder.text));
-    CS_TRY(cs_copy_string(&contents->side_folder, folder.text));
+cs_status cs_dcp_open(cs_contents *contents, const cs_probed *probed, const cs_reading *reading) {
+    const char *folder = probed->folder.text;
+    cs_path model, optimizer;
+    CS_TRY(cs_path_join(&model, folder, ACCELERATE_MODEL));
+    CS_TRY(cs_path_join(&optimizer, folder, ACCELERATE_OPTIMIZER));
+    CS_TRY(cs_contents_locate(contents, folder, folder));
+    CS_TRY(cs_state_create(contents));
+    cs_state_dict *state = (cs_state_dict *)contents->store;
     bool is_accelerate = cs_path_is_folder(model.text);
-    CS_TRY(read_folder(state, is_accelerate ? model.text : folder.text, reading->problems));
+    CS_TRY(read_folder(state, is_accelerate ? model.text : folder, reading->problems));
     if (is_accelerate && cs_path_is_folder(optimizer.text))
         CS_TRY(read_folder(state, optimizer.text, reading->problems));
     return cs_state_catalog(contents, reading);

@@ -5,7 +5,7 @@
 #include "base/json_read.h"
 #include "base/memory.h"
 #include "safetensors/header.h"
-#include "torch/state.h"
+#include "torch/torch.h"
 
 #include <string.h>
 
@@ -62,7 +62,8 @@ static cs_status add_piece(cs_state_dict *state, cs_data_file *file, const cs_en
             return cs_fail(CS_DAMAGED, "its saved_offsets are malformed");
     cs_leaf *leaf;
     CS_TRY(find_leaf(&leaf, state, entry));
-    cs_torch_view view = cs_torch_view_row_major(file, entry->offset, entry->dtype, &entry->shape);
+    cs_torch_view view = {file, entry->offset, entry->dtype, .shape = entry->shape};
+    cs_shape_strides(view.strides, &entry->shape);
     CS_TRY(cs_state_add_part(state, leaf, &view, &offsets));
     cs_shape reach = leaf->shape;
     double count = 1;
@@ -74,22 +75,17 @@ static cs_status add_piece(cs_state_dict *state, cs_data_file *file, const cs_en
         return cs_fail(CS_DAMAGED, "its saved_offsets are too large: " CS_PAST_LIMIT(
                                        "elements", CS_MAX_ELEMENTS));
     leaf->shape = reach;
-    bool is_step = cs_leaf_is_step(leaf->name) && cs_torch_view_is_number(&view);
-    return is_step ? cs_torch_view_number(&leaf->number, &view) : CS_OK;
-}
-
-static int compare_entries(const void *a, const void *b) {
-    return strcmp(((const cs_entry *)a)->name, ((const cs_entry *)b)->name);
+    return CS_OK;
 }
 
 static cs_status add_pieces(cs_state_dict *state, cs_data_file *file, cs_header *header,
                             const cJSON *places) {
     if ((size_t)cJSON_GetArraySize(places) != header->count)
         return cs_fail(CS_DAMAGED, CS_OFFSETS_KEY " does not list the file's tensors");
-    qsort(header->entries, header->count, sizeof *header->entries, compare_entries);
+    qsort(header->entries, header->count, sizeof *header->entries, cs_by_name);
     for (const cJSON *place = places->child; place; place = place->next) {
-        const cs_entry *entry = bsearch(&(cs_entry){.name = place->string}, header->entries,
-                                        header->count, sizeof *entry, compare_entries);
+        const cs_entry *entry =
+            bsearch(&place->string, header->entries, header->count, sizeof *entry, cs_by_name);
         if (!entry)
             return cs_fail(CS_DAMAGED, "%s has offsets but no values", place->string);
         cs_status status = add_piece(state, file, entry, place);
@@ -112,17 +108,13 @@ static cs_status read_pieces(cs_state_dict *state, cs_data_file *file, cs_header
 
 static cs_status read_file(cs_state_dict *state, const char *folder, const char *name) {
     cs_data_file *file;
-    CS_TRY(cs_state_add_file(&file, state, folder, name));
+    CS_TRY(cs_store_add_file(&file, &state->store, folder, name));
     cs_header header;
     cs_status status = cs_header_read(&header, &file->file);
     if (status == CS_OK && (status = read_pieces(state, file, &header)) != CS_OK)
         cs_prefix_error("%s", file->file.path);
     cs_header_free(&header);
     return status;
-}
-
-static int compare_with_leaf(const void *name, const void *leaf) {
-    return strcmp(name, ((const cs_leaf *)leaf)->name);
 }
 
 /* Each of Adam's steps is saved by one rank, and mostly by the last, whose pieces are smallest. */
@@ -136,7 +128,7 @@ static cs_status check_steps(const cs_state_dict *state, const char *folder) {
             continue;
         cs_path step;
         CS_TRY(cs_path_printf(&step, "%.*s.step", (int)(strlen(name) - strlen(moment)), name));
-        if (bsearch(step.text, state->leaves, state->count, sizeof(cs_leaf), compare_with_leaf))
+        if (bsearch(&(char *){step.text}, state->leaves, state->count, sizeof(cs_leaf), cs_by_name))
             has_steps = true;
         else
             lacking = name;
@@ -157,12 +149,15 @@ static bool splits_all_rows(const cs_state_dict *state) {
     return true;
 }
 
-static cs_status read_files(cs_contents *contents, cs_state_dict *state, const cs_names *entries,
-                            const cs_reading *reading) {
-    const char *folder = contents->path;
+cs_status cs_dcp_safetensors_open(cs_contents *contents, const cs_probed *probed,
+                                  const cs_reading *reading) {
+    const char *folder = probed->path;
+    CS_TRY(cs_contents_locate(contents, folder, folder));
+    CS_TRY(cs_state_create(contents));
+    cs_state_dict *state = (cs_state_dict *)contents->store;
     long last = 0;
-    for (size_t i = 0; i < entries->count; i++) {
-        const char *name = entries->items[i];
+    for (size_t i = 0; i < probed->entries.count; i++) {
+        const char *name = probed->entries.items[i];
         if (!is_shard_name(name))
             continue;
         long number = strtol(name + strlen(PREFIX), NULL, 10);
@@ -181,19 +176,6 @@ static cs_status read_files(cs_contents *contents, cs_state_dict *state, const c
         state->leaves[i].is_incomplete = reading->problems && reading->problems->count > 0;
     contents->ranks_found = (int)CS_MIN(last, CS_MAX_RANKS);
     contents->splits_all_rows = splits_all_rows(state);
-    return CS_OK;
-}
-
-cs_status cs_dcp_safetensors_open(cs_contents *contents, const char *path,
-                                  const cs_reading *reading) {
-    cs_state_dict *state;
-    cs_names entries;
-    CS_TRY(cs_state_create(&state, contents, path));
     contents->has_inferred_shapes = true;
-    CS_TRY(cs_copy_string(&contents->side_folder, path));
-    CS_TRY(cs_folder_list(&entries, path));
-    cs_status status = read_files(contents, state, &entries, reading);
-    cs_names_free(&entries);
-    CS_TRY(status);
     return cs_state_catalog(contents, reading);
 }

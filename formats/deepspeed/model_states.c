@@ -1,6 +1,6 @@
 /* model_states.pt: the names and shapes of what is in the partitions, and the tensors that no
  * optimizer holds. In stage 3, its module has an empty stand-in for each parameter. */
-#include "deepspeed/reader.h"
+#include "deepspeed/deepspeed.h"
 
 #include "base/memory.h"
 
@@ -14,7 +14,10 @@ static const cs_py *entry(const cs_zero_reader *reader, const char *key) {
 
 static cs_status add(cs_zero_reader *reader, const char *name, cs_tensor tensor,
                      const cs_zero_place *place) {
-    CS_TRY(cs_zero_store_add_place(&tensor.origin, reader->store, place));
+    cs_zero_store *store = reader->store;
+    CS_TRY(CS_GROW(store->places, store->place_count));
+    tensor.origin = store->place_count++;
+    store->places[tensor.origin] = *place;
     return cs_catalog_add(reader->catalog, name, &tensor);
 }
 

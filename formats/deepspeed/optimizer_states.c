@@ -1,5 +1,5 @@
 /* A rank's optim_states.pt: its partition of each group's masters and moments. */
-#include "deepspeed/reader.h"
+#include "deepspeed/deepspeed.h"
 
 #include "base/memory.h"
 

@@ -2,14 +2,163 @@
 #include "deepspeed/deepspeed.h"
 
 #include "base/context.h"
+#include "base/input_limits.h"
 #include "base/memory.h"
-#include "deepspeed/folder.h"
-#include "deepspeed/reader.h"
+#include "storage/file.h"
+#include "storage/path.h"
 #include "torch/torch.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
+
+/* ---- Which files make it up, going by their names ---- */
+
+typedef struct {
+    cs_path path;
+    const char *prefix; /* static: what the optimizer states' names start with */
+    int ranks;          /* one more than the highest rank that has optimizer states, or 0 */
+} tag_folder;
+
+#define RANK_MARK "zero_pp_rank_"
+#define BF16_MARK "bf16_"
+#define STATES "*mp_rank_*_states.pt"
+
+static const char *const pointers[] = {"latest", "latest_universal"};
+
+/* The first pattern that any name matches decides. */
+static const struct {
+    const char *pattern, *kind, *remedy;
+} refusals[] = {
+    {"zero", "a DeepSpeed universal checkpoint", "use the ZeRO checkpoint that it was made from"},
+    {"offloaded_tensors", "a DeepSpeed checkpoint offloaded to NVMe",
+     "save it again without NVMe offload"},
+    {"*expert_*_model_states.pt", "a DeepSpeed mixture of experts (MoE)",
+     "export it with DeepSpeed"},
+    {"layer_*_states.pt", "a DeepSpeed checkpoint split by pipeline parallelism",
+     "export it with its own trainer"},
+    {"*mp_rank_01_*_states.pt",
+     "a DeepSpeed checkpoint split by model parallelism (AutoTP or Megatron)",
+     "export it with its own trainer"},
+};
+
+static const char *first_match(const cs_names *names, const char *pattern) {
+    for (size_t i = 0; i < names->count; i++)
+        if (fnmatch(pattern, names->items[i], FNM_PERIOD) == 0)
+            return names->items[i];
+    return NULL;
+}
+
+static bool find_pointer(cs_path *pointer, const char *folder) {
+    for (size_t i = 0; i < CS_LENGTH(pointers); i++)
+        if (cs_path_join(pointer, folder, pointers[i]) == CS_OK && cs_path_exists(pointer->text) &&
+            !cs_path_is_folder(pointer->text))
+            return true;
+    return false;
+}
+
+/* The caller frees `entries`, which start empty, even after a failure. */
+static cs_status follow(cs_path *tag, cs_names *entries, const char *folder, const char *pointer) {
+    cs_text content = {0};
+    cs_status status = cs_file_load(&content, pointer, NAME_MAX + 2);
+    if (status == CS_OK)
+        content.data[strcspn(content.data, "\r\n")] = '\0';
+    if (status == CS_OK && !cs_is_entry_name(content.data))
+        status = cs_fail(CS_DAMAGED, "%s: it does not name a folder beside it", pointer);
+    if (status == CS_OK)
+        status = cs_path_printf(tag, "%s/%s", folder, content.data);
+    cs_text_free(&content);
+    CS_TRY(status);
+    if (cs_path_is_folder(tag->text))
+        CS_TRY(cs_folder_list(entries, tag->text));
+    if (!first_match(entries, STATES))
+        return cs_fail(CS_DAMAGED,
+                       "%s names %s, which is missing or has no DeepSpeed states; name a tag's "
+                       "folder instead",
+                       pointer, tag->text);
+    return CS_OK;
+}
+
+/* An exported model often keeps `latest` after the tags have been deleted. */
+cs_status cs_deepspeed_probe(bool *matches, const cs_probed *probed) {
+    cs_path pointer, tag;
+    *matches = first_match(&probed->entries, STATES);
+    if (*matches || !find_pointer(&pointer, probed->path))
+        return CS_OK;
+    bool has_other_weights = false;
+    for (size_t i = 0; i < probed->weights.count; i++)
+        has_other_weights |= !cs_name_matches(CS_DEEPSPEED_FILES, probed->weights.items[i]);
+    cs_names entries = {0};
+    cs_status status = follow(&tag, &entries, probed->path, pointer.text);
+    cs_names_free(&entries);
+    *matches = status == CS_OK || !has_other_weights;
+    return cs_unless_damaged(status);
+}
+
+static cs_status count_ranks(tag_folder *folder, const cs_names *entries) {
+    for (size_t i = 0; i < entries->count; i++) {
+        const char *name = entries->items[i];
+        const char *prefix = cs_starts_with(name, BF16_MARK) ? BF16_MARK : "";
+        if (fnmatch(RANK_MARK "[0-9]*_mp_rank_00_optim_states.pt", name + strlen(prefix), 0) != 0)
+            continue;
+        long rank = strtol(name + strlen(prefix) + strlen(RANK_MARK), NULL, 10);
+        if (rank >= CS_MAX_RANKS) {
+            cs_set_error(CS_PAST_LIMIT("ranks", CS_MAX_RANKS));
+            return cs_blame(CS_DAMAGED, "%s/%s", folder->path.text, name);
+        }
+        if (folder->prefix && strcmp(folder->prefix, prefix) != 0)
+            return cs_fail(CS_DAMAGED,
+                           "%s: %s and the other optimizer states are from different runs; copy "
+                           "the checkpoint again into an empty folder",
+                           folder->path.text, name);
+        folder->prefix = prefix;
+        folder->ranks = CS_MAX(folder->ranks, (int)rank + 1);
+    }
+    return CS_OK;
+}
+
+static cs_status read_names(tag_folder *folder, const cs_names *entries) {
+    for (size_t i = 0; i < CS_LENGTH(refusals); i++) {
+        const char *name = first_match(entries, refusals[i].pattern);
+        if (name)
+            return cs_fail(CS_UNSUPPORTED, "%s: it has %s, so it is %s, which is not read; %s",
+                           folder->path.text, name, refusals[i].kind, refusals[i].remedy);
+    }
+    return count_ranks(folder, entries);
+}
+
+/* Follows `latest`, and refuses the kinds of checkpoint that the names give away. */
+static cs_status find_folder(tag_folder *folder, const cs_probed *probed,
+                             const cs_context *context) {
+    *folder = (tag_folder){.path = probed->folder};
+    cs_path pointer;
+    if (first_match(&probed->entries, STATES) || !find_pointer(&pointer, probed->path))
+        return read_names(folder, &probed->entries);
+    cs_names entries = {0};
+    cs_status status = follow(&folder->path, &entries, probed->path, pointer.text);
+    if (status == CS_OK) {
+        cs_note(context, "using %s, DeepSpeed's latest tag", folder->path.text);
+        status = read_names(folder, &entries);
+    }
+    cs_names_free(&entries);
+    return status;
+}
+
+static cs_status optimizer_path(cs_path *path, const tag_folder *folder, int rank) {
+    return cs_path_printf(path, "%s/%s" RANK_MARK "%d_mp_rank_00_optim_states.pt",
+                          folder->path.text, folder->prefix, rank);
+}
+
+/* Before stage 3, only rank 0 has model states. */
+static cs_status model_path(cs_path *path, const tag_folder *folder, int stage, int rank) {
+    if (stage < 3)
+        return cs_path_join(path, folder->path.text, "mp_rank_00_model_states.pt");
+    return cs_path_printf(path, "%s/" RANK_MARK "%d_mp_rank_00_model_states.pt", folder->path.text,
+                          rank);
+}
+
+/* ---- Reading them ---- */
 
 #define MAX_COUNT ((int64_t)1 << 50)
 
@@ -33,12 +182,12 @@ static cs_status read_rank(cs_zero_reader *reader, read_rank_fn *read,
     return status;
 }
 
-static cs_status check_rank_count(const cs_zero_folder *folder, int64_t ranks) {
+static cs_status check_rank_count(const tag_folder *folder, int64_t ranks) {
     if (ranks == folder->ranks)
         return CS_OK;
     bool is_short = ranks > folder->ranks;
     cs_path path;
-    CS_TRY(cs_zero_optimizer_path(&path, folder, is_short ? folder->ranks : folder->ranks - 1));
+    CS_TRY(optimizer_path(&path, folder, is_short ? folder->ranks : folder->ranks - 1));
     return cs_fail(
         CS_DAMAGED, "%s: rank 0's file is one of %" PRId64 ", so this file is %s", path.text, ranks,
         is_short ? "missing; copy every host's files into one folder"
@@ -122,12 +271,12 @@ cs_status cs_deepspeed_check_file(cs_contents *contents, const cs_torch_archive 
 }
 
 /* Without ZeRO, the model states have the whole weights, and list no partitions. */
-static cs_status open_unpartitioned(cs_contents *contents, const cs_zero_folder *folder,
+static cs_status open_unpartitioned(cs_contents *contents, const tag_folder *folder,
                                     const cs_reading *reading) {
     cs_path path;
     cs_data_file file = {0};
     cs_torch_archive model = {0};
-    CS_TRY(cs_zero_model_path(&path, folder, 0, 0));
+    CS_TRY(model_path(&path, folder, 0, 0));
     bool exists = cs_path_exists(path.text);
     cs_status status = exists ? open_archive(&model, &file, &path) : CS_OK;
     bool is_whole = exists && cs_py_length(cs_py_get(model.root, "param_shapes")) == 0;
@@ -140,13 +289,14 @@ static cs_status open_unpartitioned(cs_contents *contents, const cs_zero_folder 
                        "files into one folder",
                        folder->path.text);
     contents->format = "pytorch";
-    return cs_torch_open(contents, path.text, reading, cs_deepspeed_check_file);
+    return cs_torch_open(contents, &(cs_probed){path.text, .folder = folder->path}, reading,
+                         cs_deepspeed_check_file);
 }
 
-static cs_status read_first_rank(cs_zero_reader *reader, const cs_zero_folder *folder) {
+static cs_status read_first_rank(cs_zero_reader *reader, const tag_folder *folder) {
     cs_data_file *files = reader->store->base.files;
     cs_path path;
-    CS_TRY(cs_zero_optimizer_path(&path, folder, 0));
+    CS_TRY(optimizer_path(&path, folder, 0));
     CS_TRY(open_archive(&reader->optimizer, files, &path));
     cs_status status = cs_zero_read_outline(&reader->outline, &reader->optimizer);
     CS_TRY(cs_blame(status, "%s", path.text));
@@ -154,40 +304,36 @@ static cs_status read_first_rank(cs_zero_reader *reader, const cs_zero_folder *f
     status = cs_zero_read_groups(reader);
     CS_TRY(cs_blame(status, "%s", path.text));
 
-    CS_TRY(cs_zero_model_path(&path, folder, reader->outline.stage, 0));
+    CS_TRY(model_path(&path, folder, reader->outline.stage, 0));
     CS_TRY(open_archive(&reader->model, files + folder->ranks, &path));
     CS_TRY(refuse_model_parallel(&reader->model));
     status = cs_zero_list_tensors(reader);
     return cs_blame(status, "%s", path.text);
 }
 
-static cs_status read_ranks(cs_zero_reader *reader, const cs_zero_folder *folder) {
+static cs_status read_ranks(cs_zero_reader *reader, const tag_folder *folder) {
     CS_TRY(read_first_rank(reader, folder));
     for (int rank = 0; rank < folder->ranks; rank++) {
         cs_path path;
-        CS_TRY(cs_zero_optimizer_path(&path, folder, rank));
+        CS_TRY(optimizer_path(&path, folder, rank));
         CS_TRY(read_rank(reader, cs_zero_read_partitions, &reader->optimizer, rank, &path));
         /* The other ranks' model states are slow to parse, and add nothing else. */
         if (reader->frozen_count == 0)
             continue;
-        CS_TRY(cs_zero_model_path(&path, folder, reader->outline.stage, rank));
+        CS_TRY(model_path(&path, folder, reader->outline.stage, rank));
         CS_TRY(read_rank(reader, cs_zero_read_frozen, &reader->model, rank, &path));
     }
     return CS_OK;
 }
 
-/* transformers' Trainer saves the config and tokenizer beside `latest`. */
-static cs_status find_side_folder(cs_contents *contents, const char *opened) {
-    cs_path config;
-    CS_TRY(cs_path_join(&config, opened, CS_CONFIG_NAME));
-    return cs_path_exists(config.text) ? cs_copy_string(&contents->side_folder, opened) : CS_OK;
-}
-
-cs_status cs_deepspeed_open(cs_contents *contents, const char *path, const cs_reading *reading) {
-    cs_zero_folder folder;
+cs_status cs_deepspeed_open(cs_contents *contents, const cs_probed *probed,
+                            const cs_reading *reading) {
+    tag_folder folder;
     cs_zero_reader reader = {.catalog = &contents->catalog};
-    CS_TRY(cs_zero_folder_find(&folder, path, reading->context));
-    CS_TRY(find_side_folder(contents, path));
+    CS_TRY(find_folder(&folder, probed, reading->context));
+    /* transformers' Trainer saves the config and tokenizer beside `latest`. */
+    if (cs_names_contain(&probed->entries, CS_CONFIG_NAME))
+        CS_TRY(cs_copy_string(&contents->side_folder, probed->path));
     if (folder.ranks == 0)
         return open_unpartitioned(contents, &folder, reading);
     CS_TRY(cs_copy_string(&contents->path, folder.path.text));

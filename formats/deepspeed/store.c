@@ -1,4 +1,4 @@
-#include "deepspeed/store.h"
+#include "deepspeed/deepspeed.h"
 
 #include "base/memory.h"
 #include "cpu/cast.h"
@@ -57,11 +57,10 @@ static void free_store(cs_store *store) {
 
 cs_status cs_zero_store_create(cs_zero_store **store, cs_contents *contents, int ranks) {
     static const cs_store_ops ops = {.list = list, .free = free_store};
-    CS_TRY(CS_NEW(*store, 1));
-    **store = (cs_zero_store){{&ops, .catalog = &contents->catalog}, .ranks = ranks};
-    contents->store = &(*store)->base;
-    CS_TRY(CS_NEW(contents->store->files, 2 * (size_t)ranks));
-    contents->store->file_count = 2 * (size_t)ranks;
+    CS_TRY(cs_store_create(&contents->store, sizeof **store, &ops, &contents->catalog,
+                           2 * (size_t)ranks));
+    *store = (cs_zero_store *)contents->store;
+    (*store)->ranks = ranks;
     return CS_OK;
 }
 
@@ -73,13 +72,5 @@ cs_status cs_zero_store_add_vector(cs_zero_vector **vector, cs_zero_store *store
         return cs_out_of_memory();
     (*vector)->files = files;
     store->vectors[store->vector_count++] = *vector;
-    return CS_OK;
-}
-
-cs_status cs_zero_store_add_place(size_t *origin, cs_zero_store *store,
-                                  const cs_zero_place *place) {
-    CS_TRY(CS_GROW(store->places, store->place_count));
-    *origin = store->place_count++;
-    store->places[*origin] = *place;
     return CS_OK;
 }

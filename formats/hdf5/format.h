@@ -24,30 +24,4 @@ cs_status cs_hdf5_load(const cs_hdf5_library **library);
 cs_status cs_hdf5_path(cs_path *path, const char *group, const char *name);
 cs_hdf5_dataset cs_hdf5_form(const cs_tensor *tensor, cs_role role);
 
-typedef struct {
-    char *path;
-    cs_hdf5_dataset stored;
-} cs_hdf5_entry;
-
-typedef struct {
-    cs_store store;
-    const cs_hdf5_library *library;
-    cs_hdf5_file *file;
-    uint64_t chunk_limit;   /* for the chunk cache, and for a chunk that is decoded whole */
-    cs_hdf5_entry *entries; /* in the order of their paths */
-    size_t count;
-    size_t (*sources)[CS_ROLE_COUNT]; /* entries, by a tensor's origin */
-} cs_hdf5_store;
-
-extern const cs_store_ops cs_hdf5_reader;
-
-/* NULL if there is none. */
-const cs_hdf5_entry *cs_hdf5_find(const cs_hdf5_store *store, const char *path);
-/* A flat range of the entry's elements. */
-cs_status cs_hdf5_read(void *to, const cs_hdf5_store *store, const cs_hdf5_entry *entry,
-                       cs_range range);
-
-/* Fills the catalog, `sources` and the side files from an archive's manifest. */
-cs_status cs_hdf5_read_archive(cs_contents *contents, const cs_hdf5_entry *manifest);
-
 #endif

@@ -18,7 +18,7 @@ cs_status cs_huggingface_check_file(const cs_output *output);
 /* Compressed or not, they are preferred to a folder's weights in any other format. */
 bool cs_has_safetensors(const cs_names *entries);
 
-/* ---- Shared by this folder's files ---- */
+/* ---- Shared with the other formats that have whole tensors, or an index ---- */
 
 typedef struct {
     size_t file;

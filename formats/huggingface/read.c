@@ -4,7 +4,22 @@
 #include "safetensors/header.h"
 
 #include <fnmatch.h>
+
 #include <string.h>
+
+cs_status cs_whole_list(cs_ref tensor, const cs_piece_query *query) {
+    const cs_whole_store *whole = (const cs_whole_store *)tensor.store;
+    size_t row = whole->by_origin ? cs_ref_tensor(tensor)->origin : tensor.index;
+    cs_piece piece = cs_piece_whole(tensor);
+    piece.file = &tensor.store->files[whole->locations[row][tensor.role].file];
+    piece.offset = whole->locations[row][tensor.role].offset;
+    return query->visit(query->user, &piece);
+}
+
+void cs_whole_store_free(cs_store *store) {
+    free(((cs_whole_store *)store)->locations);
+    free(store);
+}
 
 /* The tensors of one role's files. Each has its dtype as working, whatever the role, and its
  * offset in `offsets[origin]`. */
@@ -43,7 +58,7 @@ static cs_status add_entries(role_files *role, const cs_header *header, const ch
         CS_TRY(cs_catalog_add(&role->tensors, entry->name,
                               &(cs_tensor){.shape = entry->shape,
                                            .dtype = {entry->dtype},
-                                           .split = cs_split_replicated(),
+
                                            .file = file,
                                            .origin = origin}));
     }
@@ -56,11 +71,8 @@ static cs_status add_entries(role_files *role, const cs_header *header, const ch
 }
 
 static cs_status read_file(role_files *role, cs_store *store, const char *folder, int number) {
-    cs_path path;
-    CS_TRY(cs_path_join(&path, folder, role->weights.files.items[number]));
-    CS_TRY(CS_GROW(store->files, store->file_count));
-    cs_data_file *file = &store->files[store->file_count++];
-    CS_TRY(cs_file_open(&file->file, path.text));
+    cs_data_file *file;
+    CS_TRY(cs_store_add_file(&file, store, folder, role->weights.files.items[number]));
     cs_header header;
     cs_status status = cs_header_read(&header, &file->file);
     file->header_size = header.size;
@@ -68,7 +80,7 @@ static cs_status read_file(role_files *role, cs_store *store, const char *folder
         status = cs_data_file_open_compressed(file, header.data_size);
     role->tensors.is_compressed |= header.is_compressed;
     if (status == CS_OK)
-        status = add_entries(role, &header, path.text, number);
+        status = add_entries(role, &header, file->file.path, number);
     cs_header_free(&header);
     return status;
 }
@@ -97,12 +109,6 @@ static cs_status read_role(role_files *role, cs_store *store, const char *folder
                        role->tensors.tensors[twice].name);
     return cs_weight_files_check_index(&role->weights, &role->tensors, role->incomplete,
                                        reading->problems);
-}
-
-static void free_role(role_files *role) {
-    cs_weight_files_free(&role->weights);
-    cs_catalog_free(&role->tensors);
-    free(role->offsets);
 }
 
 static cs_location location_of(const role_files *role, const cs_tensor *tensor) {
@@ -170,7 +176,9 @@ static cs_status open_role(cs_contents *contents, const char *folder, const char
         status = adopt_working(contents, &files);
     else if (status == CS_OK)
         status = cs_tolerate(reading->problems, adopt_role(contents, &files, role));
-    free_role(&files);
+    cs_weight_files_free(&files.weights);
+    cs_catalog_free(&files.tensors);
+    free(files.offsets);
     return status;
 }
 
@@ -182,26 +190,19 @@ static bool has_side_files(const char *name) {
             cs_is_tensor_file_name(name));
 }
 
-cs_status cs_huggingface_open(cs_contents *contents, const char *path, const cs_reading *reading) {
+cs_status cs_huggingface_open(cs_contents *contents, const cs_probed *probed,
+                              const cs_reading *reading) {
     static const cs_store_ops ops = {.list = cs_whole_list, .free = cs_whole_store_free};
-    cs_whole_store *whole;
-    CS_TRY(CS_NEW(whole, 1));
-    *whole = (cs_whole_store){{&ops, .catalog = &contents->catalog}, .by_origin = true};
-    contents->store = &whole->store;
-    CS_TRY(cs_copy_string(&contents->path, path));
-
-    if (!cs_path_is_folder(path)) {
-        const char *name = cs_path_name(path);
-        cs_path folder;
-        CS_TRY(cs_path_parent(&folder, path));
+    const char *path = probed->path, *name = cs_path_name(path);
+    CS_TRY(cs_store_create(&contents->store, sizeof(cs_whole_store), &ops, &contents->catalog, 0));
+    ((cs_whole_store *)contents->store)->by_origin = true;
+    CS_TRY(cs_contents_locate(
+        contents, path, probed->is_folder || has_side_files(name) ? probed->folder.text : NULL));
+    if (!probed->is_folder) {
         if (!cs_is_json_name(name))
             contents->format = "safetensors";
-        if (has_side_files(name))
-            CS_TRY(cs_copy_string(&contents->side_folder, folder.text));
-        return open_role(contents, folder.text, name, CS_WORKING, reading);
+        return open_role(contents, probed->folder.text, name, CS_WORKING, reading);
     }
-
-    CS_TRY(cs_copy_string(&contents->side_folder, path));
     CS_FOR_EACH_ROLE (role) {
         cs_path folder;
         CS_TRY(cs_role_folder(&folder, path, role));

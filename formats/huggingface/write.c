@@ -73,7 +73,7 @@ static cs_status create_file(cs_whole_store *whole, const char *path, cs_role ro
     return cs_header_create_file(&store->files[store->file_count++], path, &header);
 }
 
-/* Sorts `order` by file, keeping the order within each. File n then ends at `ends[n]`. */
+/* A counting sort of `order` by file, which is stable. File n then ends at `ends[n]`. */
 static cs_status group_by_file(size_t **order, size_t *ends, size_t count,
                                const cs_catalog *catalog, int total) {
     size_t *grouped;
@@ -132,10 +132,8 @@ cs_status cs_huggingface_create(cs_store **store, const cs_catalog *catalog, con
     (void)ranks;
     static const cs_store_ops ops = {
         .list = cs_whole_list, .seal = seal, .free = cs_whole_store_free};
-    cs_whole_store *whole;
-    CS_TRY(CS_NEW(whole, 1));
-    whole->store = (cs_store){&ops, .catalog = catalog};
-    *store = &whole->store;
+    CS_TRY(cs_store_create(store, sizeof(cs_whole_store), &ops, catalog, 0));
+    cs_whole_store *whole = (cs_whole_store *)*store;
     int total = count_files(catalog);
     CS_TRY(CS_NEW(whole->locations, catalog->count));
     CS_TRY(CS_NEW(whole->store.files, total * CS_ROLE_COUNT));

@@ -3,8 +3,11 @@
 #ifndef CS_FORMATS_INTERFACE_FORMAT_H
 #define CS_FORMATS_INTERFACE_FORMAT_H
 
+#include "base/memory.h"
 #include "folder/side_files.h"
 #include "tensor/store.h"
+
+#include <string.h>
 
 /* What a format's reader finds. */
 typedef struct {
@@ -41,6 +44,7 @@ typedef struct {
 typedef struct {
     const char *path;
     bool is_folder;
+    cs_path folder;   /* the path itself, or the folder that the file is in */
     cs_names entries; /* of a folder, sorted */
     cs_names weights; /* those entries that any format claims */
 } cs_probed;
@@ -50,7 +54,8 @@ typedef struct {
  * otherwise take the wrong files for the model. */
 typedef cs_status cs_probe(bool *matches, const cs_probed *probed);
 /* Reads the headers. The caller frees `contents` even after a failure. */
-typedef cs_status cs_opener(cs_contents *contents, const char *path, const cs_reading *reading);
+typedef cs_status cs_opener(cs_contents *contents, const cs_probed *probed,
+                            const cs_reading *reading);
 
 /* What a writer is asked for. */
 typedef struct {
@@ -79,9 +84,25 @@ typedef struct {
     enum { CS_NO_SIDE_FILES, CS_SIDE_FILES_BESIDE, CS_SIDE_FILES_INSIDE } side_files;
 } cs_writer;
 
+/* ---- For the formats ---- */
+
 /* What a probe makes of a failure to parse a file. */
 static inline cs_status cs_unless_damaged(cs_status status) {
     return status == CS_DAMAGED || status == CS_UNSUPPORTED ? CS_OK : status;
 }
+
+/* Makes a format's store, at the start of `size` zeroed bytes, with that many zeroed files. The
+ * caller frees `*store` even after a failure. */
+cs_status cs_store_create(cs_store **store, size_t size, const cs_store_ops *ops,
+                          const cs_catalog *catalog, size_t file_count);
+/* Opens one more file, which may move the others. A file that fails to open keeps its place. */
+cs_status cs_store_add_file(cs_data_file **file, cs_store *store, const char *folder,
+                            const char *name);
+
+/* Records where the checkpoint is and, unless that is NULL, where its side files are. */
+cs_status cs_contents_locate(cs_contents *contents, const char *path, const char *side_folder);
+
+/* For qsort and bsearch, over structs whose first field is their name. */
+int cs_by_name(const void *a, const void *b);
 
 #endif

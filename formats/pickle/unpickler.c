@@ -538,7 +538,9 @@ cs_status cs_pickle_read(const cs_py **root, cs_pickle *pickle, cs_file *file, u
     while (self.slots < CS_MIN((self.end - self.begin) / BYTES_PER_SLOT, MAX_SLOTS))
         self.slots *= 2;
     self.constants = (const cs_py **)calloc(self.slots, sizeof(cs_py *));
-    cs_status status = self.constants ? run(&self, &top) : cs_out_of_memory();
+    if (!self.constants)
+        return cs_out_of_memory();
+    cs_status status = run(&self, &top);
     free((void *)self.stack.items);
     free((void *)self.memo.items);
     free((void *)self.constants);

@@ -8,6 +8,7 @@
 #include "storage/bad_download.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 static void write_axis(cs_json_writer *json, const char *name, int size) {
@@ -57,6 +58,30 @@ static void write_side_files(cs_json_writer *json, const cs_catalog *catalog) {
     cs_json_end_object(json);
 }
 
+static void write_train_state(cs_json_writer *json, const cs_train_state *state) {
+    if (!state->present)
+        return;
+    cs_json_begin_object(json, "train");
+    cs_json_put_count(json, "step", (uint64_t)state->step);
+    cs_json_put_count(json, "updates", (uint64_t)state->updates);
+    if (state->adam_lead != 0)
+        cs_json_put_count(json, "adam_step", (uint64_t)(state->updates + state->adam_lead));
+    cs_json_put_real(json, "loss_scale", state->loss_scale);
+    cs_json_put_count(json, "clean_steps", (uint64_t)state->clean_steps);
+    cs_json_put_count(json, "samples", (uint64_t)state->samples);
+    cs_json_put_hex(json, "data", state->data);
+    cs_json_put_hex(json, "order", state->order);
+    cs_json_put_count(json, "global_batch", (uint64_t)state->global_batch);
+    cs_json_put_real(json, "lr", state->lr);
+    if (state->run.length > 0) {
+        cs_json_begin_object(json, "run");
+        for (const char *key = NULL; (key = cs_run_record_next(&state->run, key));)
+            cs_json_put_string(json, key, cs_run_record_get(&state->run, key));
+        cs_json_end_object(json);
+    }
+    cs_json_end_object(json);
+}
+
 cs_status cs_manifest_text(cs_text *text, uint32_t *id, const cs_catalog *catalog) {
     cs_json_writer json = {.line_depth = 2};
     cs_json_begin_object(&json, NULL);
@@ -74,7 +99,7 @@ cs_status cs_manifest_text(cs_text *text, uint32_t *id, const cs_catalog *catalo
     write_side_files(&json, catalog);
     write_pairs(&json, "metadata", &catalog->metadata);
     write_pairs(&json, "ties", &catalog->ties);
-    cs_train_state_write(&json, &catalog->train);
+    write_train_state(&json, &catalog->train);
     cs_json_begin_object(&json, "tensors");
     for (size_t i = 0; i < catalog->count; i++)
         write_tensor(&json, &catalog->tensors[i], catalog->layout != CS_UNSHARDED);
@@ -109,19 +134,16 @@ static cs_status read_pairs(cs_pairs *pairs, const cJSON *root, const char *key)
     return CS_OK;
 }
 
-static cs_status read_names(cs_names *names, const cJSON *root, const char *key) {
-    const cJSON *list = cs_json_get(root, key);
-    if (!cJSON_IsArray(list))
-        return malformed(key);
-    for (const cJSON *name = list->child; name; name = name->next)
-        CS_TRY(cJSON_IsString(name) ? cs_names_add(names, name->valuestring) : malformed(key));
-    return CS_OK;
-}
-
-/* The first release wrote no checksums, and a tool of that time may have changed only the names. */
+/* The first release wrote no checksums, and a tool of that time may have changed only the
+ * names. */
 static cs_status read_side_files(cs_catalog *catalog, const cJSON *root) {
-    CS_TRY(read_names(&catalog->side_files, root, "side_files"));
-    const cs_names *names = &catalog->side_files;
+    cs_names *names = &catalog->side_files;
+    const cJSON *list = cs_json_get(root, "side_files");
+    if (!cJSON_IsArray(list))
+        return malformed("side_files");
+    for (const cJSON *name = list->child; name; name = name->next)
+        CS_TRY(cJSON_IsString(name) ? cs_names_add(names, name->valuestring)
+                                    : malformed("side_files"));
     const cJSON *checksums = cs_json_get(root, "side_checksums");
     if (!checksums || (size_t)cJSON_GetArraySize(checksums) != names->count)
         return CS_OK;
@@ -157,6 +179,45 @@ static cs_status read_tensor(cs_catalog *catalog, const cJSON *item) {
     if (!cs_split_on_bytes(&tensor.split, &tensor.shape, tensor.dtype[CS_WORKING], catalog->mesh))
         return malformed("layout");
     return cs_catalog_add(catalog, item->string, &tensor);
+}
+
+static bool read_record(cs_run_record *record, const cJSON *run) {
+    if (!cJSON_IsObject(run))
+        return run == NULL;
+    for (const cJSON *entry = run->child; entry; entry = entry->next)
+        if (!cJSON_IsString(entry) ||
+            cs_run_record_add(record, entry->string, entry->valuestring) != CS_OK)
+            return false;
+    return true;
+}
+
+static bool read_adam_lead(cs_train_state *state, const cJSON *train) {
+    const cJSON *given = cs_json_get(train, "adam_step");
+    int64_t adam_step = state->updates;
+    if (given && !cs_json_count(given, &adam_step))
+        return false;
+    state->adam_lead = adam_step - state->updates;
+    return true;
+}
+
+/* The manifest's "train", which only a trainer's checkpoint has. False if it is malformed. */
+static bool read_train_state(cs_train_state *state, const cJSON *json) {
+    const cJSON *train = cs_json_get(json, "train");
+    *state = (cs_train_state){.present = train != NULL};
+    if (!train)
+        return true;
+    state->loss_scale = cJSON_GetNumberValue(cs_json_get(train, "loss_scale"));
+    state->lr = cJSON_GetNumberValue(cs_json_get(train, "lr"));
+    return isfinite(state->loss_scale) && state->loss_scale >= 0 && isfinite(state->lr) &&
+           cs_json_count(cs_json_get(train, "global_batch"), &state->global_batch) &&
+           cs_json_count(cs_json_get(train, "step"), &state->step) &&
+           cs_json_count(cs_json_get(train, "updates"), &state->updates) &&
+           read_adam_lead(state, train) &&
+           cs_json_count(cs_json_get(train, "clean_steps"), &state->clean_steps) &&
+           cs_json_count(cs_json_get(train, "samples"), &state->samples) &&
+           cs_json_hex(cs_json_get(train, "data"), &state->data) &&
+           cs_json_hex(cs_json_get(train, "order"), &state->order) &&
+           read_record(&state->run, cs_json_get(train, "run"));
 }
 
 #define SPACE " \t\n"
@@ -233,7 +294,7 @@ static cs_status read_catalog(cs_catalog *catalog, const cJSON *root, const char
     catalog->has_fingerprints = true;
     CS_TRY(read_side_files(catalog, root));
     CS_TRY(read_pairs(&catalog->metadata, root, "metadata"));
-    if (!cs_train_state_read(&catalog->train, root))
+    if (!read_train_state(&catalog->train, root))
         return malformed("train");
     return read_tensors(catalog, root, tensors);
 }
@@ -255,33 +316,30 @@ static const char *set_tensors_aside(cs_text *rest, const cs_text *text) {
     return opening;
 }
 
-static cs_status read_text(cs_catalog *catalog, uint32_t *id, cs_text *text, cs_text *rest) {
+cs_status cs_manifest_parse(cs_catalog *catalog, uint32_t *id, cs_text *text) {
     CS_TRY(cs_text_normalize(text));
     *id = cs_crc32c(text->data, text->length);
-    const char *tensors = set_tensors_aside(rest, text);
-    CS_TRY(cs_text_status(rest));
-    cJSON *root;
-    CS_TRY(cs_json_parse_object(&root, rest));
-    cs_status status = read_catalog(catalog, root, tensors);
-    cJSON_Delete(root);
-    return status;
-}
-
-cs_status cs_manifest_parse(cs_catalog *catalog, cs_text *text) {
     cs_text rest = {0};
-    uint32_t id;
-    cs_status status = read_text(catalog, &id, text, &rest);
+    const char *tensors = set_tensors_aside(&rest, text);
+    cJSON *root = NULL;
+    cs_status status = cs_text_status(&rest);
+    if (status == CS_OK)
+        status = cs_json_parse_object(&root, &rest);
+    if (status == CS_OK)
+        status = read_catalog(catalog, root, tensors);
+    cJSON_Delete(root);
     cs_text_free(&rest);
     return status;
 }
 
-cs_status cs_manifest_read(cs_catalog *catalog, uint32_t *id, const char *path) {
-    cs_text text, rest = {0};
-    CS_TRY(cs_file_load(&text, path, CS_MAX_JSON_FILE));
-    cs_status status = read_text(catalog, id, &text, &rest);
+cs_status cs_manifest_read(cs_catalog *catalog, uint32_t *id, const char *folder) {
+    cs_path path;
+    cs_text text;
+    CS_TRY(cs_path_join(&path, folder, CS_MANIFEST_NAME));
+    CS_TRY(cs_file_load(&text, path.text, CS_MAX_JSON_FILE));
+    cs_status status = cs_manifest_parse(catalog, id, &text);
     if (status == CS_OK && catalog->layout == CS_UNSHARDED)
         status = malformed("layout");
     cs_text_free(&text);
-    cs_text_free(&rest);
-    return cs_explain_download(cs_blame(status, "%s", path), path);
+    return cs_explain_download(cs_blame(status, "%s", path.text), path.text);
 }

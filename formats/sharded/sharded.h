@@ -17,15 +17,11 @@ cs_status cs_sharded_create(cs_store **store, const cs_catalog *catalog, const c
 /* ---- Shared by this folder's files ---- */
 
 /* A checkpoint's `id` is the checksum of its manifest's text. */
-cs_status cs_manifest_read(cs_catalog *catalog, uint32_t *id, const char *path);
+cs_status cs_manifest_read(cs_catalog *catalog, uint32_t *id, const char *folder);
 /* An archive's manifest, which may also be that of an unsharded catalog. */
-cs_status cs_manifest_parse(cs_catalog *catalog, cs_text *text);
+cs_status cs_manifest_parse(cs_catalog *catalog, uint32_t *id, cs_text *text);
 /* The caller frees `text`. */
 cs_status cs_manifest_text(cs_text *text, uint32_t *id, const cs_catalog *catalog);
-
-/* The manifest's "train", which only a trainer's checkpoint has. False if it is malformed. */
-bool cs_train_state_read(cs_train_state *state, const cJSON *manifest);
-void cs_train_state_write(cs_json_writer *manifest, const cs_train_state *state);
 
 /* One role's files. A piece's offset is the size of those before it, which follows from the
  * layout. Ranks of one size class share their offsets. To bound memory where tensors of many
@@ -85,7 +81,5 @@ cs_status cs_rank_record_path(cs_path *path, const char *folder, int rank);
 cs_status cs_rank_record_read(cs_sharded_store *sharded, int rank, uint32_t id,
                               cs_problems *problems);
 cs_status cs_rank_record_write(const cs_sharded_store *sharded, int rank, uint32_t id);
-
-cs_status cs_sharded_audit(cs_store *store, cs_problems *problems);
 
 #endif

@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "safetensors/header.h"
 
+#include <assert.h>
 #include <string.h>
 
 /* Adds the sizes of the rank's boxes of one tensor to its files' running totals. */
@@ -92,19 +93,15 @@ void cs_sharded_map_rank(cs_sharded_store *sharded, int rank) {
 cs_status cs_sharded_store_create(cs_store **store, const cs_store_ops *ops,
                                   const cs_catalog *catalog, const char *folder, cs_ranks ranks) {
     CS_TRY(cs_mesh_check_ranks(catalog->mesh, ranks));
-    cs_sharded_store *sharded;
-    CS_TRY(CS_NEW(sharded, 1));
-    sharded->store = (cs_store){ops, .catalog = catalog};
-    *store = &sharded->store;
-    sharded->ranks = cs_mesh_resolve_ranks(catalog->mesh, ranks);
-    sharded->parts = 1;
+    ranks = cs_mesh_resolve_ranks(catalog->mesh, ranks);
+    int parts = 1;
     for (size_t i = 0; i < catalog->count; i++)
-        sharded->parts =
-            CS_MAX(sharded->parts, cs_split_max_boxes(&catalog->tensors[i].split, catalog->mesh));
-
-    size_t file_count = (size_t)sharded->ranks.count * CS_ROLE_COUNT * (size_t)sharded->parts;
-    CS_TRY(CS_NEW(sharded->store.files, file_count));
-    sharded->store.file_count = file_count;
+        parts = CS_MAX(parts, cs_split_max_boxes(&catalog->tensors[i].split, catalog->mesh));
+    size_t file_count = (size_t)ranks.count * CS_ROLE_COUNT * (size_t)parts;
+    CS_TRY(cs_store_create(store, sizeof(cs_sharded_store), ops, catalog, file_count));
+    cs_sharded_store *sharded = (cs_sharded_store *)*store;
+    sharded->ranks = ranks;
+    sharded->parts = parts;
     CS_TRY(find_size_classes(sharded));
     CS_FOR_EACH_ROLE (role)
         CS_TRY(prepare_map(sharded, role));
@@ -129,6 +126,7 @@ void cs_sharded_store_free(cs_store *store) {
 void cs_sharded_offsets(uint64_t offsets[CS_MAX_SECTIONS], cs_ref tensor, int rank) {
     const cs_sharded_store *sharded = (const cs_sharded_store *)tensor.store;
     const cs_role_map *map = &sharded->maps[tensor.role];
+    assert(is_mapped(sharded, rank));
     size_t position = map->position[tensor.index];
     memcpy(offsets, offsets_of(sharded, tensor.role, rank, position),
            (size_t)sharded->parts * sizeof *offsets);

@@ -8,16 +8,16 @@ typedef struct {
     bool is_made;
     int size_class;
     size_t *indices, count;
-} members;
+} tensor_list;
 
-static void list_members(members *list, const cs_sharded_store *sharded,
+static void list_tensors(tensor_list *list, const cs_sharded_store *sharded,
                          const cs_shard_file *file) {
     const cs_role_map *map = &sharded->maps[file->role];
     /* Rank 0 also has the tensors that are empty. */
     int size_class = file->rank == 0 ? -1 : cs_sharded_size_class(sharded, file->rank);
     if (list->is_made && list->size_class == size_class)
         return;
-    *list = (members){true, size_class, list->indices, .count = 0};
+    *list = (tensor_list){true, size_class, list->indices, .count = 0};
     for (size_t i = 0; i < map->count; i++)
         if (cs_shard_file_box(&(cs_box){0}, file, sharded->store.catalog, map->order[i]))
             list->indices[list->count++] = map->order[i];
@@ -25,7 +25,7 @@ static void list_members(members *list, const cs_sharded_store *sharded,
 
 /* PyTorch's reader takes each box's place from this string of JSON. */
 static void put_offsets(cs_json_writer *metadata, const cs_catalog *catalog,
-                        const cs_shard_file *file, const members *list) {
+                        const cs_shard_file *file, const tensor_list *list) {
     cs_json_writer json = {0};
     cs_json_begin_object(&json, NULL);
     for (size_t i = 0; i < list->count; i++) {
@@ -43,9 +43,9 @@ static void put_offsets(cs_json_writer *metadata, const cs_catalog *catalog,
 }
 
 static cs_status create_file(const cs_sharded_store *sharded, const cs_shard_file *file,
-                             members *list) {
+                             tensor_list *list) {
     const cs_catalog *catalog = sharded->store.catalog;
-    list_members(list, sharded, file);
+    list_tensors(list, sharded, file);
     cs_path path;
     CS_TRY(cs_path_join(&path, sharded->folder, file->name.text));
 
@@ -82,7 +82,7 @@ static cs_status seal(cs_store *store, const char *folder, bool is_owner) {
     return status;
 }
 
-static cs_status create_files(cs_sharded_store *sharded, members lists[CS_MAX_RANK_FILES]) {
+static cs_status create_files(cs_sharded_store *sharded, tensor_list lists[CS_MAX_RANK_FILES]) {
     for (int rank = sharded->ranks.first; cs_ranks_contain(sharded->ranks, rank); rank++) {
         cs_sharded_map_rank(sharded, rank);
         cs_shard_file files[CS_MAX_RANK_FILES];
@@ -100,10 +100,10 @@ cs_status cs_sharded_create(cs_store **store, const cs_catalog *catalog, const c
         .list = cs_sharded_list, .seal = seal, .free = cs_sharded_store_free};
     CS_TRY(cs_sharded_store_create(store, &ops, catalog, folder, ranks));
     size_t *indices; /* the pages of unused kinds of file are never touched */
-    members lists[CS_MAX_RANK_FILES];
+    tensor_list lists[CS_MAX_RANK_FILES];
     CS_TRY(CS_NEW(indices, CS_LENGTH(lists) * catalog->count));
     for (size_t i = 0; i < CS_LENGTH(lists); i++)
-        lists[i] = (members){.indices = indices + i * catalog->count};
+        lists[i] = (tensor_list){.indices = indices + i * catalog->count};
     cs_status status = create_files((cs_sharded_store *)*store, lists);
     free(indices);
     return status;

@@ -1,9 +1,10 @@
-#include "torch/archive.h"
+#include "torch/torch.h"
 
 #include "base/memory.h"
 #include "storage/bad_download.h"
 #include "torch/zip.h"
 
+#include <assert.h>
 #include <string.h>
 
 /* The number that the legacy form's first pickle holds, as the opcode LONG1. */
@@ -35,15 +36,11 @@ cs_status cs_torch_probe_file(bool *matches, const char *path) {
     return cs_unless_damaged(status);
 }
 
-static int compare_storages(const void *a, const void *b) {
-    return strcmp(((const cs_torch_storage *)a)->key, ((const cs_torch_storage *)b)->key);
-}
-
 cs_torch_storage *cs_torch_storage_find(const cs_torch_archive *archive, const char *key) {
     if (!key || archive->storage_count == 0)
         return NULL;
-    return bsearch(&(cs_torch_storage){.key = (char *)key}, archive->storages,
-                   archive->storage_count, sizeof *archive->storages, compare_storages);
+    return bsearch(&key, archive->storages, archive->storage_count, sizeof *archive->storages,
+                   cs_by_name);
 }
 
 static cs_status add_storage(cs_torch_archive *archive, const char *key, uint64_t offset,
@@ -57,9 +54,9 @@ static cs_status add_storage(cs_torch_archive *archive, const char *key, uint64_
 static cs_status sort_storages(cs_torch_archive *archive) {
     cs_torch_storage *storages = archive->storages;
     if (archive->storage_count > 1)
-        qsort(storages, archive->storage_count, sizeof *storages, compare_storages);
+        qsort(storages, archive->storage_count, sizeof *storages, cs_by_name);
     for (size_t i = 1; i < archive->storage_count; i++)
-        if (compare_storages(&storages[i - 1], &storages[i]) == 0)
+        if (cs_by_name(&storages[i - 1], &storages[i]) == 0)
             return cs_fail(CS_DAMAGED, "it has the storage %s twice", storages[i].key);
     return CS_OK;
 }
@@ -203,6 +200,7 @@ static cs_status open_either(cs_torch_archive *archive, uint64_t begin, uint64_t
 
 cs_status cs_torch_archive_open(cs_torch_archive *archive, cs_data_file *file, uint64_t begin,
                                 uint64_t size) {
+    assert(file->header_size == 0);
     *archive = (cs_torch_archive){.file = file};
     cs_status status = open_either(archive, begin, size);
     return cs_explain_download(cs_blame(status, "%s", file->file.path), file->file.path);

@@ -1,5 +1,9 @@
-/* Telling, by their names, which leaves of a state dict are weights and which are Adam's. */
-#include "torch/state.h"
+/* Telling, by their names, which leaves of a state dict are weights and which are Adam's.
+ *
+ * The weights are the leaves under one prefix: the entry that the user chose, or else the one that
+ * locate_weights infers. A leaf of the optimizer's state then joins the weight that it names, as a
+ * moment or the step. A leaf's faults count only if it is taken. */
+#include "torch/torch.h"
 
 #include "base/context.h"
 #include "base/memory.h"
@@ -13,11 +17,12 @@ typedef struct {
     cs_contents *contents;
     cs_state_dict *state;
     const cs_reading *reading;
+    const char *path;
     const char *prefix; /* what the names of the weights start with */
     size_t prefix_length;
     bool only_top;  /* nested leaves are the trainer's */
     cs_path chosen; /* the prefix, if the user chose it */
-} sorting;
+} selection;
 
 /* For "optimizer.state.NAME.SLOT" and its like, "NAME.SLOT"; otherwise NULL. */
 static const char *optimizer_entry(const cs_leaf *leaf) {
@@ -91,7 +96,7 @@ static bool has_weights_in_state(const cs_state_dict *state) {
     return inside > 0 && inside >= outside;
 }
 
-static void locate_weights(sorting *self) {
+static void locate_weights(selection *self) {
     const cs_state_dict *state = self->state;
     const char *moment = NULL;
     bool has_top = false, has_trainer = false;
@@ -122,7 +127,7 @@ static bool is_moment(const cs_leaf *leaf) {
     return cs_ends_with(leaf->name, ".exp_avg") || cs_ends_with(leaf->name, ".exp_avg_sq");
 }
 
-static cs_status refuse_entry(const sorting *self) {
+static cs_status refuse_entry(const selection *self) {
     cs_names keys = {0};
     cs_text list = {0};
     cs_status status = CS_OK;
@@ -136,15 +141,15 @@ static cs_status refuse_entry(const sorting *self) {
         status = cs_names_add(&keys, key.text);
     }
     if (status == CS_OK)
-        status = cs_fail(CS_INVALID, "%s: it has no weights under the key %s%s",
-                         self->contents->path, self->reading->entry, list.data ? list.data : "");
+        status = cs_fail(CS_INVALID, "%s: it has no weights under the key %s%s", self->path,
+                         self->reading->entry, list.data ? list.data : "");
     cs_names_free(&keys);
     cs_text_free(&list);
     return status;
 }
 
 /* Adam's state belongs to the weights that were trained, so it stays only if those are chosen. */
-static cs_status choose_entry(bool *has_optimizer, sorting *self) {
+static cs_status choose_entry(bool *has_optimizer, selection *self) {
     CS_TRY(cs_path_printf(&self->chosen, "%s.", self->reading->entry));
     const char *prefix = self->chosen.text;
     size_t length = strlen(prefix), found = 0;
@@ -162,14 +167,14 @@ static cs_status choose_entry(bool *has_optimizer, sorting *self) {
     return found > 0 ? CS_OK : refuse_entry(self);
 }
 
-static bool is_among_weights(const sorting *self, const cs_leaf *leaf) {
+static bool is_among_weights(const selection *self, const cs_leaf *leaf) {
     if (self->prefix_length > 0)
         return strncmp(leaf->name, self->prefix, self->prefix_length) == 0;
     return !optimizer_entry(leaf) && !(self->only_top && leaf->nesting > 0);
 }
 
 /* A leaf that is needed has to be whole. */
-static cs_status use(const sorting *self, cs_leaf *leaf) {
+static cs_status use(const selection *self, cs_leaf *leaf) {
     leaf->is_used = true;
     cs_status status = leaf->fault ? cs_fail(leaf->status, "%s", leaf->fault) : CS_OK;
     if (status == CS_OK && leaf->is_tensor)
@@ -178,11 +183,11 @@ static cs_status use(const sorting *self, cs_leaf *leaf) {
         leaf->is_incomplete = true;
         leaf->part_count = 0;
     }
-    status = cs_blame(status, "%s: %s", self->contents->path, leaf->name);
+    status = cs_blame(status, "%s: %s", self->path, leaf->name);
     return cs_tolerate(self->reading->problems, status);
 }
 
-static cs_status take_weights(const sorting *self) {
+static cs_status take_weights(const selection *self) {
     cs_catalog *catalog = &self->contents->catalog;
     const cs_leaf *inert = NULL;
     for (size_t i = 0, notes = 0; i < self->state->count; i++) {
@@ -193,14 +198,14 @@ static cs_status take_weights(const sorting *self) {
         if (!leaf->is_tensor && leaf->fault) {
             inert = leaf;
             if (notes++ < MAX_NOTES)
-                cs_note(self->reading->context, "ignoring %s in %s: %s", leaf->name,
-                        self->contents->path, leaf->fault);
+                cs_note(self->reading->context, "ignoring %s in %s: %s", leaf->name, self->path,
+                        leaf->fault);
         }
         if (!leaf->is_tensor)
             continue;
         if (strcmp(name, "__metadata__") == 0)
-            return cs_fail(CS_UNSUPPORTED, "%s: a tensor has the reserved name %s",
-                           self->contents->path, name);
+            return cs_fail(CS_UNSUPPORTED, "%s: a tensor has the reserved name %s", self->path,
+                           name);
         CS_TRY(use(self, leaf));
         if (leaf->dtype == CS_NO_DTYPE)
             continue;
@@ -208,21 +213,20 @@ static cs_status take_weights(const sorting *self) {
         CS_TRY(cs_catalog_add(catalog, name,
                               &(cs_tensor){.shape = leaf->shape,
                                            .dtype = {leaf->dtype},
-                                           .split = cs_split_replicated(),
+
                                            .file = leaf->part_count ? (int)leaf->parts->file : 0,
                                            .origin = i}));
     }
     if (catalog->count == 0 && !(self->reading->problems && self->reading->problems->count > 0))
-        return cs_fail(CS_UNSUPPORTED, "%s: holds no weights%s%s", self->contents->path,
-                       inert ? ": " : "", inert ? inert->fault : "");
+        return cs_fail(CS_UNSUPPORTED, "%s: holds no weights%s%s", self->path, inert ? ": " : "",
+                       inert ? inert->fault : "");
     size_t twice;
     if (!cs_catalog_sort(catalog, &twice))
-        return cs_fail(CS_DAMAGED, "%s: holds %s twice", self->contents->path,
-                       catalog->tensors[twice].name);
+        return cs_fail(CS_DAMAGED, "%s: holds %s twice", self->path, catalog->tensors[twice].name);
     return CS_OK;
 }
 
-static cs_status take_step(const sorting *self, cs_leaf *leaf) {
+static cs_status take_step(const selection *self, cs_leaf *leaf) {
     cs_train_state *train = &self->contents->catalog.train;
     bool is_count = leaf->number >= 0 && leaf->number < 0x1p53;
     if (!is_count && !leaf->is_incomplete)
@@ -234,7 +238,8 @@ static cs_status take_step(const sorting *self, cs_leaf *leaf) {
     return CS_OK;
 }
 
-static cs_status take_moment(const sorting *self, cs_leaf *leaf, cs_tensor *tensor, cs_role role) {
+static cs_status take_moment(const selection *self, cs_leaf *leaf, cs_tensor *tensor,
+                             cs_role role) {
     CS_TRY(use(self, leaf));
     if (leaf->dtype == CS_NO_DTYPE)
         return CS_OK;
@@ -248,7 +253,7 @@ static cs_status take_moment(const sorting *self, cs_leaf *leaf, cs_tensor *tens
     return CS_OK;
 }
 
-static cs_status take_optimizer(const sorting *self) {
+static cs_status take_optimizer(const selection *self) {
     cs_catalog *catalog = &self->contents->catalog;
     for (size_t i = 0, index; i < self->state->count; i++) {
         cs_leaf *leaf = &self->state->leaves[i];
@@ -268,7 +273,7 @@ static cs_status take_optimizer(const sorting *self) {
     return CS_OK;
 }
 
-static void note_unused(const sorting *self) {
+static void note_unused(const selection *self) {
     const char *first = NULL;
     size_t count = 0;
     bool has_average = false;
@@ -281,13 +286,13 @@ static void note_unused(const sorting *self) {
     if (count > 0)
         cs_note(self->reading->context,
                 "ignoring %s%s in %s: neither weights nor Adam's state of a named weight%s", first,
-                count > 1 ? cs_label_printf(" and %zu more", count - 1).text : "",
-                self->contents->path,
+                count > 1 ? cs_label_printf(" and %zu more", count - 1).text : "", self->path,
                 has_average ? CS_NAME_OPTIONS("; {entry} chooses EMA weights by their key") : "");
 }
 
 cs_status cs_state_catalog(cs_contents *contents, const cs_reading *reading) {
-    sorting self = {contents, (cs_state_dict *)contents->store, reading, .prefix = ""};
+    selection self = {contents, (cs_state_dict *)contents->store, reading, contents->path,
+                      .prefix = ""};
     CS_TRY(CS_NEW(self.state->roles, self.state->count));
     locate_weights(&self);
     bool has_optimizer = true;

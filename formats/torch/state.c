@@ -1,4 +1,4 @@
-#include "torch/state.h"
+#include "torch/torch.h"
 
 #include "base/encoding.h"
 #include "base/input_limits.h"
@@ -41,27 +41,14 @@ static void free_state(cs_store *store) {
     free(state);
 }
 
-cs_status cs_state_create(cs_state_dict **state, cs_contents *contents, const char *path) {
+cs_status cs_state_create(cs_contents *contents) {
     static const cs_store_ops ops = {.list = list, .audit = audit, .free = free_state};
-    CS_TRY(CS_NEW(*state, 1));
-    (*state)->store = (cs_store){&ops, .catalog = &contents->catalog};
-    contents->store = &(*state)->store;
     contents->has_trainers_names = true;
-    return cs_copy_string(&contents->path, path);
+    return cs_store_create(&contents->store, sizeof(cs_state_dict), &ops, &contents->catalog, 0);
 }
 
 bool cs_is_state(const cs_store *store) {
     return store && store->ops->free == free_state;
-}
-
-cs_status cs_state_add_file(cs_data_file **file, cs_state_dict *state, const char *folder,
-                            const char *name) {
-    cs_store *store = &state->store;
-    cs_path path;
-    CS_TRY(CS_GROW(store->files, store->file_count));
-    *file = &store->files[store->file_count++];
-    CS_TRY(cs_path_join(&path, folder, name));
-    return cs_file_open(&(*file)->file, path.text);
 }
 
 cs_status cs_state_add_leaf(cs_leaf **leaf, cs_state_dict *state, const char *name,
@@ -96,7 +83,8 @@ cs_status cs_state_add_part(cs_state_dict *state, cs_leaf *leaf, const cs_torch_
     part->view.file = NULL;
     if (offsets)
         memcpy(part->box.offset, offsets->dims, sizeof offsets->dims);
-    return CS_OK;
+    bool is_step = cs_leaf_is_step(leaf->name) && cs_torch_view_is_number(view);
+    return is_step ? cs_torch_view_number(&leaf->number, view) : CS_OK;
 }
 
 cs_status cs_leaf_defer(cs_leaf *leaf, cs_status status) {
@@ -118,6 +106,8 @@ static int compare_parts(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
+/* Parts that fit, do not overlap and have enough values cover the leaf. Once they are sorted by
+ * their first row, each needs comparing only with those that start before its last. */
 cs_status cs_leaf_check_coverage(cs_leaf *leaf, const cs_store *store) {
     cs_leaf_part *parts = leaf->parts;
     if (leaf->part_count > 1)

@@ -1,8 +1,7 @@
 /* Writing an archive. The library lays the datasets out, the engine fills them as it would any
  * file, and the library then adds the side files and the manifest. */
-
-#include "base/memory.h"
 #include "hdf5/format.h"
+
 #include "huggingface/huggingface.h"
 #include "sharded/sharded.h"
 
@@ -171,13 +170,8 @@ cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const c
     (void)ranks;
     static const cs_store_ops ops = {
         .list = cs_whole_list, .seal = seal, .free = cs_whole_store_free};
-    cs_whole_store *whole;
-    CS_TRY(CS_NEW(whole, 1));
-    whole->store = (cs_store){&ops, .catalog = catalog};
-    *store = &whole->store;
-    CS_TRY(CS_NEW(whole->locations, catalog->count));
-    CS_TRY(CS_NEW(whole->store.files, 1));
-    whole->store.file_count = 1;
+    CS_TRY(cs_store_create(store, sizeof(cs_whole_store), &ops, catalog, 1));
+    CS_TRY(CS_NEW(((cs_whole_store *)*store)->locations, catalog->count));
     if (!cs_path_is_local(folder)) /* libhdf5 opens the file itself */
         return cs_fail(CS_UNSUPPORTED, "%s: an HDF5 file must be local; write it here and copy it",
                        folder);
@@ -192,7 +186,7 @@ cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const c
     bool is_new = !cs_path_exists(path.text);
     if (is_new)
         CS_TRY(cs_path_rename(layout.text, path.text));
-    cs_file *file = &whole->store.files->file;
+    cs_file *file = &(*store)->files->file;
     CS_TRY(cs_file_take_over(file, path.text, laid_out.size));
     if (is_new) /* it has its full size, but nothing that a journal speaks of */
         file->opened.size = 0;

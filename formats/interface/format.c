@@ -1,0 +1,30 @@
+#include "interface/format.h"
+
+cs_status cs_store_create(cs_store **store, size_t size, const cs_store_ops *ops,
+                          const cs_catalog *catalog, size_t file_count) {
+    if (!(*store = calloc(1, size)))
+        return cs_out_of_memory();
+    **store = (cs_store){ops, .catalog = catalog};
+    if (file_count > 0)
+        CS_TRY(CS_NEW((*store)->files, file_count));
+    (*store)->file_count = file_count;
+    return CS_OK;
+}
+
+cs_status cs_store_add_file(cs_data_file **file, cs_store *store, const char *folder,
+                            const char *name) {
+    cs_path path;
+    CS_TRY(CS_GROW(store->files, store->file_count));
+    *file = &store->files[store->file_count++];
+    CS_TRY(cs_path_join(&path, folder, name));
+    return cs_file_open(&(*file)->file, path.text);
+}
+
+cs_status cs_contents_locate(cs_contents *contents, const char *path, const char *side_folder) {
+    CS_TRY(cs_copy_string(&contents->path, path));
+    return side_folder ? cs_copy_string(&contents->side_folder, side_folder) : CS_OK;
+}
+
+int cs_by_name(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
