@@ -87,7 +87,7 @@ set_target_properties(coloshard_shared PROPERTIES OUTPUT_NAME coloshard
 
 add_subdirectory(libshard/ranks/comm/mpi)
 add_subdirectory(formats/hdf5/module)
-add_subdirectory(libshard/hub/module)
+add_subdirectory(libshard/source/hub/module)
 add_subdirectory(kernels/cpu)
 add_subdirectory(kernels/cuda)
 add_subdirectory(libshard/ranks/comm/nccl)

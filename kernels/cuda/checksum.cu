@@ -3,7 +3,7 @@
  * A byte or word `v` that starts `n` bytes before the end adds v * x^(8n) to the remainder, so
  * threads can take them in any order. A thread's words lie one stride apart, and it sums them by
  * Horner's rule: sum = sum * x^(8 * stride) + word. That one multiplication is done by table. */
-#include "base/crc32c_math.h"
+#include "base/crc32c.h"
 #include "cuda/gpu.h"
 #include "cuda/grid.cuh"
 

@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <string.h>
 
+/* This and the next few functions are not in status.c, of which a program that links the shared
+ * library has a copy of its own. */
 static _Thread_local char last_error[CS_MESSAGE_SIZE];
 
 const char *cs_version(void) {

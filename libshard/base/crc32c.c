@@ -1,6 +1,5 @@
 #include "base/crc32c.h"
 
-#include "base/crc32c_math.h"
 #include "base/memory.h"
 
 #include <isa-l/crc.h>

@@ -158,11 +158,9 @@ cs_status cs_json_parse(cJSON **object, const cs_text *text, unsigned allowed) {
     if (valid < text->length)
         return fail_at(start, start + valid,
                        start[valid] ? "the text is not UTF-8" : "a NUL character");
-    cs_text patched = {0};
-    cs_status status = prepare(&patched, start, allowed & CS_ALLOW_NULS);
-    if (status == CS_OK)
-        status = parse(object, patched.data ? patched.data : start, allowed & CS_ALLOW_LIST);
-    cs_text_free(&patched);
+    CS_SCOPED(cs_text) patched = {0};
+    CS_TRY(prepare(&patched, start, allowed & CS_ALLOW_NULS));
+    cs_status status = parse(object, patched.data ? patched.data : start, allowed & CS_ALLOW_LIST);
     if (status != CS_OK) {
         cJSON_Delete(*object);
         *object = NULL;

@@ -1,5 +1,5 @@
 /* State as bytes, for another process of the same build. One function lists an object's fields, and
- * serves to record them, to recall them and to sum them up, so those cannot disagree. */
+ * serves to serialise, to deserialise ("recall") and to hash them, so those cannot disagree. */
 #ifndef CS_BASE_MEMO_H
 #define CS_BASE_MEMO_H
 
@@ -26,7 +26,7 @@ void cs_memo_names(cs_memo *memo, cs_names *names);
 bool cs_memo_has(cs_memo *memo, void *array_address, size_t *count, size_t index,
                  size_t element_size);
 
-/* What is summed up must have no padding. */
+/* What is hashed must have no padding. */
 #define CS_MEMO_ARRAY(memo, array, count)                                                          \
     cs_memo_bytes(memo, (void *)(array), (count) * sizeof *(array))
 #define CS_MEMO(memo, field) CS_MEMO_ARRAY(memo, &(field), 1)

@@ -26,26 +26,20 @@ static cs_status own_file(cs_path *file) {
     return cs_path_join(file, origin.text, cs_path_name(object->l_name));
 }
 
-static cs_status module_folder(cs_path *modules) {
+static cs_status module_path(cs_path *path, const char *name) {
     const char *chosen = getenv("COLOSHARD_MODULES");
     if (chosen)
-        return cs_path_printf(modules, "%s", chosen);
+        return cs_path_printf(path, "%s/%s.so", chosen, name);
     cs_path loaded, file, folder, above;
     CS_TRY(own_file(&loaded));
     if (!realpath(loaded.text, file.text))
         return cs_fail_errno("%s", loaded.text);
     CS_TRY(cs_path_parent(&folder, file.text));
     CS_TRY(cs_path_parent(&above, folder.text));
-    CS_TRY(cs_path_join(modules, above.text, "lib/coloshard"));
+    CS_TRY(cs_path_join(&folder, above.text, "lib/coloshard"));
     /* A multiarch folder such as lib/x86_64-linux-gnu lies one level deeper. */
-    if (access(modules->text, F_OK) != 0 && strcmp(cs_path_name(above.text), "lib") == 0)
-        return cs_path_join(modules, above.text, "coloshard");
-    return CS_OK;
-}
-
-static cs_status module_path(cs_path *path, const char *name) {
-    cs_path folder;
-    CS_TRY(module_folder(&folder));
+    if (access(folder.text, F_OK) != 0 && strcmp(cs_path_name(above.text), "lib") == 0)
+        CS_TRY(cs_path_join(&folder, above.text, "coloshard"));
     return cs_path_printf(path, "%s/%s.so", folder.text, name);
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -152,13 +153,9 @@ bool cs_ends_with(const char *text, const char *suffix) {
     return length >= tail && strcmp(text + length - tail, suffix) == 0;
 }
 
-static bool is_digit(char character) {
-    return character >= '0' && character <= '9';
-}
-
 static size_t count_digits(const char *text) {
     size_t count = 0;
-    while (is_digit(text[count]))
+    while (isdigit((unsigned char)text[count]))
         count++;
     return count;
 }
@@ -170,7 +167,8 @@ int cs_compare_names(const char *a, const char *b) {
     while (a[same] == b[same] && a[same] != '\0')
         same++;
     size_t a_digits = count_digits(a + same), b_digits = count_digits(b + same);
-    bool are_numbers = (a_digits > 0 && b_digits > 0) || (same > 0 && is_digit(a[same - 1]));
+    bool are_numbers =
+        (a_digits > 0 && b_digits > 0) || (same > 0 && isdigit((unsigned char)a[same - 1]));
     if (are_numbers && a_digits != b_digits)
         return a_digits < b_digits ? -1 : 1;
     return (unsigned char)a[same] - (unsigned char)b[same];

@@ -4,7 +4,6 @@
  * name, and code to the modules and vocabularies that it needs. */
 #include "folder/side_files.h"
 
-#include "base/dtype.h"
 #include "base/memory.h"
 #include "storage/file.h"
 #include "storage/text_file.h"

@@ -1,6 +1,5 @@
 #include "folder/names.h"
 
-#include "base/dtype.h"
 #include "base/memory.h"
 
 #include <fnmatch.h>

@@ -3,8 +3,8 @@
 #define CS_SOURCE_CHECKPOINT_H
 
 #include "formats.h"
-#include "hub/hub.h"
 #include "models/model.h"
+#include "source/hub/hub.h"
 
 struct cs_checkpoint {
     cs_context context;

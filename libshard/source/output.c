@@ -4,8 +4,6 @@
 #include "source/side_checks.h"
 #include "storage/staging.h"
 
-#include <string.h>
-
 #define SHARDED_FILES "@(" CS_SHARDED_RECORDS "|rank-+([0-9])-part-+([0-9]).@(safetensors|csz))"
 /* A reader would take these, and not the weights that are written beside them. */
 #define OTHER_TRAINERS_FILES                                                                       \

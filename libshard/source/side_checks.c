@@ -11,12 +11,11 @@
 #include <string.h>
 
 static cs_status checksum_file(uint32_t *checksum, const char *path) {
-    cs_file file;
+    CS_SCOPED_FILE file = {0};
     CS_TRY(cs_file_open(&file, path));
-    cs_status status = cs_file_remainder(checksum, &file, 0, file.size);
+    CS_TRY(cs_file_remainder(checksum, &file, 0, file.size));
     *checksum = cs_crc_finish(*checksum, file.size);
-    cs_file_close(&file);
-    return status;
+    return CS_OK;
 }
 
 cs_status cs_side_files_record(cs_catalog *catalog, const char *folder) {
@@ -40,26 +39,22 @@ cs_status cs_side_file_has_changed(bool *has_changed, const cs_catalog *catalog,
 
 /* Only brackets are counted: a parsed tokenizer would take more memory than a whole job may. */
 static cs_status check_json_ends(const char *path) {
-    cs_text text;
+    CS_SCOPED(cs_text) text = {0};
     CS_TRY(cs_file_load(&text, path, CS_MAX_JSON_FILE));
     const char *mark = text.data + strspn(text.data, " \t\r\n");
     if (*mark == '{' || *mark == '[')
         do
             mark = cs_json_member_end(mark + 1);
         while (*mark == ',');
-    bool is_cut = *mark == '\0';
-    cs_text_free(&text);
-    return is_cut
-               ? cs_fail(CS_DAMAGED, "%s: the file is cut short; copy or download it again", path)
-               : CS_OK;
+    if (*mark == '\0')
+        return cs_fail(CS_DAMAGED, "%s: the file is cut short; copy or download it again", path);
+    return CS_OK;
 }
 
 static cs_status check_content(cs_file *file, const char *name, bool has_manifest) {
     if (cs_ends_with(name, CS_SAFETENSORS)) {
-        cs_header header;
-        cs_status status = cs_header_read(&header, file);
-        cs_header_free(&header);
-        return status;
+        CS_SCOPED(cs_header) header = {0};
+        return cs_header_read(&header, file);
     }
     char start[64] = "";
     CS_TRY(cs_file_read(file, 0, start, CS_MIN(file->size, sizeof start - 1)));
@@ -77,18 +72,16 @@ static cs_status check_content(cs_file *file, const char *name, bool has_manifes
 }
 
 /* A model that was not downloaded has no files fetched for this. */
-static cs_status check_looks(const cs_checkpoint *checkpoint, const char *name, const char *path) {
+static cs_status check_plausible(const cs_checkpoint *checkpoint, const char *name,
+                                 const char *path) {
     cs_file_kind kind = cs_file_kind_of(name);
     if (kind != CS_SETTINGS_FILE && kind != CS_WEIGHTS_FILE)
         return CS_OK;
-    cs_file file;
+    CS_SCOPED_FILE file = {0};
     CS_TRY(cs_file_open(&file, path));
-    cs_status status =
-        checkpoint->view && file.opened.is_remote
-            ? CS_OK
-            : check_content(&file, name, checkpoint->contents.catalog.has_fingerprints);
-    cs_file_close(&file);
-    return status;
+    if (checkpoint->view && file.opened.is_remote)
+        return CS_OK;
+    return check_content(&file, name, checkpoint->contents.catalog.has_fingerprints);
 }
 
 /* Nobody edits a vocabulary's list, a SentencePiece model or weights by hand. */
@@ -101,21 +94,18 @@ static bool is_editable(const char *name) {
 /* A file that came from a base, or from inside an archive, is not where the manifest put it. */
 static cs_status compare_with_manifest(bool *has_changed, const cs_contents *contents,
                                        const char *name, const char *path) {
-    const cs_names *listed = &contents->catalog.side_files;
+    const cs_catalog *catalog = &contents->catalog;
+    size_t index = cs_names_find(&catalog->side_files, name);
     cs_path own;
-    *has_changed = false;
-    if (!contents->side_folder || cs_path_join(&own, contents->side_folder, name) != CS_OK ||
-        strcmp(own.text, path) != 0)
+    if (index == catalog->side_files.count || !contents->side_folder ||
+        cs_path_join(&own, contents->side_folder, name) != CS_OK || strcmp(own.text, path) != 0)
         return CS_OK;
-    for (size_t i = 0; i < listed->count; i++)
-        if (strcmp(listed->items[i], name) == 0)
-            return cs_side_file_has_changed(has_changed, &contents->catalog, i, path);
-    return CS_OK;
+    return cs_side_file_has_changed(has_changed, catalog, index, path);
 }
 
 static cs_status check_file(const cs_checkpoint *checkpoint, const char *name, const char *path,
                             bool allows_edits) {
-    cs_status status = check_looks(checkpoint, name, path);
+    cs_status status = check_plausible(checkpoint, name, path);
     if (status != CS_OK && checkpoint->contents.holds_side_files)
         cs_prefix_error("%s: %s", checkpoint->contents.path, name);
     CS_TRY(status);

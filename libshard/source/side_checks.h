@@ -1,4 +1,5 @@
-/* Finding a damaged side file, by the checksum that a manifest has for it, or else by its looks. */
+/* Finding a damaged side file, by the checksum that a manifest has for it, or else by its content.
+ */
 #ifndef CS_SOURCE_SIDE_CHECKS_H
 #define CS_SOURCE_SIDE_CHECKS_H
 

@@ -70,15 +70,14 @@ static cs_status visit_entry(walk *self, entry *found, const char *above, const 
 
 /* Visits the entries of the old folder's subfolder `name`, which is empty for its top. */
 static cs_status visit_entries(walk *self, const char *name) {
+    CS_SCOPED(cs_names) entries = {0};
     entry *found; /* too large for the stack of a deep tree */
     CS_TRY(CS_NEW(found, 1));
-    cs_names entries = {0};
     cs_status status = cs_path_join(&found->old_path, self->old, name);
     if (status == CS_OK)
         status = cs_folder_list(&entries, found->old_path.text);
     for (size_t i = 0; status == CS_OK && i < entries.count; i++)
         status = visit_entry(self, found, name, entries.items[i]);
-    cs_names_free(&entries);
     free(found);
     return status;
 }
@@ -187,6 +186,8 @@ static bool is_later(struct timespec a, struct timespec b) {
     return a.tv_sec != b.tv_sec ? a.tv_sec > b.tv_sec : a.tv_nsec > b.tv_nsec;
 }
 
+/* The old folder is now out of sight. What the new one lacks was made since the links were, and a
+ * file that is newer than its link has been replaced since; both are moved over. */
 static cs_status restore_entry(walk *self, entry *found) {
     const struct stat *in_new = &found->in_new, *in_old = &found->in_old;
     bool is_ours = holds_settled(self, found->name.text);

@@ -1,5 +1,4 @@
 #include "base/crc32c.h"
-#include "base/crc32c_math.h"
 #include "base/memory.h"
 #include "support.h"
 

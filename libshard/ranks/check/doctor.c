@@ -5,9 +5,9 @@
 #include "cpu/blas.h"
 #include "cpu/paths.h"
 #include "hdf5/library.h"
-#include "hub/library.h"
 #include "ranks/check/kernels.h"
 #include "ranks/check/links.h"
+#include "source/hub/library.h"
 
 #include <string.h>
 

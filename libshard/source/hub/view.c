@@ -1,6 +1,6 @@
 /* A model on the Hub as a read-only row of the storage table, hf://ORG/NAME@COMMIT. It shows the
  * wanted files. Those that the cache has are read from there, and the rest by range requests. */
-#include "hub/repository.h"
+#include "source/hub/repository.h"
 
 #include "base/memory.h"
 #include "storage/storage.h"

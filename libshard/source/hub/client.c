@@ -1,4 +1,4 @@
-#include "hub/client.h"
+#include "source/hub/client.h"
 
 #include "base/clock.h"
 #include "base/context.h"

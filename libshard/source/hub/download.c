@@ -1,5 +1,7 @@
-/* Whole files into the cache. A blob gets its name only once its hash is right. */
-#include "hub/repository.h"
+/* Whole files into the cache. Under the lock that huggingface_hub also takes, a file is appended to
+ * HASH.incomplete and hashed as it arrives, after whatever an earlier run left there. It gets its
+ * name as a blob only once the hash is right, and is then linked into the snapshot. */
+#include "source/hub/repository.h"
 
 #include "base/clock.h"
 #include "base/context.h"

@@ -1,4 +1,4 @@
-#include "hub/library.h"
+#include "source/hub/library.h"
 
 #include <curl/curl.h>
 #include <openssl/evp.h>
@@ -16,10 +16,6 @@ static void *open_session(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_curl);
     return curl_easy_init();
-}
-
-static void close_session(void *session) {
-    curl_easy_cleanup(session);
 }
 
 static size_t on_header(char *line, size_t one, size_t size, void *user) {
@@ -119,7 +115,7 @@ static void describe(char *text, size_t capacity) {
 }
 
 CS_MODULE_EXPORT const cs_hub_library cs_hub_library_v1 = {.open = open_session,
-                                                           .close = close_session,
+                                                           .close = curl_easy_cleanup,
                                                            .get = get,
                                                            .hash_begin = hash_begin,
                                                            .hash_add = hash_add,

@@ -3,7 +3,7 @@
 #ifndef CS_HUB_CLIENT_H
 #define CS_HUB_CLIENT_H
 
-#include "hub/library.h"
+#include "source/hub/library.h"
 #include "storage/path.h"
 
 #define CS_UNKNOWN_SIZE UINT64_MAX

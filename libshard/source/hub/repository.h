@@ -8,8 +8,8 @@
 #ifndef CS_HUB_REPOSITORY_H
 #define CS_HUB_REPOSITORY_H
 
-#include "hub/client.h"
-#include "hub/hub.h"
+#include "source/hub/client.h"
+#include "source/hub/hub.h"
 
 #define CS_SHA1_DIGITS 40
 #define CS_SHA256_DIGITS 64

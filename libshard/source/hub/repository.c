@@ -1,6 +1,6 @@
 /* Names, hashes and the listing come from outside and become paths in the cache, so each is checked
  * as it comes in. */
-#include "hub/repository.h"
+#include "source/hub/repository.h"
 
 #include "base/context.h"
 #include "base/json_write.h"

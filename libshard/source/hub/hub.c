@@ -2,7 +2,7 @@
  * the job needs are marked as wanted. Those that the cache lacks are downloaded, or else shown in a
  * view. An index or a config names further files, so choosing and fetching take turns until nothing
  * is added. If the Hub cannot be reached, a snapshot that has the essential files is used. */
-#include "hub/repository.h"
+#include "source/hub/repository.h"
 
 #include "base/context.h"
 #include "base/memory.h"
