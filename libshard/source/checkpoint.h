@@ -17,13 +17,15 @@ struct cs_checkpoint {
     bool has_broken_tie; /* the config ties the embedding and the head, but their values differ */
 };
 
-/* Fails if writing to `output` would change `input`, which may be NULL. */
-cs_status cs_check_apart(const char *output, const char *input);
 /* Whether it is a folder that transformers would load as it is, with its own config. */
 bool cs_is_hub_folder(const cs_checkpoint *checkpoint);
 /* False if the last ranks' files could be lost without any sign of it. */
 bool cs_shapes_are_confirmed(const cs_checkpoint *checkpoint);
 
+/* ---- output.c: what a new checkpoint may replace ---- */
+
+/* Fails if writing to `output` would change `input`, which may be NULL. */
+cs_status cs_check_apart(const char *output, const char *input);
 /* Fails if `path` is taken and may not be replaced. */
 cs_status cs_check_destination(const char *path, bool overwrite);
 /* Also fails if writing there would change the checkpoint. */

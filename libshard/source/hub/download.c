@@ -184,6 +184,7 @@ static bool is_due(const cs_repository *repository, const cs_hub_file *file,
     return (only ? file == only : file->is_wanted) && !cs_snapshot_has(repository, file);
 }
 
+/* Counts what is to come, and fails early if it cannot be had or does not fit. */
 static cs_status prepare(cs_repository *repository, const cs_hub_file *only) {
     cs_hub_client *client = &repository->client;
     uint64_t to_come = 0;

@@ -117,10 +117,9 @@ const char *cs_blob_name(const cs_hub_file *file) {
 
 /* A name beside `path` that no other process uses, in a folder that exists. */
 static cs_status prepare_draft(cs_path *draft, const char *path) {
-    cs_path folder;
-    CS_TRY(cs_path_parent(&folder, path));
-    CS_TRY(cs_folder_create(folder.text));
-    return cs_path_printf(draft, "%s/.%016" PRIx64 ".tmp", folder.text, cs_staging_new_job());
+    CS_TRY(cs_folder_create_above(path));
+    return cs_path_printf(draft, "%.*s.%016" PRIx64 ".tmp", (int)(cs_path_name(path) - path), path,
+                          cs_staging_new_job());
 }
 
 static cs_status publish_draft(const cs_path *draft, const char *path, cs_status status) {
