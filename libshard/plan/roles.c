@@ -29,10 +29,11 @@ static bool is_quantization_state(const cs_checkpoint *source, const cs_tensor *
     return false;
 }
 
-/* A model that is dequantized whole has none left, and what a transform computes is numbers. */
+/* A model that is dequantized whole has none left, and a dequantized weight is numbers. */
 static bool stays_quantization_state(const cs_plan *plan, const cs_tensor *origin) {
-    return !plan->config_edits.drops_quantization && origin->rounds_to == CS_NO_DTYPE &&
-           is_quantization_state(plan->source, origin);
+    return !plan->config_edits.drops_quantization && is_quantization_state(plan->source, origin) &&
+           (origin->rounds_to == CS_NO_DTYPE ||
+            !cs_names_contain(&plan->dequantization.weights, origin->name));
 }
 
 /* The dtype of its working copy, as the user knows it. */

@@ -82,6 +82,12 @@ cs_status cs_plan_transforms(cs_plan *plan, const cs_plan_options *options) {
         cs_status status = choose_dequantization(fp8, source, options);
         CS_TRY(cs_blame(status, "%s", source->contents.path));
     }
+    /* A weight that is not selected stays in FP8, and would be refused if it had to be merged. */
+    for (size_t i = 0; plan->adapter && i < plan->adapter->change_count; i++) {
+        cs_change *change = &plan->adapter->changes[i];
+        if (!is_taken(&source->contents.catalog, options, change->base))
+            change->replacement = change->a = change->b = NULL;
+    }
     CS_TRY(cs_plan_wrap_source(plan));
     if (fp8->is_whole)
         drop_declarations(plan);

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from support import tensors
 from support.command import (
@@ -18,11 +19,12 @@ from support.command import (
     assert_mentions,
     attempt,
     command_line,
+    refused,
     report,
     run,
     snapshot,
 )
-from support.edits import flip_bit
+from support.edits import editing_json, flip_bit
 
 SMALL_TILES = "--max-memory 16MiB --threads 3"
 CARRYING_ON = "carrying on"
@@ -132,6 +134,52 @@ def test_damage_that_the_first_run_read_is_still_found(sources, kill):
     result = run("convert bad.pt -o out", code=CHECK_FAILED)
     assert_mentions(result.stderr, CARRYING_ON, "bad.pt", "CRC-32 mismatch")
     assert os.listdir() == ["bad.pt"]
+
+
+@pytest.mark.parametrize("budget", [SMALL_TILES, "--max-memory 1GiB --threads 1"])
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_job_that_transposes_in_two_passes(kill, budget, is_damaged):
+    """The first pass writes 40 MB to a temporary file, so the kill comes in the second. With the
+    larger budget, the run that resumes needs no first pass. Damage to the transposed tensor shows
+    before the journal has an entry, so it is the small tensor before it that is damaged."""
+    weights = {
+        "a": torch.rand(1 << 20),
+        "w": torch.rand(2001, 5003).t(),
+    }
+    torch.save(weights, "in.pt")
+    if is_damaged:
+        sound = np.fromfile("in.pt", np.uint8)
+        for name, byte in [("late.pt", 30_000_000), ("in.pt", 1_000_000)]:
+            data = sound.copy()
+            data[byte] ^= 1
+            data.tofile(name)
+        refused("convert late.pt -o out", budget, code=CHECK_FAILED, saying=["CRC-32 mismatch"])
+    kill(70e6, "convert in.pt -o out")
+    result = run("convert in.pt -o out", budget, code=CHECK_FAILED if is_damaged else 0)
+    assert CARRYING_ON in result.stderr
+    if is_damaged:
+        assert_mentions(result.stderr, "in.pt", "CRC-32 mismatch")
+        assert sorted(os.listdir()) == ["in.pt", "late.pt"]
+    else:
+        expected = {name: weight.contiguous() for name, weight in weights.items()}
+        assert tensors.load_folder("out") == tensors.from_torch(expected)
+
+
+@pytest.mark.parametrize("alpha", [8, 16])
+def test_a_merge_resumes_only_with_the_same_lora_alpha(sources, kill, alpha):
+    Path("adapter").mkdir()
+    factors = {"lora_A": torch.ones(4, 2503), "lora_B": torch.ones(2001, 4)}
+    named = {f"base_model.model.layers.0.{name}.weight": it for name, it in factors.items()}
+    save_file(named, "adapter/adapter_model.safetensors")
+    config = Path("adapter/adapter_config.json")
+    config.write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8}))
+    job = ["merge", sources / "plain", "--lora adapter -o"]
+    kill(50e6, *job, "out")
+    with editing_json(config) as settings:
+        settings["lora_alpha"] = alpha
+    assert (CARRYING_ON in run(*job, "out").stderr) == (alpha == 8)
+    run(*job, "whole")
+    assert snapshot("out") == snapshot("whole")
 
 
 @pytest.mark.parametrize(

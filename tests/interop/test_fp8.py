@@ -155,6 +155,17 @@ def test_ranks_dequantize_as_one_process_does(fp8_llama, source):
     assert_verifies("alone")
 
 
+@pytest.mark.mpi
+def test_every_rank_takes_the_block_size_from_the_base(fp8_llama):
+    save_file(fp8_llama, "bare.safetensors")
+    job = "distribute bare.safetensors --base llama --mesh 1x2 --dtype bf16 -o"
+    run(job, "alone")
+    run(job, "together", under=mpirun(2))
+    assert snapshot("together") == snapshot("alone")
+    run("merge llama --dtype bf16 -o expected")
+    run("diff together expected")
+
+
 @pytest.mark.parametrize("glob", ["*q_proj.weight", "*q_proj.weight_scale_inv"])
 def test_keep_dtype_keeps_a_weight_with_its_scale_and_all_weights_or_none(fp8_llama, glob):
     command = "convert llama --dtype bf16 -o out --keep-dtype"

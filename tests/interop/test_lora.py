@@ -298,6 +298,23 @@ def test_an_fp8_base_needs_a_dtype(ones):
     assert {name: t.tolist() for name, t in merged.items()} == {"w.weight": [[11] * 3] * 2}
 
 
+def test_an_fp8_weight_that_is_not_selected_is_no_obstacle(ones):
+    weights = {"w.weight": torch.ones(2, 3).to(torch.float8_e4m3fn), "norm.weight": torch.ones(2)}
+    save_file(weights | {"w.weight_scale_inv": torch.tensor(3.0)}, "base.safetensors")
+    run(ones, "--dtype bf16 --select norm.weight")
+    assert list(load_file("out/model.safetensors")) == ["norm.weight"]
+
+
+def test_a_replaced_scale_of_a_quantized_weight_is_not_rounded(ones):
+    packed = {"q.weight": torch.ones(2, 3, dtype=torch.int8), "q.weight_scale": torch.ones(1)}
+    save_file(packed | {"w.weight": torch.zeros(2, 3)}, "base.safetensors")
+    scale = torch.tensor([1.001])
+    path = "adapter/adapter_model.safetensors"
+    save_file(load_file(path) | {"base_model.model.q.weight_scale": scale}, path)
+    run(ones, "--dtype bf16")
+    assert load_file("out/model.safetensors")["q.weight_scale"].tolist() == scale.tolist()
+
+
 @pytest.mark.parametrize("targets", [["q_proj"], r".*\.mlp\.up_proj"])
 def test_a_base_with_layers_that_the_adapter_lacks_is_refused(llama, targets):
     train_adapter(llama, target_modules=targets)
