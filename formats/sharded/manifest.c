@@ -4,7 +4,6 @@
 #include "base/crc32c.h"
 #include "base/encoding.h"
 #include "base/memory.h"
-#include "layout/split_json.h"
 #include "storage/bad_download.h"
 
 #include <inttypes.h>

@@ -34,16 +34,16 @@ static cs_label torch_name(cs_label variable) {
     return variable;
 }
 
-static cs_status translate(cs_view *view, size_t index, cs_text *name) {
+static cs_status translate(cs_view *view, size_t index) {
     const cs_tensor *weight = &cs_view_source(view)->tensors[index];
     const char *rest = after_first(after_first(weight->name));
-    name->length = 0;
+    CS_SCOPED(cs_text) name = {0};
     for (const char *slash; (slash = strchr(rest, '/')); rest = slash + 1)
-        add_module(name, rest, slash);
+        add_module(&name, rest, slash);
     cs_label variable = cs_label_printf("%.*s", (int)strcspn(rest, ":"), rest);
-    cs_text_add(name, torch_name(variable).text);
-    CS_TRY(cs_text_status(name));
-    if (strcmp(name->data, "__metadata__") == 0)
+    cs_text_add(&name, torch_name(variable).text);
+    CS_TRY(cs_text_status(&name));
+    if (strcmp(name.data, "__metadata__") == 0)
         return cs_fail(CS_UNSUPPORTED, "/%s: safetensors reserves this name", weight->name);
 
     /* GPT-2's matrices are called "weight" and are as PyTorch has them, but its biases are rows. */
@@ -56,24 +56,21 @@ static cs_status translate(cs_view *view, size_t index, cs_text *name) {
         link.order[d] = d < 2 ? stored.ndim - 1 - d : d - 2;
         link.to.shape.dims[d] = link.to.box.size[d] = stored.dims[link.order[d]];
     }
-    CS_TRY(cs_view_add(&link.to.tensor, view, name->data, &link.to.shape));
+    CS_TRY(cs_view_add(&link.to.tensor, view, name.data, &link.to.shape));
     return cs_view_link(view, &link);
 }
 
 cs_status cs_translate_keras(cs_view *view, const cs_model *model) {
     (void)model;
     const cs_catalog *weights = cs_view_source(view);
-    cs_names seen = {0}; /* a variable that layers share is saved under each of them */
-    cs_text name = {0};
-    cs_status status = CS_OK;
-    for (size_t i = 0; status == CS_OK && i < weights->count; i++) {
+    CS_SCOPED(cs_names) seen = {0}; /* a variable that layers share is saved under each of them */
+    for (size_t i = 0; i < weights->count; i++) {
         const char *variable = after_first(weights->tensors[i].name);
         if (cs_sorted_names_contain(&seen, variable))
             cs_view_drop(view, i);
-        else if ((status = cs_sorted_names_insert(&seen, variable)) == CS_OK)
-            status = translate(view, i, &name);
+        else
+            CS_TRY(translate(view, i));
+        CS_TRY(cs_sorted_names_insert(&seen, variable));
     }
-    cs_text_free(&name);
-    cs_names_free(&seen);
-    return status;
+    return CS_OK;
 }

@@ -1,6 +1,5 @@
 #include "base/memory.h"
 #include "source/checkpoint.h"
-#include "stream/engine.h"
 #include "stream/reader.h"
 
 #include <string.h>
@@ -17,7 +16,6 @@ typedef struct {
     const cs_diff_options *options;
     const cs_catalog *a, *b;
     cs_reader a_reader, b_reader;
-    cs_tiling tiling;
     pair *pairs;
     size_t pair_count;
     pthread_mutex_t lock;
@@ -63,8 +61,7 @@ static cs_status add_pair(diffing *self, const char *name, size_t a, size_t b, c
     return CS_OK;
 }
 
-/* A tied tensor on one side is compared with each of the tensors that it stands for on the other.
- */
+/* A tied tensor is compared with each of the tensors that it stands for on the other side. */
 static cs_status match(diffing *self, cs_role role) {
     size_t other;
     for (size_t i = 0; i < self->a->count; i++) {
@@ -95,25 +92,19 @@ static bool is_through_tie(const diffing *self, const pair *both) {
 /* Compares pairs `first` .. `end` - 1, leaving out or keeping to those that go through a tie. */
 static cs_status run_pass(diffing *self, cs_checkpoint *a, cs_checkpoint *b, size_t first,
                           size_t end, bool through_ties) {
-    cs_tiling_free(&self->tiling);
-    cs_reader_free(&self->a_reader);
-    cs_reader_free(&self->b_reader);
-    self->tiling = (cs_tiling){.budget = cs_budget_make(&a->context, 0)};
+    CS_SCOPED(cs_tiling) tiling = {.budget = cs_budget_make(&a->context, 0)};
     for (size_t i = first; i < end; i++) {
         const pair *both = &self->pairs[i];
         const cs_tensor *left = &self->a->tensors[both->a], *right = &self->b->tensors[both->b];
         cs_dtype dtype = left->dtype[both->role];
         if (is_through_tie(self, both) == through_ties)
-            CS_TRY(cs_tiling_add(&self->tiling, i, (cs_range){0, cs_shape_count(&left->shape)},
-                                 dtype, cs_room_for(dtype, right->dtype[both->role])));
+            CS_TRY(cs_tiling_add(&tiling, i, (cs_range){0, cs_shape_count(&left->shape)}, dtype,
+                                 cs_room_for(dtype, right->dtype[both->role])));
     }
-    CS_TRY(cs_reader_begin(&self->a_reader, a->contents.store, &a->context, NULL));
+    cs_reader_free(&self->b_reader);
     CS_TRY(cs_reader_begin(&self->b_reader, b->contents.store, &b->context, NULL));
-    CS_TRY(cs_stream(
-        &(cs_job){
-            .activity = "comparing", .tiling = &self->tiling, .state = self, .work = compare_tile},
-        &a->context));
-    CS_TRY(cs_reader_end(&self->a_reader));
+    cs_job job = {"comparing", &tiling, .state = self, .work = compare_tile};
+    CS_TRY(cs_read_pass(&self->a_reader, a->contents.store, NULL, &job, &a->context));
     return cs_reader_end(&self->b_reader);
 }
 
@@ -159,9 +150,7 @@ cs_status cs_diff(cs_diff_result *result, cs_checkpoint *a, cs_checkpoint *b,
     diffing self = {result, options, &a->contents.catalog, &b->contents.catalog,
                     .lock = PTHREAD_MUTEX_INITIALIZER};
     cs_status status = run(&self, a, b);
-    cs_reader_free(&self.a_reader);
     cs_reader_free(&self.b_reader);
-    cs_tiling_free(&self.tiling);
     free(self.pairs);
     return status;
 }

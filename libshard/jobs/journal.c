@@ -10,14 +10,6 @@
 /* Changes with the fields that entries hold, and with how any output is laid out. */
 #define JOURNAL_VERSION "2 of " CS_VERSION
 
-static cs_status digest_file(cs_memo *memo, const char *path) {
-    cs_text content;
-    CS_TRY(cs_file_load(&content, path, UINT64_MAX));
-    cs_memo_bytes(memo, content.data, content.length);
-    cs_text_free(&content);
-    return CS_OK;
-}
-
 /* `config` may be NULL. */
 static cs_status digest_source(cs_memo *memo, cs_checkpoint *source, const char *config) {
     const cs_store *store = source->contents.store;
@@ -28,7 +20,11 @@ static cs_status digest_source(cs_memo *memo, cs_checkpoint *source, const char 
     cs_catalog_remember(&source->contents.catalog, memo);
     CS_MEMO(memo, source->init.enabled);
     CS_MEMO(memo, source->init.seed);
-    return config ? digest_file(memo, config) : CS_OK;
+    CS_SCOPED(cs_text) content = {0};
+    if (config)
+        CS_TRY(cs_file_load(&content, config, UINT64_MAX));
+    cs_memo_bytes(memo, content.data, content.length);
+    return CS_OK;
 }
 
 cs_status cs_journal_name(cs_journal *journal, cs_plan *plan, const cs_write_options *options) {
@@ -44,14 +40,10 @@ cs_status cs_journal_name(cs_journal *journal, cs_plan *plan, const cs_write_opt
     return CS_OK;
 }
 
-static cs_status find_path(cs_path *path, const cs_journal *journal) {
-    return cs_path_join(path, journal->folder, journal->name.text);
-}
-
-/* Where an entry is while it does not count. */
-static cs_status find_paths(cs_path *path, cs_path *aside, const cs_journal *journal) {
-    CS_TRY(find_path(path, journal));
-    return cs_path_printf(aside, "%s.next", path->text);
+cs_status cs_journal_place(cs_journal *journal, const char *folder) {
+    CS_TRY(cs_path_join(&journal->path, folder, journal->name.text));
+    journal->folder = folder;
+    return cs_path_printf(&journal->aside, "%s.next", journal->path.text);
 }
 
 static bool is_data(const cs_store *output, const char *path) {
@@ -62,42 +54,35 @@ static bool is_data(const cs_store *output, const char *path) {
 }
 
 static cs_status remove_all_but_data(const cs_journal *journal, const char *folder) {
-    cs_names entries;
-    cs_status status = cs_folder_list(&entries, folder);
-    for (size_t i = 0; status == CS_OK && i < entries.count; i++) {
-        const char *name = entries.items[i];
+    CS_SCOPED(cs_names) entries = {0};
+    CS_TRY(cs_folder_list(&entries, folder));
+    for (size_t i = 0; i < entries.count; i++) {
         cs_path path;
-        status = cs_path_join(&path, folder, name);
-        if (status != CS_OK || strcmp(name, journal->name.text) == 0 ||
+        CS_TRY(cs_path_join(&path, folder, entries.items[i]));
+        if (strcmp(entries.items[i], journal->name.text) == 0 ||
             is_data(journal->output, path.text))
             continue;
         if (cs_path_is_folder(path.text))
-            status = remove_all_but_data(journal, path.text);
-        if (status == CS_OK)
-            status = cs_path_delete(path.text);
+            CS_TRY(remove_all_but_data(journal, path.text));
+        CS_TRY(cs_path_delete(path.text));
     }
-    cs_names_free(&entries);
-    return status;
+    return CS_OK;
 }
 
 cs_status cs_journal_take(cs_memo *memo, const cs_journal *journal) {
     *memo = (cs_memo){.recalls = true};
-    cs_path path, aside;
-    CS_TRY(find_paths(&path, &aside, journal));
-    CS_TRY(cs_file_load(&memo->bytes, path.text, UINT64_MAX));
+    CS_TRY(cs_file_load(&memo->bytes, journal->path.text, UINT64_MAX));
     uint32_t checksum = 0;
     CS_MEMO(memo, checksum);
     if (memo->is_stale || checksum != cs_crc32c(memo->bytes.data + memo->recalled,
                                                 memo->bytes.length - memo->recalled))
         memo->recalled = memo->bytes.length; /* so nothing of it is recalled */
-    CS_TRY(cs_path_rename(path.text, aside.text));
+    CS_TRY(cs_path_rename(journal->path.text, journal->aside.text));
     return cs_folder_sync(journal->folder);
 }
 
 cs_status cs_journal_put_back(const cs_journal *journal) {
-    cs_path path, aside;
-    CS_TRY(find_paths(&path, &aside, journal));
-    CS_TRY(cs_path_rename(aside.text, path.text));
+    CS_TRY(cs_path_rename(journal->aside.text, journal->path.text));
     return remove_all_but_data(journal, journal->folder);
 }
 
@@ -111,24 +96,17 @@ static cs_status save_entry(void *state, const cs_context *context) {
     }
     if (!cs_journal_has_entry(journal))
         CS_TRY(cs_folder_sync_tree(journal->folder));
-    cs_path path, next;
-    CS_TRY(find_paths(&path, &next, journal));
-    CS_TRY(cs_file_save(next.text, &journal->entry));
-    return cs_path_rename(next.text, path.text);
+    CS_TRY(cs_file_save(journal->aside.text, &journal->entry));
+    return cs_path_rename(journal->aside.text, journal->path.text);
 }
 
-cs_status cs_journal_record(cs_journal *journal, cs_memo *memo) {
-    cs_status status = cs_text_status(&memo->bytes);
-    if (status == CS_OK)
-        status = cs_journal_settle(journal);
-    if (status == CS_OK) {
-        uint32_t checksum = cs_crc32c(memo->bytes.data, memo->bytes.length);
-        cs_text_append(&journal->entry, &checksum, sizeof checksum);
-        cs_text_append(&journal->entry, memo->bytes.data, memo->bytes.length);
-        status = cs_background_start(&journal->saving, save_entry, journal, &(cs_context){0});
-    }
-    cs_text_free(&memo->bytes);
-    return status;
+cs_status cs_journal_record(cs_journal *journal, const cs_text *state) {
+    CS_TRY(cs_text_status(state));
+    CS_TRY(cs_journal_settle(journal));
+    uint32_t checksum = cs_crc32c(state->data, state->length);
+    cs_text_append(&journal->entry, &checksum, sizeof checksum);
+    cs_text_append(&journal->entry, state->data, state->length);
+    return cs_background_start(&journal->saving, save_entry, journal, &(cs_context){0});
 }
 
 cs_status cs_journal_settle(cs_journal *journal) {
@@ -139,16 +117,13 @@ cs_status cs_journal_settle(cs_journal *journal) {
 }
 
 bool cs_journal_has_entry(const cs_journal *journal) {
-    cs_path path;
-    return journal->folder && find_path(&path, journal) == CS_OK && cs_path_exists(path.text);
+    return journal->folder && cs_path_exists(journal->path.text);
 }
 
 cs_status cs_journal_discard(cs_journal *journal) {
     if (!cs_journal_has_entry(journal))
         return CS_OK;
-    cs_path path;
-    CS_TRY(find_path(&path, journal));
-    CS_TRY(cs_path_delete(path.text));
+    CS_TRY(cs_path_delete(journal->path.text));
     return cs_folder_sync(journal->folder);
 }
 

@@ -2,7 +2,6 @@
 #include "base/memory.h"
 #include "cpu/cast.h"
 #include "source/checkpoint.h"
-#include "stream/engine.h"
 #include "stream/reader.h"
 
 /* A request, with its box inside the array that it is a box of. */
@@ -69,19 +68,19 @@ static cs_status read_tile(void *state, cs_tile *tile) {
     return CS_OK;
 }
 
-static cs_status run_pass(reading *self, cs_tiling *tiling, int pass) {
+static cs_status run_pass(reading *self, int pass) {
+    const cs_context *context = &self->checkpoint->context;
+    CS_SCOPED(cs_tiling) tiling = {.budget = cs_budget_make(context, 0)};
     for (size_t i = 0; i < self->count; i++) {
         const box_read *read = &self->reads[i];
         const cs_box *box = &read->request->box;
         if (read->pass == pass && cs_box_count(box, read->array.ndim) > 0)
-            CS_TRY(cs_tiling_add(tiling, i, cs_box_span(box, &read->array), read->stored,
+            CS_TRY(cs_tiling_add(&tiling, i, cs_box_span(box, &read->array), read->stored,
                                  cs_room_for(read->stored, read->stored)));
     }
-    CS_TRY(cs_reader_begin_within(&self->reader, self->checkpoint->contents.store,
-                                  &self->checkpoint->context, self->tensors));
-    CS_TRY(cs_stream(
-        &(cs_job){.activity = "reading", .tiling = tiling, .state = self, .work = read_tile},
-        &self->checkpoint->context));
+    CS_TRY(cs_reader_begin_within(&self->reader, self->checkpoint->contents.store, context,
+                                  self->tensors));
+    CS_TRY(cs_stream(&(cs_job){"reading", &tiling, .state = self, .work = read_tile}, context));
     return cs_reader_end(&self->reader);
 }
 
@@ -121,15 +120,11 @@ static cs_status describe_all(reading *self, cs_report *report, const cs_read_re
         box_read *read = &self->reads[i];
         CS_TRY(describe(read, self, &requests[i]));
         int64_t index = (int64_t)requests[i].index;
-        self->tensors.begin = i == 0 ? index : CS_MIN(self->tensors.begin, index);
-        self->tensors.end = CS_MAX(self->tensors.end, index + 1);
+        self->tensors = cs_range_hull(self->tensors, (cs_range){index, index + 1});
         report->bytes +=
             cs_dtype_bytes(read->dtype, cs_box_count(&requests[i].box, read->array.ndim));
     }
-    return CS_OK;
-}
 
-static cs_status assign_passes(reading *self) {
     int(*times_asked)[CS_ROLE_COUNT];
     CS_TRY(CS_NEW(times_asked, cs_range_length(self->tensors)));
     for (box_read *read = self->reads; read < self->reads + self->count; read++) {
@@ -148,13 +143,9 @@ cs_status cs_read_many(cs_report *report, cs_checkpoint *checkpoint,
         return cs_checkpoint_require_values(checkpoint);
     reading self = {checkpoint, .count = count};
     cs_status status = describe_all(&self, report, requests);
-    if (status == CS_OK)
-        status = assign_passes(&self);
     for (int pass = 0; status == CS_OK && pass < self.passes; pass++) {
-        cs_tiling tiling = {.budget = cs_budget_make(&checkpoint->context, 0)};
-        status = run_pass(&self, &tiling, pass);
+        status = run_pass(&self, pass);
         cs_reader_free(&self.reader);
-        cs_tiling_free(&tiling);
     }
     report->flushed_to_zero = self.flushed;
     free(self.reads);

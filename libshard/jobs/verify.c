@@ -3,24 +3,6 @@
 #include "source/side_checks.h"
 #include "stream/reader.h"
 
-/* Reads only what is here, so the time follows the files, whatever sizes a manifest claims. */
-static cs_status read_everything(cs_tiling *tiling, const cs_checkpoint *checkpoint,
-                                 cs_problems *problems) {
-    const cs_store *store = checkpoint->contents.store;
-    CS_FOR_EACH_ROLE (role) {
-        for (size_t i = 0; i < store->catalog->count; i++) {
-            cs_dtype dtype = store->catalog->tensors[i].dtype[role];
-            if (dtype == CS_NO_DTYPE)
-                continue;
-            cs_range here;
-            CS_TRY(cs_ref_span(&here, (cs_ref){store, i, role}));
-            CS_TRY(
-                cs_tiling_add(tiling, cs_item_of(i, role), here, dtype, cs_room_for(dtype, dtype)));
-        }
-    }
-    return cs_check_tiles(store, tiling, &checkpoint->context, problems);
-}
-
 static cs_status check_parameters(const cs_checkpoint *checkpoint, cs_problems *problems) {
     const cs_contents *contents = &checkpoint->contents;
     const cs_catalog *catalog = &contents->catalog;
@@ -49,13 +31,10 @@ static cs_status check(cs_checkpoint *checkpoint, cs_problems *problems) {
                                       "check the others with {ranks}",
                                       contents->path, contents->absent.items[i]));
     CS_TRY(cs_side_files_check(&checkpoint->side_files, checkpoint, problems));
-    if (contents->store->ops->audit)
-        CS_TRY(contents->store->ops->audit(contents->store, problems));
-
-    cs_tiling tiling = {.budget = cs_budget_make(&checkpoint->context, 0)};
-    cs_status status = read_everything(&tiling, checkpoint, problems);
-    cs_tiling_free(&tiling);
-    return status;
+    for (cs_store *store = contents->store; store; store = store->inner)
+        if (store->ops->audit)
+            CS_TRY(store->ops->audit(store, problems));
+    return cs_check_store(contents->store, &checkpoint->context, problems);
 }
 
 cs_status cs_verify(cs_summary *summary, const char *path, cs_ranks ranks, cs_problem_fn *problem,

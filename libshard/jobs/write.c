@@ -1,8 +1,9 @@
-/* One process carries out a plan: distribute, reshard, convert and merge are all this. */
+/* One process carries out a plan: distribute, reshard, convert and merge are all this. Each tile of
+ * each flow is read, cast, and written to every piece of the output that has a part of it. That
+ * happens in a staging folder, which takes the output's name once all checks have passed. */
 #include "base/crc32c.h"
 #include "base/memory.h"
 #include "jobs/journal.h"
-#include "jobs/write_checks.h"
 #include "source/output.h"
 #include "storage/staging.h"
 #include "stream/transpose.h"
@@ -14,7 +15,10 @@
 #define ENTRIES 24
 
 typedef struct {
-    cs_writing job;
+    cs_plan *plan;
+    const cs_writer *writer;
+    cs_report *report;
+    cs_ranks ranks;
     cs_staging staging;
     cs_journal journal;
     struct {
@@ -48,20 +52,20 @@ static bool keeps_fingerprint(const cs_plan *plan, const cs_flow *flow, cs_role 
 
 static cs_status move_tile(void *state, cs_tile *tile) {
     writing *self = state;
-    const cs_flow *flow = &self->job.plan->flows[tile->item];
+    const cs_flow *flow = &self->plan->flows[tile->item];
     cs_slab source;
-    CS_TRY(cs_reader_fill(&source, &self->reader, flow->source_tensor, flow->source_role,
-                          tile->range, tile->buffers[0], cs_tile_scratch(tile, 1)));
+    CS_TRY(cs_reader_fill(&source, &self->reader, cs_flow_origin(self->plan, flow),
+                          flow->source_role, tile->range, tile->buffers[0],
+                          cs_tile_scratch(tile, 1)));
     for (const cs_role *role = flow->roles; role < flow->roles + flow->role_count; role++) {
         cs_slab slab = source;
-        CS_TRY(
-            cs_plan_cast(&slab, self->job.report, self->job.plan, flow, *role, tile->buffers[2]));
-        if (!keeps_fingerprint(self->job.plan, flow, *role))
+        CS_TRY(cs_plan_cast(&slab, self->report, self->plan, flow, *role, tile->buffers[2]));
+        if (!keeps_fingerprint(self->plan, flow, *role))
             self->remainders[flow->tensor][*role] ^= cs_slab_remainder(&slab);
         CS_TRY(cs_list_pieces((cs_ref){self->store, flow->tensor, *role},
                               &(cs_piece_query){slab.range, write_piece,
                                                 &(scattering){&slab, tile->buffers[1]},
-                                                .ranks = self->job.ranks}));
+                                                .ranks = self->ranks}));
     }
     return CS_OK;
 }
@@ -71,7 +75,7 @@ static void abandon(void *state) {
 }
 
 static cs_status tile_flows(writing *self) {
-    const cs_plan *plan = self->job.plan;
+    const cs_plan *plan = self->plan;
     for (size_t i = self->reached.flow; i < plan->flow_count; i++) {
         const cs_flow *flow = &plan->flows[i];
         const cs_tensor *tensor = &plan->target.tensors[flow->tensor];
@@ -86,7 +90,7 @@ static cs_status tile_flows(writing *self) {
 }
 
 static void set_fingerprints(writing *self) {
-    cs_plan *plan = self->job.plan;
+    cs_plan *plan = self->plan;
     for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++) {
         cs_tensor *tensor = &plan->target.tensors[flow->tensor];
         for (const cs_role *role = flow->roles; role < flow->roles + flow->role_count; role++) {
@@ -102,9 +106,9 @@ static void set_fingerprints(writing *self) {
 
 static void remember(writing *self, cs_memo *memo) {
     CS_MEMO(memo, self->reached);
-    CS_MEMO(memo, self->job.report->flushed_to_zero);
-    CS_MEMO(memo, self->job.report->clamped);
-    CS_MEMO_ARRAY(memo, self->remainders, self->job.plan->target.count);
+    CS_MEMO(memo, self->report->flushed_to_zero);
+    CS_MEMO(memo, self->report->clamped);
+    CS_MEMO_ARRAY(memo, self->remainders, self->plan->target.count);
     cs_reader_remember(&self->reader, memo);
     cs_store_remember(self->store, memo);
 }
@@ -114,13 +118,14 @@ static cs_status record(void *state, int64_t next) {
     self->reached.element = cs_tiling_find(&self->reached.flow, &self->tiling, next).begin;
     cs_memo memo = {0};
     remember(self, &memo);
-    return cs_journal_record(&self->journal, &memo);
+    CS_SCOPED(cs_text) bytes = memo.bytes;
+    return cs_journal_record(&self->journal, &bytes);
 }
 
 static cs_status open_output(writing *self) {
-    const cs_plan *plan = self->job.plan;
-    const cs_writer *writer = self->job.writer;
-    CS_TRY(writer->create(&self->store, &plan->target, self->staging.folder.text, self->job.ranks));
+    const cs_plan *plan = self->plan;
+    const cs_writer *writer = self->writer;
+    CS_TRY(writer->create(&self->store, &plan->target, self->staging.folder.text, self->ranks));
     self->journal.output = self->store;
     /* A file is as private as the most private file in it. */
     mode_t allowed = plan->access.weights;
@@ -135,7 +140,7 @@ static cs_status open_output(writing *self) {
 }
 
 static cs_status resume(writing *self) {
-    const cs_plan *plan = self->job.plan;
+    const cs_plan *plan = self->plan;
     cs_memo memo;
     cs_status status = cs_journal_take(&memo, &self->journal);
     if (status == CS_OK && (status = open_output(self)) == CS_OK)
@@ -150,14 +155,13 @@ static cs_status resume(writing *self) {
     return cs_journal_put_back(&self->journal);
 }
 
-/* An entry lists every tensor and syncs every file, so with many of those there are fewer entries.
- */
+/* An entry lists every tensor and syncs every file, so many of those make entries rarer. */
 static uint64_t bytes_between_entries(const writing *self) {
     const uint64_t few_files = 16;
     uint64_t files = 0;
     for (size_t i = 0; i < self->store->file_count; i++)
         files += self->store->files[i].file.path != NULL;
-    uint64_t least = 2 * CS_MIB + 2 * CS_KIB * self->job.plan->target.count +
+    uint64_t least = 2 * CS_MIB + 2 * CS_KIB * self->plan->target.count +
                      4 * CS_MIB * (CS_MAX(files, few_files) - few_files);
     return CS_MAX(self->tiling.bytes / ENTRIES, least);
 }
@@ -173,19 +177,19 @@ static bool is_bound_by_memory(const cs_plan *plan, const char *path) {
 /* Transposing wants the largest tiles. Otherwise small jobs get smaller ones, so that each thread
  * has some between two entries of the journal. */
 static cs_status begin_reading(writing *self, const char *path) {
-    cs_plan *plan = self->job.plan;
+    cs_plan *plan = self->plan;
     const cs_context *context = &plan->source->context;
     const char *folder = self->staging.folder.text;
     cs_budget *budget = &self->tiling.budget;
     *budget = cs_budget_make(context, 0);
     CS_TRY(cs_stash_fill(&plan->stash, folder, context));
     for (size_t i = 0; plan->input->layout == CS_UNSHARDED && i < plan->flow_count; i++)
-        CS_TRY(cs_transpose_plan(&self->input, plan->flows[i].source_tensor,
+        CS_TRY(cs_transpose_plan(&self->input, cs_flow_origin(plan, &plan->flows[i]),
                                  plan->flows[i].source_role, budget->tile_size));
     if (self->input != plan->store) {
         CS_TRY(cs_transpose_ahead(self->input, *budget, folder, context));
     } else {
-        uint64_t share = self->job.report->bytes / ENTRIES / (uint64_t)budget->threads / 4;
+        uint64_t share = self->report->bytes / ENTRIES / (uint64_t)budget->threads / 4;
         uint64_t most =
             is_bound_by_memory(plan, path) ? 512 * CS_KIB : CS_MAX(share / CS_MIB, 1) * CS_MIB;
         budget->tile_size = CS_MIN(budget->tile_size, most);
@@ -194,34 +198,34 @@ static cs_status begin_reading(writing *self, const char *path) {
 }
 
 static cs_status prepare(writing *self, const char *path, const cs_write_options *options) {
-    const cs_plan *plan = self->job.plan;
+    cs_plan *plan = self->plan;
     const char *folder = self->staging.folder.text;
     CS_TRY(CS_NEW(self->remainders, plan->target.count));
-    CS_TRY(cs_journal_name(&self->journal, self->job.plan, options));
+    CS_TRY(cs_journal_name(&self->journal, plan, options));
     CS_TRY(cs_staging_resume(&self->staging, path, options->overwrite, self->journal.name.text));
     CS_TRY(cs_path_restrict(folder, plan->access.folder));
     CS_TRY(begin_reading(self, path));
-    self->journal.folder = folder;
+    CS_TRY(cs_journal_place(&self->journal, folder));
     CS_TRY(cs_journal_has_entry(&self->journal) ? resume(self) : open_output(self));
-    if (self->job.writer->side_files != CS_NO_SIDE_FILES)
-        CS_TRY(cs_plan_write_side_files(self->job.plan, folder, self->job.writer->has_manifest));
+    if (self->writer->side_files != CS_NO_SIDE_FILES)
+        CS_TRY(cs_plan_write_side_files(plan, folder, self->writer->has_manifest));
     return tile_flows(self);
 }
 
 static cs_status finish(writing *self) {
-    const cs_plan *plan = self->job.plan;
+    const cs_plan *plan = self->plan;
     CS_TRY(cs_journal_settle(&self->journal));
     CS_TRY(cs_reader_end(&self->reader));
     set_fingerprints(self);
     CS_TRY(cs_store_sync(self->store, &plan->source->context));
     /* Taking in the side files changes the file that the journal describes. */
-    if (self->job.writer->side_files == CS_SIDE_FILES_INSIDE)
+    if (self->writer->side_files == CS_SIDE_FILES_INSIDE)
         CS_TRY(cs_journal_discard(&self->journal));
     CS_TRY(self->store->ops->seal(self->store, self->staging.folder.text, true));
     CS_TRY(cs_journal_discard(&self->journal));
     for (size_t i = 0; plan->target.is_compressed && i < self->store->file_count; i++)
-        self->job.report->compressed_bytes += self->store->files[i].file.size;
-    if (!self->job.writer->is_one_file)
+        self->report->compressed_bytes += self->store->files[i].file.size;
+    if (!self->writer->is_one_file)
         return cs_staging_commit(&self->staging, cs_output_list_checkpoint);
     return cs_staging_commit_file(&self->staging, cs_path_name(self->store->files[0].file.path));
 }
@@ -235,14 +239,13 @@ static cs_status produce(writing *self, const char *path, const cs_write_options
                                .abandon = abandon,
                                .pause = record,
                                .bytes_between_pauses = bytes_between_entries(self)},
-                     &self->job.plan->source->context));
+                     &self->plan->source->context));
     return finish(self);
 }
 
-static cs_status attempt(bool *is_stale, cs_writing job, const char *path,
+static cs_status attempt(bool *is_stale, writing self, const char *path,
                          const cs_write_options *options) {
-    const cs_context *context = &job.plan->source->context;
-    writing self = {job, .input = job.plan->store};
+    const cs_context *context = &self.plan->source->context;
     cs_status status = produce(&self, path, options);
     bool can_resume = status == CS_CANCELLED && cs_journal_settle(&self.journal) == CS_OK &&
                       cs_journal_has_entry(&self.journal);
@@ -252,8 +255,8 @@ static cs_status attempt(bool *is_stale, cs_writing job, const char *path,
     }
     cs_journal_free(&self.journal);
     cs_reader_free(&self.reader);
-    cs_store_free(self.input, job.plan->store);
-    cs_file_close(&job.plan->stash.file);
+    cs_store_free(self.input, self.plan->store);
+    cs_file_close(&self.plan->stash.file);
     cs_store_free(self.store, NULL);
     cs_staging_end(&self.staging);
     cs_tiling_free(&self.tiling);
@@ -262,14 +265,27 @@ static cs_status attempt(bool *is_stale, cs_writing job, const char *path,
     return status;
 }
 
+static cs_status check_space(writing *self, const char *path) {
+    cs_catalog stored = self->plan->target;
+    if (self->writer->is_one_file) {
+        stored.mesh = (cs_mesh){.dp = 1, .tp = 1};
+        self->ranks = (cs_ranks){0, 1};
+    }
+    CS_TRY(cs_catalog_bytes_of(&self->report->bytes, &stored, self->ranks));
+    uint64_t copies = self->writer->side_files == CS_SIDE_FILES_INSIDE ? 2 : 1;
+    return cs_staging_check_space(path,
+                                  self->report->bytes + copies * self->plan->side_files.bytes);
+}
+
 cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
                    const cs_write_options *options) {
     *report = (cs_report){0};
-    cs_writing job = {plan, cs_format_writer(options->format, &plan->target, path), report,
-                      cs_mesh_resolve_ranks(plan->target.mesh, options->ranks)};
+    writing job = {plan, cs_format_writer(options->format, &plan->target, path), report,
+                   cs_mesh_resolve_ranks(plan->target.mesh, options->ranks), .input = plan->store};
     if (!job.writer)
         return cs_fail(CS_INVALID, "%s: there is no output format %u", path, options->format);
-    CS_TRY(cs_writing_check(&job, path, options));
+    CS_TRY(cs_plan_fit_output(plan, job.writer, path, options));
+    CS_TRY(check_space(&job, path));
     if (options->dry_run)
         return CS_OK;
     bool is_stale;

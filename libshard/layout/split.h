@@ -4,6 +4,8 @@
 #ifndef CS_LAYOUT_SPLIT_H
 #define CS_LAYOUT_SPLIT_H
 
+#include "base/json_read.h"
+#include "base/json_write.h"
 #include "layout/box.h"
 #include "layout/mesh.h"
 
@@ -33,7 +35,6 @@ typedef struct {
 
 /* ---- Describing a split (split.c) ---- */
 
-cs_split cs_split_replicated(void);
 /* Dimension 0 by dp, then by tp. */
 cs_split cs_split_storage(const cs_shape *shape);
 /* These two take an axis along which the tensor is still repeated. The first nests it inside the
@@ -51,6 +52,16 @@ cs_status cs_split_add_token(cs_split *split, const char *token, int dim);
 /* The rest of this file trusts a split that has passed these two. They fail with CS_INVALID. */
 cs_status cs_split_check_shape(const cs_split *split, const cs_shape *shape);
 cs_status cs_split_check_heads(const cs_split *split, cs_mesh mesh);
+
+/* A split as JSON, the same in a layout file and in a manifest:
+ *
+ *     ["S0", "S1"]
+ *     {"split": ["S10", "R"], "sections": [64, 16, 16], "head_size": 8,
+ *      "repeat": [false, true, true]}
+ *
+ * Reading checks it against `shape`, and fails with CS_INVALID. */
+cs_status cs_split_from_json(cs_split *split, const cJSON *item, const cs_shape *shape);
+void cs_split_to_json(cs_json_writer *json, const char *key, const cs_split *split, int ndim);
 
 /* On how many indices of the sections' axis, which has `size`, each head of one section is; and
  * the most repeated head of any section. */

@@ -135,7 +135,7 @@ static void add_sections(cs_split *split, const cs_model *model, cs_size size) {
 
 cs_status cs_rule_split(cs_split *split, const cs_model *model, const cs_rule *rule,
                         const char *name, const cs_shape *shape, int tp) {
-    *split = cs_split_replicated();
+    *split = (cs_split){0};
     if (shape->ndim > 0)
         cs_split_add(split, CS_DP, 0);
     if (!rule || rule->tp_dim == CS_NO_DIM)

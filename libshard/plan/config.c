@@ -3,6 +3,9 @@
 
 #include "models/check.h"
 
+#include "base/memory.h"
+#include "dialect/dialect.h"
+#include "models/inventory.h"
 #include <string.h>
 
 static cs_status check_target(const cs_plan *plan) {
@@ -45,33 +48,23 @@ void cs_plan_settle_config(cs_plan *plan) {
 
 static cs_status check_rank_count(const cs_plan *plan) {
     const cs_contents *contents = &plan->source->contents;
-    if (plan->saved_ranks > 0 && !contents->has_inferred_shapes)
+    int saved_ranks = plan->options.saved_ranks;
+    if (saved_ranks > 0 && !contents->has_inferred_shapes)
         return cs_fail(CS_INVALID, "%s records its tensors' shapes; leave out {saved_ranks}",
                        contents->path);
-    if (plan->saved_ranks > 0 && plan->saved_ranks != contents->ranks_found)
+    if (saved_ranks > 0 && saved_ranks != contents->ranks_found)
         return cs_fail(CS_DAMAGED, "%s has the files of %d ranks, not of %d; %s", contents->path,
-                       contents->ranks_found, plan->saved_ranks,
-                       contents->ranks_found < plan->saved_ranks
+                       contents->ranks_found, saved_ranks,
+                       contents->ranks_found < saved_ranks
                            ? "copy the last ranks' files here"
                            : "check the count, and whether two saves went to this folder");
-    if (plan->saved_ranks == 0 && !cs_shapes_are_confirmed(plan->source))
+    if (saved_ranks == 0 && !cs_shapes_are_confirmed(plan->source))
         return cs_fail(CS_REFUSED,
                        "%s does not record how many ranks saved it, and no config confirms its "
                        "shapes, which are cut short if the last rank's files are lost; name the "
                        "model with {base}, or give the job's number of ranks with {saved_ranks}",
                        contents->path);
     return CS_OK;
-}
-
-cs_status cs_plan_check_whole_source(const cs_plan *plan) {
-    const char *path = plan->source->contents.path;
-    if (plan->is_selected || !cs_is_model_part(path))
-        return CS_OK;
-    return cs_fail(
-        CS_DAMAGED,
-        "%s is only one of the files that make up a model; give the folder that has them "
-        "all",
-        path);
 }
 
 static const char *remedy(const cs_plan *plan) {
@@ -84,23 +77,101 @@ static const char *remedy(const cs_plan *plan) {
            "saved every weight, frozen ones too";
 }
 
-cs_status cs_plan_check_model(const cs_plan *plan) {
+cs_status cs_plan_check_model(const cs_plan *plan, bool may_be_part) {
     const cs_checkpoint *source = plan->source;
     const cs_catalog *target = &plan->target;
+    const char *path = source->contents.path;
+    if (!may_be_part && plan->options.select.count == 0 && cs_is_model_part(path))
+        return cs_fail(CS_DAMAGED,
+                       "%s is only one of the files that make up a model; give the folder that "
+                       "has them all",
+                       path);
     CS_TRY(check_rank_count(plan));
     if (source->base && cs_catalog_is_adapter(target))
         return cs_fail(CS_INVALID,
                        "%s is an adapter, and {base} would only put a model's config beside it; to "
                        "merge it, run `coloshard merge BASE --lora ADAPTER`",
-                       source->contents.path);
+                       path);
     /* --base asks for a folder that is that model, so there an excerpt is a mistake. */
     if (target->is_excerpt && !(source->base && target->layout == CS_UNSHARDED))
         return CS_OK;
     cs_status status = check_target(plan);
     if (status == CS_OK && target->is_excerpt)
-        status = cs_fail(CS_DAMAGED, "%s: nothing confirms that the tensors make up the model",
-                         source->contents.path);
+        status =
+            cs_fail(CS_DAMAGED, "%s: nothing confirms that the tensors make up the model", path);
     return status == CS_OK
                ? CS_OK
                : cs_fail(status, "%s%s", cs_last_error(), CS_NAME_OPTIONS(remedy(plan)));
+}
+
+/* ---- Other trainers' names ----
+ *
+ * A trainer's state dict is read whatever its names are, so it can be inspected, verified and
+ * compared. It becomes a model only if its tensors are those that transformers saves. */
+
+/* transformers 5 stacks every model's experts in memory, but saves only these that way. */
+static bool saves_experts_stacked(const char *type) {
+    static const char *const types[] = {"gpt_oss", "inkling",        "mistral4",
+                                        "zaya",    "qwen3_5_moe",    "openai_privacy_filter",
+                                        "llama4",  "granitemoe_swa", "hy_v4"};
+    bool is_stacked = false;
+    for (size_t i = 0; i < CS_LENGTH(types); i++)
+        is_stacked |= cs_starts_with(type, types[i]);
+    return is_stacked;
+}
+
+static cs_status check_names(const cs_checkpoint *source) {
+    const cs_contents *contents = &source->contents;
+    const char *name;
+    const cs_dialect *dialect = cs_dialect_find(&name, contents);
+    if (dialect && !dialect->translate)
+        return cs_fail(CS_UNSUPPORTED,
+                       "%s: it has %s, such as %s, which are not translated to transformers'; %s",
+                       contents->path, dialect->form, name, dialect->remedy);
+    name = contents->has_trainers_names
+               ? cs_catalog_match(&contents->catalog, "*.experts.gate_up_proj")
+               : NULL;
+    const char *config = cs_side_files_config(&source->side_files);
+    if (!name || saves_experts_stacked(source->model.outline.model_type))
+        return CS_OK;
+    return cs_fail(CS_UNSUPPORTED,
+                   "%s: its experts are stacked as transformers 5 has them in memory, in %s, and "
+                   "are not translated to the Hub's form; load it into the model and call "
+                   "save_pretrained%s",
+                   contents->path, name,
+                   config ? ""
+                          : CS_NAME_OPTIONS(
+                                ", or pass {base} if the model is published with stacked experts"));
+}
+
+static cs_status check_frozen(const cs_checkpoint *source) {
+    const cs_contents *contents = &source->contents;
+    const cs_model *model = &source->model;
+    if (model->family &&
+        cs_inventory_check(&contents->catalog, model, contents->path, NULL) == CS_OK)
+        return CS_OK;
+    bool has_adapter = cs_catalog_match(&contents->catalog, "*.lora_A.*") != NULL;
+    return cs_fail(
+        CS_UNSUPPORTED,
+        "%s: DeepSpeed saved it with exclude_frozen_parameters, so it has only the "
+        "weights that were trained; %s",
+        contents->path,
+        CS_NAME_OPTIONS(
+            has_adapter ? "merge the original model with {lora} and the folder that has "
+                          "this run's " CS_LORA_CONFIG_NAME
+            : model->family
+                ? "save it again without that setting"
+                : "save it again without that setting, or pass {base} if none were frozen"));
+}
+
+cs_status cs_plan_check_dialect(const cs_plan *plan) {
+    const cs_checkpoint *source = plan->source;
+    /* Mistral publishes its own names in safetensors files too, beside transformers' config. */
+    const cs_outline *outline = &source->model.outline;
+    bool is_for_transformers = *outline->model_type && !outline->has_custom_code;
+    if (!(source->contents.has_trainers_names || is_for_transformers) ||
+        plan->options.select.count > 0 || plan->options.rename.count > 0)
+        return CS_OK;
+    CS_TRY(check_names(source));
+    return source->contents.omits_frozen ? check_frozen(source) : CS_OK;
 }

@@ -75,7 +75,6 @@ void cs_catalog_remember(cs_catalog *catalog, cs_memo *memo) {
 
 static void remember_flow(cs_flow *flow, cs_memo *memo) {
     CS_MEMO(memo, flow->tensor);
-    CS_MEMO(memo, flow->source_tensor);
     CS_MEMO(memo, flow->source_role);
     CS_MEMO(memo, flow->source_dtype);
     CS_MEMO(memo, flow->roles);
@@ -91,8 +90,8 @@ void cs_plan_remember(cs_plan *plan, cs_memo *memo) {
     cs_catalog_remember(&plan->target, memo);
     for (size_t i = 0; CS_MEMO_HAS(memo, plan->flows, plan->flow_count, i); i++)
         remember_flow(&plan->flows[i], memo);
-    CS_MEMO(memo, plan->dtype);
-    CS_MEMO(memo, plan->clamp);
+    CS_MEMO(memo, plan->options.dtype);
+    CS_MEMO(memo, plan->options.clamp);
     CS_MEMO(memo, plan->training);
     CS_MEMO(memo, plan->config_edits);
 }

@@ -3,9 +3,100 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "models/fp8.h"
 
+#include "storage/staging.h"
+#include "storage/text_file.h"
 #include <string.h>
+
+/* ---- Layout files: a JSON object from name patterns to splits ---- */
+
+typedef struct {
+    const cJSON *entry;
+    size_t weight;
+} claim;
+
+/* Of the patterns that match a tensor, its own name wins, then the one with the most literal
+ * characters, then the later one. */
+static cs_status stake_claims(claim *claims, const cs_catalog *catalog, const cJSON *entry) {
+    const char *pattern = entry->string;
+    size_t index, weight = 0;
+    if (cs_catalog_find(catalog, pattern, &index)) {
+        claims[index] = (claim){entry, SIZE_MAX};
+        return CS_OK;
+    }
+    for (const char *at = pattern; *at; at++)
+        weight += !strchr("*?", *at);
+    bool matched = false;
+    for (size_t i = 0; i < catalog->count; i++) {
+        if (!cs_glob_matches(pattern, catalog->tensors[i].name))
+            continue;
+        matched = true;
+        if (weight >= claims[i].weight)
+            claims[i] = (claim){entry, weight};
+    }
+    return matched ? CS_OK : cs_fail(CS_INVALID, "\"%s\" matches no tensor", pattern);
+}
+
+static cs_status apply(cs_catalog *catalog, bool *overridden, const cJSON *root, claim *claims) {
+    for (const cJSON *entry = root->child; entry; entry = entry->next)
+        CS_TRY(stake_claims(claims, catalog, entry));
+    for (size_t i = 0; i < catalog->count; i++) {
+        cs_tensor *tensor = &catalog->tensors[i];
+        const cJSON *entry = claims[i].entry;
+        overridden[i] = entry != NULL;
+        if (entry && cs_split_from_json(&tensor->split, entry, &tensor->shape) != CS_OK)
+            return cs_blame(CS_INVALID, "\"%s\" for %s", entry->string, tensor->name);
+    }
+    return CS_OK;
+}
+
+/* Sets the split, and `overridden[i]`, of each tensor that the file has a pattern for. */
+static cs_status apply_file(cs_catalog *catalog, bool *overridden, const char *path) {
+    if (!cs_path_exists(path))
+        return cs_fail(CS_INVALID, "{layout} %s: no such file; give a layout file, or storage",
+                       path);
+    CS_SCOPED_JSON root = NULL;
+    cs_status status = cs_json_load_object(&root, path);
+    if (status != CS_OK)
+        return status == CS_DAMAGED ? CS_INVALID : status;
+    claim *claims;
+    CS_TRY(CS_NEW(claims, catalog->count));
+    status = apply(catalog, overridden, root, claims);
+    free(claims);
+    return cs_blame(status, "%s", path);
+}
+
+static cs_status publish(cs_staging *staging, const cs_text *text) {
+    const char *member = "layout";
+    cs_path path;
+    CS_TRY(cs_path_join(&path, staging->folder.text, member));
+    CS_TRY(cs_file_save(path.text, text));
+    return cs_staging_commit_file(staging, member);
+}
+
+cs_status cs_plan_write_layout(const cs_plan *plan, const char *path, bool overwrite) {
+    if (cs_path_is_folder(path))
+        return cs_fail(CS_REFUSED, "%s is a folder; name a file for the layout", path);
+    CS_TRY(cs_checkpoint_check_output(plan->source, path, overwrite));
+    CS_TRY(cs_plan_check_apart(plan, path));
+    cs_json_writer json = {.line_depth = 1};
+    cs_json_begin_object(&json, NULL);
+    for (size_t i = 0; i < plan->target.count; i++) {
+        const cs_tensor *tensor = &plan->target.tensors[i];
+        cs_split_to_json(&json, tensor->name, &tensor->split, tensor->shape.ndim);
+    }
+    cs_json_end_object(&json);
+
+    cs_staging staging;
+    cs_status status = cs_staging_begin(&staging, path, overwrite, cs_staging_new_job());
+    if (status == CS_OK)
+        status = publish(&staging, &json.text);
+    cs_staging_end(&staging);
+    cs_text_free(&json.text);
+    return status;
+}
+
+/* ---- Rules ---- */
 
 /* The tensor's rule, or NULL. After a rename, the family may know it by either of its names. */
 static const cs_rule *find_rule(const char **name, const cs_plan *plan, const cs_tensor *tensor) {
@@ -15,19 +106,18 @@ static const cs_rule *find_rule(const char **name, const cs_plan *plan, const cs
     return rule;
 }
 
-static cs_status choose_kind(cs_layout_kind *kind, const cs_plan *plan,
-                             const cs_plan_options *options) {
+static cs_status choose_kind(cs_layout_kind *kind, const cs_plan *plan) {
     *kind = CS_BY_STORAGE;
-    if (options->layout && strcmp(options->layout, "storage") == 0)
+    if (plan->options.layout && strcmp(plan->options.layout, "storage") == 0)
         return CS_OK;
     const char *name;
     for (size_t i = 0; i < plan->target.count && *kind != CS_BY_RULES; i++)
         if (find_rule(&name, plan, &plan->target.tensors[i]))
             *kind = CS_BY_RULES;
-    if (*kind == CS_BY_RULES || options->mesh.tp == 1 || options->layout)
+    if (*kind == CS_BY_RULES || plan->options.mesh.tp == 1 || plan->options.layout)
         return CS_OK;
     const char *path = plan->source->contents.path;
-    if (options->require_tp)
+    if (plan->options.require_tp)
         return cs_fail(CS_INVALID,
                        "%s: no tensor-parallel rules are known for this model; give them with "
                        "{layout} FILE, or split for storage only with {layout} storage",
@@ -72,7 +162,7 @@ static cs_status check_bytes(cs_plan *plan, const bool *overridden) {
                            cs_dtype_name(dtype), tensor->name);
         cs_note(&plan->source->context, "replicating %s: its %s values cannot be cut inside a byte",
                 tensor->name, cs_dtype_name(dtype));
-        tensor->split = cs_split_replicated();
+        tensor->split = (cs_split){0};
     }
     return CS_OK;
 }
@@ -88,7 +178,7 @@ static cs_status replicate_scales(cs_plan *plan, bool *overridden) {
                            "the layout would split %s, but every rank needs the scales of an FP8 "
                            "weight; give it R in each dimension",
                            tensor->name);
-        tensor->split = cs_split_replicated();
+        tensor->split = (cs_split){0};
         overridden[i] = true;
     }
     return CS_OK;
@@ -118,20 +208,20 @@ static cs_status apply_rules(cs_plan *plan, const bool *overridden) {
     return CS_OK;
 }
 
-static cs_status lay_out(cs_plan *plan, const cs_plan_options *options, bool *overridden) {
+static cs_status lay_out(cs_plan *plan, bool *overridden) {
     cs_catalog *target = &plan->target;
     cs_layout_kind kind;
-    CS_TRY(choose_kind(&kind, plan, options));
-    bool has_file = options->layout && strcmp(options->layout, "storage") != 0;
+    CS_TRY(choose_kind(&kind, plan));
+    bool has_file = plan->options.layout && strcmp(plan->options.layout, "storage") != 0;
     target->layout = has_file ? CS_BY_FILE : kind;
-    if (!options->layout && plan->source->contents.catalog.layout == CS_BY_FILE)
+    if (!plan->options.layout && plan->source->contents.catalog.layout == CS_BY_FILE)
         cs_note(&plan->source->context,
                 "the source's custom layout is not carried over; pass {layout} to keep it");
 
     for (size_t i = 0; i < target->count; i++)
         target->tensors[i].split = cs_split_storage(&target->tensors[i].shape);
     if (has_file)
-        CS_TRY(cs_layout_file_apply(target, overridden, options->layout));
+        CS_TRY(apply_file(target, overridden, plan->options.layout));
     CS_TRY(replicate_scales(plan, overridden));
     if (kind == CS_BY_RULES)
         CS_TRY(apply_rules(plan, overridden));
@@ -140,12 +230,12 @@ static cs_status lay_out(cs_plan *plan, const cs_plan_options *options, bool *ov
     return check_bytes(plan, overridden);
 }
 
-cs_status cs_plan_layout(cs_plan *plan, const cs_plan_options *options) {
-    CS_TRY(cs_mesh_check(options->mesh));
-    plan->target.mesh = options->mesh;
+cs_status cs_plan_layout(cs_plan *plan) {
+    CS_TRY(cs_mesh_check(plan->options.mesh));
+    plan->target.mesh = plan->options.mesh;
     bool *overridden;
     CS_TRY(CS_NEW(overridden, plan->target.count));
-    cs_status status = lay_out(plan, options, overridden);
+    cs_status status = lay_out(plan, overridden);
     free(overridden);
     return status;
 }

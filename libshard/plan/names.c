@@ -4,7 +4,6 @@
 #include "base/encoding.h"
 #include "base/input_limits.h"
 #include "base/memory.h"
-#include "models/fp8.h"
 
 #include <fnmatch.h>
 #include <string.h>
@@ -45,9 +44,8 @@ cs_status cs_globs_check(cs_strings globs, const cs_catalog *catalog, const char
 static cs_status check_rule(const char *rule) {
     if (!strchr(rule, '=') || rule[0] == '=')
         return cs_fail(CS_INVALID, "{rename} \"%s\" is not of the form FROM=TO", rule);
-    for (const char *at = rule; *at; at += cs_utf8_length(at))
-        if (cs_utf8_length(at) == 0)
-            return cs_fail(CS_INVALID, "{rename} \"%s\" is not UTF-8", rule);
+    if (cs_utf8_valid_length((cs_str){rule, strlen(rule)}) < strlen(rule))
+        return cs_fail(CS_INVALID, "{rename} \"%s\" is not UTF-8", rule);
     return CS_OK;
 }
 
@@ -80,18 +78,19 @@ static cs_status rename_one(renaming *self, const char *name) {
     return self->name.length > CS_MAX_NAME ? cs_refuse_long_name(self->name.data) : CS_OK;
 }
 
-bool cs_is_selected(const cs_catalog *source, cs_strings select, const char *name) {
+bool cs_is_selected(const cs_catalog *source, cs_strings select, size_t index) {
+    const char *name = source->tensors[index].name;
     size_t weight;
     return select.count == 0 || cs_globs_match(select, source, name) ||
            (cs_fp8_find_weight(&weight, source, name) &&
             cs_globs_match(select, source, source->tensors[weight].name));
 }
 
-static cs_status take_tensors(cs_plan *plan, cs_strings select, renaming *names) {
+static cs_status take_tensors(cs_plan *plan, renaming *names) {
     cs_catalog *target = &plan->target;
     for (size_t i = 0; i < plan->input->count; i++) {
         cs_tensor tensor = plan->input->tensors[i];
-        if (!cs_is_selected(plan->input, select, tensor.name))
+        if (!cs_is_selected(plan->input, plan->options.select, i))
             continue;
         tensor.origin = i;
         CS_TRY(rename_one(names, tensor.name));
@@ -122,30 +121,29 @@ static cs_status take_ties(cs_plan *plan, renaming *names) {
     return CS_OK;
 }
 
-static cs_status take_all(cs_plan *plan, const cs_plan_options *options, renaming *names) {
-    CS_TRY(take_tensors(plan, options->select, names));
+static cs_status take_all(cs_plan *plan, renaming *names) {
+    CS_TRY(take_tensors(plan, names));
     CS_TRY(take_ties(plan, names));
-    for (size_t i = 0; i < options->rename.count; i++)
+    for (size_t i = 0; i < plan->options.rename.count; i++)
         if (!names->used[i])
             return cs_fail(CS_INVALID, "{rename} \"%s\" matches no tensor",
-                           options->rename.items[i]);
+                           plan->options.rename.items[i]);
     return CS_OK;
 }
 
-cs_status cs_plan_names(cs_plan *plan, const cs_plan_options *options) {
+cs_status cs_plan_names(cs_plan *plan) {
     const cs_catalog *source = &plan->source->contents.catalog;
-    CS_TRY(cs_globs_check(options->select, source, CS_NAME_OPTIONS("{select}")));
-    for (size_t i = 0; i < options->rename.count; i++)
-        CS_TRY(check_rule(options->rename.items[i]));
+    CS_TRY(cs_globs_check(plan->options.select, source, CS_NAME_OPTIONS("{select}")));
+    for (size_t i = 0; i < plan->options.rename.count; i++)
+        CS_TRY(check_rule(plan->options.rename.items[i]));
 
-    renaming names = {.rules = options->rename};
-    CS_TRY(CS_NEW(names.used, options->rename.count));
-    cs_status status = take_all(plan, options, &names);
+    renaming names = {.rules = plan->options.rename};
+    CS_TRY(CS_NEW(names.used, plan->options.rename.count));
+    cs_status status = take_all(plan, &names);
     free(names.used);
     cs_text_free(&names.name);
-    plan->target.is_excerpt =
-        source->is_excerpt || options->rename.count > 0 || plan->target.count < plan->input->count;
     /* Names that the user has chosen, now or for the source, stay as they are. */
-    bool is_named = source->is_excerpt || options->rename.count > 0;
+    bool is_named = source->is_excerpt || plan->options.rename.count > 0;
+    plan->target.is_excerpt = is_named || plan->target.count < plan->input->count;
     return status == CS_OK && !is_named ? cs_plan_unwrap(plan) : status;
 }

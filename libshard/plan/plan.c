@@ -41,50 +41,47 @@ static cs_status renumber_files(cs_catalog *catalog) {
     return CS_OK;
 }
 
-static cs_status arrange(cs_plan *plan, const cs_plan_options *options) {
+static cs_status arrange(cs_plan *plan) {
     const cs_contents *source = &plan->source->contents;
     cs_catalog *target = &plan->target;
-    if (options->goal == CS_DISTRIBUTE)
-        return cs_plan_layout(plan, options);
-    if (options->goal == CS_MERGE) {
+    if (plan->options.goal == CS_DISTRIBUTE)
+        return cs_plan_layout(plan);
+    if (plan->options.goal == CS_MERGE) {
         for (size_t i = 0; i < target->count; i++)
-            target->tensors[i].split = cs_split_replicated();
-        return fill_files(target,
-                          options->max_shard_size ? options->max_shard_size : DEFAULT_SHARD_SIZE);
+            target->tensors[i].split = (cs_split){0};
+        return fill_files(target, plan->options.max_shard_size ? plan->options.max_shard_size
+                                                               : DEFAULT_SHARD_SIZE);
     }
     target->mesh = source->catalog.mesh;
     target->layout = source->catalog.layout;
     return target->layout == CS_UNSHARDED ? renumber_files(target) : CS_OK;
 }
 
-static cs_status build(cs_plan *plan, const cs_plan_options *options) {
+static cs_status build(cs_plan *plan) {
     const cs_catalog *source = &plan->source->contents.catalog;
     plan->target.family = source->family;
     plan->target.stem = source->stem;
-    plan->target.is_compressed = options->compress;
-    plan->saved_ranks = options->saved_ranks;
-    plan->is_selected = options->select.count > 0;
-    if (options->goal != CS_MERGE && plan->training != CS_TRAIN_AFRESH)
+    plan->target.is_compressed = plan->options.compress;
+    if (plan->options.goal != CS_MERGE && plan->training != CS_TRAIN_AFRESH)
         plan->target.train = source->train;
     for (size_t i = 0; i < source->metadata.keys.count; i++)
         CS_TRY(cs_pairs_add(&plan->target.metadata, source->metadata.keys.items[i],
                             source->metadata.values.items[i]));
-    CS_TRY(cs_plan_check_dialect(plan->source, options));
-    CS_TRY(cs_plan_side_files(plan, options));
-    if (options->layout && cs_path_exists(options->layout))
-        CS_TRY(cs_copy_string(&plan->layout_file, options->layout));
-    if (options->lora && options->goal != CS_MERGE)
+    CS_TRY(cs_plan_check_dialect(plan));
+    if (plan->options.layout && cs_path_exists(plan->options.layout))
+        CS_TRY(cs_copy_string(&plan->layout_file, plan->options.layout));
+    if (plan->options.lora && plan->options.goal != CS_MERGE)
         return cs_fail(CS_INVALID, "only a merge takes an adapter");
-    if (options->lora)
-        CS_TRY(cs_adapter_open(&plan->adapter, options->lora, plan->source));
-    CS_TRY(cs_plan_adapter_files(plan));
-    CS_TRY(cs_plan_transforms(plan, options));
-    CS_TRY(cs_plan_names(plan, options));
+    if (plan->options.lora)
+        CS_TRY(cs_adapter_open(&plan->adapter, plan->options.lora, plan->source));
+    CS_TRY(cs_plan_side_files(plan));
+    CS_TRY(cs_plan_transforms(plan));
+    CS_TRY(cs_plan_names(plan));
     cs_plan_settle_config(plan);
-    CS_TRY(cs_plan_roles(plan, options));
+    CS_TRY(cs_plan_roles(plan));
     for (size_t i = 0; i < plan->side_files.names.count; i++)
         CS_TRY(cs_names_add(&plan->target.side_files, plan->side_files.names.items[i]));
-    return arrange(plan, options);
+    return arrange(plan);
 }
 
 cs_status cs_plan_create(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options) {
@@ -93,14 +90,12 @@ cs_status cs_plan_create(cs_plan **plan, cs_checkpoint *source, const cs_plan_op
 
 cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options,
                              cs_training training) {
-    cs_plan_options settled = *options;
-    if (source->init.enabled && settled.dtype == CS_NO_DTYPE)
-        settled.dtype = source->model.dtype;
     CS_TRY(CS_NEW(*plan, 1));
-    **plan = (cs_plan){
-        .source = source, .dtype = settled.dtype, .clamp = options->clamp, .training = training};
+    **plan = (cs_plan){source, *options, .training = training};
+    if (source->init.enabled && options->dtype == CS_NO_DTYPE)
+        (*plan)->options.dtype = source->model.dtype;
     cs_catalog_init(&(*plan)->target);
-    cs_status status = build(*plan, &settled);
+    cs_status status = build(*plan);
     if (status != CS_OK) {
         cs_plan_free(*plan);
         *plan = NULL;
@@ -135,8 +130,51 @@ bool cs_plan_keeps_layout(const cs_plan *plan) {
     const cs_catalog *source = &plan->source->contents.catalog, *target = &plan->target;
     bool kept = plan->source->contents.has_rank_files &&
                 cs_mesh_equal(source->mesh, target->mesh) && !cs_plan_has_transforms(plan);
-    for (size_t i = 0; kept && i < plan->flow_count; i++)
-        kept = cs_split_equal(&source->tensors[plan->flows[i].source_tensor].split,
-                              &target->tensors[plan->flows[i].tensor].split);
+    for (size_t i = 0; kept && i < target->count; i++)
+        kept = cs_split_equal(&cs_plan_origin(plan, &target->tensors[i])->split,
+                              &target->tensors[i].split);
     return kept;
+}
+
+/* ---- How many bytes a plan moves ---- */
+
+/* The bytes of all ranks' shards, and of rank 0's, with `bits[i]` for each element of tensor i. */
+static cs_status weigh(uint64_t *total, uint64_t *first, const cs_catalog *catalog,
+                       const int *bits) {
+    uint64_t *bytes;
+    CS_TRY(CS_NEW(bytes, cs_mesh_size(catalog->mesh)));
+    cs_catalog_weigh_ranks(bytes, catalog, bits);
+    *total = 0;
+    *first = bytes[0];
+    for (int rank = 0; rank < cs_mesh_size(catalog->mesh); rank++)
+        *total += bytes[rank];
+    free(bytes);
+    return CS_OK;
+}
+
+static cs_status estimate(cs_traffic *traffic, const cs_plan *plan, int *read_bits,
+                          int *sent_bits) {
+    cs_catalog stored = plan->source->contents.catalog;
+    for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++) {
+        size_t index = cs_plan_stored_index(plan, flow);
+        read_bits[index] += cs_dtype_bits(stored.tensors[index].dtype[flow->source_role]);
+        sent_bits[flow->tensor] += cs_dtype_bits(cs_flow_dtype(plan, flow));
+    }
+    uint64_t landed, at_root, ranks = (uint64_t)cs_mesh_size(plan->target.mesh);
+    if (!plan->source->contents.has_rank_files)
+        stored.mesh = (cs_mesh){.dp = 1, .tp = 1};
+    CS_TRY(weigh(&traffic->read, &at_root, &stored, read_bits));
+    CS_TRY(weigh(&landed, &at_root, &plan->target, sent_bits));
+    traffic->root_read = landed - at_root;
+    traffic->shared_read = cs_plan_keeps_layout(plan) ? 0 : landed - landed / ranks;
+    return CS_OK;
+}
+
+cs_status cs_plan_traffic(cs_traffic *traffic, const cs_plan *plan) {
+    size_t source_count = plan->source->contents.catalog.count;
+    int *bits;
+    CS_TRY(CS_NEW(bits, source_count + plan->target.count));
+    cs_status status = estimate(traffic, plan, bits, bits + source_count);
+    free(bits);
+    return status;
 }

@@ -5,12 +5,11 @@
 #include "kernels.h"
 #include "source/checkpoint.h"
 #include "stream/reader.h"
-#include "transform/adapter.h"
-#include "transform/fp8.h"
+#include "transform/transform.h"
 
 /* One role of one source tensor, read once, and the one or two roles that are made from it. */
 typedef struct {
-    size_t tensor, source_tensor;
+    size_t tensor; /* of the target, which knows its origin */
     cs_role source_role;
     cs_dtype source_dtype;
     /* The first can stand in for the source: it has the source's dtype, or else is the wider. */
@@ -32,6 +31,9 @@ typedef struct {
 
 struct cs_plan {
     cs_checkpoint *source; /* NULL on a rank that does not see it */
+    /* Its strings are the caller's, and last only while the plan is made. A rank that got its plan
+     * from another has only `dtype` and `clamp`. */
+    cs_plan_options options;
     cs_dequantization dequantization;
     cs_adapter *adapter;       /* or NULL */
     cs_stash stash;            /* of those two transforms; a job fills it before it reads */
@@ -41,8 +43,6 @@ struct cs_plan {
     cs_catalog target;
     cs_flow *flows;
     size_t flow_count;
-    cs_dtype dtype; /* asked for, or CS_NO_DTYPE */
-    bool clamp;
     cs_training training;
     cs_config_edits config_edits;
     /* These two are empty on a rank that got its plan from another. */
@@ -50,9 +50,11 @@ struct cs_plan {
     cs_names left_out;        /* the paths of the other files and folders beside the source */
     cs_output_access access;
     char *layout_file; /* that was read, or NULL */
-    int saved_ranks;   /* as stated, or 0 */
-    bool is_selected;  /* the user has said which tensors to take */
 };
+
+static inline size_t cs_flow_origin(const cs_plan *plan, const cs_flow *flow) {
+    return plan->target.tensors[flow->tensor].origin;
+}
 
 /* The dtype in which a flow's values travel between ranks: that of its first role. */
 static inline cs_dtype cs_flow_dtype(const cs_plan *plan, const cs_flow *flow) {
@@ -67,17 +69,17 @@ cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_pla
                              cs_training training);
 
 /* The steps of cs_plan_create, in order. */
-cs_status cs_plan_check_dialect(const cs_checkpoint *source, const cs_plan_options *options);
-cs_status cs_plan_side_files(cs_plan *plan, const cs_plan_options *options);
-cs_status cs_plan_adapter_files(cs_plan *plan);
-cs_status cs_plan_transforms(cs_plan *plan, const cs_plan_options *options);
-cs_status cs_plan_names(cs_plan *plan, const cs_plan_options *options);
+cs_status cs_plan_check_dialect(const cs_plan *plan);
+cs_status cs_plan_side_files(cs_plan *plan);
+cs_status cs_plan_transforms(cs_plan *plan);
+cs_status cs_plan_names(cs_plan *plan);
 void cs_plan_settle_config(cs_plan *plan);
-cs_status cs_plan_roles(cs_plan *plan, const cs_plan_options *options);
-cs_status cs_plan_layout(cs_plan *plan, const cs_plan_options *options);
-/* Sets the split, and `overridden[i]`, of each tensor that a layout file has a pattern for. */
-cs_status cs_layout_file_apply(cs_catalog *catalog, bool *overridden, const char *path);
+cs_status cs_plan_roles(cs_plan *plan);
+cs_status cs_plan_layout(cs_plan *plan);
 
+/* All the checks of cs_write but that of the free space. Also fits the plan to the writer. */
+cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char *path,
+                             const cs_write_options *options);
 /* Fails if a side file that the output needs is lost or damaged. */
 cs_status cs_plan_check_side_files(const cs_plan *plan);
 /* Fails if writing to `path` would change a side file or the layout file that the plan reads. */
@@ -85,19 +87,16 @@ cs_status cs_plan_check_apart(const cs_plan *plan, const char *path);
 /* Fails if replacing the checkpoint in the folder `path` would leave a model that does not load, or
  * that loads with files of another. */
 cs_status cs_plan_check_replacing(const cs_plan *plan, const char *path);
-/* Writes the output's side files to `folder`. For a manifest, the target then gets their checksums.
- */
+/* Writes the side files to `folder`. For a manifest, the target then gets their checksums. */
 cs_status cs_plan_write_side_files(cs_plan *plan, const char *folder, bool has_manifest);
 void cs_plan_note_left_out(const cs_plan *plan);
 /* Gives the target the names that transformers loads, if a wrapper has put a prefix on them. */
 cs_status cs_plan_unwrap(cs_plan *plan);
 /* Fails if the target has several models side by side, as a policy and its reference. */
 cs_status cs_plan_check_one_model(const cs_plan *plan);
-/* Fails if the source is one of a model's several files, unless its tensors were selected. */
-cs_status cs_plan_check_whole_source(const cs_plan *plan);
 /* What every writer asks first: fails unless the target is the model that its config describes, or
- * makes no claim to be. */
-cs_status cs_plan_check_model(const cs_plan *plan);
+ * makes no claim to be. One of a model's several files must be selected from, or `may_be_part`. */
+cs_status cs_plan_check_model(const cs_plan *plan, bool may_be_part);
 
 const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor);
 /* The tensor of the source itself that a flow's values come from, beneath any transforms. */
@@ -114,7 +113,7 @@ static inline bool cs_plan_has_transforms(const cs_plan *plan) {
 }
 
 /* An FP8 weight means nothing without its scale, so that is selected with it. */
-bool cs_is_selected(const cs_catalog *source, cs_strings select, const char *name);
+bool cs_is_selected(const cs_catalog *source, cs_strings select, size_t index);
 /* A name matches itself even if it looks like a glob. */
 bool cs_glob_matches(const char *glob, const char *name);
 /* Whether any matches the tensor's name, or an alias that is tied to it. */

@@ -10,8 +10,7 @@
 
 /* Scales, tables and packed values are the encoding of a quantized weight: rounding them would
  * change the weight. Each scheme names them differently, so in a quantized model only a plain
- * weight or bias is taken for numbers. bitsandbytes packs a weight into one column, of any dtype.
- */
+ * weight or bias is taken for numbers. bitsandbytes packs a weight in one column of any dtype. */
 static bool is_quantization_state(const cs_checkpoint *source, const cs_tensor *tensor) {
     const cs_catalog *catalog = &source->contents.catalog;
     const char *name = tensor->name, *leaf = cs_leaf_name(name);
@@ -70,36 +69,36 @@ static bool is_left_untrained(const cs_plan *plan, const cs_tensor *origin) {
     return origin->is_buffer || !cs_dtype_is_castable(origin->dtype[CS_WORKING]);
 }
 
-static bool is_cast(const cs_plan *plan, const cs_plan_options *options, const cs_tensor *origin) {
-    return !is_left_untrained(plan, origin) && options->dtype != CS_NO_DTYPE &&
+static bool is_cast(const cs_plan *plan, const cs_tensor *origin) {
+    return !is_left_untrained(plan, origin) && plan->options.dtype != CS_NO_DTYPE &&
            cs_dtype_is_castable(origin->dtype[CS_WORKING]) &&
-           !cs_globs_match(options->keep_dtype, plan->input, origin->name) &&
+           !cs_globs_match(plan->options.keep_dtype, plan->input, origin->name) &&
            !stays_quantization_state(plan, origin);
 }
 
 /* CS_ROLE_COUNT for a role that starts at zero. */
-static cs_role source_role(const cs_plan *plan, const cs_plan_options *options,
-                           const cs_tensor *tensor, cs_role role) {
+static cs_role source_role(const cs_plan *plan, const cs_tensor *tensor, cs_role role) {
     const cs_tensor *origin = cs_plan_origin(plan, tensor);
     bool has_master = origin->dtype[CS_MASTER] != CS_NO_DTYPE;
     if (role == CS_WORKING)
-        return has_master && is_cast(plan, options, origin) ? CS_MASTER : CS_WORKING;
+        return has_master && is_cast(plan, origin) ? CS_MASTER : CS_WORKING;
     if (role == CS_MASTER)
         return has_master ? CS_MASTER : CS_WORKING;
     return plan->training == CS_TRAIN_AFRESH || origin->dtype[role] == CS_NO_DTYPE ? CS_ROLE_COUNT
                                                                                    : role;
 }
 
-static void choose_dtypes(cs_tensor *tensor, const cs_plan *plan, const cs_plan_options *options) {
+static void choose_dtypes(cs_tensor *tensor, const cs_plan *plan) {
     const cs_tensor *origin = cs_plan_origin(plan, tensor);
     tensor->dtype[CS_WORKING] = own_dtype(origin);
-    if (is_cast(plan, options, origin))
+    if (is_cast(plan, origin))
         tensor->dtype[CS_WORKING] =
             plan->training == CS_NO_TRAINING
-                ? dtype_of_numbers(&plan->source->model, origin, options->dtype)
-                : options->dtype;
+                ? dtype_of_numbers(&plan->source->model, origin, plan->options.dtype)
+                : plan->options.dtype;
     cs_dtype working = tensor->dtype[CS_WORKING];
-    if (options->master && !tensor->is_buffer && cs_dtype_is_castable(working) && working != CS_F64)
+    if (plan->options.master && !tensor->is_buffer && cs_dtype_is_castable(working) &&
+        working != CS_F64)
         tensor->dtype[CS_MASTER] = CS_F32;
     if (plan->training != CS_NO_TRAINING) {
         tensor->is_buffer = is_left_untrained(plan, origin);
@@ -107,7 +106,7 @@ static void choose_dtypes(cs_tensor *tensor, const cs_plan *plan, const cs_plan_
         tensor->dtype[CS_EXP_AVG] = tensor->dtype[CS_EXP_AVG_SQ] = CS_F32;
     }
     bool working_only =
-        options->goal == CS_MERGE || (plan->training != CS_NO_TRAINING && tensor->is_buffer);
+        plan->options.goal == CS_MERGE || (plan->training != CS_NO_TRAINING && tensor->is_buffer);
     CS_FOR_EACH_ROLE (role)
         if (working_only && role != CS_WORKING)
             tensor->dtype[role] = CS_NO_DTYPE;
@@ -115,30 +114,27 @@ static void choose_dtypes(cs_tensor *tensor, const cs_plan *plan, const cs_plan_
 
 /* Masters are all or nothing, so that master/ is a model of its own. They are left out only if
  * each would be a copy of its working weight. */
-static void drop_needless_masters(cs_plan *plan, const cs_plan_options *options) {
+static void drop_needless_masters(cs_plan *plan) {
     cs_catalog *target = &plan->target;
     for (size_t i = 0; i < target->count; i++) {
         const cs_tensor *tensor = &target->tensors[i];
         if (tensor->dtype[CS_MASTER] != CS_NO_DTYPE &&
             (tensor->dtype[CS_WORKING] != CS_F32 ||
-             source_role(plan, options, tensor, CS_WORKING) !=
-                 source_role(plan, options, tensor, CS_MASTER)))
+             source_role(plan, tensor, CS_WORKING) != source_role(plan, tensor, CS_MASTER)))
             return;
     }
-    if (options->master || cs_catalog_has_role(target, CS_MASTER))
+    if (plan->options.master || cs_catalog_has_role(target, CS_MASTER))
         cs_note(&plan->source->context,
                 "no master/ is written: only fp16 and bf16 working weights need masters");
     for (size_t i = 0; i < target->count; i++)
         target->tensors[i].dtype[CS_MASTER] = CS_NO_DTYPE;
 }
 
-static cs_status add_flow(cs_plan *plan, const cs_plan_options *options, size_t index,
-                          cs_role from) {
+static cs_status add_flow(cs_plan *plan, size_t index, cs_role from) {
     const cs_tensor *tensor = &plan->target.tensors[index];
-    cs_flow flow = {index, tensor->origin, from,
-                    .source_dtype = cs_plan_origin(plan, tensor)->dtype[from]};
+    cs_flow flow = {index, from, .source_dtype = cs_plan_origin(plan, tensor)->dtype[from]};
     CS_FOR_EACH_ROLE (role)
-        if (tensor->dtype[role] != CS_NO_DTYPE && source_role(plan, options, tensor, role) == from)
+        if (tensor->dtype[role] != CS_NO_DTYPE && source_role(plan, tensor, role) == from)
             flow.roles[flow.role_count++] = role;
     if (flow.role_count == 0)
         return CS_OK;
@@ -151,52 +147,44 @@ static cs_status add_flow(cs_plan *plan, const cs_plan_options *options, size_t 
     return CS_OK;
 }
 
-static void explain_cast(const cs_plan *plan, const cs_plan_options *options) {
+static void explain_cast(const cs_plan *plan) {
     size_t from_masters = 0, quantized = 0, in_fp32 = 0;
     for (size_t i = 0; i < plan->target.count; i++) {
         const cs_tensor *tensor = &plan->target.tensors[i];
-        from_masters += source_role(plan, options, tensor, CS_WORKING) == CS_MASTER;
+        from_masters += source_role(plan, tensor, CS_WORKING) == CS_MASTER;
         const cs_tensor *origin = cs_plan_origin(plan, tensor);
         cs_dtype dtype = tensor->dtype[CS_WORKING];
         quantized += cs_dtype_is_quantized_float(dtype) || stays_quantization_state(plan, origin);
-        in_fp32 += dtype != options->dtype && is_cast(plan, options, origin);
+        in_fp32 += dtype != plan->options.dtype && is_cast(plan, origin);
     }
     const cs_context *context = &plan->source->context;
     if (from_masters > 0)
         cs_note(context, "casting to %s from the fp32 masters",
-                cs_dtype_torch_name(options->dtype));
+                cs_dtype_torch_name(plan->options.dtype));
     if (quantized > 0)
         cs_note(context, "%zu quantized tensors and scales keep their dtype", quantized);
     if (in_fp32 > 0)
         cs_note(context, "%zu tensors are in float32, which the model needs for them", in_fp32);
 }
 
-static int by_tensor(const void *left, const void *right) {
-    const cs_flow *a = left, *b = right;
-    if (a->tensor != b->tensor)
-        return a->tensor < b->tensor ? -1 : 1;
-    return (int)a->source_role - (int)b->source_role;
-}
-
-cs_status cs_plan_roles(cs_plan *plan, const cs_plan_options *options) {
+cs_status cs_plan_roles(cs_plan *plan) {
     CS_TRY(CS_NEW(plan->flows, 0)); /* loops over it need an address, even without tensors */
-    if (options->dtype != CS_NO_DTYPE && !cs_dtype_is_castable(options->dtype))
-        return cs_fail(CS_INVALID, "there is no cast to %s", cs_dtype_name(options->dtype));
-    CS_TRY(cs_globs_check(options->keep_dtype, &plan->source->contents.catalog,
+    if (plan->options.dtype != CS_NO_DTYPE && !cs_dtype_is_castable(plan->options.dtype))
+        return cs_fail(CS_INVALID, "there is no cast to %s", cs_dtype_name(plan->options.dtype));
+    CS_TRY(cs_globs_check(plan->options.keep_dtype, &plan->source->contents.catalog,
                           CS_NAME_OPTIONS("{keep_dtype}")));
     for (size_t i = 0; i < plan->target.count; i++)
-        choose_dtypes(&plan->target.tensors[i], plan, options);
-    drop_needless_masters(plan, options);
-    if (options->dtype != CS_NO_DTYPE && plan->training == CS_NO_TRAINING)
-        explain_cast(plan, options);
+        choose_dtypes(&plan->target.tensors[i], plan);
+    drop_needless_masters(plan);
+    if (plan->options.dtype != CS_NO_DTYPE && plan->training == CS_NO_TRAINING)
+        explain_cast(plan);
     else if (plan->adapter && cs_catalog_has_role(&plan->source->contents.catalog, CS_MASTER))
         cs_note(&plan->source->context, "the adapter is added to the fp32 masters");
-    CS_FOR_EACH_ROLE (from)
-        for (size_t i = 0; i < plan->target.count; i++)
-            CS_TRY(add_flow(plan, options, i, from));
-    /* A compressed file is written from start to end, whichever roles its tensors come from. */
-    if (plan->target.is_compressed)
-        qsort(plan->flows, plan->flow_count, sizeof *plan->flows, by_tensor);
+    /* The flows go role by role, as the source's files do. But a compressed file is written from
+     * start to end, whichever roles its tensors come from, so there they go tensor by tensor. */
+    for (size_t i = 0, count = plan->target.count; i < count * CS_ROLE_COUNT; i++)
+        CS_TRY(plan->target.is_compressed ? add_flow(plan, cs_item_index(i), cs_item_role(i))
+                                          : add_flow(plan, i % count, (cs_role)(i / count)));
     return CS_OK;
 }
 
@@ -207,7 +195,7 @@ cs_status cs_plan_account(cs_report *report, const cs_plan *plan, size_t index, 
     if (counts.overflowed > 0 && plan->training != CS_NO_TRAINING)
         return cs_fail(CS_REFUSED, "%s has finite values that overflow %s; use a wider {precision}",
                        tensor->name, cs_dtype_torch_name(tensor->dtype[role]));
-    if (counts.overflowed > 0 && !plan->clamp)
+    if (counts.overflowed > 0 && !plan->options.clamp)
         return cs_fail(CS_REFUSED,
                        "%s has finite values that overflow %s and would become infinite; use a "
                        "wider {dtype}, spare it with {keep_dtype}, or saturate them with {clamp}",
@@ -225,8 +213,8 @@ cs_status cs_plan_cast(cs_slab *slab, cs_report *report, const cs_plan *plan, co
     if (dtype == slab->dtype)
         return CS_OK;
     cs_cast_counts counts = {0};
-    cs_cast(buffer, dtype, slab->data, slab->dtype, cs_range_length(slab->range), plan->clamp,
-            &counts);
+    cs_cast(buffer, dtype, slab->data, slab->dtype, cs_range_length(slab->range),
+            plan->options.clamp, &counts);
     slab->dtype = dtype;
     slab->data = buffer;
     return cs_plan_account(report, plan, flow->tensor, role, counts);

@@ -3,9 +3,9 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "source/output.h"
 #include "source/side_checks.h"
 
+#include "storage/text_file.h"
 #include <fnmatch.h>
 #include <string.h>
 
@@ -79,40 +79,40 @@ static cs_status sift_entry(const choice *self, const char *root, const char *na
 
 static cs_status sift_folder(const choice *self, const char *root, const char *prefix) {
     cs_path folder, name;
-    cs_names entries;
+    CS_SCOPED(cs_names) entries = {0};
     CS_TRY(cs_path_join(&folder, root, prefix));
-    cs_status status = cs_folder_list(&entries, folder.text);
-    for (size_t i = 0; status == CS_OK && i < entries.count; i++)
-        if ((status = cs_path_printf(&name, "%s%s", prefix, entries.items[i])) == CS_OK)
-            status = sift_entry(self, root, name.text);
-    cs_names_free(&entries);
-    return status;
+    CS_TRY(cs_folder_list(&entries, folder.text));
+    for (size_t i = 0; i < entries.count; i++) {
+        CS_TRY(cs_path_printf(&name, "%s%s", prefix, entries.items[i]));
+        CS_TRY(sift_entry(self, root, name.text));
+    }
+    return CS_OK;
 }
 
 /* A checkpoint keeps all the files that it was written with. A merge makes the folder that people
  * publish, and so takes only the model's own. */
-static cs_status take_sources_files(const choice *self, bool only_own) {
+static cs_status take_sources_files(const choice *self) {
     cs_plan *plan = self->plan;
     const cs_side_files *files = &plan->source->side_files;
     const cs_contents *contents = &plan->source->contents;
-    only_own &= contents->catalog.side_files.count > 0;
-    cs_names own = {0};
-    cs_status status = only_own ? cs_model_files_choose(&own, files) : CS_OK;
-    for (size_t i = 0; status == CS_OK && i < files->names.count; i++) {
+    bool only_own = plan->options.goal == CS_MERGE && contents->catalog.side_files.count > 0;
+    CS_SCOPED(cs_names) own = {0};
+    if (only_own)
+        CS_TRY(cs_model_files_choose(&own, files));
+    for (size_t i = 0; i < files->names.count; i++) {
         const char *name = files->names.items[i];
         if (is_included(self, name) || !only_own || cs_sorted_names_contain(&own, name))
-            status = cs_side_files_put(&plan->side_files, name, files->paths.items[i]);
+            CS_TRY(cs_side_files_put(&plan->side_files, name, files->paths.items[i]));
         else if (contents->holds_side_files)
-            status = cs_names_add(&plan->left_out, name);
+            CS_TRY(cs_names_add(&plan->left_out, name));
     }
-    cs_names_free(&own);
-    return status;
+    return CS_OK;
 }
 
-static cs_status choose(const choice *self, cs_goal goal) {
+static cs_status choose(const choice *self) {
     const cs_checkpoint *source = self->plan->source;
     const cs_contents *contents = &source->contents;
-    CS_TRY(take_sources_files(self, goal == CS_MERGE));
+    CS_TRY(take_sources_files(self));
     if (source->base)
         CS_TRY(sift_folder(self, source->base, ""));
     bool is_lone_config = source->init.enabled && !cs_path_is_folder(contents->path);
@@ -140,69 +140,120 @@ static mode_t access_to_weights(const cs_checkpoint *source) {
     return access ? access : ACCESSPERMS;
 }
 
-cs_status cs_plan_side_files(cs_plan *plan, const cs_plan_options *options) {
+/* ---- What an adapter or a base changes ---- */
+
+/* These are glibc's extended globs, as in folder/names.h. */
+#define VOCABULARY                                                                                 \
+    "@(tokenizer?(.+([0-9.])).json|tekken.json|vocab*.@(json|txt)|*.model?(.v*)|*.@(tiktoken|spm)" \
+    ")"
+#define TOKENIZER "@(" VOCABULARY "|merges.txt|@(special_tokens_map|added_tokens).json)"
+#define TEMPLATES "@(chat_template.*|additional_chat_templates/*)"
+#define SETTINGS "@(tokenizer_config.json|*processor_config.json|generation_config.json)"
+#define CODE "@(tokenization|*processing)_*.py"
+
+static bool matches(const char *glob, const char *name) {
+    return fnmatch(glob, name, FNM_EXTMATCH | FNM_PATHNAME) == 0;
+}
+
+static bool has_any(const cs_side_files *files, const char *glob) {
+    for (size_t i = 0; i < files->names.count; i++)
+        if (matches(glob, files->names.items[i]))
+            return true;
+    return false;
+}
+
+static void remove_all(cs_side_files *files, const char *glob) {
+    for (size_t i = files->names.count; i-- > 0;)
+        if (matches(glob, files->names.items[i]))
+            cs_side_files_remove(files, files->names.items[i]);
+}
+
+static cs_status has_template(bool *has, const cs_side_files *files) {
+    const char *path = cs_side_files_find(files, "tokenizer_config.json");
+    CS_SCOPED_JSON config = NULL;
+    if (path)
+        CS_TRY(cs_json_load_object(&config, path));
+    const cJSON *template = cs_json_get(config, "chat_template");
+    *has = has_any(files, TEMPLATES) || (template && !cJSON_IsNull(template));
+    return CS_OK;
+}
+
+/* The adapter was trained with the tokenizer and the template that were saved beside it. Each
+ * replaces the base's as a whole, since transformers would prefer some of the base's files. */
+static cs_status take_adapters_files(cs_side_files *output, const cs_side_files *own) {
+    bool has_own_template;
+    CS_TRY(has_template(&has_own_template, own));
+    if (has_own_template)
+        remove_all(output, TEMPLATES);
+    if (has_any(own, VOCABULARY))
+        remove_all(output, TOKENIZER);
+    for (size_t i = 0; i < own->names.count; i++) {
+        const char *name = own->names.items[i];
+        if (!matches("@(" TOKENIZER "|" TEMPLATES "|" SETTINGS "|" CODE ")", name))
+            continue;
+        cs_side_files_remove(output, name);
+        CS_TRY(cs_side_files_put(output, name, own->paths.items[i]));
+    }
+    return CS_OK;
+}
+
+/* A base's vocabulary also replaces the source's as a whole, whatever their files are named. */
+static cs_status keep_only_bases_vocabulary(cs_plan *plan) {
+    CS_SCOPED(cs_side_files) base = {0};
+    cs_side_files *output = &plan->side_files;
+    CS_TRY(cs_side_files_add(&base, plan->source->base, NULL));
+    bool has_vocabulary = has_any(&base, VOCABULARY);
+    for (size_t i = output->names.count; has_vocabulary && i-- > 0;) {
+        const char *name = output->names.items[i];
+        if (!matches(TOKENIZER, name) || cs_side_files_find(&base, name) ||
+            cs_file_kind_of(name) != CS_SETTINGS_FILE)
+            continue;
+        cs_note(&plan->source->context, "leaving out %s, since the tokenizer is that of {base}",
+                output->paths.items[i]);
+        cs_side_files_remove(output, name);
+    }
+    return CS_OK;
+}
+
+static cs_status apply_adapter_and_base(cs_plan *plan) {
+    if (plan->source->base)
+        CS_TRY(keep_only_bases_vocabulary(plan));
+    const char *config = cs_side_files_find(&plan->side_files, CS_LORA_CONFIG_NAME);
+    /* Beside a model, that config makes transformers look for the adapter's weights. */
+    if (config && !cs_catalog_is_adapter(&plan->target)) {
+        if (!plan->adapter)
+            cs_note(&plan->source->context,
+                    "leaving out the adapter of %s; `merge --lora` with its folder merges it",
+                    config);
+        cs_side_files_remove(&plan->side_files, CS_LORA_CONFIG_NAME);
+    }
+    return plan->adapter ? take_adapters_files(&plan->side_files, &plan->adapter->side_files)
+                         : CS_OK;
+}
+
+/* ---- The whole choice ---- */
+
+cs_status cs_plan_side_files(cs_plan *plan) {
     const cs_checkpoint *source = plan->source;
-    choice self = {plan, options->include, NULL};
+    choice self = {plan, plan->options.include, NULL};
     CS_TRY(CS_NEW(self.is_used, self.include.count));
-    cs_status status = choose(&self, options->goal);
+    cs_status status = choose(&self);
     free(self.is_used);
     CS_TRY(status);
     const char *path = source->contents.path;
     plan->access = (cs_output_access){cs_path_is_folder(path) ? cs_path_mode(path) : ACCESSPERMS,
                                       access_to_weights(source)};
-    return CS_OK;
-}
-
-/* Loaders make do without most of these files, and then give another model. Without its config a
- * folder does not load at all, so that is how to get the bare weights. */
-static bool is_needed(const char *name) {
-    cs_file_kind kind = cs_file_kind_of(name);
-    return (kind == CS_SETTINGS_FILE || kind == CS_WEIGHTS_FILE) &&
-           strcmp(name, CS_CONFIG_NAME) != 0;
-}
-
-cs_status cs_plan_check_side_files(const cs_plan *plan) {
-    const cs_checkpoint *source = plan->source;
-    const cs_names *listed = &source->contents.catalog.side_files;
-    for (size_t i = 0; !source->base && i < listed->count; i++)
-        if (is_needed(listed->items[i]) &&
-            !cs_side_files_find(&source->side_files, listed->items[i]))
-            return cs_fail(CS_DAMAGED,
-                           "%s/%s: this side file has gone missing; copy it from the original "
-                           "model, or give coloshard the files to use with {base}",
-                           source->contents.path, listed->items[i]);
-    return cs_side_files_check(&plan->side_files, source, NULL);
-}
-
-cs_status cs_plan_check_apart(const cs_plan *plan, const char *path) {
-    for (size_t i = 0; i < plan->side_files.paths.count; i++)
-        CS_TRY(cs_check_apart(path, plan->side_files.paths.items[i]));
-    /* Inside an output folder, a layout file is kept like any other file of the user's. */
-    return cs_path_is_folder(path) ? CS_OK : cs_check_apart(path, plan->layout_file);
-}
-
-cs_status cs_plan_check_replacing(const cs_plan *plan, const char *path) {
-    if (!plan->source || !cs_path_is_folder(path))
-        return CS_OK;
-    cs_path config;
-    CS_TRY(cs_path_join(&config, path, CS_CONFIG_NAME));
-    /* Whoever put a config beside these weights before may have no other copy of it. */
-    if (!cs_names_contain(&plan->target.side_files, CS_CONFIG_NAME) && cs_path_exists(config.text))
-        return cs_fail(CS_REFUSED,
-                       "%s would lose its config.json and tokenizer, since %s has none to replace "
-                       "them; give a folder that has them with {base}, or name a new folder",
-                       path, plan->source->contents.path);
-    return cs_output_check_kept(path, &plan->side_files.names, plan->target.layout != CS_UNSHARDED);
+    return apply_adapter_and_base(plan);
 }
 
 cs_status cs_plan_write_side_files(cs_plan *plan, const char *folder, bool has_manifest) {
-    CS_TRY(cs_side_files_write(&plan->side_files, folder, plan->dtype, plan->config_edits));
+    CS_TRY(cs_side_files_write(&plan->side_files, folder, plan->options.dtype, plan->config_edits));
     return has_manifest ? cs_side_files_record(&plan->target, folder) : CS_OK;
 }
 
 void cs_plan_note_left_out(const cs_plan *plan) {
     const cs_names *paths = &plan->left_out;
-    cs_text list = {0};
+    CS_SCOPED(cs_text) list = {0};
     for (size_t i = 0; i < paths->count; i++) {
         cs_text_printf(&list, "%s%s", list.length > 0 ? ", " : "", paths->items[i]);
         if (list.failed || (i + 1 < paths->count && list.length < CS_MESSAGE_SIZE / 2))
@@ -211,5 +262,4 @@ void cs_plan_note_left_out(const cs_plan *plan) {
                 "not copying what is not the model's own ({include} adds it): %s", list.data);
         list.length = 0;
     }
-    cs_text_free(&list);
 }

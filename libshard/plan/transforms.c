@@ -3,37 +3,34 @@
 #include "plan/plan.h"
 
 #include "base/context.h"
-#include "transform/lora.h"
 
-static bool is_kept(const cs_catalog *source, const cs_plan_options *options, size_t index) {
-    return cs_globs_match(options->keep_dtype, source, source->tensors[index].name);
-}
-
-static bool is_taken(const cs_catalog *source, const cs_plan_options *options, size_t index) {
-    return cs_is_selected(source, options->select, source->tensors[index].name);
+static bool is_kept(const cs_plan *plan, size_t index) {
+    const cs_catalog *source = &plan->source->contents.catalog;
+    return cs_globs_match(plan->options.keep_dtype, source, source->tensors[index].name);
 }
 
 /* Lists the FP8 weights to dequantize, and gives the name of one that stays in FP8, or NULL. */
-static cs_status choose_weights(cs_names *weights, const char **kept, const cs_catalog *source,
-                                const cs_plan_options *options) {
+static cs_status choose_weights(const char **kept, cs_plan *plan) {
+    const cs_catalog *source = &plan->source->contents.catalog;
     *kept = NULL;
     for (size_t i = 0, scale; i < source->count; i++) {
-        if (!cs_is_fp8(&source->tensors[i]) || !is_taken(source, options, i))
+        if (!cs_is_fp8(&source->tensors[i]) || !cs_is_selected(source, plan->options.select, i))
             continue;
         bool has_scale = cs_fp8_find_scale(&scale, source, i);
-        if (is_kept(source, options, i) || (has_scale && is_kept(source, options, scale)))
+        if (is_kept(plan, i) || (has_scale && is_kept(plan, scale)))
             *kept = source->tensors[i].name;
         else if (has_scale)
-            CS_TRY(cs_names_add(weights, source->tensors[i].name));
+            CS_TRY(cs_names_add(&plan->dequantization.weights, source->tensors[i].name));
     }
     return CS_OK;
 }
 
-static cs_status choose_dequantization(cs_dequantization *wanted, const cs_checkpoint *checkpoint,
-                                       const cs_plan_options *options) {
+static cs_status choose_dequantization(cs_plan *plan) {
+    cs_dequantization *wanted = &plan->dequantization;
+    const cs_checkpoint *checkpoint = plan->source;
     const cs_catalog *source = &checkpoint->contents.catalog;
     const char *kept;
-    CS_TRY(choose_weights(&wanted->weights, &kept, source, options));
+    CS_TRY(choose_weights(&kept, plan));
     bool has_any = wanted->weights.count > 0, is_declared = checkpoint->model.quantized;
     wanted->declared = checkpoint->model.quantization;
     wanted->is_whole = has_any && !kept;
@@ -46,7 +43,7 @@ static cs_status choose_dequantization(cs_dequantization *wanted, const cs_check
                        "FP8 weights, or none",
                        kept);
     for (size_t i = 0; i < source->count; i++)
-        if (is_taken(source, options, i) && !is_kept(source, options, i))
+        if (cs_is_selected(source, plan->options.select, i) && !is_kept(plan, i))
             CS_TRY(cs_fp8_check_tensor(source, i, has_any || is_declared));
     return has_any ? cs_fp8_check_declaration(&wanted->declared) : CS_OK;
 }
@@ -74,18 +71,18 @@ cs_status cs_plan_wrap_source(cs_plan *plan) {
     return CS_OK;
 }
 
-cs_status cs_plan_transforms(cs_plan *plan, const cs_plan_options *options) {
+cs_status cs_plan_transforms(cs_plan *plan) {
     const cs_checkpoint *source = plan->source;
     cs_dequantization *fp8 = &plan->dequantization;
-    if (options->dtype != CS_NO_DTYPE && plan->training == CS_NO_TRAINING &&
+    if (plan->options.dtype != CS_NO_DTYPE && plan->training == CS_NO_TRAINING &&
         cs_fp8_is_only_scheme(&source->contents.catalog, &source->model.quantization)) {
-        cs_status status = choose_dequantization(fp8, source, options);
+        cs_status status = choose_dequantization(plan);
         CS_TRY(cs_blame(status, "%s", source->contents.path));
     }
     /* A weight that is not selected stays in FP8, and would be refused if it had to be merged. */
     for (size_t i = 0; plan->adapter && i < plan->adapter->change_count; i++) {
         cs_change *change = &plan->adapter->changes[i];
-        if (!is_taken(&source->contents.catalog, options, change->base))
+        if (!cs_is_selected(&source->contents.catalog, plan->options.select, change->base))
             change->replacement = change->a = change->b = NULL;
     }
     CS_TRY(cs_plan_wrap_source(plan));
@@ -99,7 +96,7 @@ cs_status cs_plan_transforms(cs_plan *plan, const cs_plan_options *options) {
 }
 
 size_t cs_plan_stored_index(const cs_plan *plan, const cs_flow *flow) {
-    size_t index = flow->source_tensor;
+    size_t index = cs_flow_origin(plan, flow);
     for (const cs_store *store = plan->store; store != plan->unwrapped; store = store->inner)
         index = store->catalog->tensors[index].origin;
     return index;

@@ -153,7 +153,7 @@ static void find_by_head(unwrapping *self, const cs_catalog *catalog) {
 }
 
 static cs_status unwrap_name(char **name, const unwrapping *self) {
-    cs_text renamed = {0};
+    CS_SCOPED(cs_text) renamed = {0};
     if (self->new_head && strcmp(*name, self->head.text) == 0)
         cs_text_add(&renamed, self->new_head);
     else if (*self->from.text && cs_starts_with(*name, self->from.text))
@@ -162,13 +162,9 @@ static cs_status unwrap_name(char **name, const unwrapping *self) {
         cs_text_add(&renamed, *name + strlen(self->wrapper.text));
     else
         return CS_OK;
-    cs_status status = cs_text_status(&renamed);
-    if (status == CS_OK) {
-        free(*name);
-        status = cs_copy_string(name, renamed.data);
-    }
-    cs_text_free(&renamed);
-    return status;
+    CS_TRY(cs_text_status(&renamed));
+    free(*name);
+    return cs_copy_string(name, renamed.data);
 }
 
 cs_status cs_plan_unwrap(cs_plan *plan) {

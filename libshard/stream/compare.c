@@ -15,22 +15,21 @@ void cs_mismatch_add(cs_mismatch *total, cs_mismatch more) {
         total->largest = more.largest;
 }
 
-static double minifloat(unsigned code, int mantissa_bits, int bias) {
-    int exponent = (int)(code & 0x7f) >> mantissa_bits;
-    unsigned one = 1u << mantissa_bits, mantissa = (code & (one - 1)) | (exponent > 0 ? one : 0);
-    double size = ldexp(mantissa, CS_MAX(exponent, 1) - bias - mantissa_bits);
-    return code & 0x80 ? -size : size;
-}
-
-static double fp8_value(unsigned code, cs_dtype dtype) {
-    unsigned size = code & 0x7f;
-    switch (dtype) {
-    case CS_F8_E4M3: return size == 0x7f ? NAN : minifloat(code, 3, 7);
-    case CS_F8_E4M3FNUZ: return code == 0x80 ? NAN : minifloat(code, 3, 8);
-    case CS_F8_E5M2FNUZ: return code == 0x80 ? NAN : minifloat(code, 2, 16);
-    case CS_F8_E8M0: return code == 0xff ? NAN : ldexp(1, (int)code - 127);
-    default: return size > 0x7c ? NAN : minifloat(code, 2, 15) * (size == 0x7c ? INFINITY : 1.0);
-    }
+float cs_fp8_value(int code, cs_dtype dtype) {
+    if (dtype == CS_F8_E8M0 || dtype == CS_U8)
+        return code == 0xff ? NAN : ldexpf(1, code - 127);
+    bool has_one_zero = dtype == CS_F8_E4M3FNUZ || dtype == CS_F8_E5M2FNUZ;
+    int fraction_bits = dtype == CS_F8_E4M3 || dtype == CS_F8_E4M3FNUZ ? 3 : 2;
+    int bias = (1 << (6 - fraction_bits)) - 1 + has_one_zero;
+    int magnitude = code & 0x7f, one = 1 << fraction_bits;
+    int exponent = magnitude / one, fraction = magnitude % one;
+    float value = ldexpf((float)(exponent > 0 ? one + fraction : fraction),
+                         CS_MAX(exponent, 1) - bias - fraction_bits);
+    if (has_one_zero ? code == 0x80 : magnitude == 0x7f)
+        value = NAN;
+    else if (dtype == CS_F8_E5M2 && exponent == 31)
+        value = fraction == 0 ? INFINITY : NAN;
+    return code & 0x80 ? -value : value;
 }
 
 /* A long double holds any 64-bit integer exactly. */
@@ -46,7 +45,7 @@ static long double value_at(const void *data, cs_dtype dtype, int64_t i) {
     case CS_U64: return ((const uint64_t *)data)[i];
     case CS_I64: return ((const int64_t *)data)[i];
     case CS_F64: return ((const double *)data)[i];
-    default: return fp8_value(((const uint8_t *)data)[i], dtype);
+    default: return cs_fp8_value(((const uint8_t *)data)[i], dtype);
     }
 }
 

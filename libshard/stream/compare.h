@@ -18,5 +18,7 @@ typedef struct {
 void cs_compare(cs_mismatch *mismatch, const void *a, cs_dtype a_dtype, const void *b,
                 cs_dtype b_dtype, int64_t count, cs_tolerance tolerance);
 void cs_mismatch_add(cs_mismatch *total, cs_mismatch more);
+/* The value of a code of any 8-bit float. U8 stands for F8_E8M0, as it does in scales. */
+float cs_fp8_value(int code, cs_dtype dtype);
 
 #endif

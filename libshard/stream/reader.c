@@ -45,7 +45,11 @@ void cs_reader_remember(cs_reader *reader, cs_memo *memo) {
     cs_store_remember(reader->base, memo);
 }
 
-/* ---- Assembling ---- */
+/* ---- Assembling ----
+ *
+ * The store lists a tensor's pieces, and each fills its part of the wanted range: from a file, or
+ * by assembling part of a tensor of the inner store in the same way. So the recursion ends at the
+ * base store, where what was read is added to the checks. */
 
 /* Rows of one tensor, on their way into memory. */
 typedef struct {
@@ -111,11 +115,15 @@ static cs_status compute(supply *from, const cs_slab *slab, cs_scratch scratch) 
     return CS_OK;
 }
 
+static bool is_here(const cs_piece *piece) {
+    return piece->file || piece->source.store || piece->compute;
+}
+
 static cs_status place_in_slab(assembly *self, const cs_piece *piece, const cs_slab *slab) {
     cs_slice slice;
     if (!cs_slab_slice(&slice, slab, &piece->box))
         return CS_OK;
-    if (!cs_piece_is_here(piece))
+    if (!is_here(piece))
         return self->reader && self->reader->problems
                    ? CS_OK
                    : cs_fail(CS_DAMAGED, "%s: %s needs the files of a rank that is not there",
@@ -243,13 +251,9 @@ cs_status cs_reader_fill(cs_slab *slab, cs_reader *reader, size_t index, cs_role
 cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
                              const cs_box *wanted, cs_scratch scratch) {
     assert(scratch.size >= cs_slab_size(slab));
-    return assemble(&(assembly){reader,
-                                {reader->store, index, role},
-                                CS_CHECK_NOW,
-                                wanted,
-                                cs_one_row(slab->range),
-                                slab->data,
-                                .scratch = scratch});
+    cs_ref tensor = {reader->store, index, role};
+    return assemble(&(assembly){reader, tensor, CS_CHECK_NOW, wanted, cs_one_row(slab->range),
+                                slab->data, .scratch = scratch});
 }
 
 cs_status cs_reader_fill_piece(const cs_slab *slab, cs_reader *reader, cs_ref tensor,
@@ -323,32 +327,42 @@ cs_status cs_read_pass(cs_reader *reader, const cs_store *store, cs_problems *pr
     return status;
 }
 
-cs_status cs_check_tiles(const cs_store *store, const cs_tiling *tiling, const cs_context *context,
-                         cs_problems *problems) {
-    cs_reader reader;
-    cs_job job = {"verifying", tiling, .state = &reader, .work = read_tile};
-    return cs_read_pass(&reader, store, problems, &job, context);
+static cs_status widen_span(void *span, const cs_piece *piece) {
+    if (is_here(piece) && cs_box_count(&piece->box, piece->shape->ndim) > 0)
+        *(cs_range *)span =
+            cs_range_hull(*(cs_range *)span, cs_box_span(&piece->box, piece->shape));
+    return CS_OK;
 }
 
-static cs_status check_the_unchecked(cs_tiling *tiling, const cs_reader *reader) {
-    for (size_t i = (size_t)reader->tensors.begin; i < (size_t)reader->tensors.end; i++) {
-        CS_FOR_EACH_ROLE (role) {
-            cs_dtype dtype = reader->base->catalog->tensors[i].dtype[role];
-            cs_range range = tally_of(reader, i, role)->unchecked;
-            if (cs_range_length(range) > 0)
-                CS_TRY(cs_tiling_add(tiling, cs_item_of(i, role), range, dtype,
-                                     cs_room_for(dtype, dtype)));
+/* Checks what an `earlier` pass has read without checks, or with NULL all that is here. */
+static cs_status check_ranges(const cs_store *store, const cs_reader *earlier,
+                              const cs_context *context, cs_problems *problems) {
+    cs_range tensors = earlier ? earlier->tensors : (cs_range){0, (int64_t)store->catalog->count};
+    CS_SCOPED(cs_tiling) tiling = {.budget = cs_budget_make(context, 0)};
+    CS_FOR_EACH_ROLE (role) {
+        for (size_t i = (size_t)tensors.begin; i < (size_t)tensors.end; i++) {
+            cs_ref tensor = {store, i, role};
+            cs_dtype dtype = cs_ref_dtype(tensor);
+            if (dtype == CS_NO_DTYPE)
+                continue;
+            cs_range span = earlier ? tally_of(earlier, i, role)->unchecked : (cs_range){0, 0};
+            cs_piece_query query = {cs_ref_range(tensor), widen_span, &span, .skips_absent = true};
+            if (!earlier)
+                CS_TRY(cs_list_pieces(tensor, &query));
+            CS_TRY(cs_tiling_add(&tiling, cs_item_of(i, role), span, dtype,
+                                 cs_room_for(dtype, dtype)));
         }
     }
-    return tiling->tiles > 0
-               ? cs_check_tiles(reader->base, tiling, reader->context, reader->problems)
-               : CS_OK;
+    cs_reader reader;
+    cs_job job = {"verifying", &tiling, .state = &reader, .work = read_tile};
+    return tiling.tiles > 0 ? cs_read_pass(&reader, store, problems, &job, context) : CS_OK;
+}
+
+cs_status cs_check_store(const cs_store *store, const cs_context *context, cs_problems *problems) {
+    return check_ranges(store, NULL, context, problems);
 }
 
 cs_status cs_reader_end(cs_reader *reader) {
     CS_TRY(complete_checks(reader));
-    cs_tiling tiling = {.budget = cs_budget_make(reader->context, 0)};
-    cs_status status = check_the_unchecked(&tiling, reader);
-    cs_tiling_free(&tiling);
-    return status;
+    return check_ranges(reader->base, reader, reader->context, reader->problems);
 }

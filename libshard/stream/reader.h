@@ -59,9 +59,9 @@ cs_status cs_reader_end(cs_reader *reader);
 /* A whole pass: begins the reader, runs a job that reads by it, and ends and frees it. */
 cs_status cs_read_pass(cs_reader *reader, const cs_store *store, cs_problems *problems,
                        const cs_job *job, const cs_context *context);
-/* Such a pass that only checks. The items of `tiling` are those of cs_item_of. */
-cs_status cs_check_tiles(const cs_store *store, const cs_tiling *tiling, const cs_context *context,
-                         cs_problems *problems);
+/* A pass that only checks. It reads only the values whose files are here, so its time follows the
+ * files, whatever sizes a manifest claims. */
+cs_status cs_check_store(const cs_store *store, const cs_context *context, cs_problems *problems);
 /* For a tensor of the base that several readers shared, given the XOR of their remainders and the
  * sum of their elements. It passes a tensor that has not been read whole. */
 cs_status cs_reader_check_fingerprint(const cs_reader *reader, size_t index, cs_role role,

@@ -16,23 +16,6 @@ cs_piece cs_piece_passed_on(cs_ref tensor, size_t index) {
     return piece;
 }
 
-bool cs_piece_is_here(const cs_piece *piece) {
-    return piece->file || piece->source.store || piece->compute;
-}
-
-static cs_status widen_span(void *span, const cs_piece *piece) {
-    if (cs_piece_is_here(piece) && cs_box_count(&piece->box, piece->shape->ndim) > 0)
-        *(cs_range *)span =
-            cs_range_hull(*(cs_range *)span, cs_box_span(&piece->box, piece->shape));
-    return CS_OK;
-}
-
-cs_status cs_ref_span(cs_range *span, cs_ref tensor) {
-    *span = (cs_range){0, 0};
-    cs_range all = {0, cs_shape_count(&cs_ref_tensor(tensor)->shape)};
-    return cs_list_pieces(tensor, &(cs_piece_query){all, widen_span, span, .skips_absent = true});
-}
-
 cs_store cs_store_around(cs_store *inner, const cs_store_ops *ops, const cs_catalog *catalog) {
     return (cs_store){ops, catalog, inner->path, inner, inner->files, inner->file_count};
 }

@@ -63,9 +63,11 @@ typedef struct {
     bool borrows_replicas; /* gives a piece that is not here the file of a replica that is */
 } cs_piece_query;
 
+/* Those of a tensor's pieces that are not replicas cover it exactly once. */
+typedef cs_status cs_list_fn(cs_ref tensor, const cs_piece_query *query);
+
 typedef struct {
-    /* Those of a tensor's pieces that are not replicas cover it exactly once. */
-    cs_status (*list)(cs_ref tensor, const cs_piece_query *query);
+    cs_list_fn *list;
     /* For an output: writes the files that describe the data, once that and the fingerprints are
      * complete. Of the processes that share a folder, one is its owner. */
     cs_status (*seal)(cs_store *store, const char *folder, bool is_owner);
@@ -91,6 +93,10 @@ static inline cs_dtype cs_ref_dtype(cs_ref ref) {
     return cs_ref_tensor(ref)->dtype[ref.role];
 }
 
+static inline cs_range cs_ref_range(cs_ref ref) {
+    return (cs_range){0, cs_shape_count(&cs_ref_tensor(ref)->shape)};
+}
+
 static inline cs_status cs_list_pieces(cs_ref tensor, const cs_piece_query *query) {
     return tensor.store->ops->list(tensor, query);
 }
@@ -99,9 +105,6 @@ static inline cs_status cs_list_pieces(cs_ref tensor, const cs_piece_query *quer
 cs_piece cs_piece_whole(cs_ref tensor);
 /* Likewise, for a wrapper: its values are those of tensor `index` of the inner store. */
 cs_piece cs_piece_passed_on(cs_ref tensor, size_t index);
-bool cs_piece_is_here(const cs_piece *piece);
-/* Gives a flat range of the tensor outside which none of its values are here. */
-cs_status cs_ref_span(cs_range *span, cs_ref tensor);
 
 /* The start of a store that wraps `inner`. */
 cs_store cs_store_around(cs_store *inner, const cs_store_ops *ops, const cs_catalog *catalog);

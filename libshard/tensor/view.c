@@ -51,10 +51,6 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
     return CS_OK;
 }
 
-static cs_status audit(cs_store *store, cs_problems *problems) {
-    return store->inner->ops->audit ? store->inner->ops->audit(store->inner, problems) : CS_OK;
-}
-
 static void free_view(cs_store *store) {
     cs_view *self = (cs_view *)store;
     cs_catalog_free(&self->source);
@@ -65,7 +61,7 @@ static void free_view(cs_store *store) {
 }
 
 cs_status cs_view_begin(cs_view **view, cs_store **store, cs_catalog *catalog) {
-    static const cs_store_ops ops = {.list = list, .audit = audit, .free = free_view};
+    static const cs_store_ops ops = {.list = list, .free = free_view};
     assert((*store)->catalog == catalog && catalog->ties.keys.count == 0);
     CS_TRY(CS_NEW(*view, 1));
     cs_view *self = *view;
@@ -89,9 +85,7 @@ const cs_catalog *cs_view_source(const cs_view *view) {
 
 cs_status cs_view_add(size_t *tensor, cs_view *view, const char *name, const cs_shape *shape) {
     *tensor = view->catalog->count;
-    return cs_catalog_add(
-        view->catalog, name,
-        &(cs_tensor){.shape = *shape, .split = cs_split_replicated(), .origin = *tensor});
+    return cs_catalog_add(view->catalog, name, &(cs_tensor){.shape = *shape, .origin = *tensor});
 }
 
 static bool fits(const cs_region *region, const cs_tensor *tensor, cs_dtype dtype) {

@@ -1,10 +1,236 @@
+/* Opening an adapter. Each of its tensors finds its place in the base by name. Then each changed
+ * weight is checked against its factors, and the base against the modules that the config targets.
+ * Last, the ties that the changes break are found. */
 #include "transform/adapter.h"
 
 #include "base/context.h"
 #include "base/memory.h"
 #include "storage/text_file.h"
 
+#include <inttypes.h>
+#include <math.h>
 #include <string.h>
+
+#define PEFT_PREFIX "base_model.model."
+#define WRAPPED ".base_layer."
+
+static const struct {
+    const char *suffix;
+    bool is_b, is_embedding;
+} factors[] = {
+    {".lora_A.weight", false, false},
+    {".lora_B.weight", true, false},
+    {".lora_embedding_A", false, true},
+    {".lora_embedding_B", true, true},
+};
+
+cs_change *cs_adapter_find(const cs_adapter *adapter, const char *name) {
+    const cs_catalog *catalog = &adapter->base->contents.catalog;
+    for (size_t t = 0; t < catalog->ties.keys.count; t++)
+        if (strcmp(catalog->ties.keys.items[t], name) == 0)
+            return &adapter->changes[catalog->count + t];
+    size_t index;
+    return cs_catalog_find(catalog, name, &index) ? &adapter->changes[index] : NULL;
+}
+
+/* A model with a head has a prefix that a bare one lacks, and transformers loads either's files. */
+static cs_change *find_by_prefix(const cs_adapter *self, const char *name) {
+    const char *const prefixes[] = {"model", "transformer", self->base->model.outline.model_type};
+    cs_change *found = cs_adapter_find(self, name);
+    for (size_t i = 0; !found && i < CS_LENGTH(prefixes); i++) {
+        size_t length = strlen(prefixes[i]);
+        cs_path longer;
+        if (cs_starts_with(name, prefixes[i]) && name[length] == '.')
+            found = cs_adapter_find(self, name + length + 1);
+        if (!found && cs_path_printf(&longer, "%s.%s", prefixes[i], name) == CS_OK)
+            found = cs_adapter_find(self, longer.text);
+    }
+    return found;
+}
+
+/* PEFT saves the names that transformers has in memory, and some models' files have older ones. */
+static cs_change *find(const cs_adapter *self, const char *name) {
+    static const struct {
+        const char *in_memory, *in_files;
+    } renamings[] = {
+        {"model.language_model.", "language_model.model."}, /* LLaVA, Gemma 3, Mistral 3 */
+        {"lm_head.", "language_model.lm_head."},
+        {"model.vision_tower.", "vision_tower.vision_model."},
+        {"model.language_model.", "model."}, /* Qwen2-VL and Qwen2.5-VL */
+        {"lm_head.", "embed_out."},          /* GPT-NeoX */
+    };
+    cs_change *found = find_by_prefix(self, name);
+    for (size_t i = 0; !found && i < CS_LENGTH(renamings); i++) {
+        cs_path renamed;
+        if (cs_starts_with(name, renamings[i].in_memory) &&
+            cs_path_printf(&renamed, "%s%s", renamings[i].in_files,
+                           name + strlen(renamings[i].in_memory)) == CS_OK)
+            found = cs_adapter_find(self, renamed.text);
+    }
+    return found;
+}
+
+static cs_status take(cs_adapter *self, const char *key, const cs_tensor *tensor) {
+    const char *name = cs_starts_with(key, PEFT_PREFIX) ? key + strlen(PEFT_PREFIX) : key;
+    size_t kind = 0;
+    while (kind < CS_LENGTH(factors) && !cs_ends_with(name, factors[kind].suffix))
+        kind++;
+    bool is_factor = kind < CS_LENGTH(factors);
+    const char *wrapped = is_factor ? NULL : strstr(name, WRAPPED);
+    const char *cut = is_factor ? name + strlen(name) - strlen(factors[kind].suffix) : wrapped;
+    cs_path target;
+    CS_TRY(cut ? cs_path_printf(&target, "%.*s.%s", (int)(cut - name), name,
+                                wrapped ? wrapped + strlen(WRAPPED) : "weight")
+               : cs_path_printf(&target, "%s", name));
+
+    cs_change *change = find(self, target.text);
+    if (!change)
+        return cs_fail(CS_REFUSED,
+                       "%s matches nothing: %s has no %s. Name the base that the adapter was "
+                       "trained on",
+                       key, self->base->contents.path, target.text);
+    const cs_tensor **slot = !is_factor           ? &change->replacement
+                             : factors[kind].is_b ? &change->b
+                                                  : &change->a;
+    if (*slot)
+        return cs_fail(CS_DAMAGED, "%s and %s are both for %s", (*slot)->name, key, change->name);
+    *slot = tensor;
+    change->wraps_replacement |= wrapped != NULL;
+    if (!is_factor || change->module)
+        return CS_OK;
+    change->is_embedding = factors[kind].is_embedding;
+    target.text[cut - name] = '\0';
+    return cs_copy_string(&change->module, target.text);
+}
+
+/* As in PEFT, the kind of module counts for more than fan_in_fan_out. */
+static bool is_transposed(const cs_adapter *self, const cs_change *change, const cs_shape *shape) {
+    const cs_model *model = &self->base->model;
+    if (change->is_embedding)
+        return true;
+    cs_name_match match = cs_rule_match(model, change->name);
+    if (match.rule)
+        return match.numbers[CS_CAPTURE_LAYER] >= 0 && model->family->stores_inputs_first;
+    return shape->dims[0] == shape->dims[1] ? self->config.fan_in_fan_out
+                                            : shape->dims[0] != change->b->shape.dims[0];
+}
+
+static bool is_narrow_float(const cs_tensor *tensor) {
+    return cs_dtype_is_castable(tensor->dtype[CS_WORKING]) && tensor->dtype[CS_WORKING] != CS_F64;
+}
+
+static cs_status settle_factors(const cs_adapter *self, cs_change *change, const cs_shape *shape) {
+    if (!change->a || !change->b)
+        return cs_fail(CS_REFUSED, "%s has only one of lora_A and lora_B", change->module);
+    const cs_shape *a = &change->a->shape, *b = &change->b->shape;
+    change->is_transposed = is_transposed(self, change, shape);
+    if (a->ndim != 2 || b->ndim != 2 || shape->ndim != 2 || a->dims[0] != b->dims[1] ||
+        b->dims[0] != shape->dims[change->is_transposed] ||
+        a->dims[1] != shape->dims[!change->is_transposed])
+        return cs_fail(CS_REFUSED,
+                       "A %s and B %s of %s do not make a matrix of the base's shape %s; name "
+                       "the base that the adapter was trained on",
+                       cs_shape_label(a).text, cs_shape_label(b).text, change->module,
+                       cs_shape_label(shape).text);
+    if (!is_narrow_float(change->a) || !is_narrow_float(change->b))
+        return cs_fail(CS_UNSUPPORTED, "the factors of %s are not in fp32, fp16 or bf16",
+                       change->module);
+    double rank, alpha;
+    CS_TRY(cs_lora_setting_for(&rank, &self->config.rank, change->module));
+    CS_TRY(cs_lora_setting_for(&alpha, &self->config.alpha, change->module));
+    if (rank != (double)a->dims[0])
+        return cs_fail(CS_DAMAGED, "%s has rank %" PRId64 ", but " CS_LORA_CONFIG_NAME " says %g",
+                       change->module, a->dims[0], rank);
+    if (rank < 1 || rank > CS_MAX_LORA_RANK)
+        return cs_fail(CS_UNSUPPORTED, "the rank of %s is not from 1 to %d", change->module,
+                       CS_MAX_LORA_RANK);
+    change->scale = (float)(alpha / (self->config.is_rank_stabilized ? sqrt(rank) : rank));
+    return CS_OK;
+}
+
+static cs_status settle(const cs_adapter *self, cs_change *change) {
+    const cs_shape *shape = &self->base->contents.catalog.tensors[change->base].shape;
+    if (change->replacement && !cs_shape_equal(&change->replacement->shape, shape))
+        return cs_fail(CS_REFUSED,
+                       "%s has the shape %s, but the base's has %s; if tokens were added, resize "
+                       "the base first",
+                       change->replacement->name, cs_shape_label(&change->replacement->shape).text,
+                       cs_shape_label(shape).text);
+    return change->module ? settle_factors(self, change, shape) : CS_OK;
+}
+
+/* The layers that transformers builds of a stack, which leaves out those for multi-token
+ * prediction. Its experts are stacked there too, and so are no modules. */
+static bool is_module_in_memory(const cs_adapter *self, const char *name, int64_t layer) {
+    const cs_outline *outline = &self->base->model.outline;
+    bool is_built = outline->depth_count == 0;
+    for (int i = 0; i < outline->depth_count; i++)
+        is_built |= layer < outline->depths[i].layers;
+    return is_built && !strstr(name, ".experts.");
+}
+
+/* PEFT adapts every module that its config targets. If the base has more of them in the stack of
+ * layers that `example` is in, then it is not the model that the adapter was trained on. */
+static cs_status check_stack(const cs_adapter *self, const cs_change *example) {
+    size_t stack, own_stack, length;
+    cs_layer_number(&stack, example->name);
+    cs_layer_number(&own_stack, example->module);
+    for (size_t i = 0; i < self->change_count; i++) {
+        const cs_change *change = &self->changes[i];
+        int64_t layer = cs_layer_number(&length, change->name);
+        if (change->a || change->replacement || length != stack ||
+            strncmp(change->name, example->name, stack) != 0 ||
+            !cs_ends_with(change->name, ".weight") ||
+            self->base->contents.catalog.tensors[change->base].shape.ndim != 2 ||
+            !is_module_in_memory(self, change->name, layer))
+            continue;
+        cs_path module;
+        CS_TRY(cs_path_printf(&module, "%.*s%.*s", (int)own_stack, example->module,
+                              (int)(strlen(change->name) - stack - strlen(".weight")),
+                              change->name + stack));
+        bool is_target;
+        CS_TRY(cs_lora_targets(&is_target, &self->config, module.text));
+        if (is_target)
+            return cs_fail(CS_REFUSED,
+                           "it has nothing for %s, which " CS_LORA_CONFIG_NAME
+                           " targets; name the base that the adapter was trained on",
+                           module.text);
+    }
+    return CS_OK;
+}
+
+static cs_status check_coverage(const cs_adapter *self) {
+    const char *checked = "";
+    for (size_t i = 0, stack; i < self->change_count; i++) {
+        const cs_change *change = &self->changes[i];
+        if (!change->a || cs_layer_number(&stack, change->name) < 0 ||
+            strncmp(change->name, checked, stack) == 0)
+            continue;
+        CS_TRY(check_stack(self, change));
+        checked = change->name;
+    }
+    return CS_OK;
+}
+
+static cs_status match_all(cs_adapter *self) {
+    const cs_catalog *own = &self->checkpoint->contents.catalog;
+    for (size_t i = 0; i < own->count; i++)
+        CS_TRY(take(self, own->tensors[i].name, &own->tensors[i]));
+    for (size_t t = 0, index; t < own->ties.keys.count; t++)
+        if (cs_catalog_find(own, own->ties.keys.items[t], &index))
+            CS_TRY(take(self, own->ties.keys.items[t], &own->tensors[index]));
+    bool has_factors = false;
+    for (size_t i = 0; i < self->change_count; i++) {
+        CS_TRY(settle(self, &self->changes[i]));
+        has_factors |= self->changes[i].a != NULL;
+    }
+    if (!has_factors)
+        return cs_fail(CS_REFUSED, "the adapter is empty: it has no lora_A and lora_B. Save it "
+                                   "again, with its weights gathered");
+    return check_coverage(self);
+}
+
+/* ---- Ties ---- */
 
 bool cs_adapter_unties(const cs_adapter *adapter, size_t tie) {
     const cs_change *alias = &adapter->changes[adapter->base->contents.catalog.count + tie];
@@ -26,7 +252,7 @@ static void share_wrapped(cs_change *to, const cs_change *from) {
 }
 
 /* While it is not merged, an adapter on one of two tied modules leaves the other as it was. */
-cs_status cs_adapter_untie(cs_adapter *self) {
+static cs_status untie(cs_adapter *self) {
     const cs_catalog *catalog = &self->base->contents.catalog;
     const cs_model *model = &self->base->model;
     for (size_t t = 0; t < catalog->ties.keys.count; t++) {
@@ -60,18 +286,17 @@ cs_status cs_adapter_untie(cs_adapter *self) {
     return CS_OK;
 }
 
+/* ---- Opening ---- */
+
 static cs_status read_base_config(cs_adapter *self) {
     const cs_checkpoint *base = self->base;
     const char *path = cs_side_files_config(&base->side_files);
     if (!path)
         return CS_OK;
-    cJSON *config;
+    CS_SCOPED_JSON config = NULL;
     CS_TRY(cs_json_load_object(&config, path));
-    const char *type = cs_json_string(cs_json_get(config, "model_type"));
-    self->model_type = cs_label_printf("%s", type ? type : "");
     self->may_hide_tie =
         !base->model.family && !cJSON_IsFalse(cs_json_get(config, "tie_word_embeddings"));
-    cJSON_Delete(config);
     return CS_OK;
 }
 
@@ -122,9 +347,9 @@ cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_che
     CS_TRY(cs_side_files_add(&self->side_files, folder.text, NULL));
     CS_TRY(read_base_config(self));
     CS_TRY(list_unchanged(self));
-    cs_status status = cs_adapter_match(self);
+    cs_status status = match_all(self);
     if (status == CS_OK)
-        status = cs_adapter_untie(self);
+        status = untie(self);
     return cs_blame(status, "%s", self->checkpoint->contents.path);
 }
 

@@ -2,8 +2,32 @@
 #ifndef CS_TRANSFORM_ADAPTER_H
 #define CS_TRANSFORM_ADAPTER_H
 
+#include "base/json_read.h"
 #include "source/checkpoint.h"
-#include "transform/lora_config.h"
+
+#define CS_LORA_CONFIG_NAME "adapter_config.json"
+#define CS_MAX_LORA_RANK 4096
+
+/* A number that depends on the module's name. */
+typedef struct {
+    double usual;
+    struct cs_lora_exception *exceptions;
+    size_t count;
+} cs_lora_setting;
+
+/* PEFT's adapter_config.json. */
+typedef struct {
+    cs_lora_setting rank, alpha;
+    bool is_rank_stabilized, fan_in_fan_out, keeps_ties;
+    cJSON *json; /* the whole file */
+} cs_lora_config;
+
+/* Refuses whatever is not plain LoRA. Free `config` even after a failure. */
+cs_status cs_lora_config_read(cs_lora_config *config, const char *path);
+void cs_lora_config_free(cs_lora_config *config);
+cs_status cs_lora_setting_for(double *value, const cs_lora_setting *setting, const char *module);
+/* Whether PEFT would put LoRA on a module of this name. */
+cs_status cs_lora_targets(bool *is_target, const cs_lora_config *config, const char *module);
 
 /* A tensor becomes (its replacement, or else itself) + scale * B A. */
 typedef struct {
@@ -27,7 +51,6 @@ typedef struct {
     cs_lora_config config;
     cs_side_files side_files; /* those in its folder */
     const cs_checkpoint *base;
-    cs_label model_type;
     bool may_hide_tie;  /* the base has no rules, and its config does not rule a tie out */
     cs_change *changes; /* one for each of the base's tensors, then one for each of its aliases */
     size_t change_count;
@@ -41,9 +64,5 @@ void cs_adapter_free(cs_adapter *adapter);
 cs_change *cs_adapter_find(const cs_adapter *adapter, const char *name);
 /* Whether the adapter changes either name of that tie of the base. */
 bool cs_adapter_unties(const cs_adapter *adapter, size_t tie);
-
-/* The steps of cs_adapter_open. */
-cs_status cs_adapter_match(cs_adapter *self);
-cs_status cs_adapter_untie(cs_adapter *self);
 
 #endif

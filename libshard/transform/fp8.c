@@ -1,33 +1,17 @@
-#include "transform/fp8.h"
+/* Dequantizing scaled FP8. A weight is cut into blocks, and each value is its code's, looked up in
+ * a table of all 256, times its block's scale. */
+#include "transform/transform.h"
 
 #include "base/memory.h"
 #include "cpu/cast.h"
-
-#include <math.h>
+#include "stream/compare.h"
 
 #define CODES 256
 #define SCALES_AHEAD 4096
 
-static float value_of(int code, cs_dtype dtype) {
-    if (dtype == CS_F8_E8M0 || dtype == CS_U8)
-        return code == 0xff ? NAN : ldexpf(1, code - 127);
-    bool has_one_zero = dtype == CS_F8_E4M3FNUZ || dtype == CS_F8_E5M2FNUZ;
-    int fraction_bits = dtype == CS_F8_E4M3 || dtype == CS_F8_E4M3FNUZ ? 3 : 2;
-    int bias = (1 << (6 - fraction_bits)) - 1 + has_one_zero;
-    int magnitude = code & 0x7f, one = 1 << fraction_bits;
-    int exponent = magnitude / one, fraction = magnitude % one;
-    float value = ldexpf((float)(exponent > 0 ? one + fraction : fraction),
-                         CS_MAX(exponent, 1) - bias - fraction_bits);
-    if (has_one_zero ? code == 0x80 : magnitude == 0x7f)
-        value = NAN;
-    else if (dtype == CS_F8_E5M2 && exponent == 31)
-        value = fraction == 0 ? INFINITY : NAN;
-    return code & 0x80 ? -value : value;
-}
-
 static void list_values(float table[CODES], cs_dtype dtype) {
     for (int code = 0; code < CODES; code++)
-        table[code] = value_of(code, dtype);
+        table[code] = cs_fp8_value(code, dtype);
 }
 
 static void scale_codes(float *restrict to, const uint8_t *restrict codes,
@@ -53,24 +37,21 @@ typedef struct {
     bool is_wanted;
 } recipe;
 
-typedef struct {
-    cs_store store;
-    cs_catalog catalog; /* a tensor's origin is its index in the inner store */
-    recipe *recipes;    /* by origin */
-    cs_stash *stash;
-} fp8_store;
+static recipe *recipe_of(const cs_store *store, size_t origin) {
+    return (recipe *)((const cs_transform *)store)->recipes + origin;
+}
 
 static cs_status decode(void *to, cs_ref tensor, cs_range range, const void *codes,
                         cs_scratch scratch) {
     (void)scratch;
-    const fp8_store *self = (const fp8_store *)tensor.store;
-    size_t origin = cs_ref_tensor(tensor)->origin, scale = self->recipes[origin].scale;
-    const cs_fp8_grid *grid = &self->recipes[origin].grid;
+    cs_stash *stash = ((const cs_transform *)tensor.store)->stash;
+    size_t origin = cs_ref_tensor(tensor)->origin, scale = recipe_of(tensor.store, origin)->scale;
+    const cs_fp8_grid *grid = &recipe_of(tensor.store, origin)->grid;
     float table[CODES], scales[SCALES_AHEAD];
-    list_values(table, cs_ref_dtype((cs_ref){self->store.inner, origin, CS_WORKING}));
+    list_values(table, cs_ref_dtype((cs_ref){tensor.store->inner, origin, CS_WORKING}));
     int64_t down = CS_CEIL_DIV(grid->rows, grid->block_rows);
     int64_t across = CS_CEIL_DIV(grid->columns, grid->block_columns);
-    int64_t total = cs_shape_count(&cs_ref_tensor(self->stash->items[scale].tensor)->shape);
+    int64_t total = cs_ref_range(stash->items[scale].tensor).end;
     cs_range loaded = {0, 0};
 
     /* Each round is the rest of one row, which has one scale for each of its blocks. */
@@ -81,7 +62,7 @@ static cs_status decode(void *to, cs_ref tensor, cs_range range, const void *cod
         for (int64_t block = first + column / grid->block_columns; column < end; block++) {
             if (block < loaded.begin || block >= loaded.end) {
                 loaded = (cs_range){block, CS_MIN(total, block + SCALES_AHEAD)};
-                CS_TRY(cs_stash_read(scales, self->stash, scale, loaded));
+                CS_TRY(cs_stash_read(scales, stash, scale, loaded));
             }
             int64_t count = CS_MIN(end, (block - first + 1) * grid->block_columns) - column;
             scale_codes((float *)to + (at - range.begin),
@@ -95,54 +76,45 @@ static cs_status decode(void *to, cs_ref tensor, cs_range range, const void *cod
 }
 
 static cs_status list(cs_ref tensor, const cs_piece_query *query) {
-    const fp8_store *self = (const fp8_store *)tensor.store;
     cs_piece piece = cs_piece_passed_on(tensor, cs_ref_tensor(tensor)->origin);
-    if (self->recipes[piece.source.index].is_wanted && tensor.role == CS_WORKING)
+    if (recipe_of(tensor.store, piece.source.index)->is_wanted && tensor.role == CS_WORKING)
         piece.compute = decode;
     return query->visit(query->user, &piece);
 }
 
-static void free_store(cs_store *store) {
-    fp8_store *self = (fp8_store *)store;
-    cs_catalog_free(&self->catalog);
-    free(self->recipes);
-    free(self);
-}
-
-static cs_status add_recipe(fp8_store *self, const char *name, const cs_quantization *declared) {
+static cs_status add_recipe(cs_transform *self, const char *name, const cs_quantization *declared) {
     const cs_store *inner = self->store.inner;
     size_t weight, scale;
     if (!cs_catalog_find(inner->catalog, name, &weight) ||
         !cs_fp8_find_scale(&scale, inner->catalog, weight))
         return cs_fail(CS_DAMAGED, "lacks %s in FP8, or its scale", name);
-    recipe *made = &self->recipes[weight];
+    recipe *made = recipe_of(&self->store, weight);
     made->is_wanted = true;
     CS_TRY(cs_fp8_grid_of(&made->grid, inner->catalog, declared, weight, scale));
     return cs_stash_add(&made->scale, self->stash, (cs_ref){inner, scale, CS_WORKING}, CS_F32);
 }
 
 cs_status cs_fp8_wrap(cs_store **store, const cs_dequantization *wanted, cs_stash *stash) {
-    static const cs_store_ops ops = {.list = list, .free = free_store};
     const cs_catalog *source = (*store)->catalog;
-    fp8_store *self;
-    CS_TRY(CS_NEW(self, 1));
-    *self = (fp8_store){cs_store_around(*store, &ops, &self->catalog), .stash = stash};
-    *store = &self->store;
-    CS_TRY(CS_NEW(self->recipes, source->count));
+    cs_transform *self;
+    recipe *recipes; /* by origin */
+    CS_TRY(cs_transform_begin(&self, store, list, stash));
+    CS_TRY(CS_NEW(recipes, source->count));
+    self->recipes = recipes;
     for (size_t i = 0; i < wanted->weights.count; i++) {
         cs_status status = add_recipe(self, wanted->weights.items[i], &wanted->declared);
         CS_TRY(cs_blame(status, "%s", self->store.path));
     }
     for (size_t i = 0, weight; i < source->count; i++) {
-        cs_tensor tensor = source->tensors[i];
-        if (cs_fp8_find_weight(&weight, source, tensor.name)
-                ? self->recipes[weight].is_wanted
-                : wanted->is_whole && cs_fp8_is_accessory(&tensor))
+        const cs_tensor *stored = &source->tensors[i];
+        if (cs_fp8_find_weight(&weight, source, stored->name)
+                ? recipes[weight].is_wanted
+                : wanted->is_whole && cs_fp8_is_accessory(stored))
             continue;
-        tensor.origin = i;
-        if (self->recipes[i].is_wanted)
-            tensor.dtype[CS_WORKING] = tensor.rounds_to = CS_F32;
-        CS_TRY(cs_catalog_add(&self->catalog, tensor.name, &tensor));
+        CS_TRY(cs_transform_add(self, stored->name, i));
+        cs_tensor *added = &self->catalog.tensors[self->catalog.count - 1];
+        if (recipes[i].is_wanted)
+            added->dtype[CS_WORKING] = added->rounds_to = CS_F32;
     }
     for (size_t t = 0; t < source->ties.keys.count; t++)
         CS_TRY(cs_pairs_add(&self->catalog.ties, source->ties.keys.items[t],

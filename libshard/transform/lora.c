@@ -1,8 +1,8 @@
-#include "transform/lora.h"
+/* Merging a LoRA adapter: W + scale * B A, in fp32. */
+#include "transform/transform.h"
 
 #include "base/memory.h"
 #include "cpu/low_rank.h"
-#include "transform/fp8.h"
 
 #define LINE 16 /* floats in a cache line */
 
@@ -11,13 +11,6 @@ typedef struct {
     const cs_change *change;
     size_t replacement, a, b; /* in the stash. A is [rank, inputs], and B [outputs, rank] */
 } recipe;
-
-typedef struct {
-    cs_store store;
-    cs_catalog catalog; /* a tensor's origin is its index in the inner store */
-    recipe *recipes;    /* by tensor */
-    cs_stash *stash;
-} lora_store;
 
 /* The product B A is added a block at a time, from the parts of the factors that fit in two panels.
  * Each element's sum has one order, so the result does not depend on the blocks. */
@@ -111,8 +104,8 @@ static cs_ref base_of(cs_ref tensor) {
 
 static cs_status merge(void *to, cs_ref tensor, cs_range range, const void *base,
                        cs_scratch scratch) {
-    const lora_store *self = (const lora_store *)tensor.store;
-    const recipe *steps = &self->recipes[tensor.index];
+    const cs_transform *self = (const cs_transform *)tensor.store;
+    const recipe *steps = (const recipe *)self->recipes + tensor.index;
     if (steps->change->replacement)
         CS_TRY(cs_stash_read(to, self->stash, steps->replacement, range));
     else
@@ -121,35 +114,26 @@ static cs_status merge(void *to, cs_ref tensor, cs_range range, const void *base
 }
 
 static cs_status list(cs_ref tensor, const cs_piece_query *query) {
-    const lora_store *self = (const lora_store *)tensor.store;
-    const cs_change *change = self->recipes[tensor.index].change;
-    cs_piece piece = cs_piece_whole(tensor);
+    const recipe *recipes = ((const cs_transform *)tensor.store)->recipes;
+    const cs_change *change = recipes[tensor.index].change;
+    cs_piece piece = cs_piece_passed_on(tensor, cs_ref_tensor(tensor)->origin);
     piece.is_exclusive = !change->is_alias; /* its tensor is also read under its own name */
-    piece.compute = cs_is_changed(change) ? merge : NULL;
-    if (!change->replacement)
-        piece.source =
-            change->a ? base_of(tensor)
-                      : (cs_ref){self->store.inner, cs_ref_tensor(tensor)->origin, tensor.role};
+    if (cs_is_changed(change)) {
+        piece.compute = merge;
+        piece.source = change->replacement ? (cs_ref){0} : base_of(tensor);
+    }
     return query->visit(query->user, &piece);
 }
 
-static void free_store(cs_store *store) {
-    lora_store *self = (lora_store *)store;
-    cs_catalog_free(&self->catalog);
-    free(self->recipes);
-    free(self);
-}
-
-static cs_status stash_from(size_t *item, lora_store *self, const cs_adapter *adapter,
+static cs_status stash_from(size_t *item, cs_transform *self, const cs_adapter *adapter,
                             const cs_tensor *tensor, cs_dtype dtype) {
     const cs_store *store = adapter->checkpoint->contents.store;
     cs_ref ref = {store, (size_t)(tensor - store->catalog->tensors), CS_WORKING};
     return cs_stash_add(item, self->stash, ref, dtype);
 }
 
-static cs_status add_recipe(lora_store *self, const cs_adapter *adapter, size_t index) {
-    cs_tensor *tensor = &self->catalog.tensors[index];
-    recipe *made = &self->recipes[index];
+static cs_status add_recipe(recipe *made, cs_tensor *tensor, cs_transform *self,
+                            const cs_adapter *adapter) {
     const cs_change *change = made->change = cs_adapter_find(adapter, tensor->name);
     if (!cs_is_changed(change))
         return CS_OK;
@@ -175,30 +159,23 @@ static cs_status add_recipe(lora_store *self, const cs_adapter *adapter, size_t 
     return stash_from(&made->b, self, adapter, change->b, CS_F32);
 }
 
-static cs_status add_tensor(lora_store *self, const char *name, size_t origin) {
-    cs_tensor tensor = self->store.inner->catalog->tensors[origin];
-    tensor.origin = origin;
-    return cs_catalog_add(&self->catalog, name, &tensor);
-}
-
 cs_status cs_lora_wrap(cs_store **store, const cs_adapter *adapter, cs_stash *stash) {
-    static const cs_store_ops ops = {.list = list, .free = free_store};
     const cs_catalog *source = (*store)->catalog;
-    lora_store *self;
-    CS_TRY(CS_NEW(self, 1));
-    *self = (lora_store){cs_store_around(*store, &ops, &self->catalog), .stash = stash};
-    *store = &self->store;
+    cs_transform *self;
+    CS_TRY(cs_transform_begin(&self, store, list, stash));
     for (size_t i = 0; i < source->count; i++)
-        CS_TRY(add_tensor(self, source->tensors[i].name, i));
+        CS_TRY(cs_transform_add(self, source->tensors[i].name, i));
     for (size_t t = 0, origin; t < source->ties.keys.count; t++) {
         cs_tie_info tie = cs_catalog_tie(source, t);
         CS_TRY(cs_adapter_unties(adapter, t) && cs_catalog_find(source, tie.tensor, &origin)
-                   ? add_tensor(self, tie.alias, origin)
+                   ? cs_transform_add(self, tie.alias, origin)
                    : cs_pairs_add(&self->catalog.ties, tie.alias, tie.tensor));
     }
     cs_catalog_sort(&self->catalog, NULL);
-    CS_TRY(CS_NEW(self->recipes, self->catalog.count));
+    recipe *recipes; /* by tensor */
+    CS_TRY(CS_NEW(recipes, self->catalog.count));
+    self->recipes = recipes;
     for (size_t i = 0; i < self->catalog.count; i++)
-        CS_TRY(add_recipe(self, adapter, i));
+        CS_TRY(add_recipe(&recipes[i], &self->catalog.tensors[i], self, adapter));
     return CS_OK;
 }

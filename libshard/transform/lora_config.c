@@ -1,7 +1,7 @@
-#include "transform/lora_config.h"
+/* Reading adapter_config.json, and matching modules' names against it as PEFT does. */
+#include "transform/adapter.h"
 
 #include "base/memory.h"
-#include "models/outline.h"
 #include "storage/text_file.h"
 
 #include <math.h>
@@ -68,16 +68,13 @@ static cs_status read_number(double *value, const cJSON *item) {
 /* Makes `key` a regular expression for the whole name or, if `is_suffix`, also for all that follows
  * one of its dots. */
 static cs_status compile(pcre2_code **pattern, const char *key, bool is_suffix) {
-    cs_text source = {0};
+    CS_SCOPED(cs_text) source = {0};
     cs_text_printf(&source, "%s(%s)$", is_suffix ? "(.*\\.)?" : "", key);
-    cs_status status = cs_text_status(&source);
+    CS_TRY(cs_text_status(&source));
     int error;
     PCRE2_SIZE offset;
-    if (status == CS_OK)
-        *pattern = pcre2_compile((PCRE2_SPTR)source.data, source.length,
-                                 PCRE2_ANCHORED | PCRE2_UTF | PCRE2_UCP, &error, &offset, NULL);
-    cs_text_free(&source);
-    CS_TRY(status);
+    *pattern = pcre2_compile((PCRE2_SPTR)source.data, source.length,
+                             PCRE2_ANCHORED | PCRE2_UTF | PCRE2_UCP, &error, &offset, NULL);
     return *pattern ? CS_OK : cs_fail(CS_DAMAGED, "\"%s\" is not a regular expression", key);
 }
 

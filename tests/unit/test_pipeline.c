@@ -2,7 +2,7 @@
 #include "base/crc32c.h"
 #include "base/memory.h"
 #include "colotrain.h"
-#include "layout/split_json.h"
+#include "layout/split.h"
 #include "random_model.h"
 #include "safetensors/header.h"
 #include "support.h"

@@ -1,4 +1,4 @@
-#include "layout/split_json.h"
+#include "layout/split.h"
 #include "random_model.h"
 #include "support.h"
 

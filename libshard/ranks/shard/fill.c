@@ -64,9 +64,9 @@ static cs_status read_own(void *state, cs_tile *tile) {
     cs_slab slab = {&holding.local, tile->range, flow->source_dtype, tile->buffers[CS_READ_BUFFER]};
     local_slab local = {&slab,
                         &self->reader,
-                        {self->plan->store, flow->source_tensor, flow->source_role},
+                        {self->plan->store, cs_flow_origin(self->plan, flow), flow->source_role},
                         cs_tile_scratch(tile, CS_PACK_BUFFER)};
-    cs_range all = {0, cs_shape_count(&cs_ref_tensor(local.tensor)->shape)};
+    cs_range all = cs_ref_range(local.tensor);
     CS_TRY(self->plan->source->init.enabled
                ? read_boxes(&local, &holding)
                : cs_list_pieces(local.tensor, &(cs_piece_query){all, read_piece, &local,
@@ -113,7 +113,7 @@ static cs_status check_own_fingerprints(const cs_filling *self) {
             return cs_fail(CS_DAMAGED, "%s: %s; `coloshard verify` tells which",
                            self->plan->source->contents.path, cs_last_error());
         CS_TRY(cs_reader_check_fingerprint(
-            &self->reader, flow->source_tensor, flow->source_role,
+            &self->reader, cs_flow_origin(self->plan, flow), flow->source_role,
             self->fingerprints.entries[i].remainder,
             cs_shape_count(&self->plan->target.tensors[flow->tensor].shape)));
     }

@@ -128,8 +128,9 @@ static cs_status read_tile(void *state, cs_tile *tile) {
     cs_use_slot_for(tile, packs                       ? CS_PACK_BUFFER
                           : cs_flow_casts(plan, flow) ? CS_CAST_BUFFER
                                                       : CS_READ_BUFFER);
-    CS_TRY(cs_reader_fill(&slab, &self->reader, flow->source_tensor, flow->source_role, tile->range,
-                          tile->buffers[CS_READ_BUFFER], cs_tile_scratch(tile, CS_PACK_BUFFER)));
+    CS_TRY(cs_reader_fill(&slab, &self->reader, cs_flow_origin(plan, flow), flow->source_role,
+                          tile->range, tile->buffers[CS_READ_BUFFER],
+                          cs_tile_scratch(tile, CS_PACK_BUFFER)));
     CS_TRY(cs_plan_cast(&slab, self->report, plan, flow, flow->roles[0],
                         tile->buffers[CS_CAST_BUFFER]));
     make_send_buffer(&self->send_buffers[tile->slot], &slab, tensor, plan->target.mesh,

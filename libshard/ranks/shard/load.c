@@ -49,7 +49,8 @@ cs_status cs_shard_derive(void *to, const void *from, cs_local_counts *counts, c
         int64_t done = left.begin - range.begin;
         CS_TRY(device->kernels->cast(device, (char *)to + cs_dtype_bytes(to_dtype, done), to_dtype,
                                      (const char *)from + cs_dtype_bytes(from_dtype, done),
-                                     from_dtype, cs_range_length(stretch.range), shard->plan->clamp,
+                                     from_dtype, cs_range_length(stretch.range),
+                                     shard->plan->options.clamp,
                                      stretch.is_replica ? &counts->replicas : &counts->originals));
         left.begin = stretch.range.end;
     }
@@ -84,8 +85,7 @@ static cs_status plan_on_root(cs_shard *shard, const char *source, const cs_load
         CS_TRY(hooks->configure(hooks, &settled, shard->source));
     CS_TRY(cs_plan_create_for(&shard->plan, shard->source, &settled,
                               hooks ? hooks->training : CS_NO_TRAINING));
-    CS_TRY(cs_plan_check_whole_source(shard->plan));
-    CS_TRY(cs_plan_check_model(shard->plan));
+    CS_TRY(cs_plan_check_model(shard->plan, false));
     CS_TRY(cs_plan_check_side_files(shard->plan));
     shard->budget = cs_budget_make(&shard->source->context, 1);
     bool has_own = options->init.enabled || cs_plan_keeps_layout(shard->plan);

@@ -88,7 +88,7 @@ static cs_status encode(preamble *head, cs_memo *memo, const cs_shard *shard) {
     cs_plan *plan = shard->plan;
     cs_plan_remember(plan, memo);
     for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++)
-        cs_memo_string(memo, &plan->input->tensors[flow->source_tensor].name);
+        cs_memo_string(memo, &plan->input->tensors[cs_flow_origin(plan, flow)].name);
     *head = (preamble){memo->bytes.length, .files_digest = digest_files(shard),
                        .init = shard->source->init, .mode = shard->mode, .budget = shard->budget};
     CS_TRY(digest_source(&head->source_digest, shard));
@@ -101,8 +101,8 @@ static bool find_sources(cs_plan *plan, cs_memo *memo) {
     for (cs_flow *flow = plan->flows; found && flow < plan->flows + plan->flow_count; flow++) {
         char *name;
         cs_memo_string(memo, &name);
-        found = name && cs_catalog_find(plan->input, name, &flow->source_tensor);
-        plan->target.tensors[flow->tensor].origin = flow->source_tensor;
+        found =
+            name && cs_catalog_find(plan->input, name, &plan->target.tensors[flow->tensor].origin);
         free(name);
     }
     return found;

@@ -102,8 +102,8 @@ static cs_status build(cs_workload_model *self, const cs_strategy *strategy) {
 static cs_status prepare(cs_workload_model *self, cs_strategy *strategy) {
     CS_TRY(cs_strategy_settle(strategy, &self->described));
     cs_mesh mesh = self->network.mesh;
-    if (self->plan && self->plan->dtype == strategy->precision && mesh.dp == strategy->mesh.dp &&
-        mesh.tp == strategy->mesh.tp)
+    if (self->plan && self->plan->options.dtype == strategy->precision &&
+        mesh.dp == strategy->mesh.dp && mesh.tp == strategy->mesh.tp)
         return CS_OK;
     forget(self);
     cs_status status = build(self, strategy);

@@ -10,10 +10,10 @@ from ._errors import (
     InvalidError,
     MismatchError,
     RankError,
+    Result,
     StorageError,
     UnsupportedError,
 )
-from ._result import Result
 
 if TYPE_CHECKING:
     from ._materialize import materialize

@@ -1,19 +1,23 @@
 """A checkpoint as a mapping of lazy tensors."""
 
 import ctypes
+import operator
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from types import EllipsisType
+from typing import Any, NamedTuple, SupportsIndex, get_args
 
-from . import _abi, _arrays, _slicing
+from . import _abi, _arrays
 from ._abi import Role, TieCheck
 from ._arrays import Framework
 from ._errors import InvalidError
 from ._library import check, context, decode, interruptibly, library, log
 
 Source = str | os.PathLike[str]
+_Item = SupportsIndex | slice | EllipsisType
+Key = _Item | tuple[_Item, ...]
 
 
 class Request(NamedTuple):
@@ -75,6 +79,38 @@ class Handle:
             log.info("%s: the cast rounded %d values to zero", self.source, report.flushed_to_zero)
 
 
+def _select(name: str, shape: tuple[int, ...], key: Key) -> tuple[list[range], list[int]]:
+    """The indices that a NumPy-style key takes of each dimension, and the shape of the result."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    dots = [at for at, item in enumerate(items) if item is ...]
+    unnamed = len(shape) - len(items) + len(dots)
+    if len(dots) > 1 or unnamed < 0:
+        raise IndexError(f"{name}: too many indices for the shape {list(shape)}")
+    at = dots[0] if dots else len(items)
+    items[at : at + 1] = [slice(None)] * unnamed
+
+    indices, result = [], []
+    for item, length in zip(items, shape, strict=True):
+        if isinstance(item, slice):
+            indices.append(range(length)[item])
+            result.append(len(indices[-1]))
+        elif isinstance(item, SupportsIndex) and not isinstance(item, bool):
+            index = operator.index(item)
+            if not -length <= index < length:
+                raise IndexError(f"{name}: index {index} is outside a dimension of {length}")
+            indices.append(range(index % length, index % length + 1))
+        else:
+            raise TypeError(f"{name}: an index is an integer, a slice or ..., not {item!r}")
+    return indices, result
+
+
+def _span(indices: range) -> range:
+    """From the least index to the greatest."""
+    if not indices:
+        return range(0)
+    return range(min(indices[0], indices[-1]), max(indices[0], indices[-1]) + 1)
+
+
 class Tensor:
     """A tensor whose values are read when it is indexed, whichever files hold them."""
 
@@ -102,20 +138,18 @@ class Tensor:
     def __repr__(self) -> str:
         return f"<coloshard.Tensor {self.name} {self.dtype} {list(self.shape)}>"
 
-    def __getitem__(self, key: _slicing.Key) -> Any:
+    def __getitem__(self, key: Key) -> Any:
         return self.read(key)
 
-    def read(
-        self, key: _slicing.Key = ..., *, role: str = "working", dtype: str | None = None
-    ) -> Any:
+    def read(self, key: Key = ..., *, role: str = "working", dtype: str | None = None) -> Any:
         """A new array of the values at `key`. `dtype` casts floats, and refuses an overflow."""
         if role not in self.roles:
             raise InvalidError(f"{self.name} has no role {role!r}, only {', '.join(self.roles)}")
         dtype = dtype or self.roles[role]
         if dtype not in _abi.DTYPES[1:]:
             raise InvalidError(f'{dtype!r} is not the name of a dtype, such as "F32" or "BF16"')
-        indices, shape = _slicing.select(self.name, self.shape, key)
-        box = [_slicing.span(run) for run in indices]
+        indices, shape = _select(self.name, self.shape, key)
+        box = [_span(run) for run in indices]
         values = _arrays.empty(self._framework, self.name, [len(run) for run in box], dtype)
         self._handle.read([Request(self, role, dtype, box, values)])
 

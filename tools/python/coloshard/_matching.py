@@ -1,4 +1,5 @@
-"""Pairs a model's tensors with a checkpoint's, and names those that have no partner."""
+"""Pairs a model's tensors with a checkpoint's, names those without a partner, and finds those
+that a 16-bit model would spoil by holding them in its own dtype."""
 
 import contextlib
 import itertools
@@ -9,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ._arrays import dtype_of
+from ._arrays import dtype_of, torch_dtype
 from ._buffers import unstored
-from ._checkpoint import Checkpoint, Tensor
-from ._result import Result
-from ._shares import whole_shape
-from ._ties import declared
+from ._checkpoint import Checkpoint, Handle, Tensor
+from ._errors import Result, UnsupportedError
+from ._shares import is_sharded, uses_ddp, whole_shape
+from ._ties import declared_ties, outermost
 
 Rename = Callable[[str], str]
 
@@ -60,13 +61,11 @@ class _Names:
         self.prefix = ""
         self.ignored = list(_OBSOLETE)
         self.declared_ties: dict[str, str] = {}
-        for pair in declared(model).items():
+        for pair in declared_ties(model).items():
             alias, name = (_WRAPPERS.sub("", it) for it in pair)
             self.declared_ties |= {alias: name, name: alias}
-        for module in model.modules():
-            if hasattr(module, "base_model_prefix"):  # the outermost transformers model
-                self._follow_transformers(module)
-                break
+        if found := outermost(model):
+            self._follow_transformers(found[1])
 
     def _follow_transformers(self, model: nn.Module) -> None:
         self.prefix = f"{model.base_model_prefix}."
@@ -157,3 +156,40 @@ def match(
         restored=tuple(restored),
         untouched=tuple(untouched),
     )
+
+
+def _kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> list[str]:
+    """The patterns that transformers searches for in the names of tensors."""
+    lists = ["_keep_in_fp32_modules_strict"]
+    if dtype == torch.float16:
+        lists.append("_keep_in_fp32_modules")
+    found = (getattr(module, name, None) for module in model.modules() for name in lists)
+    return list({glob.replace("*", ".*") for globs in found for glob in globs or []})
+
+
+def needed_dtypes(
+    model: nn.Module, handle: Handle, matches: list[Match]
+) -> dict[torch.Tensor, torch.dtype]:
+    """The tensors that need another dtype than they have: those that the model keeps in fp32, and
+    the scales and packed values of quantized weights."""
+    patterns = {it: _kept_in_fp32(model, it) for it in (torch.float16, torch.bfloat16)}
+    has_buckets = uses_ddp(model)
+    dtypes = {}
+    for name, target, stored, _ in matches:
+        if target.dtype not in patterns:
+            continue
+        own = dtype_of(target)
+        is_kept = any(re.search(it, name) for it in patterns[target.dtype])
+        dtype = "F32" if is_kept else handle.cast_dtype(stored, own)
+        if dtype == own:
+            continue
+        # FSDP2, ZeRO and DDP have laid out their buffers for the dtypes that they saw.
+        if not (is_sharded(target) or (has_buckets and target.requires_grad)):
+            dtypes[target] = torch_dtype(dtype)
+        elif stored.dtype != own:
+            raise UnsupportedError(
+                f"{name} must be in {torch_dtype(dtype)}, but it has been distributed in "
+                f"{target.dtype}, which would change what the model computes. Build the model in "
+                "float32 and train it in mixed precision, or convert that parameter beforehand"
+            )
+    return dtypes

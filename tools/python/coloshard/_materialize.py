@@ -9,14 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _buffers, _dtypes, _matching, _shares, _staging, _ties, _versions
+from . import _buffers, _matching, _shares, _staging, _ties, _versions
 from ._abi import TieCheck
 from ._arrays import dtype_of, empty_torch
 from ._checkpoint import Checkpoint, Handle, Source, Tensor
-from ._errors import MismatchError, RankError
+from ._errors import MismatchError, RankError, Result, listed
 from ._library import log
 from ._matching import Match, Rename
-from ._result import Result, listed
 from ._shares import Part
 from ._staging import Read
 
@@ -79,7 +78,7 @@ def materialize(
                 if strict:
                     raise MismatchError(message, result)
                 log.warning("%s", message)
-            dtypes = _dtypes.needed(model, handle, matches)
+            dtypes = _matching.needed_dtypes(model, handle, matches)
         if result.untouched:
             log.warning(_UNTOUCHED, listed(result.untouched))
         with _together(group):

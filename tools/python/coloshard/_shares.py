@@ -44,6 +44,10 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, DTensor) or _is_zero3(tensor)
 
 
+def uses_ddp(model: torch.nn.Module) -> bool:
+    return any(isinstance(it, torch.nn.parallel.DistributedDataParallel) for it in model.modules())
+
+
 def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(tensor.ds_shape if _is_zero3(tensor) else tensor.shape)
 

@@ -4,17 +4,20 @@ import torch
 from torch import nn
 
 from ._library import log
-from ._shares import is_sharded
+from ._shares import is_sharded, uses_ddp
 
 
-def declared(model: nn.Module) -> dict[str, str]:
+def outermost(model: nn.Module) -> tuple[str, nn.Module] | None:
+    """The outermost transformers model in it, and the prefix of that model's names."""
+    found = (it for it in model.named_modules() if hasattr(it[1], "base_model_prefix"))
+    return next(((f"{path}." if path else "", module) for path, module in found), None)
+
+
+def declared_ties(model: nn.Module) -> dict[str, str]:
     """From each alias to the name that it is tied to."""
-    for path, module in model.named_modules():
-        if hasattr(module, "base_model_prefix"):  # the outermost transformers model
-            prefix = f"{path}." if path else ""
-            pairs = getattr(module, "all_tied_weights_keys", {}).items()
-            return {prefix + alias: prefix + name for alias, name in pairs}
-    return {}
+    prefix, module = outermost(model) or ("", None)
+    pairs = getattr(module, "all_tied_weights_keys", {}).items()
+    return {prefix + alias: prefix + name for alias, name in pairs}
 
 
 def _are_interchangeable(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -27,10 +30,8 @@ def _are_interchangeable(first: torch.Tensor, second: torch.Tensor) -> bool:
 def restore(model: nn.Module) -> None:
     """Ties the equal parameters of a filled model again, or warns of those that stay apart."""
     # DistributedDataParallel waits for a gradient of each parameter that it has seen.
-    may_replace = not any(
-        isinstance(it, nn.parallel.DistributedDataParallel) for it in model.modules()
-    )
-    for alias, name in declared(model).items():
+    may_replace = not uses_ddp(model)
+    for alias, name in declared_ties(model).items():
         try:
             copy, original = model.get_parameter(alias), model.get_parameter(name)
         except AttributeError:  # the user has replaced or removed that module

@@ -1,18 +1,62 @@
-#include "jobs/write_checks.h"
+/* What is refused, or noted, before a plan is written. */
+#include "plan/plan.h"
 
 #include "base/context.h"
 #include "models/check.h"
 #include "source/output.h"
-#include "storage/staging.h"
+#include "source/side_checks.h"
 #include "storage/text_file.h"
+
+#include <string.h>
+
+/* Loaders make do without most of these files, and then give another model. Without its config a
+ * folder does not load at all, so that is how to get the bare weights. */
+static bool is_needed(const char *name) {
+    cs_file_kind kind = cs_file_kind_of(name);
+    return (kind == CS_SETTINGS_FILE || kind == CS_WEIGHTS_FILE) &&
+           strcmp(name, CS_CONFIG_NAME) != 0;
+}
+
+cs_status cs_plan_check_side_files(const cs_plan *plan) {
+    const cs_checkpoint *source = plan->source;
+    const cs_names *listed = &source->contents.catalog.side_files;
+    for (size_t i = 0; !source->base && i < listed->count; i++)
+        if (is_needed(listed->items[i]) &&
+            !cs_side_files_find(&source->side_files, listed->items[i]))
+            return cs_fail(CS_DAMAGED,
+                           "%s/%s: this side file has gone missing; copy it from the original "
+                           "model, or give coloshard the files to use with {base}",
+                           source->contents.path, listed->items[i]);
+    return cs_side_files_check(&plan->side_files, source, NULL);
+}
+
+cs_status cs_plan_check_apart(const cs_plan *plan, const char *path) {
+    for (size_t i = 0; i < plan->side_files.paths.count; i++)
+        CS_TRY(cs_check_apart(path, plan->side_files.paths.items[i]));
+    /* Inside an output folder, a layout file is kept like any other file of the user's. */
+    return cs_path_is_folder(path) ? CS_OK : cs_check_apart(path, plan->layout_file);
+}
+
+cs_status cs_plan_check_replacing(const cs_plan *plan, const char *path) {
+    if (!plan->source || !cs_path_is_folder(path))
+        return CS_OK;
+    cs_path config;
+    CS_TRY(cs_path_join(&config, path, CS_CONFIG_NAME));
+    /* Whoever put a config beside these weights before may have no other copy of it. */
+    if (!cs_names_contain(&plan->target.side_files, CS_CONFIG_NAME) && cs_path_exists(config.text))
+        return cs_fail(CS_REFUSED,
+                       "%s would lose its config.json and tokenizer, since %s has none to replace "
+                       "them; give a folder that has them with {base}, or name a new folder",
+                       path, plan->source->contents.path);
+    return cs_output_check_kept(path, &plan->side_files.names, plan->target.layout != CS_UNSHARDED);
+}
 
 static cs_status check_against(const cs_catalog *target, const char *config_path,
                                const char *path) {
-    cJSON *config;
+    CS_SCOPED_JSON config = NULL;
     cs_model model;
     CS_TRY(cs_json_load_object(&config, config_path));
     cs_model_from_config(&model, config);
-    cJSON_Delete(config);
     CS_TRY(cs_model_check_prefix(target, &model, path));
     if (model.family && !model.tied && target->ties.keys.count > 0)
         return cs_fail(CS_DAMAGED, "%s: would have no %s, which config.json does not tie", path,
@@ -20,8 +64,7 @@ static cs_status check_against(const cs_catalog *target, const char *config_path
     return cs_model_check(target, &model, path, NULL);
 }
 
-/* A file takes no config with it, but under a standard name it is loaded with what lies beside it.
- */
+/* A file takes no config with it, but under a standard name it is loaded with the one there. */
 static cs_status check_new_neighbours(const cs_plan *plan, const char *path) {
     if (cs_is_model_part(path))
         return !cs_path_exists(path) || cs_is_model_part(plan->source->contents.path)
@@ -53,12 +96,12 @@ static cs_status fit_in_one_file(cs_plan *plan, const char *path) {
 }
 
 /* An output without a manifest has only its config to say that a tensor stands for two. */
-static cs_status check_ties(const cs_writing *self) {
-    const cs_checkpoint *source = self->plan->source;
-    const cs_catalog *target = &self->plan->target;
+static cs_status check_ties(const cs_plan *plan, bool is_bare) {
+    const cs_checkpoint *source = plan->source;
+    const cs_catalog *target = &plan->target;
     for (size_t i = 0; i < target->ties.keys.count; i++) {
         cs_tie_info tie = cs_catalog_tie(target, i);
-        if (self->writer->side_files == CS_NO_SIDE_FILES || !source->model.family)
+        if (is_bare || !source->model.family)
             cs_note(&source->context, "%s is not written: it is tied to %s", tie.alias, tie.tensor);
         else if (!source->model.tied)
             return cs_fail(CS_REFUSED,
@@ -80,37 +123,11 @@ static void withhold_config(cs_plan *plan, const char *path) {
             "%s gets no config.json, since {select} or {rename} has made it an excerpt", path);
 }
 
-/* What becomes of the things that only a manifest can record. */
-static cs_status do_without_manifest(const cs_writing *self, const char *path) {
-    CS_TRY(check_ties(self));
-    if (self->plan->target.train.present)
-        cs_note(&self->plan->source->context,
-                "%s gets no train state, so it cannot be resumed; distribute and {format} hdf5 "
-                "keep that",
-                path);
-    return CS_OK;
-}
-
-static cs_status check_space(cs_writing *self, const char *path) {
-    cs_catalog stored = self->plan->target;
-    if (self->writer->is_one_file) {
-        stored.mesh = (cs_mesh){.dp = 1, .tp = 1};
-        self->ranks = (cs_ranks){0, 1};
-    }
-    CS_TRY(cs_catalog_bytes_of(&self->report->bytes, &stored, self->ranks));
-    uint64_t copies = self->writer->side_files == CS_SIDE_FILES_INSIDE ? 2 : 1;
-    return cs_staging_check_space(path,
-                                  self->report->bytes + copies * self->plan->side_files.bytes);
-}
-
-cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_options *options) {
-    cs_plan *plan = self->plan;
-    const cs_writer *writer = self->writer;
+cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char *path,
+                             const cs_write_options *options) {
     bool is_bare = writer->side_files == CS_NO_SIDE_FILES;
     CS_TRY(cs_checkpoint_require_values(plan->source));
-    if (!is_bare) /* A model may be cast one file at a time. */
-        CS_TRY(cs_plan_check_whole_source(plan));
-    CS_TRY(cs_plan_check_model(plan));
+    CS_TRY(cs_plan_check_model(plan, is_bare)); /* a model may be cast one file at a time */
     CS_TRY(cs_mesh_check_ranks(plan->target.mesh, options->ranks));
     CS_TRY(cs_checkpoint_check_output(plan->source, path, options->overwrite));
     CS_TRY(cs_plan_check_apart(plan, path));
@@ -131,7 +148,13 @@ cs_status cs_writing_check(cs_writing *self, const char *path, const cs_write_op
     }
     if (!writer->is_one_file)
         CS_TRY(cs_plan_check_replacing(plan, path));
-    if (!writer->has_manifest)
-        CS_TRY(do_without_manifest(self, path));
-    return check_space(self, path);
+    if (writer->has_manifest)
+        return CS_OK;
+    CS_TRY(check_ties(plan, is_bare));
+    if (plan->target.train.present)
+        cs_note(&plan->source->context,
+                "%s gets no train state, so it cannot be resumed; distribute and {format} hdf5 "
+                "keep that",
+                path);
+    return CS_OK;
 }

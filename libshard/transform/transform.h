@@ -1,0 +1,61 @@
+/* Transforms: stores that wrap another, and compute some of its tensors anew as they are read. */
+#ifndef CS_TRANSFORM_TRANSFORM_H
+#define CS_TRANSFORM_TRANSFORM_H
+
+#include "models/fp8.h"
+#include "tensor/store.h"
+#include "transform/adapter.h"
+
+typedef struct {
+    cs_ref tensor;
+    cs_dtype dtype; /* in the stash: the tensor's own, or F32 */
+    uint64_t offset;
+} cs_stashed;
+
+/* Tensors that a job reads many times over, such as scales and LoRA's factors. They are read once,
+ * with all their checks, into a temporary file: any format will do, and no memory is held. It
+ * starts zeroed. */
+typedef struct {
+    cs_stashed *items;
+    size_t count;
+    uint64_t size;
+    cs_file file;
+} cs_stash;
+
+/* Reserves room for a tensor, and gives the number by which it is read. */
+cs_status cs_stash_add(size_t *item, cs_stash *stash, cs_ref tensor, cs_dtype dtype);
+/* Reads all the items into a file in `folder`. Their stores must have no other reader meanwhile. */
+cs_status cs_stash_fill(cs_stash *stash, const char *folder, const cs_context *context);
+/* Any thread may call it, from the time that the stash is filled until its file is closed. */
+cs_status cs_stash_read(void *to, cs_stash *stash, size_t item, cs_range range);
+void cs_stash_free(cs_stash *stash);
+
+typedef struct {
+    cs_store store;
+    cs_store_ops ops;
+    cs_catalog catalog; /* a tensor's origin is its index in the inner store */
+    void *recipes;      /* how its tensors are computed; freed with it */
+    cs_stash *stash;
+} cs_transform;
+
+/* Wraps `*store` in a transform that has no tensors yet, and puts that in its place. */
+cs_status cs_transform_begin(cs_transform **transform, cs_store **store, cs_list_fn *list,
+                             cs_stash *stash);
+/* Gives it tensor `origin` of the inner store, under `name`. */
+cs_status cs_transform_add(cs_transform *transform, const char *name, size_t origin);
+/* Converts floats of 8 to 64 bits to fp32. */
+void cs_widen(float *to, const void *from, cs_dtype dtype, int64_t count);
+
+typedef struct {
+    cs_names weights; /* in the order of the catalog */
+    cs_quantization declared;
+    bool is_whole; /* no FP8 stays, so the scales that belong to no one weight go too */
+} cs_dequantization;
+
+/* Each chosen weight is then in fp32, and its scales are gone. */
+cs_status cs_fp8_wrap(cs_store **store, const cs_dequantization *wanted, cs_stash *stash);
+/* Each weight that the adapter changes then has the merged values. `*store` is the adapter's base,
+ * or wraps that. */
+cs_status cs_lora_wrap(cs_store **store, const cs_adapter *adapter, cs_stash *stash);
+
+#endif
