@@ -14,7 +14,6 @@
 #include "storage/text_file.h"
 #include "torch/torch.h"
 
-/* The caller frees `self` even after a failure. */
 static cs_status examine(cs_probed *self, const char *path) {
     *self = (cs_probed){.path = path};
     cs_stat found;
@@ -30,7 +29,7 @@ static cs_status examine(cs_probed *self, const char *path) {
     return CS_OK;
 }
 
-static void free_probed(cs_probed *self) {
+static void cs_probed_free(cs_probed *self) {
     cs_names_free(&self->entries);
     cs_names_free(&self->weights);
 }
@@ -65,11 +64,10 @@ static cs_status probe_colossalai(bool *matches, const cs_probed *probed) {
     if (probed->weights.count > 0 || !cs_names_contain(&probed->entries, COLOSSALAI_MODEL))
         return CS_OK;
     cs_path path;
-    cs_probed model;
+    CS_SCOPED(cs_probed) model = {0};
     CS_TRY(cs_path_join(&path, probed->path, COLOSSALAI_MODEL));
     cs_status status = examine(&model, path.text);
     *matches = model.weights.count > 0;
-    free_probed(&model);
     return cs_unless_damaged(status);
 }
 
@@ -86,10 +84,10 @@ static cs_status probe_config(bool *matches, const cs_probed *probed) {
         *matches = probed->weights.count == 0 && cs_names_contain(&probed->entries, CS_CONFIG_NAME);
         return CS_OK;
     }
-    cJSON *json;
+    CS_SCOPED_JSON json = NULL;
     cs_status status = cs_json_load_object(&json, probed->path);
     *matches = status == CS_OK && !cs_json_get(json, "weight_map");
-    cJSON_Delete(json);
+
     return cs_unless_damaged(status);
 }
 
@@ -130,25 +128,19 @@ static const struct reader {
     {"huggingface", NULL, cs_huggingface_open, "*.@(safetensors|csz|index.?(*.)[jJ][sS][oO][nN])"},
 };
 
-static cs_status open_probed(cs_contents *contents, const cs_probed *probed, cs_reading reading) {
+cs_status cs_format_open(cs_contents *contents, const char *path, const cs_reading *reading) {
+    CS_SCOPED(cs_probed) probed = {0};
+    CS_TRY(examine(&probed, path));
     const struct reader *row = readers;
     for (bool matches = false; row->probe; row++) {
-        CS_TRY(row->probe(&matches, probed));
+        CS_TRY(row->probe(&matches, &probed));
         if (matches)
             break;
     }
-    reading.claims = cs_format_claims;
+    cs_reading with_claims = *reading;
+    with_claims.claims = cs_format_claims;
     contents->format = row->name;
-    return row->open(contents, probed, &reading);
-}
-
-cs_status cs_format_open(cs_contents *contents, const char *path, const cs_reading *reading) {
-    cs_probed probed;
-    cs_status status = examine(&probed, path);
-    if (status == CS_OK)
-        status = open_probed(contents, &probed, *reading);
-    free_probed(&probed);
-    CS_TRY(status);
+    CS_TRY(row->open(contents, &probed, &with_claims));
     if (reading->entry && !cs_is_state(contents->store))
         return cs_fail(CS_INVALID,
                        "%s: only torch.save files and distributed checkpoints have entries to "

@@ -141,13 +141,13 @@ static cs_status read_piece(listing *self, const cs_py *index, const cs_py *plac
                        "here; save the checkpoint without extensions",
                        self->folder, name, transform);
 
-    cs_torch_archive archive;
+    CS_SCOPED(cs_torch_archive) archive = {0};
     cs_status status =
         cs_torch_archive_open(&archive, &self->state->store.files[self->first_file + number],
                               (uint64_t)offset, (uint64_t)length);
     if (status == CS_OK)
         status = cs_leaf_defer(leaf, take_piece(self, leaf, index, &archive));
-    cs_torch_archive_free(&archive);
+
     if (status != CS_OK)
         leaf->is_incomplete = self->is_bad[number] = true;
     return cs_tolerate(self->problems, status);
@@ -158,7 +158,7 @@ static bool has_rank_metadata(const char *folder) {
     return cs_path_join(&first, folder, "__0" METADATA) == CS_OK && cs_path_exists(first.text);
 }
 
-static cs_status read_metadata(listing *self, cs_pickle *pickle, cs_file *file) {
+static cs_status read_metadata(listing *self) {
     cs_path path;
     CS_TRY(cs_path_join(&path, self->folder, METADATA));
     if (!cs_path_exists(path.text) && has_rank_metadata(self->folder))
@@ -172,9 +172,11 @@ static cs_status read_metadata(listing *self, cs_pickle *pickle, cs_file *file) 
                        "%s: the file is missing; the save did not finish, or a copy left out "
                        "hidden files",
                        path.text);
-    CS_TRY(cs_file_open(file, path.text));
+    CS_SCOPED_FILE file = {0};
+    CS_SCOPED(cs_pickle) pickle = {0};
+    CS_TRY(cs_file_open(&file, path.text));
     const cs_py *root;
-    cs_status status = cs_pickle_read(&root, pickle, file, &(uint64_t){0}, file->size);
+    cs_status status = cs_pickle_read(&root, &pickle, &file, &(uint64_t){0}, file.size);
     CS_TRY(cs_explain_download(cs_blame(status, "%s", path.text), path.text));
     if (!cs_py_calls(root, CLASS("Metadata")))
         return cs_fail(CS_DAMAGED, "%s: not a checkpoint's metadata but %s", path.text,
@@ -189,11 +191,7 @@ static cs_status read_metadata(listing *self, cs_pickle *pickle, cs_file *file) 
 
 static cs_status read_folder(cs_state_dict *state, const char *folder, cs_problems *problems) {
     listing self = {state, folder, problems, state->count, .first_file = state->store.file_count};
-    cs_pickle pickle = {0};
-    cs_file file = {0};
-    cs_status status = read_metadata(&self, &pickle, &file);
-    cs_file_close(&file);
-    cs_pickle_free(&pickle);
+    cs_status status = read_metadata(&self);
     cs_names_free(&self.files);
     free(self.is_bad);
     return status;

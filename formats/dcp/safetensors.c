@@ -78,8 +78,10 @@ static cs_status add_piece(cs_state_dict *state, cs_data_file *file, const cs_en
     return CS_OK;
 }
 
-static cs_status add_pieces(cs_state_dict *state, cs_data_file *file, cs_header *header,
-                            const cJSON *places) {
+static cs_status add_pieces(cs_state_dict *state, cs_data_file *file, cs_header *header) {
+    CS_SCOPED_JSON places = NULL;
+    CS_TRY(cs_header_parse_offsets(&places, header));
+    file->header_size = header->size;
     if ((size_t)cJSON_GetArraySize(places) != header->count)
         return cs_fail(CS_DAMAGED, CS_OFFSETS_KEY " does not list the file's tensors");
     qsort(header->entries, header->count, sizeof *header->entries, cs_by_name);
@@ -94,27 +96,13 @@ static cs_status add_pieces(cs_state_dict *state, cs_data_file *file, cs_header 
     return CS_OK;
 }
 
-static cs_status read_pieces(cs_state_dict *state, cs_data_file *file, cs_header *header) {
-    char *text = (char *)cs_pairs_get(&header->metadata, CS_OFFSETS_KEY);
-    if (!text)
-        return cs_fail(CS_DAMAGED, "it has no " CS_OFFSETS_KEY " to place its pieces by");
-    cJSON *places;
-    CS_TRY(cs_json_parse_object(&places, &(cs_text){text, .length = strlen(text)}));
-    file->header_size = header->size;
-    cs_status status = add_pieces(state, file, header, places);
-    cJSON_Delete(places);
-    return status;
-}
-
 static cs_status read_file(cs_state_dict *state, const char *folder, const char *name) {
     cs_data_file *file;
     CS_TRY(cs_store_add_file(&file, &state->store, folder, name));
-    cs_header header;
-    cs_status status = cs_header_read(&header, &file->file);
-    if (status == CS_OK && (status = read_pieces(state, file, &header)) != CS_OK)
-        cs_prefix_error("%s", file->file.path);
-    cs_header_free(&header);
-    return status;
+    CS_SCOPED(cs_header) header = {0};
+    CS_TRY(cs_header_read(&header, &file->file));
+    cs_status status = add_pieces(state, file, &header);
+    return cs_blame(status, "%s", file->file.path);
 }
 
 /* Each of Adam's steps is saved by one rank, and mostly by the last, whose pieces are smallest. */

@@ -58,18 +58,14 @@ static bool find_pointer(cs_path *pointer, const char *folder) {
     return false;
 }
 
-/* The caller frees `entries`, which start empty, even after a failure. */
+/* Finds the tag that a `latest` file names, and lists its folder. */
 static cs_status follow(cs_path *tag, cs_names *entries, const char *folder, const char *pointer) {
-    cs_text content = {0};
-    cs_status status = cs_file_load(&content, pointer, NAME_MAX + 2);
-    if (status == CS_OK)
-        content.data[strcspn(content.data, "\r\n")] = '\0';
-    if (status == CS_OK && !cs_is_entry_name(content.data))
-        status = cs_fail(CS_DAMAGED, "%s: it does not name a folder beside it", pointer);
-    if (status == CS_OK)
-        status = cs_path_printf(tag, "%s/%s", folder, content.data);
-    cs_text_free(&content);
-    CS_TRY(status);
+    CS_SCOPED(cs_text) content = {0};
+    CS_TRY(cs_file_load(&content, pointer, NAME_MAX + 2));
+    content.data[strcspn(content.data, "\r\n")] = '\0';
+    if (!cs_is_entry_name(content.data))
+        return cs_fail(CS_DAMAGED, "%s: it does not name a folder beside it", pointer);
+    CS_TRY(cs_path_printf(tag, "%s/%s", folder, content.data));
     if (cs_path_is_folder(tag->text))
         CS_TRY(cs_folder_list(entries, tag->text));
     if (!first_match(entries, STATES))
@@ -89,9 +85,9 @@ cs_status cs_deepspeed_probe(bool *matches, const cs_probed *probed) {
     bool has_other_weights = false;
     for (size_t i = 0; i < probed->weights.count; i++)
         has_other_weights |= !cs_name_matches(CS_DEEPSPEED_FILES, probed->weights.items[i]);
-    cs_names entries = {0};
+    CS_SCOPED(cs_names) entries = {0};
     cs_status status = follow(&tag, &entries, probed->path, pointer.text);
-    cs_names_free(&entries);
+
     *matches = status == CS_OK || !has_other_weights;
     return cs_unless_damaged(status);
 }
@@ -135,14 +131,10 @@ static cs_status find_folder(tag_folder *folder, const cs_probed *probed,
     cs_path pointer;
     if (first_match(&probed->entries, STATES) || !find_pointer(&pointer, probed->path))
         return read_names(folder, &probed->entries);
-    cs_names entries = {0};
-    cs_status status = follow(&folder->path, &entries, probed->path, pointer.text);
-    if (status == CS_OK) {
-        cs_note(context, "using %s, DeepSpeed's latest tag", folder->path.text);
-        status = read_names(folder, &entries);
-    }
-    cs_names_free(&entries);
-    return status;
+    CS_SCOPED(cs_names) entries = {0};
+    CS_TRY(follow(&folder->path, &entries, probed->path, pointer.text));
+    cs_note(context, "using %s, DeepSpeed's latest tag", folder->path.text);
+    return read_names(folder, &entries);
 }
 
 static cs_status optimizer_path(cs_path *path, const tag_folder *folder, int rank) {
@@ -172,14 +164,11 @@ static cs_status open_archive(cs_torch_archive *archive, cs_data_file *file, con
 /* `first` is rank 0's archive. The other ranks' files follow its file. */
 static cs_status read_rank(cs_zero_reader *reader, read_rank_fn *read,
                            const cs_torch_archive *first, int rank, const cs_path *path) {
-    cs_torch_archive own = {0};
-    cs_status status = rank == 0 ? CS_OK : open_archive(&own, first->file + rank, path);
-    if (status == CS_OK) {
-        status = read(reader, rank == 0 ? first : &own, rank);
-        status = cs_blame(status, "%s", path->text);
-    }
-    cs_torch_archive_free(&own);
-    return status;
+    CS_SCOPED(cs_torch_archive) own = {0};
+    if (rank > 0)
+        CS_TRY(open_archive(&own, first->file + rank, path));
+    cs_status status = read(reader, rank == 0 ? first : &own, rank);
+    return cs_blame(status, "%s", path->text);
 }
 
 static cs_status check_rank_count(const tag_folder *folder, int64_t ranks) {

@@ -126,15 +126,17 @@ static const hdf5_entry *find_entry(const hdf5_store *store, const char *path) {
     return bsearch(&path, store->entries, store->count, sizeof(hdf5_entry), cs_by_name);
 }
 
-static cs_status load(cs_text *content, const hdf5_store *self, const hdf5_entry *entry,
-                      uint64_t limit) {
+static cs_status read_manifest(cs_catalog *catalog, const hdf5_store *self,
+                               const hdf5_entry *entry) {
     int64_t size = cs_shape_count(&entry->stored.shape);
-    if (entry->stored.dtype != CS_U8 || (uint64_t)size > limit)
+    if (entry->stored.dtype != CS_U8 || (uint64_t)size > CS_MAX_JSON_FILE)
         return cs_fail(CS_DAMAGED, "/%s is not a string of at most %s", entry->path,
-                       cs_size_label(limit).text);
-    *content = (cs_text){.length = (size_t)size, .capacity = (size_t)size + 1};
-    CS_TRY(CS_NEW(content->data, content->capacity));
-    return read_range(content->data, self, entry, (cs_range){0, size});
+                       cs_size_label(CS_MAX_JSON_FILE).text);
+    CS_SCOPED(cs_text) text = {.length = (size_t)size, .capacity = (size_t)size + 1};
+    CS_TRY(CS_NEW(text.data, text.capacity));
+    CS_TRY(read_range(text.data, self, entry, (cs_range){0, size}));
+    cs_status status = cs_manifest_parse(catalog, &(uint32_t){0}, &text);
+    return cs_blame(status, "/" CS_MANIFEST_NAME);
 }
 
 static cs_status find(const hdf5_entry **entry, const hdf5_store *self, const char *group,
@@ -165,17 +167,14 @@ static cs_status unpack(cs_unpacked *files, const hdf5_store *self, const char *
         return cs_fail(CS_DAMAGED, "/%s is not a string of bytes", entry->path);
     int64_t size = cs_shape_count(&entry->stored.shape), step = CS_HDF5_BYTES_CHUNK;
     CS_TRY(cs_unpacked_add(files, name, (uint64_t)size));
-    char *buffer;
-    CS_TRY(CS_NEW(buffer, step));
-    cs_status status = CS_OK;
-    for (int64_t done = 0; status == CS_OK && done < size; done += step) {
+    CS_SCOPED(cs_text) buffer = {0};
+    CS_TRY(CS_NEW(buffer.data, step));
+    for (int64_t done = 0; done < size; done += step) {
         cs_range range = {done, CS_MIN(done + step, size)};
-        status = read_range(buffer, self, entry, range);
-        if (status == CS_OK)
-            status = cs_unpacked_append(files, buffer, (size_t)cs_range_length(range));
+        CS_TRY(read_range(buffer.data, self, entry, range));
+        CS_TRY(cs_unpacked_append(files, buffer.data, (size_t)cs_range_length(range)));
     }
-    free(buffer);
-    return status;
+    return CS_OK;
 }
 
 /* Fills the catalog, `sources` and the side files from an archive's manifest. */
@@ -183,13 +182,7 @@ static cs_status read_archive(cs_contents *contents, const hdf5_entry *manifest)
     hdf5_store *self = (hdf5_store *)contents->store;
     cs_catalog *catalog = &contents->catalog;
     contents->has_manifest = contents->holds_side_files = true;
-    cs_text text = {0};
-    cs_status status = load(&text, self, manifest, CS_MAX_JSON_FILE);
-    if (status == CS_OK && (status = cs_manifest_parse(catalog, &(uint32_t){0}, &text)) != CS_OK)
-        cs_prefix_error("/" CS_MANIFEST_NAME);
-    cs_text_free(&text);
-    CS_TRY(status);
-
+    CS_TRY(read_manifest(catalog, self, manifest));
     CS_TRY(CS_NEW(self->sources, catalog->count));
     for (size_t i = 0; i < catalog->count; i++) {
         catalog->tensors[i].origin = i;
@@ -216,10 +209,12 @@ cs_status cs_hdf5_load(const cs_hdf5_library **library) {
 }
 
 /* It is at the start, or after a user's block of 512 bytes times a power of two. */
-static cs_status find_signature(bool *has_it, cs_file *file) {
+static cs_status find_signature(bool *has_it, const char *path) {
+    CS_SCOPED_FILE file = {0};
+    CS_TRY(cs_file_open(&file, path));
     char found[sizeof SIGNATURE];
-    for (uint64_t at = 0; !*has_it && at + sizeof found <= file->size; at = CS_MAX(2 * at, 512)) {
-        CS_TRY(cs_file_read(file, at, found, sizeof found));
+    for (uint64_t at = 0; !*has_it && at + sizeof found <= file.size; at = CS_MAX(2 * at, 512)) {
+        CS_TRY(cs_file_read(&file, at, found, sizeof found));
         *has_it = memcmp(found, SIGNATURE, sizeof found - 1) == 0;
         if (at == 0 && found[8] == '{') /* safetensors, whose values could be anything */
             break;
@@ -228,17 +223,11 @@ static cs_status find_signature(bool *has_it, cs_file *file) {
 }
 
 cs_status cs_hdf5_probe(bool *matches, const cs_probed *probed) {
-    if (probed->is_folder) {
-        *matches =
-            cs_names_contain(&probed->entries, KERAS_NAME) && !cs_has_safetensors(&probed->entries);
-        return CS_OK;
-    }
-    cs_file file;
-    cs_status status = cs_file_open(&file, probed->path);
-    if (status == CS_OK)
-        status = find_signature(matches, &file);
-    cs_file_close(&file);
-    return cs_unless_damaged(status);
+    if (!probed->is_folder)
+        return cs_unless_damaged(find_signature(matches, probed->path));
+    *matches =
+        cs_names_contain(&probed->entries, KERAS_NAME) && !cs_has_safetensors(&probed->entries);
+    return CS_OK;
 }
 
 typedef struct {

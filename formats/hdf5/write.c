@@ -12,7 +12,7 @@
 
 /* A link's name cannot be empty or ".", or hold a slash. */
 cs_status cs_hdf5_path(cs_path *path, const char *group, const char *name) {
-    cs_text text = {0};
+    CS_SCOPED(cs_text) text = {0};
     cs_text_printf(&text, "%s/%s", group, *name ? "" : "%");
     for (const char *at = name; *at; at++) {
         if (*at == '/' || *at == '%' || strcmp(name, ".") == 0)
@@ -20,11 +20,8 @@ cs_status cs_hdf5_path(cs_path *path, const char *group, const char *name) {
         else
             cs_text_append(&text, at, 1);
     }
-    cs_status status = cs_text_status(&text);
-    if (status == CS_OK)
-        status = cs_path_printf(path, "%s", text.data);
-    cs_text_free(&text);
-    return status;
+    CS_TRY(cs_text_status(&text));
+    return cs_path_printf(path, "%s", text.data);
 }
 
 /* HDF5's floats all have infinities, which most of those with 8 bits or fewer lack. */
@@ -76,35 +73,23 @@ static cs_status lay_out(const editor *self) {
     return CS_OK;
 }
 
-/* Equal chunks, since a last one takes the room of any other. */
-static size_t chunk_size(uint64_t size) {
-    return size == 0 ? 1 : CS_CEIL_DIV(size, CS_CEIL_DIV(size, CS_HDF5_BYTES_CHUNK));
-}
-
-static cs_status copy_in(const editor *self, const char *path, cs_file *from, char *buffer) {
-    uint64_t done = 0;
-    do {
-        size_t step = CS_MIN(from->size - done, chunk_size(from->size));
-        CS_TRY(cs_file_read(from, done, buffer, step));
-        CS_TRY(self->library->put_bytes(self->file, path, from->size, done, buffer, step));
-        done += step;
-    } while (done < from->size);
-    return CS_OK;
-}
-
 /* Takes a file of the staging folder. */
 static cs_status embed(const editor *self, const char *path, const char *name) {
     cs_path staged;
     CS_TRY(cs_path_join(&staged, self->folder, name));
-    char *buffer;
-    CS_TRY(CS_NEW(buffer, CS_HDF5_BYTES_CHUNK));
-    cs_file from;
-    cs_status status = cs_file_open(&from, staged.text);
-    if (status == CS_OK)
-        status = copy_in(self, path, &from, buffer);
-    cs_file_close(&from);
-    free(buffer);
-    return status;
+    CS_SCOPED_FILE from = {0};
+    CS_SCOPED(cs_text) buffer = {0};
+    CS_TRY(cs_file_open(&from, staged.text));
+    CS_TRY(CS_NEW(buffer.data, CS_HDF5_BYTES_CHUNK));
+    /* Equal chunks, since a last one takes the room of any other. */
+    uint64_t size = from.size, chunks = CS_CEIL_DIV(size, CS_HDF5_BYTES_CHUNK), done = 0;
+    do {
+        size_t step = size == 0 ? 0 : CS_MIN(size - done, CS_CEIL_DIV(size, chunks));
+        CS_TRY(cs_file_read(&from, done, buffer.data, step));
+        CS_TRY(self->library->put_bytes(self->file, path, size, done, buffer.data, step));
+        done += step;
+    } while (done < size);
+    return CS_OK;
 }
 
 static cs_status embed_all(const editor *self) {
@@ -136,13 +121,9 @@ static cs_status seal(cs_store *store, const char *folder, bool is_owner) {
     (void)is_owner;
     cs_path path;
     CS_TRY(cs_path_join(&path, folder, CS_MANIFEST_NAME));
-    cs_text manifest;
-    uint32_t id;
-    cs_status status = cs_manifest_text(&manifest, &id, store->catalog);
-    if (status == CS_OK)
-        status = cs_file_save(path.text, &manifest);
-    cs_text_free(&manifest);
-    CS_TRY(status);
+    CS_SCOPED(cs_text) manifest = {0};
+    CS_TRY(cs_manifest_text(&manifest, &(uint32_t){0}, store->catalog));
+    CS_TRY(cs_file_save(path.text, &manifest));
     CS_TRY(edit(store, folder, store->files->file.path, CS_HDF5_EXTEND, embed_all));
     return cs_file_sync(&store->files->file);
 }

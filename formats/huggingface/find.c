@@ -113,17 +113,6 @@ static cs_status use_all(cs_weight_files *weights, const cs_names *entries) {
     return CS_OK;
 }
 
-static cs_status choose(cs_weight_files *weights, const char *folder, const cs_names *entries,
-                        const cs_reading *reading) {
-    CS_TRY(use_standard(weights, folder, entries, CS_SAFETENSORS));
-    CS_TRY(use_standard(weights, folder, entries, CS_COMPRESSED_SUFFIX));
-    if (weights->files.count == 0)
-        CS_TRY(use_only_index(weights, folder, entries));
-    if (weights->files.count == 0)
-        CS_TRY(use_all(weights, entries));
-    return cs_weight_files_note_others(weights, folder, entries, reading);
-}
-
 cs_status cs_weight_files_note_others(const cs_weight_files *weights, const char *folder,
                                       const cs_names *entries, const cs_reading *reading) {
     for (size_t i = 0; i < entries->count; i++) {
@@ -148,11 +137,15 @@ cs_status cs_weight_files_find(cs_weight_files *weights, const char *folder, con
     *weights = (cs_weight_files){0};
     if (chosen)
         return use(weights, folder, chosen);
-    cs_names entries;
+    CS_SCOPED(cs_names) entries = {0};
     CS_TRY(cs_folder_list(&entries, folder));
-    cs_status status = choose(weights, folder, &entries, reading);
-    cs_names_free(&entries);
-    return status;
+    CS_TRY(use_standard(weights, folder, &entries, CS_SAFETENSORS));
+    CS_TRY(use_standard(weights, folder, &entries, CS_COMPRESSED_SUFFIX));
+    if (weights->files.count == 0)
+        CS_TRY(use_only_index(weights, folder, &entries));
+    if (weights->files.count == 0)
+        CS_TRY(use_all(weights, &entries));
+    return cs_weight_files_note_others(weights, folder, &entries, reading);
 }
 
 static cs_status check_index(const cs_weight_files *weights, const cs_catalog *tensors,

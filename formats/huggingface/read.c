@@ -73,16 +73,13 @@ static cs_status add_entries(role_files *role, const cs_header *header, const ch
 static cs_status read_file(role_files *role, cs_store *store, const char *folder, int number) {
     cs_data_file *file;
     CS_TRY(cs_store_add_file(&file, store, folder, role->weights.files.items[number]));
-    cs_header header;
-    cs_status status = cs_header_read(&header, &file->file);
+    CS_SCOPED(cs_header) header = {0};
+    CS_TRY(cs_header_read(&header, &file->file));
     file->header_size = header.size;
-    if (status == CS_OK && header.is_compressed)
-        status = cs_data_file_open_compressed(file, header.data_size);
     role->tensors.is_compressed |= header.is_compressed;
-    if (status == CS_OK)
-        status = add_entries(role, &header, file->file.path, number);
-    cs_header_free(&header);
-    return status;
+    if (header.is_compressed)
+        CS_TRY(cs_data_file_open_compressed(file, header.data_size));
+    return add_entries(role, &header, file->file.path, number);
 }
 
 static const char *file_of(const role_files *role, size_t index) {
@@ -117,21 +114,19 @@ static cs_location location_of(const role_files *role, const cs_tensor *tensor) 
 
 /* transformers' Trainer keeps each of its checkpoints in a folder of the run's. */
 static cs_status refuse_without_weights(const char *folder) {
-    cs_names entries;
+    CS_SCOPED(cs_names) entries = {0};
     CS_TRY(cs_folder_list(&entries, folder));
     const char *last = NULL;
     for (size_t i = 0; i < entries.count; i++)
         if (fnmatch("checkpoint-[0-9]*", entries.items[i], 0) == 0 &&
             (!last || cs_compare_names(entries.items[i], last) > 0))
             last = entries.items[i];
-    if (last)
-        cs_set_error("%s: a run of transformers' Trainer, with no weights of its own; give the "
-                     "folder of one of its checkpoints, the last of which is %s",
-                     folder, last);
-    else
-        cs_set_error("%s: holds no safetensors files", folder);
-    cs_names_free(&entries);
-    return CS_UNSUPPORTED;
+    if (!last)
+        return cs_fail(CS_UNSUPPORTED, "%s: holds no safetensors files", folder);
+    return cs_fail(CS_UNSUPPORTED,
+                   "%s: a run of transformers' Trainer, with no weights of its own; give the "
+                   "folder of one of its checkpoints, the last of which is %s",
+                   folder, last);
 }
 
 static cs_status adopt_working(cs_contents *contents, role_files *working) {

@@ -36,9 +36,8 @@ static cs_status write_index(const cs_catalog *catalog, const char *folder, cs_r
     }
     cs_json_end_object(&json);
     cs_json_end_object(&json);
-    cs_status status = cs_file_save(path.text, &json.text);
-    cs_text_free(&json.text);
-    return status;
+    CS_SCOPED(cs_text) text = json.text;
+    return cs_file_save(path.text, &text);
 }
 
 static cs_status seal(cs_store *store, const char *folder, bool is_owner) {

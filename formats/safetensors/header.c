@@ -93,14 +93,16 @@ static int compare_entries(const void *left, const void *right) {
     return (entry_end(a) > entry_end(b)) - (entry_end(a) < entry_end(b));
 }
 
-static cs_status read_entries(cs_header *header, const cJSON *root, uint64_t file_size) {
+static cs_status read_entries(cs_header *header, const cs_text *text, uint64_t file_size) {
+    CS_SCOPED_JSON root = NULL;
+    cs_status status = cs_json_parse_object(&root, text);
+    CS_TRY(cs_blame(status, "its header is damaged"));
     CS_TRY(CS_NEW(header->entries, cJSON_GetArraySize(root)));
     for (const cJSON *item = root->child; item; item = item->next) {
-        cs_status status = strcmp(item->string, "__metadata__") == 0
-                               ? read_metadata(&header->metadata, item)
-                               : read_entry(&header->entries[header->count++], item);
-        if (status != CS_OK)
-            return cs_blame(status, "%.*s", CS_MAX_NAME, item->string);
+        status = strcmp(item->string, "__metadata__") == 0
+                     ? read_metadata(&header->metadata, item)
+                     : read_entry(&header->entries[header->count++], item);
+        CS_TRY(cs_blame(status, "%.*s", CS_MAX_NAME, item->string));
     }
     qsort(header->entries, header->count, sizeof *header->entries, compare_entries);
     uint64_t end = 0;
@@ -115,16 +117,6 @@ static cs_status read_entries(cs_header *header, const cJSON *root, uint64_t fil
     return header->is_compressed ? CS_OK : check_size(file_size, header->size + end);
 }
 
-static cs_status parse(cs_header *header, const cs_text *text, uint64_t file_size) {
-    cJSON *root;
-    cs_status status = cs_json_parse_object(&root, text);
-    if (status != CS_OK)
-        return cs_blame(status, "its header is damaged");
-    status = read_entries(header, root, file_size);
-    cJSON_Delete(root);
-    return status;
-}
-
 cs_status cs_header_read(cs_header *header, cs_file *file) {
     *header = (cs_header){0};
     char start[64] = "";
@@ -133,17 +125,21 @@ cs_status cs_header_read(cs_header *header, cs_file *file) {
     size_t skip = header->is_compressed ? sizeof(cs_preamble) : 0;
     uint64_t length;
     cs_status status = read_length(&length, start, skip, file->size);
-    if (status != CS_OK)
-        return cs_blame(status, "%s", file->path);
+    CS_TRY(cs_blame(status, "%s", file->path));
     header->size = skip + CS_LENGTH_FIELD + length;
 
-    cs_text text = {.length = length};
+    CS_SCOPED(cs_text) text = {.length = length};
     CS_TRY(CS_NEW(text.data, length + 1));
-    status = cs_file_read(file, skip + CS_LENGTH_FIELD, text.data, length);
-    if (status == CS_OK && (status = parse(header, &text, file->size)) != CS_OK)
-        cs_prefix_error("%s", file->path);
-    cs_text_free(&text);
-    return status;
+    CS_TRY(cs_file_read(file, skip + CS_LENGTH_FIELD, text.data, length));
+    status = read_entries(header, &text, file->size);
+    return cs_blame(status, "%s", file->path);
+}
+
+cs_status cs_header_parse_offsets(cJSON **offsets, const cs_header *header) {
+    char *text = (char *)cs_pairs_get(&header->metadata, CS_OFFSETS_KEY);
+    if (!text)
+        return cs_fail(CS_DAMAGED, "it has no " CS_OFFSETS_KEY " to place its pieces by");
+    return cs_json_parse_object(offsets, &(cs_text){text, .length = strlen(text)});
 }
 
 void cs_header_free(cs_header *header) {
@@ -184,22 +180,17 @@ void cs_header_put_entry(cs_header_writer *header, const cs_tensor *tensor, cs_r
 
 cs_status cs_header_create_file(cs_data_file *file, const char *path, cs_header_writer *header) {
     const size_t page = 4096; /* the data starts on one, as direct I/O likes */
-    cs_text *text = &header->json.text;
     cs_json_end_object(&header->json);
+    CS_SCOPED(cs_text) text = header->json.text;
     if (!header->is_compressed)
-        cs_text_printf(text, "%*s", (int)((page - text->length % page) % page), "");
-    uint64_t length = text->length - CS_LENGTH_FIELD;
-    cs_status status = cs_text_status(text);
-    if (status == CS_OK && length > CS_MAX_HEADER)
-        status = cs_fail(CS_UNSUPPORTED, "%s: too many tensors for one safetensors header", path);
-    if (status == CS_OK) {
-        memcpy(text->data, &length, CS_LENGTH_FIELD);
-        status = header->is_compressed
-                     ? cs_data_file_create_compressed(file, path, text, header->blocks)
-                     : cs_data_file_create(file, path, text, header->data_size);
-    }
-    cs_text_free(text);
-    return status;
+        cs_text_printf(&text, "%*s", (int)((page - text.length % page) % page), "");
+    CS_TRY(cs_text_status(&text));
+    uint64_t length = text.length - CS_LENGTH_FIELD;
+    if (length > CS_MAX_HEADER)
+        return cs_fail(CS_UNSUPPORTED, "%s: too many tensors for one safetensors header", path);
+    memcpy(text.data, &length, CS_LENGTH_FIELD);
+    return header->is_compressed ? cs_data_file_create_compressed(file, path, &text, header->blocks)
+                                 : cs_data_file_create(file, path, &text, header->data_size);
 }
 
 cs_status cs_data_order(size_t **order, size_t *count, const cs_catalog *catalog, cs_role role) {

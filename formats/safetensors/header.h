@@ -2,7 +2,7 @@
 #ifndef CS_FORMATS_SAFETENSORS_HEADER_H
 #define CS_FORMATS_SAFETENSORS_HEADER_H
 
-#include "base/input_limits.h"
+#include "base/json_read.h"
 #include "base/json_write.h"
 #include "folder/names.h"
 #include "tensor/store.h"
@@ -32,6 +32,8 @@ typedef struct {
 /* Reads and validates: the entries tile the rest of a plain file exactly. If it is something
  * else, the message says what. The caller frees `header` even after a failure. */
 cs_status cs_header_read(cs_header *header, cs_file *file);
+/* The JSON under CS_OFFSETS_KEY. */
+cs_status cs_header_parse_offsets(cJSON **offsets, const cs_header *header);
 void cs_header_free(cs_header *header);
 
 /* Writing: begin, put the members of __metadata__, begin the entries, put each in the order of its

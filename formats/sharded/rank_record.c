@@ -48,9 +48,8 @@ cs_status cs_rank_record_write(const cs_sharded_store *sharded, int rank, uint32
         write_file(&json, &files[i]);
     cs_json_end_object(&json);
     cs_json_end_object(&json);
-    cs_status status = cs_file_save(path.text, &json.text);
-    cs_text_free(&json.text);
-    return status;
+    CS_SCOPED(cs_text) text = json.text;
+    return cs_file_save(path.text, &text);
 }
 
 static cs_status malformed(const char *record_path, const cs_shard_file *shard) {
@@ -72,10 +71,8 @@ static cs_status open_compressed(const cs_shard_file *shard) {
 static cs_status check_size(cs_data_file *file, uint64_t recorded) {
     if (file->file.size == recorded)
         return CS_OK;
-    cs_header header; /* its reader can tell what became of the file */
-    cs_status status = cs_header_read(&header, &file->file);
-    cs_header_free(&header);
-    CS_TRY(status);
+    CS_SCOPED(cs_header) header = {0}; /* its reader can tell what became of the file */
+    CS_TRY(cs_header_read(&header, &file->file));
     if (header.is_compressed) {
         file->header_size = header.size;
         CS_TRY(cs_data_file_open_compressed(file, header.data_size));
@@ -134,22 +131,20 @@ static cs_status check_identity(const cJSON *record, const char *path, int rank,
 cs_status cs_rank_record_read(cs_sharded_store *sharded, int rank, uint32_t id,
                               cs_problems *problems) {
     cs_path path;
-    cJSON *record;
+    CS_SCOPED_JSON record = NULL;
     CS_TRY(cs_rank_record_path(&path, sharded->folder, rank));
     CS_TRY(cs_json_load_object(&record, path.text));
-    cs_status status = check_identity(record, path.text, rank, id);
-    if (status == CS_OK)
-        cs_sharded_map_rank(sharded, rank);
+    CS_TRY(check_identity(record, path.text, rank, id));
+    cs_sharded_map_rank(sharded, rank);
 
     cs_shard_file files[CS_MAX_RANK_FILES];
     int count = cs_shard_files(files, sharded, rank);
-    for (int i = 0; status == CS_OK && i < count; i++) {
+    for (int i = 0; i < count; i++) {
         const cJSON *entry = cs_json_get(cs_json_get(record, "files"), files[i].name.text);
-        status = open_file(&files[i], sharded, entry, path.text);
+        cs_status status = open_file(&files[i], sharded, entry, path.text);
         if (status != CS_OK)
             cs_data_file_close(files[i].file);
-        status = cs_tolerate(problems, status);
+        CS_TRY(cs_tolerate(problems, status));
     }
-    cJSON_Delete(record);
-    return status;
+    return CS_OK;
 }

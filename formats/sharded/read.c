@@ -38,29 +38,26 @@ static bool offset_is_right(const cJSON *item, const cs_catalog *catalog,
 
 static bool header_is_right(const cs_header *header, const cs_sharded_store *sharded,
                             const cs_shard_file *file) {
-    const char *offsets = cs_pairs_get(&header->metadata, CS_OFFSETS_KEY);
-    cJSON *root;
-    if (!offsets || cs_json_parse_object(&root, &(cs_text){.data = (char *)offsets,
-                                                           .length = strlen(offsets)}) != CS_OK)
+    CS_SCOPED_JSON root = NULL;
+    if (cs_header_parse_offsets(&root, header) != CS_OK)
         return false;
     bool right = (size_t)cJSON_GetArraySize(root) == header->count;
     for (const cJSON *item = root->child; right && item; item = item->next)
         right = offset_is_right(item, sharded->store.catalog, file);
     for (size_t i = 0; right && i < header->count; i++)
         right = entry_is_right(&header->entries[i], sharded, file);
-    cJSON_Delete(root);
+
     return right && header->size == file->file->header_size;
 }
 
 static cs_status audit_file(const cs_sharded_store *sharded, const cs_shard_file *file) {
     CS_TRY(cs_data_file_check_header(file->file));
-    cs_header header;
-    cs_status status = cs_header_read(&header, &file->file->file);
-    if (status == CS_OK && !header_is_right(&header, sharded, file))
-        status = cs_fail(CS_DAMAGED, "%s: its header disagrees with " CS_MANIFEST_NAME,
-                         file->file->file.path);
-    cs_header_free(&header);
-    return status;
+    CS_SCOPED(cs_header) header = {0};
+    CS_TRY(cs_header_read(&header, &file->file->file));
+    if (!header_is_right(&header, sharded, file))
+        return cs_fail(CS_DAMAGED, "%s: its header disagrees with " CS_MANIFEST_NAME,
+                       file->file->file.path);
+    return CS_OK;
 }
 
 static bool is_expected(const cs_sharded_store *sharded, cs_role role, const char *name) {
@@ -79,21 +76,19 @@ static bool is_expected(const cs_sharded_store *sharded, cs_role role, const cha
 
 static cs_status find_strays(const cs_sharded_store *sharded, cs_role role, cs_problems *problems) {
     cs_path folder;
-    cs_names entries = {0};
+    CS_SCOPED(cs_names) entries = {0};
     CS_TRY(cs_role_folder(&folder, sharded->folder, role));
-    cs_status status =
-        cs_path_is_folder(folder.text) ? cs_folder_list(&entries, folder.text) : CS_OK;
-    for (size_t i = 0; status == CS_OK && i < entries.count; i++) {
+    if (cs_path_is_folder(folder.text))
+        CS_TRY(cs_folder_list(&entries, folder.text));
+    for (size_t i = 0; i < entries.count; i++) {
         const char *name = entries.items[i];
-        if (cs_ends_with(name, CS_SAFETENSORS) && !is_expected(sharded, role, name))
-            status =
-                cs_tolerate(problems, cs_fail(CS_DAMAGED,
-                                              "%s/%s: not part of this checkpoint, but PyTorch "
-                                              "would load it; move it away",
-                                              folder.text, name));
+        if (!cs_ends_with(name, CS_SAFETENSORS) || is_expected(sharded, role, name))
+            continue;
+        cs_set_error("%s/%s: not part of this checkpoint, but PyTorch would load it; move it away",
+                     folder.text, name);
+        CS_TRY(cs_tolerate(problems, CS_DAMAGED));
     }
-    cs_names_free(&entries);
-    return status;
+    return CS_OK;
 }
 
 static cs_status audit(cs_store *store, cs_problems *problems) {

@@ -70,16 +70,12 @@ static cs_status seal(cs_store *store, const char *folder, bool is_owner) {
     const cs_sharded_store *sharded = (const cs_sharded_store *)store;
     cs_path path;
     CS_TRY(cs_path_join(&path, folder, CS_MANIFEST_NAME));
-    cs_text manifest;
+    CS_SCOPED(cs_text) manifest = {0};
     uint32_t id;
-    cs_status status = cs_manifest_text(&manifest, &id, store->catalog);
-    for (int rank = sharded->ranks.first; status == CS_OK && cs_ranks_contain(sharded->ranks, rank);
-         rank++)
-        status = cs_rank_record_write(sharded, rank, id);
-    if (status == CS_OK && is_owner)
-        status = cs_file_save(path.text, &manifest);
-    cs_text_free(&manifest);
-    return status;
+    CS_TRY(cs_manifest_text(&manifest, &id, store->catalog));
+    for (int rank = sharded->ranks.first; cs_ranks_contain(sharded->ranks, rank); rank++)
+        CS_TRY(cs_rank_record_write(sharded, rank, id));
+    return is_owner ? cs_file_save(path.text, &manifest) : CS_OK;
 }
 
 static cs_status create_files(cs_sharded_store *sharded, tensor_list lists[CS_MAX_RANK_FILES]) {

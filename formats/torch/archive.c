@@ -26,12 +26,12 @@ static cs_status read_form(form *found, cs_file *file, uint64_t begin, uint64_t 
 }
 
 cs_status cs_torch_probe_file(bool *matches, const char *path) {
-    cs_file file;
+    CS_SCOPED_FILE file = {0};
     form found = NEITHER;
     cs_status status = cs_file_open(&file, path);
     if (status == CS_OK)
         status = read_form(&found, &file, 0, file.size);
-    cs_file_close(&file);
+
     *matches = found != NEITHER;
     return cs_unless_damaged(status);
 }
@@ -123,15 +123,6 @@ static cs_status read_zip(cs_torch_archive *archive, const cs_zip *zip) {
     return sort_storages(archive);
 }
 
-static cs_status open_zip(cs_torch_archive *archive, uint64_t begin, uint64_t size) {
-    cs_zip zip;
-    cs_status status = cs_zip_open(&zip, &archive->file->file, begin, size);
-    if (status == CS_OK)
-        status = read_zip(archive, &zip);
-    cs_zip_free(&zip);
-    return status;
-}
-
 /* ---- The legacy form ---- */
 
 /* Only the references tell how wide a storage's elements are. That width stands in for its size
@@ -194,8 +185,11 @@ static cs_status open_either(cs_torch_archive *archive, uint64_t begin, uint64_t
     if (found == NEITHER)
         return cs_fail(CS_DAMAGED, "not what torch.save writes, at byte %s",
                        cs_count_label(begin).text);
-    return found == ZIP ? open_zip(archive, begin, size)
-                        : open_legacy(archive, begin, begin + size);
+    if (found == LEGACY)
+        return open_legacy(archive, begin, begin + size);
+    CS_SCOPED(cs_zip) zip = {0};
+    CS_TRY(cs_zip_open(&zip, file, begin, size));
+    return read_zip(archive, &zip);
 }
 
 cs_status cs_torch_archive_open(cs_torch_archive *archive, cs_data_file *file, uint64_t begin,

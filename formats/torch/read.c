@@ -102,7 +102,6 @@ static cs_status choose_only(cs_path *chosen, const char *folder, const cs_names
     return CS_OK;
 }
 
-/* The caller frees `weights` even after a failure. */
 static cs_status find_files(cs_weight_files *weights, const cs_probed *probed,
                             const cs_reading *reading) {
     const char *folder = probed->folder.text;
@@ -198,15 +197,6 @@ static cs_status flatten(cs_state_dict *state, const cs_torch_archive *archive) 
 
 /* ---- Opening ---- */
 
-/* The safetensors reader knows what people find in place of their weights. */
-static cs_status diagnose(cs_file *file) {
-    cs_header header;
-    cs_status status = cs_header_read(&header, file);
-    cs_header_free(&header);
-    CS_TRY(status);
-    return cs_fail(CS_DAMAGED, "%s: a safetensors file; give it that suffix", file->path);
-}
-
 static cs_status read_file(cs_contents *contents, const char *folder, const char *name,
                            cs_torch_check *check) {
 
@@ -214,34 +204,15 @@ static cs_status read_file(cs_contents *contents, const char *folder, const char
     CS_TRY(cs_store_add_file(&file, contents->store, folder, name));
     bool is_torch;
     CS_TRY(cs_torch_probe_file(&is_torch, file->file.path));
-    if (!is_torch)
-        return diagnose(&file->file);
-    cs_torch_archive archive;
-    cs_status status = cs_torch_archive_open(&archive, file, 0, file->file.size);
-    if (status == CS_OK)
-        status = check(contents, &archive);
-    if (status == CS_OK)
-        status = flatten((cs_state_dict *)contents->store, &archive);
-    cs_torch_archive_free(&archive);
-    return status;
-}
-
-static cs_status read_files(cs_contents *contents, const cs_weight_files *weights,
-                            const char *folder, const cs_reading *reading, cs_torch_check *check) {
-    bool is_incomplete = false;
-    for (size_t i = 0; i < weights->files.count; i++) {
-        cs_status status = read_file(contents, folder, weights->files.items[i], check);
-        is_incomplete |= status != CS_OK;
-        CS_TRY(cs_tolerate(reading->problems, status));
+    if (!is_torch) { /* The safetensors reader knows what people find in place of their weights. */
+        CS_SCOPED(cs_header) header = {0};
+        CS_TRY(cs_header_read(&header, &file->file));
+        return cs_fail(CS_DAMAGED, "%s: a safetensors file; give it that suffix", file->file.path);
     }
-    contents->catalog.stem = cs_stem_of(weights->files.items[0]);
-    contents->has_trainers_names = !weights->index && !is_standard(weights->files.items[0]);
-    CS_TRY(cs_state_catalog(contents, reading));
-    if (reading->entry) /* the index has the names with their keys */
-        return CS_OK;
-    is_incomplete |= reading->problems && reading->problems->count > 0;
-    return cs_weight_files_check_index(weights, &contents->catalog, is_incomplete,
-                                       reading->problems);
+    CS_SCOPED(cs_torch_archive) archive = {0};
+    CS_TRY(cs_torch_archive_open(&archive, file, 0, file->file.size));
+    CS_TRY(check(contents, &archive));
+    return flatten((cs_state_dict *)contents->store, &archive);
 }
 
 cs_status cs_torch_open(cs_contents *contents, const cs_probed *probed, const cs_reading *reading,
@@ -250,10 +221,21 @@ cs_status cs_torch_open(cs_contents *contents, const cs_probed *probed, const cs
     bool has_side_files = probed->is_folder || is_standard(cs_path_name(probed->path));
     CS_TRY(cs_contents_locate(contents, probed->path, has_side_files ? folder : NULL));
     CS_TRY(cs_state_create(contents));
-    cs_weight_files weights = {0};
-    cs_status status = find_files(&weights, probed, reading);
-    if (status == CS_OK)
-        status = read_files(contents, &weights, folder, reading, check);
-    cs_weight_files_free(&weights);
-    return status;
+    CS_SCOPED(cs_weight_files) weights = {0};
+    CS_TRY(find_files(&weights, probed, reading));
+
+    bool is_incomplete = false;
+    for (size_t i = 0; i < weights.files.count; i++) {
+        cs_status status = read_file(contents, folder, weights.files.items[i], check);
+        is_incomplete |= status != CS_OK;
+        CS_TRY(cs_tolerate(reading->problems, status));
+    }
+    contents->catalog.stem = cs_stem_of(weights.files.items[0]);
+    contents->has_trainers_names = !weights.index && !is_standard(weights.files.items[0]);
+    CS_TRY(cs_state_catalog(contents, reading));
+    if (reading->entry) /* the index has the names with their keys */
+        return CS_OK;
+    is_incomplete |= reading->problems && reading->problems->count > 0;
+    return cs_weight_files_check_index(&weights, &contents->catalog, is_incomplete,
+                                       reading->problems);
 }

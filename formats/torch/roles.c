@@ -128,24 +128,19 @@ static bool is_moment(const cs_leaf *leaf) {
 }
 
 static cs_status refuse_entry(const selection *self) {
-    cs_names keys = {0};
-    cs_text list = {0};
-    cs_status status = CS_OK;
-    for (size_t i = 0; status == CS_OK && i < self->state->count && keys.count < MAX_NOTES; i++) {
+    CS_SCOPED(cs_names) keys = {0};
+    CS_SCOPED(cs_text) list = {0};
+    for (size_t i = 0; i < self->state->count && keys.count < MAX_NOTES; i++) {
         const cs_leaf *leaf = &self->state->leaves[i];
         cs_label key = cs_label_printf("%.*s", (int)leaf->nesting - 1, leaf->name);
         if (!leaf->is_tensor || leaf->nesting == 0 || optimizer_entry(leaf) ||
             cs_names_contain(&keys, key.text))
             continue;
         cs_text_printf(&list, "%s%s", keys.count > 0 ? ", " : "; it has ", key.text);
-        status = cs_names_add(&keys, key.text);
+        CS_TRY(cs_names_add(&keys, key.text));
     }
-    if (status == CS_OK)
-        status = cs_fail(CS_INVALID, "%s: it has no weights under the key %s%s", self->path,
-                         self->reading->entry, list.data ? list.data : "");
-    cs_names_free(&keys);
-    cs_text_free(&list);
-    return status;
+    return cs_fail(CS_INVALID, "%s: it has no weights under the key %s%s", self->path,
+                   self->reading->entry, list.data ? list.data : "");
 }
 
 /* Adam's state belongs to the weights that were trained, so it stays only if those are chosen. */

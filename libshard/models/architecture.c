@@ -129,10 +129,10 @@ static cs_status read_settings(cs_architecture *architecture, const cs_model *mo
 
 cs_status cs_architecture_read(cs_architecture *architecture, const cs_model *model,
                                const char *config_path) {
-    cJSON *config;
+    CS_SCOPED_JSON config = NULL;
     CS_TRY(cs_json_load_object(&config, config_path));
     cs_status status = read_settings(architecture, model, config);
-    cJSON_Delete(config);
+
     return cs_blame(status, "%s", config_path);
 }
 

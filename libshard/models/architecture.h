@@ -7,7 +7,7 @@
 #include "operations.h"
 
 #define CS_MAX_TRAINED_LAYERS 1024
-#define CS_NO_DROPOUT (-1.0f) /* the family has none there, so --dropout adds none */
+#define CS_NO_DROPOUT (-1.0f) /* the family has none there, so the trainer adds none */
 
 typedef enum {
     CS_NO_ROPE,

@@ -18,35 +18,6 @@ static cs_status check_gathered(const cs_catalog *catalog, const char *path) {
     return CS_OK;
 }
 
-static cs_status check_adapter(const cs_catalog *catalog, const cs_model *model, const char *path) {
-    for (size_t i = 0; !model->outline.has_custom_code && i < catalog->count; i++) {
-        const char *name = catalog->tensors[i].name;
-        if (strstr(name, ".lora_A.") || strstr(name, ".lora_embedding_A"))
-            return cs_fail(
-                CS_DAMAGED,
-                "%s: %s belongs to a PEFT adapter, which is not merged; have PEFT's "
-                "save_pretrained write it, and run `coloshard merge BASE --lora ADAPTER`",
-                path, name);
-    }
-    return CS_OK;
-}
-
-/* transformers would take such weights for plain numbers, or not find them at all. */
-static cs_status check_declared(const cs_catalog *catalog, const cs_model *model,
-                                const char *path) {
-    for (size_t i = 0; !model->quantized && !model->outline.has_custom_code && i < catalog->count;
-         i++) {
-        const char *name = catalog->tensors[i].name;
-        if (cs_ends_with(name, ".weight_scale_inv") || cs_ends_with(name, ".weight_scale") ||
-            cs_ends_with(name, ".qweight") || cs_ends_with(name, ".weight.absmax"))
-            return cs_fail(
-                CS_DAMAGED,
-                "%s: %s belongs to a quantized weight, but config.json declares no quantization",
-                path, name);
-    }
-    return CS_OK;
-}
-
 /* The rules leave out the heads of other tasks, whose sizes and splits nothing depends on. */
 static cs_status check_task_head(const cs_catalog *catalog, const cs_model *model,
                                  const char *path) {
@@ -72,10 +43,28 @@ static cs_status check_task_head(const cs_catalog *catalog, const cs_model *mode
 /* Each of these faults explains all the others that would follow from it. */
 static cs_status check_kind(const cs_catalog *catalog, const cs_model *model, const char *path) {
     CS_TRY(check_gathered(catalog, path));
-    if (!*model->outline.model_type)
+    if (!*model->outline.model_type || model->outline.has_custom_code)
         return CS_OK;
-    CS_TRY(check_adapter(catalog, model, path));
-    return check_declared(catalog, model, path);
+    for (size_t i = 0; i < catalog->count; i++) {
+        const char *name = catalog->tensors[i].name;
+        if (strstr(name, ".lora_A.") || strstr(name, ".lora_embedding_A"))
+            return cs_fail(
+                CS_DAMAGED,
+                "%s: %s belongs to a PEFT adapter, which is not merged; have PEFT's "
+                "save_pretrained write it, and run `coloshard merge BASE --lora ADAPTER`",
+                path, name);
+    }
+    /* transformers would take such weights for plain numbers, or not find them at all. */
+    for (size_t i = 0; !model->quantized && i < catalog->count; i++) {
+        const char *name = catalog->tensors[i].name;
+        if (cs_ends_with(name, ".weight_scale_inv") || cs_ends_with(name, ".weight_scale") ||
+            cs_ends_with(name, ".qweight") || cs_ends_with(name, ".weight.absmax"))
+            return cs_fail(
+                CS_DAMAGED,
+                "%s: %s belongs to a quantized weight, but config.json declares no quantization",
+                path, name);
+    }
+    return CS_OK;
 }
 
 cs_status cs_model_check(const cs_catalog *catalog, const cs_model *model, const char *path,

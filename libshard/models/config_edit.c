@@ -50,21 +50,17 @@ static const char *edit(cs_text *out, const cJSON *parent, const char *bracket, 
 }
 
 cs_status cs_config_copy(const char *to, const char *from, cs_dtype dtype, cs_config_edits edits) {
-    cs_text text, edited = {0};
-    cJSON *config = NULL;
+    CS_SCOPED(cs_text) text = {0}, edited = {0};
+    CS_SCOPED_JSON config = NULL;
     CS_TRY(cs_text_load(&text, from));
     bool changes = dtype != CS_NO_DTYPE || edits.drops_quantization || edits.unties;
     cs_status status = changes ? cs_json_parse(&config, &text, CS_ALLOW_NULS) : CS_OK;
-    status = cs_blame(status, "%s", from);
+    CS_TRY(cs_blame(status, "%s", from));
     if (config) {
         const char *brace = strchr(text.data, '{');
         cs_text_append(&edited, text.data, (size_t)(brace - text.data));
         cs_text_add(&edited, edit(&edited, config, brace, dtype, edits));
     }
-    if (status == CS_OK)
-        status = cs_file_save(to, config ? &edited : &text);
-    cJSON_Delete(config);
-    cs_text_free(&text);
-    cs_text_free(&edited);
-    return status == CS_OK ? cs_path_restrict(to, cs_path_mode(from)) : status;
+    CS_TRY(cs_file_save(to, config ? &edited : &text));
+    return cs_path_restrict(to, cs_path_mode(from));
 }

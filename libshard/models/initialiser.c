@@ -70,11 +70,11 @@ static cs_initialiser initialiser_of(const recipe *self, const cs_tensor *tensor
 
 cs_status cs_initialisers_read(cs_initialiser *initialisers, const cs_catalog *catalog,
                                const cs_model *model, const char *config_path, uint64_t seed) {
-    cJSON *config;
+    CS_SCOPED_JSON config = NULL;
     CS_TRY(cs_json_load_object(&config, config_path));
     recipe self = {.model = model, .seed = seed};
     cs_status status = read_recipe(&self, config);
-    cJSON_Delete(config);
+
     for (size_t i = 0; status == CS_OK && i < catalog->count; i++)
         initialisers[i] = initialiser_of(&self, &catalog->tensors[i]);
     return cs_blame(status, "%s", config_path);

@@ -3,6 +3,7 @@
 #include "base/input_limits.h"
 #include "base/memory.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -60,8 +61,8 @@ cs_prefix cs_inventory_prefix(const cs_catalog *catalog, const cs_model *model) 
 
 const cs_rule *cs_inventory_rule(const cs_model *model, unsigned trait) {
     const cs_rule *rule = model->family->rules;
-    while (!(rule->traits & trait))
-        rule++;
+    for (; !(rule->traits & trait); rule++)
+        assert(rule->name);
     return rule;
 }
 

@@ -116,27 +116,10 @@ static void qwen_architecture(cs_architecture *self, const cs_model *model, cs_s
     }
 }
 
-const cs_family cs_llama = {.model_type = "llama",
-                            .prefix = "model.",
-                            .rules = rules,
-                            .read_config = read_llama,
-                            .read_architecture = llama_architecture,
-                            PADDING_ROW(CS_NO_PADDING)};
-const cs_family cs_mistral = {.model_type = "mistral",
-                              .prefix = "model.",
-                              .rules = rules,
-                              .read_config = read_mistral,
-                              .read_architecture = mistral_architecture,
-                              PADDING_ROW(CS_NO_PADDING)};
-const cs_family cs_qwen2 = {.model_type = "qwen2",
-                            .prefix = "model.",
-                            .rules = rules,
-                            .read_config = read_qwen2,
-                            .read_architecture = qwen_architecture,
-                            PADDING_ROW(CS_NO_PADDING)};
-const cs_family cs_qwen3 = {.model_type = "qwen3",
-                            .prefix = "model.",
-                            .rules = rules,
-                            .read_config = read_qwen3,
-                            .read_architecture = qwen_architecture,
-                            PADDING_ROW(CS_NO_PADDING)};
+#define LIKE_LLAMA(type, config_reader, architecture_reader)                                       \
+    { type, "model.", rules, config_reader, architecture_reader, PADDING_ROW(CS_NO_PADDING) }
+
+const cs_family cs_llama = LIKE_LLAMA("llama", read_llama, llama_architecture);
+const cs_family cs_mistral = LIKE_LLAMA("mistral", read_mistral, mistral_architecture);
+const cs_family cs_qwen2 = LIKE_LLAMA("qwen2", read_qwen2, qwen_architecture);
+const cs_family cs_qwen3 = LIKE_LLAMA("qwen3", read_qwen3, qwen_architecture);

@@ -5,7 +5,7 @@
 
 #include "base/json_read.h"
 #include "models/outline.h"
-#include "models/precision.h"
+
 #include "models/quantization.h"
 #include "tensor/catalog.h"
 
@@ -92,6 +92,9 @@ typedef struct {
     size_t prefix_length;              /* of what comes before the rule's part of the name */
 } cs_name_match;
 
+/* A set of rows in the table of precision.c. It is 0 for a model without a config. */
+typedef uint64_t cs_fp32_rules;
+
 #define CS_NO_PADDING INT64_MAX
 
 typedef struct cs_model cs_model;
@@ -139,6 +142,11 @@ void cs_model_from_config(cs_model *model, const cJSON *config);
 /* Call this before relying on the sizes. Work that does not, such as inspecting, goes on anyway. */
 cs_status cs_model_check_config(const cs_model *model);
 int64_t cs_model_size(const cs_model *model, cs_size size);
+
+/* The rows for the config's model_type, and for those of its parts. */
+cs_fp32_rules cs_fp32_rules_of(const cJSON *config);
+/* Whether the tensor is in fp32 in a model whose dtype is `dtype`, which has 16 bits. */
+bool cs_stays_in_fp32(cs_fp32_rules rules, const char *name, cs_dtype dtype);
 
 /* ---- Applying the rules (rules.c) ---- */
 

@@ -1,4 +1,6 @@
-#include "models/precision.h"
+/* The tensors that a model keeps in fp32 when the rest is in 16 bits. Rounding a router's bias, for
+ * one, sends most tokens to other experts. */
+#include "models/model.h"
 
 #include "base/memory.h"
 
@@ -51,9 +53,8 @@ _Static_assert(CS_LENGTH(table) <= 8 * sizeof(cs_fp32_rules), "each row needs a 
 cs_fp32_rules cs_fp32_rules_of(const cJSON *config) {
     const char *type = cs_json_string(cs_json_get(config, "model_type"));
     cs_fp32_rules rules = 0;
-    for (size_t row = 0; type && row < CS_LENGTH(table); row++)
-        for (const char *const *known = table[row].model_types; *known; known++)
-            rules |= (cs_fp32_rules)(strcmp(*known, type) == 0) << row;
+    for (size_t row = 0; row < CS_LENGTH(table); row++)
+        rules |= (cs_fp32_rules)cs_is_among(type, table[row].model_types) << row;
     const cJSON *part;
     cJSON_ArrayForEach (part, config)
         if (cJSON_IsObject(part))

@@ -36,6 +36,32 @@ void cs_pairs_free(cs_pairs *pairs) {
     cs_names_free(&pairs->values);
 }
 
+static const char *after(const char *string) {
+    return string + strlen(string) + 1;
+}
+
+cs_status cs_run_record_add(cs_run_record *record, const char *key, const char *value) {
+    size_t key_size = strlen(key) + 1, value_size = strlen(value) + 1;
+    if (key_size + value_size > sizeof record->strings - record->length)
+        return cs_fail(CS_UNSUPPORTED, "the run's record has no room for %s", key);
+    memcpy(record->strings + record->length, key, key_size);
+    memcpy(record->strings + record->length + key_size, value, value_size);
+    record->length += key_size + value_size;
+    return CS_OK;
+}
+
+const char *cs_run_record_next(const cs_run_record *record, const char *key) {
+    const char *next = key ? after(after(key)) : record->strings;
+    return next < record->strings + record->length ? next : NULL;
+}
+
+const char *cs_run_record_get(const cs_run_record *record, const char *key) {
+    for (const char *found = NULL; (found = cs_run_record_next(record, found));)
+        if (strcmp(found, key) == 0)
+            return after(found);
+    return NULL;
+}
+
 void cs_catalog_init(cs_catalog *catalog) {
     *catalog = (cs_catalog){.mesh = {.dp = 1, .tp = 1}, .stem = cs_stems[0]};
 }
@@ -197,6 +223,8 @@ static void weigh_kind(uint64_t *bytes, tensor_kind kind, cs_mesh mesh) {
     }
 }
 
+/* Sums the bits of each kind first, so that only kinds, and not tensors, are split over every rank.
+ * The latest kinds are kept in a ring; one that is pushed out is weighed then. */
 void cs_catalog_weigh_ranks(uint64_t *bytes, const cs_catalog *catalog, const int *bits) {
     tensor_kind recent[32] = {{0}};
     size_t added = 0;

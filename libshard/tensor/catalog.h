@@ -3,8 +3,10 @@
 #define CS_TENSOR_CATALOG_H
 
 #include "base/dtype.h"
+#include "base/text.h"
 #include "layout/split.h"
-#include "tensor/run_record.h"
+
+#include <limits.h>
 
 typedef struct {
     char *name;
@@ -26,6 +28,23 @@ typedef enum { CS_UNSHARDED, CS_BY_RULES, CS_BY_STORAGE, CS_BY_FILE } cs_layout_
 typedef struct {
     cs_names keys, values;
 } cs_pairs;
+
+/* Where a training run began, and its options; only the trainer gives the entries a meaning.
+ * Keys and their values come in turn, each ending in a NUL. It has no pointers, so that it can be
+ * copied and sent to other ranks as it is. A zeroed one is empty. */
+typedef struct {
+    size_t length;
+    char strings[6 * PATH_MAX]; /* five paths, and much less than one more for the rest */
+} cs_run_record;
+
+/* The entry that tells one run's steps from another's. */
+#define CS_RUN_ID "id"
+
+cs_status cs_run_record_add(cs_run_record *record, const char *key, const char *value);
+/* NULL if there is no such key. */
+const char *cs_run_record_get(const cs_run_record *record, const char *key);
+/* The key after `key`, or the first one for NULL; NULL after the last. */
+const char *cs_run_record_next(const cs_run_record *record, const char *key);
 
 /* How far a training run had come. Another trainer's leaves `samples`, `data` and `order` at 0. */
 typedef struct {

@@ -93,9 +93,9 @@ cs_status h5_explain(const cs_hdf5_file *file, const char *path) {
                    path, cause.text, H5_VERS_MAJOR, H5_VERS_MINOR);
 }
 
-void h5_release(hid_t id) {
-    if (id >= 0)
-        H5Idec_ref(id);
+void h5_release(const hid_t *id) {
+    if (*id >= 0)
+        H5Idec_ref(*id);
 }
 
 /* A soft link could lead through an external one before the walk has refused that. */
@@ -132,7 +132,7 @@ static cs_status open_file(cs_hdf5_file **file, const char *path, cs_hdf5_mode m
     for (cs_dtype dtype = CS_NO_DTYPE; dtype < CS_DTYPE_COUNT; dtype++)
         self->types[dtype] = type_of(dtype);
 
-    hid_t access = H5Pcreate(H5P_FILE_ACCESS), creation = H5Pcreate(H5P_FILE_CREATE);
+    H5_SCOPED access = H5Pcreate(H5P_FILE_ACCESS), creation = H5Pcreate(H5P_FILE_CREATE);
     /* Parallel file systems often lack locks, and changes under a reader are noticed anyway. */
     if (H5Pset_fapl_sec2(access) >= 0 && H5Pset_file_locking(access, false, true) >= 0 &&
         H5Pset_elink_cb(self->access, refuse_link, NULL) >= 0 &&
@@ -140,10 +140,7 @@ static cs_status open_file(cs_hdf5_file **file, const char *path, cs_hdf5_mode m
         H5Pset_char_encoding(self->naming, H5T_CSET_UTF8) >= 0)
         self->id = self->is_written ? open_to_write(path, mode, access, creation)
                                     : H5Fopen(path, H5F_ACC_RDONLY, access);
-    cs_status status = self->id < 0 ? h5_explain(self, "") : CS_OK;
-    h5_release(access);
-    h5_release(creation);
-    return status;
+    return self->id < 0 ? h5_explain(self, "") : CS_OK;
 }
 
 static void close_file(cs_hdf5_file *file) {
@@ -151,11 +148,11 @@ static void close_file(cs_hdf5_file *file) {
     if (!file)
         return;
     for (cs_dtype dtype = CS_NO_DTYPE; dtype < CS_DTYPE_COUNT; dtype++)
-        h5_release(file->types[dtype]);
-    h5_release(file->recent);
-    h5_release(file->access);
-    h5_release(file->naming);
-    h5_release(file->id);
+        h5_release(&file->types[dtype]);
+    h5_release(&file->recent);
+    h5_release(&file->access);
+    h5_release(&file->naming);
+    h5_release(&file->id);
     free(file->recent_path);
     free(file);
 }
@@ -177,25 +174,18 @@ static hid_t timeless(hid_t kind) {
 
 static cs_status add_group(cs_hdf5_file *file, const char *path) {
     H5_HOLD_LOCK();
-    hid_t creation = timeless(H5P_GROUP_CREATE);
-    hid_t group = H5Gcreate2(file->id, path, file->naming, creation, H5P_DEFAULT);
-    cs_status status = group < 0 ? h5_explain(file, path) : CS_OK;
-    h5_release(group);
-    h5_release(creation);
-    return status;
+    H5_SCOPED creation = timeless(H5P_GROUP_CREATE);
+    H5_SCOPED group = H5Gcreate2(file->id, path, file->naming, creation, H5P_DEFAULT);
+    return group < 0 ? h5_explain(file, path) : CS_OK;
 }
 
 static cs_status put_label(const cs_hdf5_file *file, const char *path, hid_t dataset,
                            const char *label) {
-    hid_t type = H5Tcopy(H5T_C_S1), space = H5Screate(H5S_SCALAR);
+    H5_SCOPED type = H5Tcopy(H5T_C_S1), space = H5Screate(H5S_SCALAR);
     H5Tset_size(type, strlen(label) + 1);
-    hid_t attribute = H5Acreate2(dataset, "dtype", type, space, H5P_DEFAULT, H5P_DEFAULT);
+    H5_SCOPED attribute = H5Acreate2(dataset, "dtype", type, space, H5P_DEFAULT, H5P_DEFAULT);
     bool is_written = attribute >= 0 && H5Awrite(attribute, type, label) >= 0;
-    cs_status status = is_written ? CS_OK : h5_explain(file, path);
-    h5_release(attribute);
-    h5_release(space);
-    h5_release(type);
-    return status;
+    return is_written ? CS_OK : h5_explain(file, path);
 }
 
 static cs_status add_dataset(cs_hdf5_file *file, const char *path, cs_hdf5_dataset *dataset,
@@ -204,18 +194,16 @@ static cs_status add_dataset(cs_hdf5_file *file, const char *path, cs_hdf5_datas
     hsize_t dims[CS_MAX_DIMS];
     for (int d = 0; d < CS_MAX_DIMS; d++)
         dims[d] = (hsize_t)dataset->shape.dims[d];
-    hid_t space = H5Screate_simple(dataset->shape.ndim, dims, NULL);
-    hid_t creation = timeless(H5P_DATASET_CREATE);
+    H5_SCOPED space = H5Screate_simple(dataset->shape.ndim, dims, NULL);
+    H5_SCOPED creation = timeless(H5P_DATASET_CREATE);
     H5Pset_alloc_time(creation, H5D_ALLOC_TIME_EARLY);
     H5Pset_fill_time(creation, H5D_FILL_TIME_NEVER);
-    hid_t id = H5Dcreate2(file->id, path, file->types[dataset->dtype], space, file->naming,
-                          creation, H5P_DEFAULT);
-    cs_status status = id < 0 ? h5_explain(file, path) : put_label(file, path, id, label);
+    H5_SCOPED id = H5Dcreate2(file->id, path, file->types[dataset->dtype], space, file->naming,
+                              creation, H5P_DEFAULT);
+    if (id < 0)
+        return h5_explain(file, path);
     dataset->offset = H5Dget_offset(id);
-    h5_release(id);
-    h5_release(creation);
-    h5_release(space);
-    return status;
+    return put_label(file, path, id, label);
 }
 
 static cs_status add_link(cs_hdf5_file *file, const char *path, const char *target) {
@@ -228,24 +216,20 @@ static cs_status put_bytes(cs_hdf5_file *file, const char *path, uint64_t size, 
                            const void *data, size_t length) {
     H5_HOLD_LOCK();
     hsize_t total = size, start = offset, count = length;
-    hid_t type = file->types[CS_U8], creation = timeless(H5P_DATASET_CREATE);
-    hid_t whole = H5Screate_simple(1, &total, NULL), part = H5Screate_simple(1, &count, NULL);
+    hid_t type = file->types[CS_U8];
+    H5_SCOPED creation = timeless(H5P_DATASET_CREATE);
+    H5_SCOPED whole = H5Screate_simple(1, &total, NULL), part = H5Screate_simple(1, &count, NULL);
     if (size > 0) {
         H5Pset_chunk(creation, 1, &count);
         H5Pset_fletcher32(creation);
         H5Sselect_hyperslab(whole, H5S_SELECT_SET, &start, NULL, &count, NULL);
     }
-    hid_t id = offset > 0
-                   ? H5Dopen2(file->id, path, file->access)
+    H5_SCOPED id =
+        offset > 0 ? H5Dopen2(file->id, path, file->access)
                    : H5Dcreate2(file->id, path, type, whole, file->naming, creation, file->access);
     bool is_written =
         id >= 0 && (size == 0 || H5Dwrite(id, type, part, whole, H5P_DEFAULT, data) >= 0);
-    cs_status status = is_written ? CS_OK : h5_explain(file, path);
-    h5_release(id);
-    h5_release(part);
-    h5_release(whole);
-    h5_release(creation);
-    return status;
+    return is_written ? CS_OK : h5_explain(file, path);
 }
 
 static bool has_attribute(cs_hdf5_file *file, const char *name) {

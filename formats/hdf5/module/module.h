@@ -27,7 +27,8 @@ void h5_unlock(pthread_mutex_t **held);
 /* Fails with the library's own account of the call just made. The next call would erase it. */
 cs_status h5_explain(const cs_hdf5_file *file, const char *path);
 /* Closes an identifier of any kind, unless it is negative. */
-void h5_release(hid_t id);
+void h5_release(const hid_t *id);
+#define H5_SCOPED __attribute__((cleanup(h5_release))) hid_t /* see CS_SCOPED */
 
 /* The table's `walk` and `read`. */
 cs_status h5_walk(cs_hdf5_file *file, const cs_hdf5_visitor *visitor);

@@ -42,10 +42,9 @@ static cs_dtype dtype_of(bool *is_exact, const cs_hdf5_file *file, hid_t type) {
     *is_exact = dtype != CS_NO_DTYPE;
     if (*is_exact)
         return dtype;
-    hid_t little = H5Tget_class(type) == H5T_ENUM ? H5Tget_super(type) : H5Tcopy(type);
+    H5_SCOPED little = H5Tget_class(type) == H5T_ENUM ? H5Tget_super(type) : H5Tcopy(type);
     if (H5Tset_order(little, H5T_ORDER_LE) >= 0)
         dtype = match(file, little);
-    h5_release(little);
     return dtype;
 }
 
@@ -106,20 +105,16 @@ static cs_status describe(const walker *self, hid_t id, hid_t creation, hid_t ty
 
 /* Asking for a virtual dataset's shape may open its sources, so that comes after the refusals. */
 static cs_status visit_dataset(const walker *self, hid_t id) {
-    hid_t creation = H5Dget_create_plist(id), type = H5I_INVALID_HID, space = H5I_INVALID_HID;
-    cs_status status;
-    if (creation >= 0 && H5Pget_layout(creation) == H5D_VIRTUAL)
-        status = refuse_outside(self, "is a virtual dataset");
-    else if (creation >= 0 && H5Pget_external_count(creation) != 0)
-        status = refuse_outside(self, "has external storage");
-    else if (creation < 0 || (type = H5Dget_type(id)) < 0 || (space = H5Dget_space(id)) < 0)
-        status = h5_explain(self->file, self->path);
-    else
-        status = describe(self, id, creation, type, space);
-    h5_release(space);
-    h5_release(type);
-    h5_release(creation);
-    return status;
+    H5_SCOPED creation = H5Dget_create_plist(id), type = H5I_INVALID_HID, space = H5I_INVALID_HID;
+    if (creation < 0)
+        return h5_explain(self->file, self->path);
+    if (H5Pget_layout(creation) == H5D_VIRTUAL)
+        return refuse_outside(self, "is a virtual dataset");
+    if (H5Pget_external_count(creation) != 0)
+        return refuse_outside(self, "has external storage");
+    if ((type = H5Dget_type(id)) < 0 || (space = H5Dget_space(id)) < 0)
+        return h5_explain(self->file, self->path);
+    return describe(self, id, creation, type, space);
 }
 
 static herr_t on_link(hid_t group, const char *name, const H5L_info_t *link, void *user);
@@ -146,16 +141,14 @@ static cs_status follow(walker *self, hid_t group, const char *name, H5L_type_t 
     if (++self->links > CS_MAX_TENSORS)
         return h5_fail(self->file, CS_UNSUPPORTED,
                        CS_PAST_LIMIT("tensors and groups", CS_MAX_TENSORS));
-    hid_t id = H5Oopen(group, name, self->file->access);
+    H5_SCOPED id = H5Oopen(group, name, self->file->access);
     if (id < 0)
         return kind == H5L_TYPE_SOFT ? leave_out(self, "it is a link to nothing in this file")
                                      : h5_explain(self->file, self->path);
     H5I_type_t type = H5Iget_type(id);
-    cs_status status = type == H5I_GROUP     ? visit_group(self, id)
-                       : type == H5I_DATASET ? visit_dataset(self, id)
-                                             : CS_OK;
-    h5_release(id);
-    return status;
+    return type == H5I_GROUP     ? visit_group(self, id)
+           : type == H5I_DATASET ? visit_dataset(self, id)
+                                 : CS_OK;
 }
 
 static herr_t on_link(hid_t group, const char *name, const H5L_info_t *link, void *user) {
@@ -193,18 +186,16 @@ static cs_status check_filters(const cs_hdf5_file *file, const char *path, hid_t
 static cs_status make_recent(cs_hdf5_file *file, const char *path) {
     if (file->recent_path && strcmp(file->recent_path, path) == 0)
         return CS_OK;
-    h5_release(file->recent);
+    h5_release(&file->recent);
     free(file->recent_path);
     file->recent_path = NULL;
     file->recent = H5Dopen2(file->id, path, file->access);
     if (file->recent < 0)
         return h5_explain(file, path);
-    hid_t creation = H5Dget_create_plist(file->recent);
-    cs_status status = check_filters(file, path, creation);
-    h5_release(creation);
-    if (status == CS_OK)
-        file->recent_path = strdup(path);
-    return status;
+    H5_SCOPED creation = H5Dget_create_plist(file->recent);
+    CS_TRY(check_filters(file, path, creation));
+    file->recent_path = strdup(path);
+    return CS_OK;
 }
 
 cs_status h5_read(void *to, cs_hdf5_file *file, const char *path, cs_dtype dtype,
@@ -216,14 +207,11 @@ cs_status h5_read(void *to, cs_hdf5_file *file, const char *path, cs_dtype dtype
         offset[d] = (hsize_t)box->offset[d];
         size[d] = (hsize_t)box->size[d];
     }
-    hid_t stored = H5Dget_space(file->recent), wanted = H5I_INVALID_HID;
+    H5_SCOPED stored = H5Dget_space(file->recent), wanted = H5I_INVALID_HID;
     int ndim = H5Sget_simple_extent_ndims(stored);
     bool is_read =
         ndim >= 0 && ndim <= CS_MAX_DIMS && (wanted = H5Screate_simple(ndim, size, NULL)) >= 0 &&
         (ndim == 0 || H5Sselect_hyperslab(stored, H5S_SELECT_SET, offset, NULL, size, NULL) >= 0) &&
         H5Dread(file->recent, file->types[dtype], wanted, stored, H5P_DEFAULT, to) >= 0;
-    cs_status status = is_read ? CS_OK : h5_explain(file, path);
-    h5_release(wanted);
-    h5_release(stored);
-    return status;
+    return is_read ? CS_OK : h5_explain(file, path);
 }
