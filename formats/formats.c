@@ -3,7 +3,6 @@
 #include "formats.h"
 
 #include "base/context.h"
-#include "base/memory.h"
 #include "dcp/dcp.h"
 #include "deepspeed/deepspeed.h"
 #include "folder/run.h"
@@ -12,7 +11,6 @@
 #include "huggingface/huggingface.h"
 #include "sharded/sharded.h"
 #include "storage/text_file.h"
-#include "torch/torch.h"
 
 static cs_status examine(cs_probed *self, const char *path) {
     *self = (cs_probed){.path = path};

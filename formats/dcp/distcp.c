@@ -3,7 +3,6 @@
 #include "dcp/dcp.h"
 
 #include "base/input_limits.h"
-#include "base/memory.h"
 #include "huggingface/huggingface.h"
 #include "storage/bad_download.h"
 #include "torch/torch.h"

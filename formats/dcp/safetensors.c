@@ -2,8 +2,6 @@
  * shape, so that is as far as its pieces reach. */
 #include "dcp/dcp.h"
 
-#include "base/json_read.h"
-#include "base/memory.h"
 #include "safetensors/header.h"
 #include "torch/torch.h"
 

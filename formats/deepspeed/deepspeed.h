@@ -3,7 +3,6 @@
 #ifndef CS_FORMATS_DEEPSPEED_H
 #define CS_FORMATS_DEEPSPEED_H
 
-#include "interface/format.h"
 #include "torch/torch.h"
 
 /* What DeepSpeed leaves beside its tags. */

@@ -2,8 +2,6 @@
  * optimizer holds. In stage 3, its module has an empty stand-in for each parameter. */
 #include "deepspeed/deepspeed.h"
 
-#include "base/memory.h"
-
 #include <string.h>
 
 #define MAX_GROUP_LENGTH ((int64_t)1 << 56)

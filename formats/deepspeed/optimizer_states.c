@@ -1,8 +1,6 @@
 /* A rank's optim_states.pt: its partition of each group's masters and moments. */
 #include "deepspeed/deepspeed.h"
 
-#include "base/memory.h"
-
 #include <inttypes.h>
 
 #define MAX_STEP 1e15

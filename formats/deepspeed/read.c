@@ -3,10 +3,7 @@
 
 #include "base/context.h"
 #include "base/input_limits.h"
-#include "base/memory.h"
-#include "storage/file.h"
 #include "storage/path.h"
-#include "torch/torch.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>

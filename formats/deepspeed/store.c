@@ -1,6 +1,5 @@
 #include "deepspeed/deepspeed.h"
 
-#include "base/memory.h"
 #include "cpu/cast.h"
 
 /* Each rank's share of a tensor is a range of it, and so a box of the flattened tensor. */

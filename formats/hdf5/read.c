@@ -4,7 +4,6 @@
 
 #include "base/context.h"
 #include "base/encoding.h"
-#include "base/memory.h"
 #include "huggingface/huggingface.h"
 #include "sharded/sharded.h"
 

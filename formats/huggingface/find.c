@@ -2,8 +2,6 @@
 #include "huggingface/huggingface.h"
 
 #include "base/context.h"
-#include "base/memory.h"
-#include "safetensors/header.h"
 #include "storage/text_file.h"
 
 #include <string.h>

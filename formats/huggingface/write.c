@@ -1,6 +1,5 @@
 #include "huggingface/huggingface.h"
 
-#include "base/memory.h"
 #include "safetensors/header.h"
 
 static int count_files(const cs_catalog *catalog) {

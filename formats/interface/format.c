@@ -1,5 +1,7 @@
 #include "interface/format.h"
 
+#include <string.h>
+
 cs_status cs_store_create(cs_store **store, size_t size, const cs_store_ops *ops,
                           const cs_catalog *catalog, size_t file_count) {
     if (!(*store = calloc(1, size)))

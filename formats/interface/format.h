@@ -7,8 +7,6 @@
 #include "folder/side_files.h"
 #include "tensor/store.h"
 
-#include <string.h>
-
 /* What a format's reader finds. */
 typedef struct {
     const char *format; /* static: the row's name, unless the reader knows a closer one */

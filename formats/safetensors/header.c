@@ -1,6 +1,5 @@
 #include "safetensors/header.h"
 
-#include "base/json_read.h"
 #include "base/memory.h"
 #include "storage/bad_download.h"
 

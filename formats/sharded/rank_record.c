@@ -1,8 +1,6 @@
 /* rank-00005.json: which checkpoint a rank's files belong to, and their checksums. */
 #include "sharded/sharded.h"
 
-#include "base/json_write.h"
-#include "base/memory.h"
 #include "safetensors/header.h"
 #include "storage/text_file.h"
 

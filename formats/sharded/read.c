@@ -1,7 +1,5 @@
 #include "sharded/sharded.h"
 
-#include "base/json_read.h"
-#include "base/memory.h"
 #include "safetensors/header.h"
 
 #include <string.h>

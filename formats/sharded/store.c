@@ -1,7 +1,6 @@
 /* Where each rank's boxes lie in its files. */
 #include "sharded/sharded.h"
 
-#include "base/memory.h"
 #include "safetensors/header.h"
 
 #include <assert.h>

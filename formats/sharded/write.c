@@ -1,6 +1,5 @@
 #include "sharded/sharded.h"
 
-#include "base/memory.h"
 #include "safetensors/header.h"
 
 /* The tensors that ranks of one size class have in one kind of file, in the order of their data. */

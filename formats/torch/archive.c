@@ -1,6 +1,5 @@
 #include "torch/torch.h"
 
-#include "base/memory.h"
 #include "storage/bad_download.h"
 #include "torch/zip.h"
 

@@ -2,7 +2,6 @@
 #include "torch/torch.h"
 
 #include "base/input_limits.h"
-#include "base/memory.h"
 #include "huggingface/huggingface.h"
 #include "safetensors/header.h"
 

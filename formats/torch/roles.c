@@ -6,7 +6,6 @@
 #include "torch/torch.h"
 
 #include "base/context.h"
-#include "base/memory.h"
 
 #include <string.h>
 

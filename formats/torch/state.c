@@ -2,7 +2,6 @@
 
 #include "base/encoding.h"
 #include "base/input_limits.h"
-#include "base/memory.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,8 +1,6 @@
 /* Tensors as views of a file. The calls by which a pickle would rebuild one describe it. */
 #include "torch/torch.h"
 
-#include "base/memory.h"
-
 #include <string.h>
 
 bool cs_torch_view_is_contiguous(const cs_torch_view *view) {

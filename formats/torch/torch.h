@@ -5,7 +5,6 @@
 
 #include "interface/format.h"
 #include "pickle/pickle.h"
-#include "tensor/store.h"
 
 /* ---- A tensor as PyTorch keeps it: strides over bytes of a file ---- */
 

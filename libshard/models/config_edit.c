@@ -2,7 +2,6 @@
  * would round its large integers, lose its NaNs and change its layout. */
 #include "models/config_edit.h"
 
-#include "base/dtype.h"
 #include "models/quantization.h"
 #include "storage/file.h"
 #include "storage/path.h"

@@ -2,7 +2,7 @@
 #include "models/fp8.h"
 
 #include "base/memory.h"
-#include "storage/path.h"
+#include "base/path.h"
 
 #include <inttypes.h>
 #include <string.h>

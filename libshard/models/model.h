@@ -3,11 +3,9 @@
 #ifndef CS_MODELS_MODEL_H
 #define CS_MODELS_MODEL_H
 
-#include "base/json_read.h"
 #include "models/outline.h"
 
 #include "models/quantization.h"
-#include "tensor/catalog.h"
 
 /* A size that the config gives. For the dimension that tp divides, it also says how. */
 typedef enum {

@@ -1,7 +1,5 @@
 #include "models/quantization.h"
 
-#include "base/memory.h"
-
 #include <string.h>
 
 /* Only "quantization_config" always means it. compressed-tensors once wrote "compression_config",

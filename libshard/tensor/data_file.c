@@ -1,7 +1,6 @@
 #include "tensor/data_file.h"
 
 #include "base/crc32c.h"
-#include "base/memory.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -6,7 +6,6 @@
 #ifndef CS_TENSOR_DATA_FILE_H
 #define CS_TENSOR_DATA_FILE_H
 
-#include "storage/file.h"
 #include "tensor/compress/container.h"
 #include "tensor/members.h"
 

@@ -4,7 +4,6 @@
 #include "tensor/compress/blocks.h"
 
 #include "base/dtype.h"
-#include "base/memory.h"
 
 #include <string.h>
 #define ZSTD_STATIC_LINKING_ONLY /* for the name of one parameter */
