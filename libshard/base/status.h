@@ -26,9 +26,12 @@ void cs_prefix_error(const char *format, ...) CS_PRINTF(1, 2);
 /* Macros, so that static analysis sees which status comes back. */
 #define cs_fail(status, ...) (cs_set_error(__VA_ARGS__), (status))
 #define cs_fail_errno(...) (cs_set_errno_error(__VA_ARGS__), CS_SYSTEM)
-/* Puts "PLACE: " in front of the message of a failure on its way up; CS_OK passes as it is.
- * `status` is evaluated more than once. */
-#define cs_blame(status, ...) ((status) == CS_OK ? CS_OK : (cs_prefix_error(__VA_ARGS__), (status)))
+/* Puts "PLACE: " in front of the message of a failure on its way up; CS_OK passes as it is. */
+#define cs_blame(call, ...)                                                                        \
+    __extension__({                                                                                \
+        cs_status blamed = (call);                                                                 \
+        blamed == CS_OK ? CS_OK : (cs_prefix_error(__VA_ARGS__), blamed);                          \
+    })
 
 /* Whether the last system call failed only because this system or file system lacks it. */
 bool cs_errno_is_unsupported(void);

@@ -36,8 +36,6 @@ cs_status cs_dialect_translate(cs_contents *contents, const cs_model *model) {
         return CS_OK;
     cs_view *view;
     CS_TRY(cs_view_begin(&view, &contents->store, &contents->catalog));
-    cs_status status = dialect->translate(view, model);
-    if (status == CS_OK)
-        status = cs_view_end(view);
-    return cs_blame(status, "%s", contents->path);
+    CS_TRY(cs_blame(dialect->translate(view, model), "%s", contents->path));
+    return cs_blame(cs_view_end(view), "%s", contents->path);
 }

@@ -1,3 +1,4 @@
+/* Comparing two checkpoints: their names and shapes first, then the values of each pair. */
 #include "base/memory.h"
 #include "source/checkpoint.h"
 #include "stream/reader.h"

@@ -2,7 +2,6 @@
 
 #include "base/context.h"
 #include "base/crc32c.h"
-#include "base/memory.h"
 
 #include <inttypes.h>
 #include <string.h>

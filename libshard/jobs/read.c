@@ -78,8 +78,8 @@ static cs_status run_pass(reading *self, int pass) {
             CS_TRY(cs_tiling_add(&tiling, i, cs_box_span(box, &read->array), read->stored,
                                  cs_room_for(read->stored, read->stored)));
     }
-    CS_TRY(cs_reader_begin_within(&self->reader, self->checkpoint->contents.store, context,
-                                  self->tensors));
+    CS_TRY(
+        cs_reader_begin(&self->reader, self->checkpoint->contents.store, context, &self->tensors));
     CS_TRY(cs_stream(&(cs_job){"reading", &tiling, .state = self, .work = read_tile}, context));
     return cs_reader_end(&self->reader);
 }

@@ -3,6 +3,7 @@
 #include "base/dtype.h"
 #include "base/memory.h"
 
+#include <assert.h>
 #include <string.h>
 
 cs_range cs_range_hull(cs_range a, cs_range b) {
@@ -168,6 +169,7 @@ bool cs_runs_contiguous(const cs_runs *runs) {
 }
 
 void cs_runs_copy(void *to, cs_runs to_runs, const void *from, cs_runs from_runs, cs_dtype dtype) {
+    assert(to_runs.left == from_runs.left);
     size_t bits = (size_t)cs_dtype_bits(dtype);
     while (from_runs.left > 0) {
         cs_range target = cs_runs_peek(&to_runs), source = cs_runs_peek(&from_runs);

@@ -63,8 +63,7 @@ cs_status cs_mesh_parse(cs_mesh *mesh, bool *tp_named, const char *text) {
         take_size(&rest, ",dp=", &dp);
     if (rest == text || *rest != '\0')
         return cs_fail(CS_INVALID, "\"%s\" is not a mesh; write 8, 2x4 or dp=2,tp=4", text);
-    cs_status status = cs_mesh_make(mesh, dp, tp);
-    return cs_blame(status, "mesh %s", text);
+    return cs_blame(cs_mesh_make(mesh, dp, tp), "mesh %s", text);
 }
 
 cs_status cs_mesh_check_ranks(cs_mesh mesh, cs_ranks ranks) {

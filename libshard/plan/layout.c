@@ -10,18 +10,19 @@
 
 /* ---- Layout files: a JSON object from name patterns to splits ---- */
 
+/* The entry that matches a tensor best so far. */
 typedef struct {
     const cJSON *entry;
     size_t weight;
-} claim;
+} choice;
 
 /* Of the patterns that match a tensor, its own name wins, then the one with the most literal
  * characters, then the later one. */
-static cs_status stake_claims(claim *claims, const cs_catalog *catalog, const cJSON *entry) {
+static cs_status match_pattern(choice *choices, const cs_catalog *catalog, const cJSON *entry) {
     const char *pattern = entry->string;
     size_t index, weight = 0;
     if (cs_catalog_find(catalog, pattern, &index)) {
-        claims[index] = (claim){entry, SIZE_MAX};
+        choices[index] = (choice){entry, SIZE_MAX};
         return CS_OK;
     }
     for (const char *at = pattern; *at; at++)
@@ -31,21 +32,22 @@ static cs_status stake_claims(claim *claims, const cs_catalog *catalog, const cJ
         if (!cs_glob_matches(pattern, catalog->tensors[i].name))
             continue;
         matched = true;
-        if (weight >= claims[i].weight)
-            claims[i] = (claim){entry, weight};
+        if (weight >= choices[i].weight)
+            choices[i] = (choice){entry, weight};
     }
     return matched ? CS_OK : cs_fail(CS_INVALID, "\"%s\" matches no tensor", pattern);
 }
 
-static cs_status apply(cs_catalog *catalog, bool *overridden, const cJSON *root, claim *claims) {
+static cs_status apply(cs_catalog *catalog, bool *overridden, const cJSON *root, choice *choices) {
     for (const cJSON *entry = root->child; entry; entry = entry->next)
-        CS_TRY(stake_claims(claims, catalog, entry));
+        CS_TRY(match_pattern(choices, catalog, entry));
     for (size_t i = 0; i < catalog->count; i++) {
         cs_tensor *tensor = &catalog->tensors[i];
-        const cJSON *entry = claims[i].entry;
+        const cJSON *entry = choices[i].entry;
         overridden[i] = entry != NULL;
-        if (entry && cs_split_from_json(&tensor->split, entry, &tensor->shape) != CS_OK)
-            return cs_blame(CS_INVALID, "\"%s\" for %s", entry->string, tensor->name);
+        if (entry)
+            CS_TRY(cs_blame(cs_split_from_json(&tensor->split, entry, &tensor->shape),
+                            "\"%s\" for %s", entry->string, tensor->name));
     }
     return CS_OK;
 }
@@ -59,10 +61,10 @@ static cs_status apply_file(cs_catalog *catalog, bool *overridden, const char *p
     cs_status status = cs_json_load_object(&root, path);
     if (status != CS_OK)
         return status == CS_DAMAGED ? CS_INVALID : status;
-    claim *claims;
-    CS_TRY(CS_NEW(claims, catalog->count));
-    status = apply(catalog, overridden, root, claims);
-    free(claims);
+    choice *choices;
+    CS_TRY(CS_NEW(choices, catalog->count));
+    status = apply(catalog, overridden, root, choices);
+    free(choices);
     return cs_blame(status, "%s", path);
 }
 
@@ -130,8 +132,8 @@ static cs_status choose_kind(cs_layout_kind *kind, const cs_plan *plan) {
 
 static cs_status check_heads(const cs_catalog *catalog, cs_mesh mesh) {
     for (size_t i = 0; i < catalog->count; i++)
-        if (cs_split_check_heads(&catalog->tensors[i].split, mesh) != CS_OK)
-            return cs_blame(CS_INVALID, "%s", catalog->tensors[i].name);
+        CS_TRY(cs_blame(cs_split_check_heads(&catalog->tensors[i].split, mesh), "%s",
+                        catalog->tensors[i].name));
     return CS_OK;
 }
 

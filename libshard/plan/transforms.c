@@ -75,10 +75,8 @@ cs_status cs_plan_transforms(cs_plan *plan) {
     const cs_checkpoint *source = plan->source;
     cs_dequantization *fp8 = &plan->dequantization;
     if (plan->options.dtype != CS_NO_DTYPE && plan->training == CS_NO_TRAINING &&
-        cs_fp8_is_only_scheme(&source->contents.catalog, &source->model.quantization)) {
-        cs_status status = choose_dequantization(plan);
-        CS_TRY(cs_blame(status, "%s", source->contents.path));
-    }
+        cs_fp8_is_only_scheme(&source->contents.catalog, &source->model.quantization))
+        CS_TRY(cs_blame(choose_dequantization(plan), "%s", source->contents.path));
     /* A weight that is not selected stays in FP8, and would be refused if it had to be merged. */
     for (size_t i = 0; plan->adapter && i < plan->adapter->change_count; i++) {
         cs_change *change = &plan->adapter->changes[i];

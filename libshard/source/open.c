@@ -137,8 +137,8 @@ static cs_status find_lost_side_files(const cs_checkpoint *checkpoint, cs_proble
 static cs_status list_from_config(cs_checkpoint *checkpoint) {
     cs_contents *contents = &checkpoint->contents;
     CS_TRY(cs_read_model(checkpoint, contents->path));
-    cs_status status = cs_inventory_fill(&contents->catalog, &checkpoint->model);
-    return cs_blame(status, "%s", contents->path);
+    return cs_blame(cs_inventory_fill(&contents->catalog, &checkpoint->model), "%s",
+                    contents->path);
 }
 
 static void mark_buffers(cs_checkpoint *checkpoint) {
@@ -197,8 +197,7 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
                                      : cs_checkpoint_require_values(checkpoint));
     }
 
-    cs_status status = cs_catalog_check_limits(&contents->catalog);
-    CS_TRY(cs_blame(status, "%s", contents->path));
+    CS_TRY(cs_blame(cs_catalog_check_limits(&contents->catalog), "%s", contents->path));
 
     /* A manifest has the outcome of the rest. */
     if (contents->has_manifest)

@@ -1,9 +1,14 @@
+/* Workers take the tiles' numbers from one counter. A tile that needs a turn waits in a window,
+ * from which the calling thread takes the tiles in order. One lock guards the counter and the
+ * window, and no step runs under it. After a failure the turns still pass, with their steps left
+ * out, so that no worker waits for ever. */
 #include "stream/engine.h"
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "cpu/paths.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -183,6 +188,7 @@ static cs_status start_worker(engine *self, cs_device *device, int number) {
 }
 
 cs_status cs_stream(const cs_job *job, const cs_context *context) {
+    assert(!job->ring || !job->after_turn);
     const cs_tiling *tiling = job->tiling;
     cs_range share = job->share ? *job->share : (cs_range){0, tiling->tiles};
     cs_device *device = job->device ? job->device : cs_cpu_device();

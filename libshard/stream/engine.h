@@ -1,6 +1,5 @@
 /* The streaming engine. Worker threads take a job's tiles in order, each in its own buffers, so
- * one's write overlaps another's read. The calling thread reports progress and drives the device.
- */
+ * one's write overlaps another's read. The caller reports progress and drives the device. */
 #ifndef CS_STREAM_ENGINE_H
 #define CS_STREAM_ENGINE_H
 

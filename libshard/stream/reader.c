@@ -11,23 +11,16 @@
 #define MAX_GAP 4096    /* reading this many bytes costs less than another read */
 #define MIN_SCRATCH 256 /* room for a few elements of any dtype, twice over */
 
-cs_status cs_reader_begin_within(cs_reader *reader, const cs_store *store,
-                                 const cs_context *context, cs_range tensors) {
+cs_status cs_reader_begin(cs_reader *reader, const cs_store *store, const cs_context *context,
+                          const cs_range *tensors) {
     const cs_store *base = cs_store_base(store);
     *reader = (cs_reader){store, base, context, .lock = PTHREAD_MUTEX_INITIALIZER};
     if (base->catalog->has_fingerprints)
-        reader->tensors = store == base ? tensors : (cs_range){0, (int64_t)base->catalog->count};
+        reader->tensors =
+            tensors && store == base ? *tensors : (cs_range){0, (int64_t)base->catalog->count};
     for (size_t i = 0; i < base->file_count; i++)
         cs_data_file_begin_pass(&base->files[i]);
     return CS_NEW(reader->tallies, cs_range_length(reader->tensors));
-}
-
-cs_status cs_reader_begin(cs_reader *reader, const cs_store *store, const cs_context *context,
-                          cs_problems *problems) {
-    CS_TRY(cs_reader_begin_within(reader, store, context,
-                                  (cs_range){0, (int64_t)store->catalog->count}));
-    reader->problems = problems;
-    return CS_OK;
 }
 
 static cs_read_tally *tally_of(const cs_reader *reader, size_t index, cs_role role) {
@@ -83,8 +76,8 @@ static cs_status read_file(const supply *self, char *to, cs_rows rows) {
             to + cs_dtype_bytes(dtype, i * rows.pitch),
             cs_dtype_bytes(dtype, cs_range_length(rows.first)), self->check));
     const cs_reader *reader = self->assembly->reader;
-    cs_status status = reader && !reader->problems ? cs_data_file_verdict(file) : CS_OK;
-    return cs_blame(status, "at or near %s", cs_ref_tensor(tensor)->name);
+    return cs_blame(reader && !reader->problems ? cs_data_file_verdict(file) : CS_OK,
+                    "at or near %s", cs_ref_tensor(tensor)->name);
 }
 
 static cs_status read_supply(void *user, void *to, cs_rows rows, cs_scratch scratch) {
@@ -320,7 +313,8 @@ static cs_status read_tile(void *reader, cs_tile *tile) {
 
 cs_status cs_read_pass(cs_reader *reader, const cs_store *store, cs_problems *problems,
                        const cs_job *job, const cs_context *context) {
-    cs_status status = cs_reader_begin(reader, store, context, problems);
+    cs_status status = cs_reader_begin(reader, store, context, NULL);
+    reader->problems = problems;
     if (status == CS_OK && (status = cs_stream(job, context)) == CS_OK)
         status = cs_reader_end(reader);
     cs_reader_free(reader);

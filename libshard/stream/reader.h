@@ -30,12 +30,10 @@ typedef struct {
     pthread_mutex_t lock;
 } cs_reader;
 
-/* A checkpoint has one reader at a time. A zeroed reader may be freed. */
+/* A checkpoint has one reader at a time. `tensors` is NULL, or the only ones that the pass will
+ * read, which then costs nothing for the others. A zeroed reader may be freed. */
 cs_status cs_reader_begin(cs_reader *reader, const cs_store *store, const cs_context *context,
-                          cs_problems *problems);
-/* For a pass over a few tensors, which then costs nothing for the others. */
-cs_status cs_reader_begin_within(cs_reader *reader, const cs_store *store,
-                                 const cs_context *context, cs_range tensors);
+                          const cs_range *tensors);
 void cs_reader_free(cs_reader *reader);
 void cs_reader_remember(cs_reader *reader, cs_memo *memo);
 

@@ -347,10 +347,8 @@ cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_che
     CS_TRY(cs_side_files_add(&self->side_files, folder.text, NULL));
     CS_TRY(read_base_config(self));
     CS_TRY(list_unchanged(self));
-    cs_status status = match_all(self);
-    if (status == CS_OK)
-        status = untie(self);
-    return cs_blame(status, "%s", self->checkpoint->contents.path);
+    CS_TRY(cs_blame(match_all(self), "%s", self->checkpoint->contents.path));
+    return cs_blame(untie(self), "%s", self->checkpoint->contents.path);
 }
 
 void cs_adapter_free(cs_adapter *adapter) {

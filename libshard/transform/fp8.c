@@ -101,10 +101,9 @@ cs_status cs_fp8_wrap(cs_store **store, const cs_dequantization *wanted, cs_stas
     CS_TRY(cs_transform_begin(&self, store, list, stash));
     CS_TRY(CS_NEW(recipes, source->count));
     self->recipes = recipes;
-    for (size_t i = 0; i < wanted->weights.count; i++) {
-        cs_status status = add_recipe(self, wanted->weights.items[i], &wanted->declared);
-        CS_TRY(cs_blame(status, "%s", self->store.path));
-    }
+    for (size_t i = 0; i < wanted->weights.count; i++)
+        CS_TRY(cs_blame(add_recipe(self, wanted->weights.items[i], &wanted->declared), "%s",
+                        self->store.path));
     for (size_t i = 0, weight; i < source->count; i++) {
         const cs_tensor *stored = &source->tensors[i];
         if (cs_fp8_find_weight(&weight, source, stored->name)

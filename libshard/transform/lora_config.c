@@ -91,10 +91,8 @@ static cs_status read_setting(cs_lora_setting *setting, const cJSON *json, const
     for (const cJSON *item = patterns->child; item; item = item->next) {
         CS_TRY(CS_GROW(setting->exceptions, setting->count));
         struct cs_lora_exception *added = &setting->exceptions[setting->count];
-        cs_status status = read_number(&added->value, item);
-        if (status == CS_OK)
-            status = compile(&added->pattern, item->string, true);
-        CS_TRY(cs_blame(status, "%s", pattern_key));
+        CS_TRY(cs_blame(read_number(&added->value, item), "%s", pattern_key));
+        CS_TRY(cs_blame(compile(&added->pattern, item->string, true), "%s", pattern_key));
         setting->count++;
     }
     return CS_OK;
@@ -118,8 +116,7 @@ static cs_status read_all(cs_lora_config *config, const cJSON *json) {
 cs_status cs_lora_config_read(cs_lora_config *config, const char *path) {
     *config = (cs_lora_config){0};
     CS_TRY(cs_json_load_object(&config->json, path));
-    cs_status status = read_all(config, config->json);
-    return cs_blame(status, "%s", path);
+    return cs_blame(read_all(config, config->json), "%s", path);
 }
 
 static void free_setting(cs_lora_setting *setting) {

@@ -109,8 +109,7 @@ static cs_status take_option(char *parsed, option_list *list, int code, const ch
     void *field = parsed + found->group->offset + entry->field;
     if (!entry->value)
         *(bool *)field = true;
-    cs_status status = entry->parse ? entry->parse(field, optarg) : CS_OK;
-    return cs_blame(status, "%s", entry->name);
+    return cs_blame(entry->parse ? entry->parse(field, optarg) : CS_OK, "%s", entry->name);
 }
 
 static cs_status take_operand(void *parsed, const grammar *syntax, const char *word) {

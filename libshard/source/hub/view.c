@@ -89,8 +89,7 @@ static cs_status fetch(cs_hub_view *view, view_file *file, uint64_t begin, uint6
     CS_TRY(cs_file_url(&url, view->repository, file->listed));
     destination to = {data, begin};
     cs_hub_request request = {url.text, begin, end, take, &to, .redirect = &file->redirect};
-    cs_status status = cs_hub_get(&view->repository->client, &request);
-    return cs_blame(status, "%s", file->listed->name);
+    return cs_blame(cs_hub_get(&view->repository->client, &request), "%s", file->listed->name);
 }
 
 static cs_status find_file(view_file **file, cs_hub_view *view, const cs_hub_file *listed) {

@@ -61,8 +61,7 @@ static cs_status read_block(corpus_builder *self) {
     CS_TRY(cs_file_read(file, self->offset, block, size));
     block[size] = '\0';
     if (self->offset == 0) {
-        cs_status status = cs_refuse_utf16((cs_str){block, size});
-        CS_TRY(cs_blame(status, "%s", file->path));
+        CS_TRY(cs_blame(cs_refuse_utf16((cs_str){block, size}), "%s", file->path));
         skipped = cs_starts_with(block, CS_UTF8_BOM) ? strlen(CS_UTF8_BOM) : 0;
     }
     size -= !is_last && block[size - 1] == '\r';
@@ -240,8 +239,8 @@ static cs_status tokenise(corpus_builder *self, const char *model_folder) {
     cs_file *file = self->file;
     if (!model_folder)
         return cs_fail(CS_INVALID, "%s: text needs a model folder with a tokenizer", file->path);
-    cs_status status = cs_tokenizer_open(&self->tokenizer, model_folder);
-    CS_TRY(cs_blame(status, "cannot tokenise %s", file->path));
+    CS_TRY(cs_blame(cs_tokenizer_open(&self->tokenizer, model_folder), "cannot tokenise %s",
+                    file->path));
     self->rules.specials = cs_tokenizer_specials(self->tokenizer);
     if (self->rules.specials.end < 0)
         cs_note(self->meter.context, "%s: the model names no end token, so none ends a text",

@@ -78,8 +78,8 @@ static cs_status identify(cs_file *file, data_form *form, const char *path) {
     char start[32] = "";
     size_t length = CS_MIN(file->size, sizeof start - 1);
     CS_TRY(cs_file_read(file, 0, start, length));
-    cs_status status = cs_check_impostors(start, length, impostors, CS_LENGTH(impostors));
-    CS_TRY(cs_blame(status, "%s", path));
+    CS_TRY(
+        cs_blame(cs_check_impostors(start, length, impostors, CS_LENGTH(impostors)), "%s", path));
     if (!cs_starts_with(start, CS_NPY_MAGIC))
         return form_by_name(form, path);
     *form = NPY;

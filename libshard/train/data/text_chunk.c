@@ -207,8 +207,7 @@ static cs_status for_each_line(cs_text_chunk *self,
         const char *start = self->text.data + at;
         const char *newline = memchr(start, '\n', self->text.length - at);
         size_t length = newline ? (size_t)(newline - start) : self->text.length - at;
-        cs_status status = step(self, (cs_str){start, length}, line);
-        CS_TRY(cs_blame(status, "line %" PRId64, line));
+        CS_TRY(cs_blame(step(self, (cs_str){start, length}, line), "line %" PRId64, line));
         at += length + 1;
     }
     return CS_OK;

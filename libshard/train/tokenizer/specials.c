@@ -229,15 +229,14 @@ static cs_status choose_end(const token_list *all) {
     all->tokenizer->end = id_in_role(all, "eos_token");
     if (!id || setting(all->files, "eos_token"))
         return CS_OK;
-    cs_status status = cs_token_id(&all->tokenizer->end, id);
-    return cs_blame(status, "%s: eos_token_id", model->path.text);
+    return cs_blame(cs_token_id(&all->tokenizer->end, id), "%s: eos_token_id", model->path.text);
 }
 
 static cs_status add_if_asked(cs_tokens *tokens, const token_list *all, const char *key,
                               const char *role) {
     bool asked;
-    cs_status status = cs_field_flag(&asked, all->files->settings.json, key, false);
-    CS_TRY(cs_blame(status, "%s", all->files->settings.path.text));
+    CS_TRY(cs_blame(cs_field_flag(&asked, all->files->settings.json, key, false), "%s",
+                    all->files->settings.path.text));
     int32_t id = id_in_role(all, role);
     return asked && id >= 0 ? cs_tokens_append(tokens, &id, 1) : CS_OK;
 }

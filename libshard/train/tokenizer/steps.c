@@ -264,15 +264,13 @@ static cs_status read_item(cs_tokenizer *tokenizer, const cJSON *item, const ste
         readers++;
     if (!readers->type)
         return cs_not_implemented("%s", type);
-    cs_status status = readers->read(tokenizer, item);
-    return cs_blame(status, "%s", type);
+    return cs_blame(readers->read(tokenizer, item), "%s", type);
 }
 
 static cs_status read_stage(cs_tokenizer *tokenizer, const cJSON *description, const char *key,
                             const step_reader *readers, const char *list_key) {
     const cJSON *item = cs_field(description, key);
-    cs_status status = item ? read_item(tokenizer, item, readers, list_key) : CS_OK;
-    return cs_blame(status, "%s", key);
+    return cs_blame(item ? read_item(tokenizer, item, readers, list_key) : CS_OK, "%s", key);
 }
 
 cs_status cs_steps_read(cs_tokenizer *tokenizer, const cJSON *description) {
