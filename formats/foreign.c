@@ -1,4 +1,6 @@
-#include "foreign.h"
+/* Checkpoints that are known by the names of their files, but are not read. Each of those files is
+ * a part, so a reader that took one for the weights would give a wrong model. */
+#include "formats.h"
 
 #include <fnmatch.h>
 

@@ -6,7 +6,6 @@
 #include "dcp/dcp.h"
 #include "deepspeed/deepspeed.h"
 #include "folder/run.h"
-#include "foreign.h"
 #include "hdf5/format.h"
 #include "huggingface/huggingface.h"
 #include "sharded/sharded.h"
@@ -85,7 +84,6 @@ static cs_status probe_config(bool *matches, const cs_probed *probed) {
     CS_SCOPED_JSON json = NULL;
     cs_status status = cs_json_load_object(&json, probed->path);
     *matches = status == CS_OK && !cs_json_get(json, "weight_map");
-
     return cs_unless_damaged(status);
 }
 

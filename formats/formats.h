@@ -19,4 +19,8 @@ cs_status cs_format_read_manifest(cs_catalog *catalog, const char *folder);
 /* Whether a file of this name holds or describes weights, in any format, read here or not. */
 bool cs_format_claims(const char *name);
 
+/* Never matches. It fails, naming the format, for a checkpoint that is not read, one of its folders
+ * or one of its files. A folder that also holds an export under transformers' names passes. */
+cs_probe cs_refuse_foreign;
+
 #endif

@@ -146,7 +146,6 @@ static cs_status read_piece(listing *self, const cs_py *index, const cs_py *plac
                               (uint64_t)offset, (uint64_t)length);
     if (status == CS_OK)
         status = cs_leaf_defer(leaf, take_piece(self, leaf, index, &archive));
-
     if (status != CS_OK)
         leaf->is_incomplete = self->is_bad[number] = true;
     return cs_tolerate(self->problems, status);

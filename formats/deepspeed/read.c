@@ -84,7 +84,6 @@ cs_status cs_deepspeed_probe(bool *matches, const cs_probed *probed) {
         has_other_weights |= !cs_name_matches(CS_DEEPSPEED_FILES, probed->weights.items[i]);
     CS_SCOPED(cs_names) entries = {0};
     cs_status status = follow(&tag, &entries, probed->path, pointer.text);
-
     *matches = status == CS_OK || !has_other_weights;
     return cs_unless_damaged(status);
 }

@@ -121,7 +121,6 @@ static void free_store(cs_store *store) {
 
 /* NULL if there is none. */
 static const hdf5_entry *find_entry(const hdf5_store *store, const char *path) {
-
     return bsearch(&path, store->entries, store->count, sizeof(hdf5_entry), cs_by_name);
 }
 
@@ -131,8 +130,8 @@ static cs_status read_manifest(cs_catalog *catalog, const hdf5_store *self,
     if (entry->stored.dtype != CS_U8 || (uint64_t)size > CS_MAX_JSON_FILE)
         return cs_fail(CS_DAMAGED, "/%s is not a string of at most %s", entry->path,
                        cs_size_label(CS_MAX_JSON_FILE).text);
-    CS_SCOPED(cs_text) text = {.length = (size_t)size, .capacity = (size_t)size + 1};
-    CS_TRY(CS_NEW(text.data, text.capacity));
+    CS_SCOPED(cs_text) text = {0};
+    CS_TRY(cs_text_allocate(&text, (size_t)size));
     CS_TRY(read_range(text.data, self, entry, (cs_range){0, size}));
     cs_status status = cs_manifest_parse(catalog, &(uint32_t){0}, &text);
     return cs_blame(status, "/" CS_MANIFEST_NAME);
@@ -167,7 +166,7 @@ static cs_status unpack(cs_unpacked *files, const hdf5_store *self, const char *
     int64_t size = cs_shape_count(&entry->stored.shape), step = CS_HDF5_BYTES_CHUNK;
     CS_TRY(cs_unpacked_add(files, name, (uint64_t)size));
     CS_SCOPED(cs_text) buffer = {0};
-    CS_TRY(CS_NEW(buffer.data, step));
+    CS_TRY(cs_text_allocate(&buffer, CS_HDF5_BYTES_CHUNK));
     for (int64_t done = 0; done < size; done += step) {
         cs_range range = {done, CS_MIN(done + step, size)};
         CS_TRY(read_range(buffer.data, self, entry, range));

@@ -80,7 +80,7 @@ static cs_status embed(const editor *self, const char *path, const char *name) {
     CS_SCOPED_FILE from = {0};
     CS_SCOPED(cs_text) buffer = {0};
     CS_TRY(cs_file_open(&from, staged.text));
-    CS_TRY(CS_NEW(buffer.data, CS_HDF5_BYTES_CHUNK));
+    CS_TRY(cs_text_allocate(&buffer, CS_HDF5_BYTES_CHUNK));
     /* Equal chunks, since a last one takes the room of any other. */
     uint64_t size = from.size, chunks = CS_CEIL_DIV(size, CS_HDF5_BYTES_CHUNK), done = 0;
     do {

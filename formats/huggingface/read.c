@@ -54,12 +54,10 @@ static cs_status add_entries(role_files *role, const cs_header *header, const ch
         size_t origin = role->tensors.count;
         CS_TRY(CS_GROW(role->offsets, origin));
         role->offsets[origin] = entry->offset;
-        CS_TRY(cs_catalog_add(&role->tensors, entry->name,
-                              &(cs_tensor){.shape = entry->shape,
-                                           .dtype = {entry->dtype},
-
-                                           .file = file,
-                                           .origin = origin}));
+        CS_TRY(cs_catalog_add(
+            &role->tensors, entry->name,
+            &(cs_tensor){
+                .shape = entry->shape, .dtype = {entry->dtype}, .file = file, .origin = origin}));
     }
     const cs_pairs *metadata = &header->metadata;
     for (size_t i = 0; file == 0 && i < metadata->keys.count; i++)

@@ -407,9 +407,9 @@ static cs_status push_dict(unpickler *self, const cs_py *pairs) {
     return push(self, dict);
 }
 
-static cs_status push_call(unpickler *self, uint32_t operands) {
+static cs_status push_call(unpickler *self, uint32_t has_keywords) {
     const cs_py **values;
-    CS_TRY(pop(self, &values, operands));
+    CS_TRY(pop(self, &values, has_keywords ? 3 : 2));
     if (values[1]->kind != CS_PY_LIST)
         return cs_fail(CS_DAMAGED, "the arguments of a call are not a tuple");
     cs_py call = {CS_PY_CALL, .callable = values[0], .arguments = values[1]};
@@ -419,20 +419,22 @@ static cs_status push_call(unpickler *self, uint32_t operands) {
     return cs_py_calls(&call, "torch.Size") ? push_constant(self, call) : push(self, call);
 }
 
-static cs_status set_state(unpickler *self, uint32_t operands) {
+static cs_status set_state(unpickler *self, uint32_t unused) {
+    (void)unused;
     const cs_py **state;
     cs_py *target;
-    CS_TRY(pop(self, &state, operands));
+    CS_TRY(pop(self, &state, 1));
     CS_TRY(peek(self, &target));
     if (target->kind == CS_PY_CALL && !target->is_shared)
         target->state = state[0];
     return CS_OK;
 }
 
-static cs_status push_reference(unpickler *self, uint32_t operands) {
+static cs_status push_reference(unpickler *self, uint32_t unused) {
+    (void)unused;
     const cs_py **id;
     cs_py *reference;
-    CS_TRY(pop(self, &id, operands));
+    CS_TRY(pop(self, &id, 1));
     CS_TRY(push(self, (cs_py){CS_PY_REFERENCE, .arguments = id[0]}));
     CS_TRY(peek(self, &reference));
     self->pickle->references.kind = CS_PY_LIST;
@@ -505,11 +507,11 @@ static const struct {
     ['u'] = {add_pairs, TO_MARK},      /* SETITEMS */
     ['c'] = {push_global, false},      /* GLOBAL */
     [0x93] = {push_global, true},      /* STACK_GLOBAL */
-    ['R'] = {push_call, 2},            /* REDUCE */
-    [0x81] = {push_call, 2},           /* NEWOBJ */
-    [0x92] = {push_call, 3},           /* NEWOBJ_EX, less its keywords */
-    ['b'] = {set_state, 1},            /* BUILD */
-    ['Q'] = {push_reference, 1},       /* BINPERSID */
+    ['R'] = {push_call, false},        /* REDUCE */
+    [0x81] = {push_call, false},       /* NEWOBJ */
+    [0x92] = {push_call, true},        /* NEWOBJ_EX, less its keywords */
+    ['b'] = {set_state, 0},            /* BUILD */
+    ['Q'] = {push_reference, 0},       /* BINPERSID */
     ['q'] = {remember, 1},             /* BINPUT */
     ['r'] = {remember, 4},             /* LONG_BINPUT */
     [0x94] = {remember, 0},            /* MEMOIZE */
@@ -519,7 +521,7 @@ static const struct {
 
 static cs_status run(unpickler *self, cs_py **root) {
     for (;;) {
-        unsigned char code;
+        unsigned char code = 0;
         CS_TRY(take(self, &code, 1));
         if (code == '.') /* STOP */
             return peek(self, root);

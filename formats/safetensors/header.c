@@ -127,8 +127,8 @@ cs_status cs_header_read(cs_header *header, cs_file *file) {
     CS_TRY(cs_blame(status, "%s", file->path));
     header->size = skip + CS_LENGTH_FIELD + length;
 
-    CS_SCOPED(cs_text) text = {.length = length};
-    CS_TRY(CS_NEW(text.data, length + 1));
+    CS_SCOPED(cs_text) text = {0};
+    CS_TRY(cs_text_allocate(&text, length));
     CS_TRY(cs_file_read(file, skip + CS_LENGTH_FIELD, text.data, length));
     status = read_entries(header, &text, file->size);
     return cs_blame(status, "%s", file->path);

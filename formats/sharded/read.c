@@ -44,7 +44,6 @@ static bool header_is_right(const cs_header *header, const cs_sharded_store *sha
         right = offset_is_right(item, sharded->store.catalog, file);
     for (size_t i = 0; right && i < header->count; i++)
         right = entry_is_right(&header->entries[i], sharded, file);
-
     return right && header->size == file->file->header_size;
 }
 
@@ -134,7 +133,6 @@ cs_status cs_sharded_open(cs_contents *contents, const cs_probed *probed,
     CS_TRY(cs_contents_locate(contents, folder, folder));
 
     uint32_t id;
-
     CS_TRY(cs_manifest_read(&contents->catalog, &id, folder));
     CS_TRY(cs_sharded_store_create(&contents->store, &ops, &contents->catalog, folder,
                                    reading->ranks));

@@ -30,7 +30,6 @@ cs_status cs_torch_probe_file(bool *matches, const char *path) {
     cs_status status = cs_file_open(&file, path);
     if (status == CS_OK)
         status = read_form(&found, &file, 0, file.size);
-
     *matches = found != NEITHER;
     return cs_unless_damaged(status);
 }

@@ -198,7 +198,6 @@ static cs_status flatten(cs_state_dict *state, const cs_torch_archive *archive) 
 
 static cs_status read_file(cs_contents *contents, const char *folder, const char *name,
                            cs_torch_check *check) {
-
     cs_data_file *file;
     CS_TRY(cs_store_add_file(&file, contents->store, folder, name));
     bool is_torch;

@@ -207,7 +207,6 @@ static cs_status take_weights(const selection *self) {
         CS_TRY(cs_catalog_add(catalog, name,
                               &(cs_tensor){.shape = leaf->shape,
                                            .dtype = {leaf->dtype},
-
                                            .file = leaf->part_count ? (int)leaf->parts->file : 0,
                                            .origin = i}));
     }

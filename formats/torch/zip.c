@@ -37,7 +37,10 @@ typedef struct {
 } directory;
 
 /* Looks for the end record in the archive's last `length` bytes. */
-static cs_status search_tail(directory *found, const cs_zip *zip, char *tail, size_t length) {
+static cs_status search_tail(directory *found, const cs_zip *zip, size_t length) {
+    CS_SCOPED(cs_text) buffer = {0};
+    CS_TRY(cs_text_allocate(&buffer, length));
+    char *tail = buffer.data;
     CS_TRY(cs_file_read(zip->file, zip->begin + zip->size - length, tail, length));
     for (size_t comment = 0; comment + END <= length; comment++) {
         const char *end = tail + length - comment - END;
@@ -54,17 +57,6 @@ static cs_status search_tail(directory *found, const cs_zip *zip, char *tail, si
     return cs_fail(CS_DAMAGED,
                    "truncated: the zip archive has no directory at its end; copy or download it "
                    "again");
-}
-
-static cs_status find_directory(directory *found, const cs_zip *zip) {
-    char bare[LOCATOR + END], *tail;
-    if (search_tail(found, zip, bare, CS_MIN(zip->size, sizeof bare)) == CS_OK)
-        return CS_OK;
-    size_t length = CS_MIN(zip->size, sizeof bare + MAX_COMMENT);
-    CS_TRY(CS_NEW(tail, length));
-    cs_status status = search_tail(found, zip, tail, length);
-    free(tail);
-    return status;
 }
 
 /* The ZIP64 field holds, in order, those of the numbers that overflowed. */
@@ -112,18 +104,16 @@ static cs_status read_entries(cs_zip *zip, const char *entry, directory found) {
 cs_status cs_zip_open(cs_zip *zip, cs_file *file, uint64_t begin, uint64_t size) {
     *zip = (cs_zip){.file = file, .begin = begin, .size = size};
     directory found;
-    CS_TRY(find_directory(&found, zip));
+    if (search_tail(&found, zip, CS_MIN(size, LOCATOR + END)) != CS_OK) /* it may have a comment */
+        CS_TRY(search_tail(&found, zip, CS_MIN(size, LOCATOR + END + MAX_COMMENT)));
     if (is_within(zip, found.offset, found.size) && found.size > CS_MAX_HEADER)
         return cs_fail(CS_DAMAGED, CS_PAST_LIMIT("bytes of zip directory", CS_MAX_HEADER));
     if (!is_within(zip, found.offset, found.size) || found.count > found.size / ENTRY)
         return damaged("end");
-    char *entries;
-    CS_TRY(CS_NEW(entries, found.size));
-    cs_status status = cs_file_read(file, begin + found.offset, entries, found.size);
-    if (status == CS_OK)
-        status = read_entries(zip, entries, found);
-    free(entries);
-    return status;
+    CS_SCOPED(cs_text) entries = {0};
+    CS_TRY(cs_text_allocate(&entries, found.size));
+    CS_TRY(cs_file_read(file, begin + found.offset, entries.data, found.size));
+    return read_entries(zip, entries.data, found);
 }
 
 void cs_zip_free(cs_zip *zip) {

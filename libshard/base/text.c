@@ -63,6 +63,11 @@ cs_status cs_text_status(const cs_text *text) {
     return text->failed ? cs_out_of_memory() : CS_OK;
 }
 
+cs_status cs_text_allocate(cs_text *text, size_t length) {
+    *text = (cs_text){.length = length, .capacity = length + 1};
+    return CS_NEW(text->data, text->capacity);
+}
+
 void cs_text_free(cs_text *text) {
     free(text->data);
     *text = (cs_text){0};

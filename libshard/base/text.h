@@ -14,6 +14,8 @@ typedef struct {
     bool failed;
 } cs_text;
 
+/* Makes an empty text `length` zero bytes long, as a buffer to read into. */
+cs_status cs_text_allocate(cs_text *text, size_t length);
 void cs_text_append(cs_text *text, const void *data, size_t length);
 void cs_text_add(cs_text *text, const char *string);
 void cs_text_printf(cs_text *text, const char *format, ...) CS_PRINTF(2, 3);

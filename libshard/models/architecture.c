@@ -132,7 +132,6 @@ cs_status cs_architecture_read(cs_architecture *architecture, const cs_model *mo
     CS_SCOPED_JSON config = NULL;
     CS_TRY(cs_json_load_object(&config, config_path));
     cs_status status = read_settings(architecture, model, config);
-
     return cs_blame(status, "%s", config_path);
 }
 

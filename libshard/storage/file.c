@@ -88,9 +88,7 @@ cs_status cs_file_load(cs_text *content, const char *path, uint64_t limit) {
     if (file.size > limit)
         return cs_fail(CS_UNSUPPORTED, "%s: %s is above the limit of %s for such a file", path,
                        cs_size_label(file.size).text, cs_size_label(limit).text);
-    CS_TRY(CS_NEW(content->data, file.size + 1));
-    content->length = file.size;
-    content->capacity = file.size + 1;
+    CS_TRY(cs_text_allocate(content, file.size));
     cs_status status = cs_file_read(&file, 0, content->data, content->length);
     if (status != CS_OK)
         cs_text_free(content);

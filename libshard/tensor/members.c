@@ -137,18 +137,14 @@ void cs_members_touch_all(cs_members *members) {
 }
 
 static cs_status read_gap(member *self, cs_file *file, stretch gap) {
-    if (gap.begin == gap.end)
-        return CS_OK;
-    char *buffer;
-    CS_TRY(CS_NEW(buffer, CS_MIN(gap.end - gap.begin, CS_MIB)));
-    cs_status status = CS_OK;
-    for (uint64_t at = gap.begin; status == CS_OK && at < gap.end; at += CS_MIB) {
+    CS_SCOPED(cs_text) buffer = {0};
+    CS_TRY(cs_text_allocate(&buffer, CS_MIN(gap.end - gap.begin, CS_MIB)));
+    for (uint64_t at = gap.begin; at < gap.end; at += CS_MIB) {
         stretch part = {at, CS_MIN(at + CS_MIB, gap.end)};
-        status = cs_file_read(file, at, buffer, part.end - at);
-        add_share(self, part, buffer);
+        CS_TRY(cs_file_read(file, at, buffer.data, part.end - at));
+        add_share(self, part, buffer.data);
     }
-    free(buffer);
-    return status;
+    return CS_OK;
 }
 
 /* Settles `is_sound`, and forgets what was seen. */

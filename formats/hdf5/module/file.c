@@ -51,17 +51,18 @@ static hid_t type_of(cs_dtype dtype) {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-pthread_mutex_t *h5_lock(void) {
+bool h5_lock(void) {
     pthread_mutex_lock(&lock);
     H5dont_atexit(); /* its clean-up prints, or crashes, after some failures */
     H5Eset_auto2(H5E_DEFAULT, NULL, NULL); /* each thread has its own setting */
     H5PLset_loading_state(0);
-    return &lock;
+    return true;
 }
 
-void h5_unlock(pthread_mutex_t **held) {
+void h5_unlock(const bool *held) {
+    (void)held;
     H5Eclear2(H5E_DEFAULT); /* a thread that ends would leak its errors */
-    pthread_mutex_unlock(*held);
+    pthread_mutex_unlock(&lock);
 }
 
 typedef struct {

@@ -19,9 +19,9 @@ struct cs_hdf5_file {
 };
 
 /* Starts each function of cs_hdf5_library. The lock is released when the function returns. */
-#define H5_HOLD_LOCK() __attribute__((cleanup(h5_unlock), unused)) pthread_mutex_t *held = h5_lock()
-pthread_mutex_t *h5_lock(void);
-void h5_unlock(pthread_mutex_t **held);
+#define H5_HOLD_LOCK() __attribute__((cleanup(h5_unlock), unused)) bool held = h5_lock()
+bool h5_lock(void);
+void h5_unlock(const bool *held);
 
 #define h5_fail(file, status, ...) ((file)->set_error(__VA_ARGS__), (status))
 /* Fails with the library's own account of the call just made. The next call would erase it. */
