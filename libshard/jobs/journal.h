@@ -5,7 +5,7 @@
 #ifndef CS_JOBS_JOURNAL_H
 #define CS_JOBS_JOURNAL_H
 
-#include "base/background.h"
+#include "base/context.h"
 #include "base/memo.h"
 #include "plan/plan.h"
 

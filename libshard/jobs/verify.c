@@ -1,6 +1,5 @@
 #include "models/check.h"
-#include "source/open.h"
-#include "source/side_checks.h"
+#include "source/checkpoint.h"
 #include "stream/reader.h"
 
 static cs_status check_parameters(const cs_checkpoint *checkpoint, cs_problems *problems) {

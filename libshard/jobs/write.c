@@ -4,7 +4,6 @@
 #include "base/crc32c.h"
 #include "base/memory.h"
 #include "jobs/journal.h"
-#include "source/output.h"
 #include "storage/staging.h"
 #include "stream/transpose.h"
 

@@ -3,8 +3,6 @@
 
 #include "base/context.h"
 #include "models/check.h"
-#include "source/output.h"
-#include "source/side_checks.h"
 #include "storage/text_file.h"
 
 #include <string.h>

@@ -3,7 +3,6 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "source/side_checks.h"
 
 #include "storage/text_file.h"
 #include <fnmatch.h>

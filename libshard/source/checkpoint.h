@@ -24,6 +24,15 @@ bool cs_shapes_are_confirmed(const cs_checkpoint *checkpoint);
 
 /* ---- output.c: what a new checkpoint may replace ---- */
 
+/* Fails if `path`, where a folder is to go, is a file. */
+cs_status cs_output_check_folder(const char *path);
+/* Adds to the sorted list `names` the files that make up the checkpoint in `folder`. All else there
+ * is the user's. Where a manifest tells what was written, a side file that has been edited since is
+ * the user's too. Without one, the checkpoint is what a loader would read, apart from code. */
+cs_status cs_output_list_checkpoint(cs_names *names, const char *folder);
+/* Fails if replacing the checkpoint in `folder` would keep a file that loaders take for part of the
+ * new one, which has the side files `names`. */
+cs_status cs_output_check_kept(const char *folder, const cs_names *names, bool is_sharded);
 /* Fails if writing to `output` would change `input`, which may be NULL. */
 cs_status cs_check_apart(const char *output, const char *input);
 /* Fails if `path` is taken and may not be replaced. */
@@ -31,5 +40,32 @@ cs_status cs_check_destination(const char *path, bool overwrite);
 /* Also fails if writing there would change the checkpoint. */
 cs_status cs_checkpoint_check_output(const cs_checkpoint *checkpoint, const char *path,
                                      bool overwrite);
+
+/* ---- Opening one: open.c, open_new.c and ties.c ---- */
+
+/* As cs_open, but with `problems` it reports faults there and goes on with what it can read. */
+cs_status cs_open_tolerantly(cs_checkpoint **checkpoint, const char *path,
+                             const cs_open_options *options, const cs_context *context,
+                             cs_problems *problems);
+
+cs_status cs_read_model(cs_checkpoint *checkpoint, const char *config_path);
+/* Fills in a checkpoint as its `init` says. */
+cs_status cs_open_new(cs_checkpoint *checkpoint, const char *path);
+
+/* Makes one tensor of the embedding and the head, if the config ties them and they are equal. */
+cs_status cs_settle_ties(cs_checkpoint *checkpoint, cs_tie_check check);
+
+/* ---- side_checks.c: finding a damaged side file, by its checksum or else its content ---- */
+
+/* Gives the catalog the checksums of its side files, as they have been written to `folder`. */
+cs_status cs_side_files_record(cs_catalog *catalog, const char *folder);
+/* Whether side file `index` of a manifest, now at `path`, differs from what was written. An older
+ * manifest cannot tell. */
+cs_status cs_side_file_has_changed(bool *has_changed, const cs_catalog *catalog, size_t index,
+                                   const char *path);
+/* Checks files of the checkpoint. With `problems`, every change is one. Without, a change to a file
+ * that people edit, such as a config, is taken for an edit unless the file is plainly broken. */
+cs_status cs_side_files_check(const cs_side_files *files, const cs_checkpoint *checkpoint,
+                              cs_problems *problems);
 
 #endif

@@ -1,7 +1,7 @@
 /* Opening a checkpoint. A Hub name becomes a folder, the folder's format reads the headers into a
  * catalog, and the side files give the model. Unless a manifest of ours has recorded the outcome,
  * the names then lose their wrappers and are translated from their dialect, and ties are found. */
-#include "source/open.h"
+#include "source/checkpoint.h"
 
 #include "base/context.h"
 #include "base/memory.h"

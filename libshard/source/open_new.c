@@ -1,6 +1,6 @@
 /* Opening a config as a new model: fp32 tensors in a store that has no files, and computes any of
  * their values on demand. */
-#include "source/open.h"
+#include "source/checkpoint.h"
 
 #include "base/context.h"
 #include "base/memory.h"

@@ -1,7 +1,6 @@
-#include "source/output.h"
+#include "source/checkpoint.h"
 
 #include "folder/run.h"
-#include "source/side_checks.h"
 #include "storage/staging.h"
 
 #define SHARDED_FILES "@(" CS_SHARDED_RECORDS "|rank-+([0-9])-part-+([0-9]).@(safetensors|csz))"

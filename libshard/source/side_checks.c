@@ -1,4 +1,4 @@
-#include "source/side_checks.h"
+#include "source/checkpoint.h"
 
 #include "base/context.h"
 #include "base/crc32c.h"

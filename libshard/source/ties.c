@@ -1,7 +1,7 @@
 /* A config may say that the embedding and the head are one tensor, while the files hold one copy,
  * two equal ones, or two that training has driven apart. Unless both names lead to the same bytes,
  * the copies are compared, whole or in evenly spaced samples, and only an equal one is dropped. */
-#include "source/open.h"
+#include "source/checkpoint.h"
 
 #include "models/inventory.h"
 #include "stream/engine.h"

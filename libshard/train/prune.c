@@ -1,7 +1,7 @@
 #include "train/prune.h"
 
 #include "formats.h"
-#include "source/output.h"
+#include "source/checkpoint.h"
 #include "storage/staging.h"
 
 #include <stdlib.h>

@@ -5,8 +5,6 @@
 #include "base/dtype.h"
 #include "base/memory.h"
 #include "ranks/comm/relay.h"
-#include "source/output.h"
-#include "source/side_checks.h"
 #include "stream/engine.h"
 
 #include <sys/mman.h>

@@ -4,7 +4,7 @@
 #ifndef CS_SHARD_SAVE_H
 #define CS_SHARD_SAVE_H
 
-#include "base/background.h"
+#include "base/context.h"
 #include "ranks/shard/fingerprints.h"
 #include "ranks/shard/shard.h"
 #include "storage/staging.h"
