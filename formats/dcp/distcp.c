@@ -68,8 +68,7 @@ static cs_status list_leaves(const listing *self, const cs_py *entries, const cs
         if (!name || (!is_tensor && !cs_py_calls(entry, CLASS("BytesStorageMetadata"))))
             return malformed(self, "state_dict_metadata");
         cs_leaf *leaf;
-        cs_status status = cs_state_add_leaf(&leaf, state, name, 0);
-        CS_TRY(cs_blame(status, "%s/" METADATA, self->folder));
+        CS_TRY(cs_blame(cs_state_add_leaf(&leaf, state, name, 0), "%s/" METADATA, self->folder));
         leaf->is_tensor = is_tensor;
         if (is_tensor)
             CS_TRY(cs_leaf_defer(leaf, describe(leaf, entry)));
@@ -174,8 +173,9 @@ static cs_status read_metadata(listing *self) {
     CS_SCOPED(cs_pickle) pickle = {0};
     CS_TRY(cs_file_open(&file, path.text));
     const cs_py *root;
-    cs_status status = cs_pickle_read(&root, &pickle, &file, &(uint64_t){0}, file.size);
-    CS_TRY(cs_explain_download(cs_blame(status, "%s", path.text), path.text));
+    CS_TRY(cs_explain_download(
+        cs_blame(cs_pickle_read(&root, &pickle, &file, &(uint64_t){0}, file.size), "%s", path.text),
+        path.text));
     if (!cs_py_calls(root, CLASS("Metadata")))
         return cs_fail(CS_DAMAGED, "%s: not a checkpoint's metadata but %s", path.text,
                        cs_py_label(root).text);

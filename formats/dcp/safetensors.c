@@ -88,8 +88,7 @@ static cs_status add_pieces(cs_state_dict *state, cs_data_file *file, cs_header 
             bsearch(&place->string, header->entries, header->count, sizeof *entry, cs_by_name);
         if (!entry)
             return cs_fail(CS_DAMAGED, "%s has offsets but no values", place->string);
-        cs_status status = add_piece(state, file, entry, place);
-        CS_TRY(cs_blame(status, "%s", place->string));
+        CS_TRY(cs_blame(add_piece(state, file, entry, place), "%s", place->string));
     }
     return CS_OK;
 }
@@ -99,8 +98,7 @@ static cs_status read_file(cs_state_dict *state, const char *folder, const char 
     CS_TRY(cs_store_add_file(&file, &state->store, folder, name));
     CS_SCOPED(cs_header) header = {0};
     CS_TRY(cs_header_read(&header, &file->file));
-    cs_status status = add_pieces(state, file, &header);
-    return cs_blame(status, "%s", file->file.path);
+    return cs_blame(add_pieces(state, file, &header), "%s", file->file.path);
 }
 
 /* Each of Adam's steps is saved by one rank, and mostly by the last, whose pieces are smallest. */

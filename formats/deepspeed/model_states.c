@@ -178,10 +178,8 @@ static cs_status read_module(cs_zero_reader *reader) {
     const cs_py *module = entry(reader, "module");
     for (size_t i = 0, listed = reader->catalog->count; i < cs_py_entries(module); i++) {
         const char *name = cs_py_string(cs_py_key(module, i));
-        if (!name || !cs_torch_is_tensor(cs_py_value(module, i)))
-            continue;
-        cs_status status = read_member(reader, listed, name, cs_py_value(module, i));
-        CS_TRY(cs_blame(status, "%s", name));
+        if (name && cs_torch_is_tensor(cs_py_value(module, i)))
+            CS_TRY(cs_blame(read_member(reader, listed, name, cs_py_value(module, i)), "%s", name));
     }
     return CS_OK;
 }

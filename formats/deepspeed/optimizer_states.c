@@ -70,10 +70,9 @@ static cs_status read_updates(int64_t *updates, const cs_torch_archive *optimize
                              cs_py_get(cs_py_item(groups, 0), "step"),
                              cs_zero_optimizer_entry(optimizer, "base_optimizer_state_step")};
     double step = 0;
-    for (size_t i = 0; i < CS_LENGTH(places) && step == 0; i++) {
-        cs_status status = places[i] ? cs_torch_number(&step, optimizer, places[i]) : CS_OK;
-        CS_TRY(cs_blame(status, "the optimizer's step"));
-    }
+    for (size_t i = 0; i < CS_LENGTH(places) && step == 0; i++)
+        if (places[i])
+            CS_TRY(cs_blame(cs_torch_number(&step, optimizer, places[i]), "the optimizer's step"));
     if (!(step >= 0 && step <= MAX_STEP))
         return cs_fail(CS_DAMAGED, "the optimizer's step is %g", step);
     *updates = (int64_t)step;
@@ -102,30 +101,30 @@ cs_status cs_zero_view_partition(cs_torch_view *view, const cs_torch_archive *ar
     return CS_OK;
 }
 
+static cs_status add_vector(cs_zero_reader *reader, size_t index, cs_role role) {
+    cs_zero_group *group = &reader->groups[index];
+    const cs_torch_archive *optimizer = &reader->optimizer;
+    cs_torch_view view;
+    CS_TRY(cs_zero_view_partition(&view, optimizer,
+                                  partition_of(optimizer, reader->outline.stage, index, role)));
+    if (view.dtype != CS_F32 && view.dtype != CS_BF16 && view.dtype != CS_F16)
+        return cs_fail(CS_UNSUPPORTED, "DeepSpeed's states in %s are not read",
+                       cs_dtype_torch_name(view.dtype));
+    CS_TRY(
+        cs_zero_store_add_vector(&group->vectors[role], reader->store, reader->store->base.files));
+    group->vectors[role]->dtype = view.dtype;
+    if (role == CS_MASTER)
+        group->share = view.shape.dims[0];
+    return CS_OK;
+}
+
 cs_status cs_zero_read_groups(cs_zero_reader *reader) {
-    const cs_zero_outline *outline = &reader->outline;
-    CS_TRY(CS_NEW(reader->groups, outline->groups));
-    for (size_t i = 0; i < outline->groups; i++) {
-        cs_zero_group *group = &reader->groups[i];
-        CS_FOR_EACH_ROLE (role) {
-            if (role == CS_WORKING || (role != CS_MASTER && !outline->has_moments))
-                continue;
-            cs_torch_view view;
-            cs_status status =
-                cs_zero_view_partition(&view, &reader->optimizer,
-                                       partition_of(&reader->optimizer, outline->stage, i, role));
-            if (status == CS_OK && view.dtype != CS_F32 && view.dtype != CS_BF16 &&
-                view.dtype != CS_F16)
-                status = cs_fail(CS_UNSUPPORTED, "DeepSpeed's states in %s are not read",
-                                 cs_dtype_torch_name(view.dtype));
-            CS_TRY(cs_blame(status, "group %zu (%s)", i, cs_role_name(role)));
-            CS_TRY(cs_zero_store_add_vector(&group->vectors[role], reader->store,
-                                            reader->store->base.files));
-            group->vectors[role]->dtype = view.dtype;
-            if (role == CS_MASTER)
-                group->share = view.shape.dims[0];
-        }
-    }
+    CS_TRY(CS_NEW(reader->groups, reader->outline.groups));
+    for (size_t i = 0; i < reader->outline.groups; i++)
+        CS_FOR_EACH_ROLE (role)
+            if (role == CS_MASTER || (role != CS_WORKING && reader->outline.has_moments))
+                CS_TRY(
+                    cs_blame(add_vector(reader, i, role), "group %zu (%s)", i, cs_role_name(role)));
     return CS_OK;
 }
 
@@ -177,13 +176,10 @@ cs_status cs_zero_read_partitions(cs_zero_reader *reader, const cs_torch_archive
                        "it is from %s, but rank 0's file is from %s; the files are from different "
                        "checkpoints",
                        outline_label(&own).text, outline_label(first).text);
-    for (size_t i = 0; i < own.groups; i++) {
-        CS_FOR_EACH_ROLE (role) {
-            if (!reader->groups[i].vectors[role])
-                continue;
-            cs_status status = read_partition(reader, optimizer, rank, i, role);
-            CS_TRY(cs_blame(status, "group %zu (%s)", i, cs_role_name(role)));
-        }
-    }
+    for (size_t i = 0; i < own.groups; i++)
+        CS_FOR_EACH_ROLE (role)
+            if (reader->groups[i].vectors[role])
+                CS_TRY(cs_blame(read_partition(reader, optimizer, rank, i, role), "group %zu (%s)",
+                                i, cs_role_name(role)));
     return CS_OK;
 }

@@ -163,8 +163,7 @@ static cs_status read_rank(cs_zero_reader *reader, read_rank_fn *read,
     CS_SCOPED(cs_torch_archive) own = {0};
     if (rank > 0)
         CS_TRY(open_archive(&own, first->file + rank, path));
-    cs_status status = read(reader, rank == 0 ? first : &own, rank);
-    return cs_blame(status, "%s", path->text);
+    return cs_blame(read(reader, rank == 0 ? first : &own, rank), "%s", path->text);
 }
 
 static cs_status check_rank_count(const tag_folder *folder, int64_t ranks) {
@@ -283,17 +282,14 @@ static cs_status read_first_rank(cs_zero_reader *reader, const tag_folder *folde
     cs_path path;
     CS_TRY(optimizer_path(&path, folder, 0));
     CS_TRY(open_archive(&reader->optimizer, files, &path));
-    cs_status status = cs_zero_read_outline(&reader->outline, &reader->optimizer);
-    CS_TRY(cs_blame(status, "%s", path.text));
+    CS_TRY(cs_blame(cs_zero_read_outline(&reader->outline, &reader->optimizer), "%s", path.text));
     CS_TRY(check_rank_count(folder, reader->outline.ranks));
-    status = cs_zero_read_groups(reader);
-    CS_TRY(cs_blame(status, "%s", path.text));
+    CS_TRY(cs_blame(cs_zero_read_groups(reader), "%s", path.text));
 
     CS_TRY(model_path(&path, folder, reader->outline.stage, 0));
     CS_TRY(open_archive(&reader->model, files + folder->ranks, &path));
     CS_TRY(refuse_model_parallel(&reader->model));
-    status = cs_zero_list_tensors(reader);
-    return cs_blame(status, "%s", path.text);
+    return cs_blame(cs_zero_list_tensors(reader), "%s", path.text);
 }
 
 static cs_status read_ranks(cs_zero_reader *reader, const tag_folder *folder) {

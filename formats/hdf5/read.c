@@ -93,8 +93,8 @@ static cs_status decode(void *to, cs_ref tensor, cs_range range, const void *inp
                            (int64_t)cs_dtype_bytes(dtype, range.end)};
     cs_data_file *file = tensor.store->files;
     file->was_read = true;
-    cs_status status = read_range(to, (const hdf5_store *)tensor.store, entry_of(tensor), range);
-    return cs_blame(status, "%s", file->file.path);
+    return cs_blame(read_range(to, (const hdf5_store *)tensor.store, entry_of(tensor), range), "%s",
+                    file->file.path);
 }
 
 static cs_status list(cs_ref tensor, const cs_piece_query *query) {
@@ -133,8 +133,7 @@ static cs_status read_manifest(cs_catalog *catalog, const hdf5_store *self,
     CS_SCOPED(cs_text) text = {0};
     CS_TRY(cs_text_allocate(&text, (size_t)size));
     CS_TRY(read_range(text.data, self, entry, (cs_range){0, size}));
-    cs_status status = cs_manifest_parse(catalog, &(uint32_t){0}, &text);
-    return cs_blame(status, "/" CS_MANIFEST_NAME);
+    return cs_blame(cs_manifest_parse(catalog, &(uint32_t){0}, &text), "/" CS_MANIFEST_NAME);
 }
 
 static cs_status find(const hdf5_entry **entry, const hdf5_store *self, const char *group,
@@ -335,6 +334,5 @@ cs_status cs_hdf5_open(cs_contents *contents, const cs_probed *probed, const cs_
     CS_TRY(cs_contents_locate(contents, path, has_side_files ? probed->folder.text : NULL));
     CS_TRY(cs_store_create(&contents->store, sizeof(hdf5_store), &ops, &contents->catalog, 1));
     CS_TRY(cs_file_open(&contents->store->files->file, file.text));
-    cs_status status = read_contents(contents, reading);
-    return cs_blame(status, "%s", file.text);
+    return cs_blame(read_contents(contents, reading), "%s", file.text);
 }

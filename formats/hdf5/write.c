@@ -141,9 +141,9 @@ cs_status cs_archive_check(const cs_output *output) {
         return cs_fail(CS_REFUSED, "%s is a folder, but HDF5 is a single file", path);
     const cs_hdf5_library *library;
     CS_TRY(cs_hdf5_load(&library));
-    cs_status status =
-        cs_unpacked_check_room(output->side_files->names.count, output->side_files->bytes);
-    return cs_blame(status, "%s", path);
+    return cs_blame(
+        cs_unpacked_check_room(output->side_files->names.count, output->side_files->bytes), "%s",
+        path);
 }
 
 cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const char *folder,

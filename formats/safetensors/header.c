@@ -94,13 +94,12 @@ static int compare_entries(const void *left, const void *right) {
 
 static cs_status read_entries(cs_header *header, const cs_text *text, uint64_t file_size) {
     CS_SCOPED_JSON root = NULL;
-    cs_status status = cs_json_parse_object(&root, text);
-    CS_TRY(cs_blame(status, "its header is damaged"));
+    CS_TRY(cs_blame(cs_json_parse_object(&root, text), "its header is damaged"));
     CS_TRY(CS_NEW(header->entries, cJSON_GetArraySize(root)));
     for (const cJSON *item = root->child; item; item = item->next) {
-        status = strcmp(item->string, "__metadata__") == 0
-                     ? read_metadata(&header->metadata, item)
-                     : read_entry(&header->entries[header->count++], item);
+        cs_status status = strcmp(item->string, "__metadata__") == 0
+                               ? read_metadata(&header->metadata, item)
+                               : read_entry(&header->entries[header->count++], item);
         CS_TRY(cs_blame(status, "%.*s", CS_MAX_NAME, item->string));
     }
     qsort(header->entries, header->count, sizeof *header->entries, compare_entries);
@@ -123,15 +122,13 @@ cs_status cs_header_read(cs_header *header, cs_file *file) {
     header->is_compressed = cs_starts_with(start, CS_CONTAINER_MAGIC);
     size_t skip = header->is_compressed ? sizeof(cs_preamble) : 0;
     uint64_t length;
-    cs_status status = read_length(&length, start, skip, file->size);
-    CS_TRY(cs_blame(status, "%s", file->path));
+    CS_TRY(cs_blame(read_length(&length, start, skip, file->size), "%s", file->path));
     header->size = skip + CS_LENGTH_FIELD + length;
 
     CS_SCOPED(cs_text) text = {0};
     CS_TRY(cs_text_allocate(&text, length));
     CS_TRY(cs_file_read(file, skip + CS_LENGTH_FIELD, text.data, length));
-    status = read_entries(header, &text, file->size);
-    return cs_blame(status, "%s", file->path);
+    return cs_blame(read_entries(header, &text, file->size), "%s", file->path);
 }
 
 cs_status cs_header_parse_offsets(cJSON **offsets, const cs_header *header) {

@@ -3,7 +3,6 @@
 
 #include "base/crc32c.h"
 #include "base/encoding.h"
-#include "base/memory.h"
 #include "storage/bad_download.h"
 
 #include <inttypes.h>
@@ -226,29 +225,23 @@ static cs_status read_member(cs_catalog *catalog, cs_text *scratch, const char *
     scratch->length = 0;
     cs_text_printf(scratch, "{%.*s}", (int)(end - member), member);
     CS_TRY(cs_text_status(scratch));
-    cJSON *object;
-    cs_status status = cs_json_parse_object(&object, scratch);
-    if (status != CS_OK)
-        return cs_blame(status, "tensor number %zu", catalog->count + 1);
-    if (object->child && (status = read_tensor(catalog, object->child)) != CS_OK)
-        cs_prefix_error("%.*s", CS_MAX_NAME, object->child->string);
-    cJSON_Delete(object);
-    return status;
+    CS_SCOPED_JSON object = NULL;
+    CS_TRY(
+        cs_blame(cs_json_parse_object(&object, scratch), "tensor number %zu", catalog->count + 1));
+    const cJSON *item = object->child;
+    return item ? cs_blame(read_tensor(catalog, item), "%.*s", CS_MAX_NAME, item->string) : CS_OK;
 }
 
 /* One at a time: parsed all at once, they would take ten times the room of their text. */
 static cs_status read_tensors(cs_catalog *catalog, const cJSON *root, const char *opening) {
     if (!opening)
         return malformed("tensors");
-    cs_text scratch = {0};
-    cs_status status = CS_OK;
-    for (const char *mark = opening; status == CS_OK && (mark == opening || *mark == ',');) {
+    CS_SCOPED(cs_text) scratch = {0};
+    for (const char *mark = opening; mark == opening || *mark == ',';) {
         const char *member = mark + 1;
         mark = cs_json_member_end(member);
-        status = read_member(catalog, &scratch, member, mark);
+        CS_TRY(read_member(catalog, &scratch, member, mark));
     }
-    cs_text_free(&scratch);
-    CS_TRY(status);
     if (!cs_catalog_sort(catalog, NULL))
         return malformed("tensors");
     CS_TRY(cs_catalog_check_limits(catalog));
@@ -318,27 +311,21 @@ static const char *set_tensors_aside(cs_text *rest, const cs_text *text) {
 cs_status cs_manifest_parse(cs_catalog *catalog, uint32_t *id, cs_text *text) {
     CS_TRY(cs_text_normalize(text));
     *id = cs_crc32c(text->data, text->length);
-    cs_text rest = {0};
+    CS_SCOPED(cs_text) rest = {0};
+    CS_SCOPED_JSON root = NULL;
     const char *tensors = set_tensors_aside(&rest, text);
-    cJSON *root = NULL;
-    cs_status status = cs_text_status(&rest);
-    if (status == CS_OK)
-        status = cs_json_parse_object(&root, &rest);
-    if (status == CS_OK)
-        status = read_catalog(catalog, root, tensors);
-    cJSON_Delete(root);
-    cs_text_free(&rest);
-    return status;
+    CS_TRY(cs_text_status(&rest));
+    CS_TRY(cs_json_parse_object(&root, &rest));
+    return read_catalog(catalog, root, tensors);
 }
 
 cs_status cs_manifest_read(cs_catalog *catalog, uint32_t *id, const char *folder) {
     cs_path path;
-    cs_text text;
+    CS_SCOPED(cs_text) text = {0};
     CS_TRY(cs_path_join(&path, folder, CS_MANIFEST_NAME));
     CS_TRY(cs_file_load(&text, path.text, CS_MAX_JSON_FILE));
     cs_status status = cs_manifest_parse(catalog, id, &text);
     if (status == CS_OK && catalog->layout == CS_UNSHARDED)
         status = malformed("layout");
-    cs_text_free(&text);
     return cs_explain_download(cs_blame(status, "%s", path.text), path.text);
 }

@@ -194,8 +194,8 @@ cs_status cs_torch_archive_open(cs_torch_archive *archive, cs_data_file *file, u
                                 uint64_t size) {
     assert(file->header_size == 0);
     *archive = (cs_torch_archive){.file = file};
-    cs_status status = open_either(archive, begin, size);
-    return cs_explain_download(cs_blame(status, "%s", file->file.path), file->file.path);
+    return cs_explain_download(cs_blame(open_either(archive, begin, size), "%s", file->file.path),
+                               file->file.path);
 }
 
 void cs_torch_archive_free(cs_torch_archive *archive) {

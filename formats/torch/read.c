@@ -190,8 +190,8 @@ static cs_status flatten(cs_state_dict *state, const cs_torch_archive *archive) 
         return cs_fail(CS_UNSUPPORTED,
                        "%s: holds no state dict but %s; save a model's state_dict()",
                        archive->file->file.path, cs_py_label(root).text);
-    cs_status status = visit(&(walk){state, archive, .name = ""}, root, 0, 0);
-    return cs_blame(status, "%s", archive->file->file.path);
+    return cs_blame(visit(&(walk){state, archive, .name = ""}, root, 0, 0), "%s",
+                    archive->file->file.path);
 }
 
 /* ---- Opening ---- */

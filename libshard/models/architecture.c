@@ -131,8 +131,7 @@ cs_status cs_architecture_read(cs_architecture *architecture, const cs_model *mo
                                const char *config_path) {
     CS_SCOPED_JSON config = NULL;
     CS_TRY(cs_json_load_object(&config, config_path));
-    cs_status status = read_settings(architecture, model, config);
-    return cs_blame(status, "%s", config_path);
+    return cs_blame(read_settings(architecture, model, config), "%s", config_path);
 }
 
 int64_t cs_setting_padding_id(cs_settings settings, const cs_model *model) {

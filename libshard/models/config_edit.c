@@ -52,10 +52,8 @@ cs_status cs_config_copy(const char *to, const char *from, cs_dtype dtype, cs_co
     CS_SCOPED(cs_text) text = {0}, edited = {0};
     CS_SCOPED_JSON config = NULL;
     CS_TRY(cs_text_load(&text, from));
-    bool changes = dtype != CS_NO_DTYPE || edits.drops_quantization || edits.unties;
-    cs_status status = changes ? cs_json_parse(&config, &text, CS_ALLOW_NULS) : CS_OK;
-    CS_TRY(cs_blame(status, "%s", from));
-    if (config) {
+    if (dtype != CS_NO_DTYPE || edits.drops_quantization || edits.unties) {
+        CS_TRY(cs_blame(cs_json_parse(&config, &text, CS_ALLOW_NULS), "%s", from));
         const char *brace = strchr(text.data, '{');
         cs_text_append(&edited, text.data, (size_t)(brace - text.data));
         cs_text_add(&edited, edit(&edited, config, brace, dtype, edits));

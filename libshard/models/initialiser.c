@@ -73,10 +73,10 @@ cs_status cs_initialisers_read(cs_initialiser *initialisers, const cs_catalog *c
     CS_SCOPED_JSON config = NULL;
     CS_TRY(cs_json_load_object(&config, config_path));
     recipe self = {.model = model, .seed = seed};
-    cs_status status = read_recipe(&self, config);
-    for (size_t i = 0; status == CS_OK && i < catalog->count; i++)
+    CS_TRY(cs_blame(read_recipe(&self, config), "%s", config_path));
+    for (size_t i = 0; i < catalog->count; i++)
         initialisers[i] = initialiser_of(&self, &catalog->tensors[i]);
-    return cs_blame(status, "%s", config_path);
+    return CS_OK;
 }
 
 void cs_initialiser_fill(float *values, const cs_initialiser *initialiser, cs_range range) {
