@@ -5,11 +5,11 @@
 #include "base/context.h"
 #include "dcp/dcp.h"
 #include "deepspeed/deepspeed.h"
-#include "folder/run.h"
+#include "folder/names.h"
 #include "hdf5/format.h"
 #include "huggingface/huggingface.h"
 #include "sharded/sharded.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 static cs_status examine(cs_probed *self, const char *path) {
     *self = (cs_probed){.path = path};

@@ -20,7 +20,7 @@ target_link_libraries(shard_and_read PRIVATE coloshard_shared)
 
 # The programs again, on the shared library and the plumbing that lint_layers.py allows them. These
 # fail to link if a program calls anything else.
-set(plumbing "/base/(encoding|json_read|json_write|memory|status|text)[.]c")
+set(plumbing "/base/(json_read|json_write|memory|status|text)[.]c")
 foreach(program coloshard colotrain)
   add_executable(${program}_on_shared $<TARGET_OBJECTS:${program}> $<TARGET_OBJECTS:tools_common>
     "$<FILTER:$<TARGET_OBJECTS:shard>,INCLUDE,${plumbing}>")

@@ -4,7 +4,7 @@
 
 #include "base/input_limits.h"
 #include "huggingface/huggingface.h"
-#include "storage/bad_download.h"
+#include "storage/file.h"
 #include "torch/torch.h"
 
 #include <string.h>

@@ -3,7 +3,6 @@
 #include "hdf5/format.h"
 
 #include "base/context.h"
-#include "base/encoding.h"
 #include "huggingface/huggingface.h"
 #include "sharded/sharded.h"
 

@@ -2,7 +2,7 @@
 #include "huggingface/huggingface.h"
 
 #include "base/context.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <string.h>
 

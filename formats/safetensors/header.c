@@ -1,7 +1,7 @@
 #include "safetensors/header.h"
 
 #include "base/memory.h"
-#include "storage/bad_download.h"
+#include "storage/file.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -2,8 +2,7 @@
 #include "sharded/sharded.h"
 
 #include "base/crc32c.h"
-#include "base/encoding.h"
-#include "storage/bad_download.h"
+#include "storage/file.h"
 
 #include <inttypes.h>
 #include <math.h>

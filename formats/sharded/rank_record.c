@@ -2,7 +2,7 @@
 #include "sharded/sharded.h"
 
 #include "safetensors/header.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <inttypes.h>
 #include <string.h>

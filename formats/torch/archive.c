@@ -1,6 +1,6 @@
 #include "torch/torch.h"
 
-#include "storage/bad_download.h"
+#include "storage/file.h"
 #include "torch/zip.h"
 
 #include <assert.h>

@@ -1,6 +1,5 @@
 #include "torch/torch.h"
 
-#include "base/encoding.h"
 #include "base/input_limits.h"
 
 #include <inttypes.h>

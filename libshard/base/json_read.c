@@ -1,6 +1,5 @@
 #include "base/json_read.h"
 
-#include "base/encoding.h"
 #include "base/memory.h"
 
 #include <string.h>

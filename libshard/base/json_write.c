@@ -1,7 +1,5 @@
 #include "base/json_write.h"
 
-#include "base/encoding.h"
-
 #include <inttypes.h>
 #include <math.h>
 

@@ -6,7 +6,6 @@
 
 #include "base/memory.h"
 #include "storage/file.h"
-#include "storage/text_file.h"
 
 #include <fnmatch.h>
 #include <string.h>

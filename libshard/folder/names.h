@@ -1,4 +1,4 @@
-/* What the name of a file in a model's folder says about it. */
+/* What the name of an entry in a model's or a training run's folder says about it. */
 #ifndef CS_FOLDER_NAMES_H
 #define CS_FOLDER_NAMES_H
 
@@ -38,5 +38,18 @@ bool cs_is_sharded_name(const char *name);
 const char *cs_tensor_file_suffix(bool is_compressed);
 /* Working weights are in the folder itself, and each other role in a folder of its name. */
 cs_status cs_role_folder(cs_path *role_folder, const char *folder, cs_role role);
+
+/* ---- A run's folder, which holds a checkpoint step-N for each step that was saved ---- */
+
+#define CS_STEP_PREFIX "step-"
+#define CS_NO_STEP (-1)
+
+/* The latest step up to `limit`; CS_NO_STEP if there is none, or no such folder. */
+int64_t cs_run_latest(const char *run, int64_t limit);
+/* Likewise by the names alone, for other trainers that name their checkpoints as we do. */
+int64_t cs_run_latest_by_name(const char *run, int64_t limit);
+cs_status cs_run_step_path(cs_path *path, const char *run, int64_t step);
+/* False for a folder that has a step's name but nothing of a sharded checkpoint. */
+bool cs_run_is_step(const char *run, int64_t step);
 
 #endif

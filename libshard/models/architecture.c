@@ -1,7 +1,7 @@
 #include "models/architecture.h"
 
 #include "base/memory.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <math.h>
 #include <string.h>

@@ -5,7 +5,6 @@
 #include "models/quantization.h"
 #include "storage/file.h"
 #include "storage/path.h"
-#include "storage/text_file.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
 #include "cpu/normal.h"
 #include "models/architecture.h"
 #include "random.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -4,8 +4,8 @@
 #include "base/context.h"
 #include "base/memory.h"
 
+#include "storage/file.h"
 #include "storage/staging.h"
-#include "storage/text_file.h"
 #include <string.h>
 
 /* ---- Layout files: a JSON object from name patterns to splits ---- */

@@ -1,7 +1,6 @@
 /* Which tensors a plan takes, and what it calls them. */
 #include "plan/plan.h"
 
-#include "base/encoding.h"
 #include "base/input_limits.h"
 #include "base/memory.h"
 

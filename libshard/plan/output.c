@@ -3,7 +3,7 @@
 
 #include "base/context.h"
 #include "models/check.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <string.h>
 

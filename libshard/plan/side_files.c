@@ -4,7 +4,7 @@
 #include "base/context.h"
 #include "base/memory.h"
 
-#include "storage/text_file.h"
+#include "storage/file.h"
 #include <fnmatch.h>
 #include <string.h>
 

@@ -8,7 +8,7 @@
 #include "dialect/dialect.h"
 #include "models/fp8.h"
 #include "models/inventory.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 #include "source/checkpoint.h"
 
-#include "folder/run.h"
+#include "folder/names.h"
 #include "storage/staging.h"
 
 #define SHARDED_FILES "@(" CS_SHARDED_RECORDS "|rank-+([0-9])-part-+([0-9]).@(safetensors|csz))"

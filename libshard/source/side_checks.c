@@ -2,11 +2,10 @@
 
 #include "base/context.h"
 #include "base/crc32c.h"
-#include "base/encoding.h"
 #include "base/json_read.h"
 #include "base/memory.h"
 #include "safetensors/header.h"
-#include "storage/bad_download.h"
+#include "storage/file.h"
 
 #include <string.h>
 

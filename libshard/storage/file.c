@@ -5,6 +5,7 @@
 #include "storage/storage.h"
 
 #include <assert.h>
+#include <string.h>
 
 cs_status cs_file_open(cs_file *file, const char *path) {
     *file = (cs_file){.storage = cs_storage_of(path), .fd = -1};
@@ -115,4 +116,61 @@ cs_status cs_file_copy(const char *to, const char *from) {
         CS_TRY(cs_file_write(&copy, done, buffer, step));
     }
     return cs_file_sync(&copy);
+}
+
+/* ---- What is found in place of a file ---- */
+
+cs_status cs_check_impostors(const char *start, size_t length, const cs_impostor *impostors,
+                             size_t count) {
+    for (const cs_impostor *kind = impostors; kind < impostors + count; kind++)
+        if (length >= kind->length && memcmp(start, kind->start, kind->length) == 0)
+            return cs_fail(kind->status, "%s", kind->diagnosis);
+    return CS_OK;
+}
+
+cs_status cs_check_download(const char *start) {
+    start += strspn(start, " \t\r\n" CS_UTF8_BOM);
+    if (cs_starts_with(start, "version https://git-lfs"))
+        return cs_fail(CS_DAMAGED, "a Git LFS pointer, not the file itself; run `git lfs pull`");
+    if (*start == '<')
+        return cs_fail(CS_DAMAGED,
+                       "an HTML page, not the file itself; the download failed or needs a login");
+    return CS_OK;
+}
+
+cs_status cs_explain_download(cs_status status, const char *path) {
+    if (status != CS_DAMAGED)
+        return status;
+    CS_SCOPED_FILE file = {0};
+    char start[64] = "";
+    CS_TRY(cs_file_open(&file, path));
+    CS_TRY(cs_file_read(&file, 0, start, CS_MIN(file.size, sizeof start - 1)));
+    if (file.size == 0)
+        return cs_fail(CS_DAMAGED, "%s: the file is empty; copy or download it again", path);
+    if (cs_check_download(start) != CS_OK)
+        cs_prefix_error("%s", path);
+    return status;
+}
+
+/* ---- Text and JSON ---- */
+
+cs_status cs_text_load(cs_text *text, const char *path) {
+    CS_TRY(cs_file_load(text, path, CS_MAX_JSON_FILE));
+    cs_status status = cs_text_normalize(text);
+    if (status != CS_OK)
+        cs_text_free(text);
+    return cs_blame(status, "%s", path);
+}
+
+cs_status cs_json_load(cJSON **object, const char *path, unsigned allowed) {
+    *object = NULL;
+    cs_text text;
+    CS_TRY(cs_text_load(&text, path));
+    cs_status status = cs_json_parse(object, &text, allowed);
+    cs_text_free(&text);
+    return cs_explain_download(cs_blame(status, "%s", path), path);
+}
+
+cs_status cs_json_load_object(cJSON **object, const char *path) {
+    return cs_json_load(object, path, 0);
 }

@@ -1,8 +1,9 @@
 /* Files, in any storage, that many threads read or write by position. All of the library's data I/O
- * is here. Any number of files can be open. */
+ * is here, from ranges of tensors to whole configs. Any number of files can be open. */
 #ifndef CS_STORAGE_FILE_H
 #define CS_STORAGE_FILE_H
 
+#include "base/json_read.h"
 #include "storage/path.h"
 
 #include <stdatomic.h>
@@ -53,5 +54,34 @@ cs_status cs_file_load(cs_text *content, const char *path, uint64_t limit);
 cs_status cs_file_save(const char *path, const cs_text *content);
 /* Creates a synced copy that is open to nobody whom the original shuts out. */
 cs_status cs_file_copy(const char *to, const char *from);
+
+/* ---- What people find in place of a file: what a failed download left, or another format ---- */
+
+/* A kind of file that a reader knows by its first bytes, only to refuse it. */
+typedef struct {
+    const char *start;
+    size_t length;
+    cs_status status;
+    const char *diagnosis;
+} cs_impostor;
+
+#define CS_SIGNATURE(bytes) bytes, sizeof(bytes) - 1
+
+/* Fails with the diagnosis of the first impostor that starts as these `length` bytes do. */
+cs_status cs_check_impostors(const char *start, size_t length, const cs_impostor *impostors,
+                             size_t count);
+/* Fails if a file that starts with this text is a Git LFS pointer or a web page. */
+cs_status cs_check_download(const char *start);
+/* Passes on the outcome of parsing the file at `path`. If that is damage, and the file is one of
+ * those two or is empty, the message says so instead. */
+cs_status cs_explain_download(cs_status status, const char *path);
+
+/* ---- Text and JSON, as any editor may have saved them. Messages name the file. ---- */
+
+/* Gives UTF-8 with LF line ends and no byte order mark. Free `text` only after a success. */
+cs_status cs_text_load(cs_text *text, const char *path);
+/* These parse that text as cs_json_parse_object and cs_json_parse do. */
+cs_status cs_json_load_object(cJSON **object, const char *path);
+cs_status cs_json_load(cJSON **object, const char *path, unsigned allowed);
 
 #endif

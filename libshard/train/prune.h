@@ -2,7 +2,7 @@
 #ifndef CS_TRAIN_PRUNE_H
 #define CS_TRAIN_PRUNE_H
 
-#include "folder/run.h"
+#include "folder/names.h"
 
 /* Whether the step can be read, and is of the run with that id. NULL stands for a run without one.
  */

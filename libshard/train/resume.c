@@ -1,7 +1,7 @@
 #include "train/resume.h"
 
 #include "base/memory.h"
-#include "folder/run.h"
+#include "folder/names.h"
 #include "layout/box.h"
 #include "source/checkpoint.h"
 #include "train/options.h"

@@ -2,7 +2,7 @@
 #include "train/trainer.h"
 
 #include "base/memory.h"
-#include "folder/run.h"
+#include "folder/names.h"
 #include "train/options.h"
 
 #include <unistd.h>

@@ -5,7 +5,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -2,7 +2,7 @@
 #include "transform/adapter.h"
 
 #include "base/memory.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <math.h>
 #include <string.h>

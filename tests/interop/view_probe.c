@@ -3,7 +3,7 @@
  * Wraps SRC in the views of a JSON file, one around another, and distributes the result to OUT.
  * Then it wraps OUT in their inverses, and merges that to BACK. */
 #include "source/checkpoint.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 #include "tensor/view.h"
 
 #include <stdio.h>

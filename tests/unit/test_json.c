@@ -1,9 +1,7 @@
-#include "base/encoding.h"
 #include "base/json_read.h"
 #include "base/json_write.h"
 #include "base/memory.h"
 #include "storage/file.h"
-#include "storage/text_file.h"
 #include "support.h"
 
 #include <math.h>

@@ -1,7 +1,6 @@
 #include "common/console.h"
 
 #include "base/clock.h"
-#include "base/encoding.h"
 #include "base/memory.h"
 #include "common/interrupts.h"
 #include "common/watchdog.h"

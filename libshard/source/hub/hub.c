@@ -7,7 +7,7 @@
 #include "base/context.h"
 #include "base/memory.h"
 #include "formats.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <stdio.h>
 #include <string.h>

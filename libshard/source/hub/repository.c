@@ -8,7 +8,6 @@
 #include "formats.h"
 #include "storage/file.h"
 #include "storage/staging.h"
-#include "storage/text_file.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -4,7 +4,6 @@
 #include "train/data/corpus.h"
 
 #include "base/crc32c.h"
-#include "base/encoding.h"
 #include "base/memory.h"
 #include "train/data/meter.h"
 

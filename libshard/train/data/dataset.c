@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "operations.h"
 #include "random.h"
-#include "storage/bad_download.h"
+#include "storage/file.h"
 #include "storage/path.h"
 #include "train/data/corpus.h"
 #include "train/data/token_file.h"

@@ -1,6 +1,5 @@
 #include "train/data/text_chunk.h"
 
-#include "base/encoding.h"
 #include "base/json_read.h"
 #include "base/memory.h"
 

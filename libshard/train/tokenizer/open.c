@@ -1,8 +1,7 @@
 #include "train/tokenizer/pipeline.h"
 
 #include "base/memory.h"
-#include "storage/bad_download.h"
-#include "storage/text_file.h"
+#include "storage/file.h"
 
 #include <malloc.h>
 
