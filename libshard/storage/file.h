@@ -25,11 +25,11 @@ cs_status cs_file_create(cs_file *file, const char *path, uint64_t size);
 cs_status cs_file_take_over(cs_file *file, const char *path, uint64_t size);
 /* A descriptor for reading and writing a new file without a name in `folder`, or -1. */
 int cs_open_unnamed(const char *folder);
-/* Such a file with its space reserved, which can also be read. It goes to the temporary folder if
- * `folder` is not local. */
+/* Such a file, reserved as by cs_file_create, which can also be read. It goes to the temporary
+ * folder if `folder` is not local. */
 cs_status cs_file_create_temporary(cs_file *file, const char *folder, uint64_t size);
-/* Likewise, but where it can, it bypasses the page cache: offsets, sizes and addresses must be
- * multiples of 4096. */
+/* Likewise, but it is always reserved, and where it can, it bypasses the page cache: offsets, sizes
+ * and addresses must be multiples of 4096. */
 cs_status cs_file_create_scratch(cs_file *file, const char *folder, uint64_t size);
 void cs_file_close(cs_file *file);
 #define CS_SCOPED_FILE __attribute__((cleanup(cs_file_close))) cs_file /* see CS_SCOPED */

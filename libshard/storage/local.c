@@ -126,6 +126,14 @@ static cs_status reserve(const cs_file *file, int fd) {
     return CS_OK;
 }
 
+/* In memory, reserving would allocate every page on this thread, before the others can work. */
+static cs_status make_room(const cs_file *file, int fd, const char *place) {
+    bool is_large = file->size > CS_MAX(LARGE_FILE, file->opened.size);
+    return is_large && cs_path_is_in_memory(place) && ftruncate(fd, (off_t)file->size) == 0
+               ? CS_OK
+               : reserve(file, fd);
+}
+
 static cs_status create_file(cs_file *file, bool is_new) {
     const char *path = file->path;
     CS_WATCH_CALL("creating", path);
@@ -137,11 +145,7 @@ static cs_status create_file(cs_file *file, bool is_new) {
     if (fstat(fd, &info) != 0)
         return keep_or_close(file, fd, cs_fail_errno("%s", path));
     describe(&file->opened, &info);
-    /* In memory, reserving would allocate every page on this thread, before the others can work. */
-    if (file->size > CS_MAX(LARGE_FILE, file->opened.size) && cs_path_is_in_memory(path) &&
-        ftruncate(fd, (off_t)file->size) == 0)
-        return keep_or_close(file, fd, CS_OK);
-    return keep_or_close(file, fd, reserve(file, fd));
+    return keep_or_close(file, fd, make_room(file, fd, path));
 }
 
 /* Sends each stretch to the disk as soon as it is written, so that the disk works while we do, and
@@ -233,11 +237,11 @@ cs_status cs_file_create_temporary(cs_file *file, const char *folder, uint64_t s
     if (file->fd < 0)
         return cs_fail_errno("cannot create %s", file->path);
     atomic_fetch_add(&kept_descriptors, 1);
-    return reserve(file, file->fd);
+    return make_room(file, file->fd, folder);
 }
 
 cs_status cs_file_create_scratch(cs_file *file, const char *folder, uint64_t size) {
     CS_TRY(cs_file_create_temporary(file, folder, size));
     fcntl(file->fd, F_SETFL, O_DIRECT);
-    return CS_OK;
+    return reserve(file, file->fd);
 }
