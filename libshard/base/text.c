@@ -149,6 +149,12 @@ bool cs_starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
+bool cs_starts_with_any(const char *text, const char *const *prefixes) {
+    while (*prefixes && !cs_starts_with(text, *prefixes))
+        prefixes++;
+    return *prefixes != NULL;
+}
+
 const char *cs_leaf_name(const char *name) {
     const char *dot = strrchr(name, '.');
     return dot ? dot + 1 : name;
@@ -157,6 +163,12 @@ const char *cs_leaf_name(const char *name) {
 bool cs_ends_with(const char *text, const char *suffix) {
     size_t length = strlen(text), tail = strlen(suffix);
     return length >= tail && strcmp(text + length - tail, suffix) == 0;
+}
+
+bool cs_ends_with_any(const char *text, const char *const *suffixes) {
+    while (*suffixes && !cs_ends_with(text, *suffixes))
+        suffixes++;
+    return *suffixes != NULL;
 }
 
 static size_t count_digits(const char *text) {

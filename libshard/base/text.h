@@ -50,10 +50,14 @@ bool cs_sorted_names_contain(const cs_names *names, const char *name);
 cs_status cs_sorted_names_insert(cs_names *names, const char *name);
 void cs_names_free(cs_names *names);
 
-/* `words` ends in NULL. A `word` that is NULL is not among them. */
+/* A list that ends in NULL, as the functions below take. It lasts until the end of the block. */
+#define CS_WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
+/* A `word` that is NULL is not among them. */
 bool cs_is_among(const char *word, const char *const *words);
 bool cs_starts_with(const char *text, const char *prefix);
+bool cs_starts_with_any(const char *text, const char *const *prefixes);
 bool cs_ends_with(const char *text, const char *suffix);
+bool cs_ends_with_any(const char *text, const char *const *suffixes);
 /* What follows the last dot of a tensor's name: "weight". */
 const char *cs_leaf_name(const char *name);
 /* Like strcmp, but runs of digits compare by length first: "expert.2" precedes "expert.10". */

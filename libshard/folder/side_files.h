@@ -3,7 +3,7 @@
 #define CS_FOLDER_SIDE_FILES_H
 
 #include "folder/names.h"
-#include "models/config_edit.h"
+#include "models/model.h"
 
 typedef struct {
     cs_names names; /* relative to the output folder */

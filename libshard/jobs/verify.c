@@ -1,4 +1,4 @@
-#include "models/check.h"
+/* Checking a checkpoint: against its config, its side files, and all of its checksums. */
 #include "source/checkpoint.h"
 #include "stream/reader.h"
 

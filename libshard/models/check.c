@@ -1,5 +1,4 @@
-#include "models/check.h"
-
+/* Whether a set of tensors is the model that a config describes. */
 #include "base/memory.h"
 #include "models/inventory.h"
 
@@ -22,17 +21,16 @@ static cs_status check_gathered(const cs_catalog *catalog, const char *path) {
 static cs_status check_task_head(const cs_catalog *catalog, const cs_model *model,
                                  const char *path) {
     static const struct {
-        const char *task, *names[2];
+        const char *task, *names[3];
     } heads[] = {
-        {"ForSequenceClassification", {"score.weight", "score.weight"}},
+        {"ForSequenceClassification", {"score.weight"}},
         {"ForTokenClassification", {"score.weight", "classifier.weight"}},
-        {"ForQuestionAnswering", {"qa_outputs.weight", "qa_outputs.weight"}},
+        {"ForQuestionAnswering", {"qa_outputs.weight"}},
     };
     for (size_t h = 0; !model->outline.has_custom_code && h < CS_LENGTH(heads); h++) {
         bool is_there = !cs_ends_with(model->outline.architecture, heads[h].task);
         for (size_t i = 0; !is_there && i < catalog->count; i++)
-            is_there = cs_ends_with(catalog->tensors[i].name, heads[h].names[0]) ||
-                       cs_ends_with(catalog->tensors[i].name, heads[h].names[1]);
+            is_there = cs_ends_with_any(catalog->tensors[i].name, heads[h].names);
         if (!is_there)
             return cs_fail(CS_DAMAGED, "%s: the head of config.json's %s is missing", path,
                            model->outline.architecture);
@@ -57,8 +55,8 @@ static cs_status check_kind(const cs_catalog *catalog, const cs_model *model, co
     /* transformers would take such weights for plain numbers, or not find them at all. */
     for (size_t i = 0; !model->quantized && i < catalog->count; i++) {
         const char *name = catalog->tensors[i].name;
-        if (cs_ends_with(name, ".weight_scale_inv") || cs_ends_with(name, ".weight_scale") ||
-            cs_ends_with(name, ".qweight") || cs_ends_with(name, ".weight.absmax"))
+        if (cs_ends_with_any(
+                name, CS_WORDS(".weight_scale_inv", ".weight_scale", ".qweight", ".weight.absmax")))
             return cs_fail(
                 CS_DAMAGED,
                 "%s: %s belongs to a quantized weight, but config.json declares no quantization",

@@ -1,8 +1,7 @@
 /* The parsed config says what to change, and the rest is copied from its text: printing it again
  * would round its large integers, lose its NaNs and change its layout. */
-#include "models/config_edit.h"
+#include "models/model.h"
 
-#include "models/quantization.h"
 #include "storage/file.h"
 #include "storage/path.h"
 
@@ -11,8 +10,7 @@
 #define TIE_KEY "tie_word_embeddings"
 
 static bool names_dtype(const cJSON *item) {
-    static const char *const keys[] = {"dtype", "torch_dtype", NULL};
-    return cs_is_among(item->string, keys) && cJSON_IsString(item) &&
+    return cs_is_among(item->string, CS_WORDS("dtype", "torch_dtype")) && cJSON_IsString(item) &&
            cs_dtype_parse_torch(item->valuestring) != CS_NO_DTYPE;
 }
 

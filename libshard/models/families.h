@@ -48,4 +48,19 @@ void cs_config_read_grouped_heads(cs_model *model, const cJSON *config);
 #define PADDING_ROW(default_id) .has_padding_row = true, .padding_id = (default_id)
 #define AS(slot) (CS_##slot << CS_SLOT_SHIFT)
 
+/* The two rules of a module that has a weight and a bias. `if_bias` is the option that the bias
+ * exists only with, or 0. As in Megatron, tp divides the outputs of a column-parallel projection,
+ * and the inputs of a row-parallel one. Their other side has the hidden size. */
+/* clang-format off */
+#define LAYER_NORM(name, traits) \
+    {name ".weight", {HIDDEN}, WHOLE, traits}, \
+    {name ".bias", {HIDDEN}, WHOLE, traits}
+#define COLUMN_PARALLEL(name, outputs, traits, if_bias) \
+    {name ".weight", {outputs, HIDDEN}, 0, traits}, \
+    {name ".bias", {outputs}, 0, (traits) | (if_bias)}
+#define ROW_PARALLEL(name, inputs, traits, if_bias) \
+    {name ".weight", {HIDDEN, inputs}, 1, traits}, \
+    {name ".bias", {HIDDEN}, WHOLE, (traits) | (if_bias)}
+/* clang-format on */
+
 #endif

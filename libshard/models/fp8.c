@@ -55,11 +55,9 @@ bool cs_fp8_find_weight(size_t *weight, const cs_catalog *catalog, const char *n
 }
 
 bool cs_fp8_is_accessory(const cs_tensor *tensor) {
-    static const char *const attention_scales[] = {".q_scale", ".k_scale", ".v_scale", ".kv_scale",
-                                                   "_fake_quantizer.qscale_act"};
-    for (size_t i = 0; i < CS_LENGTH(attention_scales); i++)
-        if (cs_ends_with(tensor->name, attention_scales[i]))
-            return cs_shape_count(&tensor->shape) == 1;
+    if (cs_ends_with_any(tensor->name, CS_WORDS(".q_scale", ".k_scale", ".v_scale", ".kv_scale",
+                                                "_fake_quantizer.qscale_act")))
+        return cs_shape_count(&tensor->shape) == 1;
     return strcmp(cs_leaf_name(tensor->name), "scaled_fp8") == 0; /* ComfyUI's mark */
 }
 

@@ -4,7 +4,6 @@
 #define CS_MODELS_MODEL_H
 
 #include "models/outline.h"
-
 #include "models/quantization.h"
 
 /* A size that the config gives. For the dimension that tp divides, it also says how. */
@@ -162,5 +161,25 @@ cs_shape cs_rule_shape(const cs_model *model, const cs_rule *rule);
  * shape is not the config's. Whether `tp` suits the heads is for cs_split_check_heads. */
 cs_status cs_rule_split(cs_split *split, const cs_model *model, const cs_rule *rule,
                         const char *name, const cs_shape *shape, int tp);
+
+/* ---- Whether a set of tensors is the model, as writers and `verify` ask (check.c) ---- */
+
+/* Checks all that is known of the model: each tensor for a family with rules, the outline for any
+ * other, and without a config only that the weights have values. Any prefix is allowed. */
+cs_status cs_model_check(const cs_catalog *catalog, const cs_model *model, const char *path,
+                         cs_problems *problems);
+/* Fails if transformers would not find the tensors under their prefix. */
+cs_status cs_model_check_prefix(const cs_catalog *catalog, const cs_model *model, const char *path);
+
+/* ---- Making a config describe the weights that are written beside it (config_edit.c) ---- */
+
+typedef struct {
+    bool drops_quantization; /* removes its declarations, from Mistral's config too */
+    bool unties;             /* sets tie_word_embeddings to false */
+} cs_config_edits;
+
+/* Copies a config as plain UTF-8, open to nobody whom the original shuts out. Unless `dtype` is
+ * CS_NO_DTYPE, its dtype fields are updated; nothing else in it changes but by `edits`. */
+cs_status cs_config_copy(const char *to, const char *from, cs_dtype dtype, cs_config_edits edits);
 
 #endif

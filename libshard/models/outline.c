@@ -46,16 +46,10 @@ static void read_depths(cs_outline *self, const cJSON *config) {
 }
 
 static bool is_causal(const cs_outline *self) {
-    return cs_ends_with(self->architecture, "ForCausalLM") ||
-           cs_ends_with(self->architecture, "LMHeadModel");
+    return cs_ends_with_any(self->architecture, CS_WORDS("ForCausalLM", "LMHeadModel"));
 }
 
 void cs_outline_read(cs_outline *self, const cJSON *config) {
-    static const char *const hidden[] = {"hidden_size", "d_model", "n_embd", NULL};
-    static const char *const vocab[] = {"vocab_size", NULL};
-    static const char *const prediction[] = {"num_nextn_predict_layers", "num_mtp_layers",
-                                             "mtp_num_hidden_layers", NULL};
-    static const char *const vision[] = {"num_hidden_layers", "depth", NULL};
     const char *type = cs_json_string(cs_json_get(config, "model_type"));
     const char *class = cs_json_string(cJSON_GetArrayItem(cs_json_get(config, "architectures"), 0));
     *self = (cs_outline){.has_custom_code = cs_json_get(config, "auto_map") != NULL};
@@ -68,13 +62,15 @@ void cs_outline_read(cs_outline *self, const cJSON *config) {
     const cJSON *text = cs_json_get(config, "text_config");
     if (!cJSON_IsObject(text))
         text = config;
-    find_size(&self->hidden, text, hidden);
-    find_size(&self->vocab, text, vocab);
-    find_size(&self->prediction_layers, text, prediction);
+    find_size(&self->hidden, text, CS_WORDS("hidden_size", "d_model", "n_embd"));
+    find_size(&self->vocab, text, CS_WORDS("vocab_size"));
+    find_size(&self->prediction_layers, text,
+              CS_WORDS("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"));
     self->has_own_head = is_causal(self) && cJSON_IsFalse(cs_json_get(text, "tie_word_embeddings"));
     read_depths(self, text);
     if (!is_causal(self)) /* which is the language model alone */
-        add_depth(self, cs_json_get(config, "vision_config"), vision, "", false);
+        add_depth(self, cs_json_get(config, "vision_config"),
+                  CS_WORDS("num_hidden_layers", "depth"), "", false);
     read_depths(self, cs_json_get(config, "encoder"));
     read_depths(self, cs_json_get(config, "decoder"));
 }
@@ -98,12 +94,6 @@ typedef struct {
     int64_t end;         /* the last one's number, plus 1 */
     int64_t predictions; /* of them, those that DeepSeek's names mark as multi-token prediction */
 } layer_stack;
-
-static bool is_stack_name(const char *name) {
-    static const char *const words[] = {"layers", "layer", "h", "blocks", "block", NULL};
-    const char *dot = strrchr(name, '.');
-    return cs_is_among(dot ? dot + 1 : name, words);
-}
 
 /* Finds the next stack from tensor `*index` on. In name order, a stack's tensors are together, and
  * its layers ascend. */
@@ -137,7 +127,8 @@ static cs_status check_depth(const cs_catalog *catalog, const cs_outline *outlin
     layer_stack stack, deepest = {0};
     bool has_stacks = false, is_text = cs_starts_with(depth->key, "text_config.");
     for (size_t index = 0; next_stack(&stack, &index, catalog);) {
-        bool is_usual = is_stack_name(stack.name.text);
+        bool is_usual = cs_is_among(cs_leaf_name(stack.name.text),
+                                    CS_WORDS("layers", "layer", "h", "blocks", "block"));
         has_stacks |= is_usual;
         if (!strstr(stack.name.text, depth->part) || (is_text && strstr(stack.name.text, "vis")))
             continue;
@@ -161,12 +152,9 @@ static cs_status check_depth(const cs_catalog *catalog, const cs_outline *outlin
 /* ---- Width and vocabulary ---- */
 
 static bool is_embedding(const cs_tensor *tensor) {
-    static const char *const names[] = {"embed_tokens.weight", "word_embeddings.weight",
-                                        "wte.weight", "shared.weight"};
-    for (size_t i = 0; tensor->shape.ndim == 2 && i < CS_LENGTH(names); i++)
-        if (cs_ends_with(tensor->name, names[i]))
-            return true;
-    return false;
+    return tensor->shape.ndim == 2 &&
+           cs_ends_with_any(tensor->name, CS_WORDS("embed_tokens.weight", "word_embeddings.weight",
+                                                   "wte.weight", "shared.weight"));
 }
 
 /* The tensors of at least `ndim` dimensions, one of which is from `least` to `most` long. */
@@ -222,24 +210,19 @@ static cs_status check_width(const cs_catalog *catalog, int64_t hidden, const ch
                    hidden);
 }
 
-static bool is_of_family(const cs_outline *outline, const char *const *families) {
-    while (*families && !cs_starts_with(outline->model_type, *families))
-        families++;
-    return *families != NULL;
-}
-
 cs_status cs_outline_check(const cs_catalog *catalog, const cs_outline *outline, bool quantized,
                            const char *path, cs_problems *problems) {
     /* In these, the key does not count the layers of a stack, or the rows of the embedding. */
-    static const char *const odd_depth[] = {"align", "efficientnet", "fastspeech2", "hrm_text",
-                                            NULL};
-    static const char *const odd_vocabulary[] = {"cpmant", "kyutai",   "mllama",
-                                                 "moshi",  "musicgen", NULL};
-    for (int i = 0; i < outline->depth_count && !is_of_family(outline, odd_depth); i++)
+    const char *type = outline->model_type;
+    bool has_odd_depth =
+        cs_starts_with_any(type, CS_WORDS("align", "efficientnet", "fastspeech2", "hrm_text"));
+    bool has_odd_vocabulary =
+        cs_starts_with_any(type, CS_WORDS("cpmant", "kyutai", "mllama", "moshi", "musicgen"));
+    for (int i = 0; i < outline->depth_count && !has_odd_depth; i++)
         CS_TRY(cs_tolerate(problems, check_depth(catalog, outline, &outline->depths[i], path)));
     if (outline->depth_count > 0 || outline->vocab > 0)
         CS_TRY(cs_tolerate(problems, check_width(catalog, outline->hidden, path)));
-    if (is_of_family(outline, odd_vocabulary))
+    if (has_odd_vocabulary)
         return CS_OK;
     return cs_tolerate(problems, check_vocabulary(catalog, outline, quantized, path));
 }

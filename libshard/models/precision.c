@@ -6,8 +6,7 @@
 
 #include <string.h>
 
-/* Each is a list that ends with NULL. A tensor matches if its name contains one of the words. */
-#define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define WORDS CS_WORDS /* a tensor matches if its name contains one of them */
 
 /* A router's bias is small differences on a large value, in every model that has one. */
 static const char *const *const in_any_model =

@@ -5,14 +5,14 @@
 /* Only "quantization_config" always means it. compressed-tensors once wrote "compression_config",
  * and MLX and Mistral write "quantization", but models use those words for other things too. */
 bool cs_declares_quantization(const char *key, const cJSON *value) {
-    static const char *const keys[] = {"compression_config", "quantization", NULL};
+
     static const char *const signs[] = {
         "quant_method",   "quant_algo",      "bits", "config_groups",
         "qformat_weight", "sparsity_config", NULL};
     if (!key || !cJSON_IsObject(value))
         return false;
-    for (const cJSON *member = value->child; member && cs_is_among(key, keys);
-         member = member->next)
+    bool is_ambiguous = cs_is_among(key, CS_WORDS("compression_config", "quantization"));
+    for (const cJSON *member = value->child; member && is_ambiguous; member = member->next)
         if (cs_is_among(member->string, signs))
             return true;
     return strcmp(key, "quantization_config") == 0;
@@ -20,9 +20,8 @@ bool cs_declares_quantization(const char *key, const cJSON *value) {
 
 /* Those of AutoGPTQ, AutoAWQ, AutoRound and NVIDIA's Model Optimizer. */
 bool cs_is_quantization_file(const char *name) {
-    static const char *const names[] = {"quantize_config.json", "quant_config.json",
-                                        "quantization_config.json", "hf_quant_config.json", NULL};
-    return cs_is_among(name, names);
+    return cs_is_among(name, CS_WORDS("quantize_config.json", "quant_config.json",
+                                      "quantization_config.json", "hf_quant_config.json"));
 }
 
 static void add_block(cs_quantization *self, cs_scale_block block) {
@@ -58,10 +57,10 @@ static bool has_online_transform(const cJSON *transforms) {
 }
 
 void cs_quantization_declare(cs_quantization *quantization, const cJSON *settings) {
-    static const char *const fp8_methods[] = {"fp8", "fbgemm_fp8", "compressed-tensors", NULL};
     const char *method = cs_json_string(cs_json_get(settings, "quant_method"));
     quantization->is_declared = true;
-    quantization->has_other_method |= method && !cs_is_among(method, fp8_methods);
+    quantization->has_other_method |=
+        method && !cs_is_among(method, CS_WORDS("fp8", "fbgemm_fp8", "compressed-tensors"));
     quantization->acts_at_run_time |=
         has_online_transform(cs_json_get(settings, "transform_config")) ||
         cJSON_GetArraySize(cs_json_get(settings, "moe_sparsity_config")) > 0;
@@ -88,12 +87,12 @@ void cs_quantization_read_config(cs_quantization *quantization, const cJSON *con
 
 bool cs_is_packed_weight(const cs_tensor *tensor) {
     /* Those of GPTQ and AWQ, compressed-tensors, HQQ and bitsandbytes. */
-    static const char *const packed[] = {"qweight", "weight_packed", "W_q", "quant_map", NULL};
     const char *leaf = cs_leaf_name(tensor->name);
     cs_dtype dtype = tensor->dtype[CS_WORKING];
     bool is_integer = !cs_dtype_is_castable(dtype) && !cs_dtype_is_quantized_float(dtype) &&
                       dtype != CS_BOOL && dtype != CS_C64;
-    return cs_is_among(leaf, packed) || (is_integer && strcmp(leaf, "weight") == 0) ||
+    return cs_is_among(leaf, CS_WORDS("qweight", "weight_packed", "W_q", "quant_map")) ||
+           (is_integer && strcmp(leaf, "weight") == 0) ||
            (dtype == CS_U8 && cs_ends_with(leaf, "blocks")); /* MXFP4 */
 }
 

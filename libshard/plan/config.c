@@ -1,11 +1,9 @@
 /* What a plan's output claims to be, by the config that goes with it, and whether that is true. */
 #include "plan/plan.h"
 
-#include "models/check.h"
-
-#include "base/memory.h"
 #include "dialect/dialect.h"
 #include "models/inventory.h"
+
 #include <string.h>
 
 static cs_status check_target(const cs_plan *plan) {
@@ -111,13 +109,9 @@ cs_status cs_plan_check_model(const cs_plan *plan, bool may_be_part) {
 
 /* transformers 5 stacks every model's experts in memory, but saves only these that way. */
 static bool saves_experts_stacked(const char *type) {
-    static const char *const types[] = {"gpt_oss", "inkling",        "mistral4",
-                                        "zaya",    "qwen3_5_moe",    "openai_privacy_filter",
-                                        "llama4",  "granitemoe_swa", "hy_v4"};
-    bool is_stacked = false;
-    for (size_t i = 0; i < CS_LENGTH(types); i++)
-        is_stacked |= cs_starts_with(type, types[i]);
-    return is_stacked;
+    return cs_starts_with_any(type, CS_WORDS("gpt_oss", "inkling", "mistral4", "zaya",
+                                             "qwen3_5_moe", "openai_privacy_filter", "llama4",
+                                             "granitemoe_swa", "hy_v4"));
 }
 
 static cs_status check_names(const cs_checkpoint *source) {

@@ -3,9 +3,9 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-
 #include "storage/file.h"
 #include "storage/staging.h"
+
 #include <string.h>
 
 /* ---- Layout files: a JSON object from name patterns to splits ---- */

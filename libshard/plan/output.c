@@ -2,7 +2,6 @@
 #include "plan/plan.h"
 
 #include "base/context.h"
-#include "models/check.h"
 #include "storage/file.h"
 
 #include <string.h>

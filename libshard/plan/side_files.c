@@ -3,8 +3,8 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-
 #include "storage/file.h"
+
 #include <fnmatch.h>
 #include <string.h>
 

@@ -38,12 +38,6 @@ static void find_by_rules(unwrapping *self, const cs_catalog *catalog, const cs_
     self->to = cs_label_printf("%s", is_full || has_head(catalog, self->head.text) ? full : bare);
 }
 
-static bool starts_with_any(const char *name, const char *const *starts) {
-    while (*starts && !cs_starts_with(name, *starts))
-        starts++;
-    return *starts != NULL;
-}
-
 /* Whether `segment` is the model_type, or its start, as "deberta" is of "deberta-v2". */
 static bool is_named_for_type(const char *segment, const char *type) {
     while (*segment != '.' && (*segment == *type || (*segment == '_' && *type == '-'))) {
@@ -59,17 +53,15 @@ static bool is_own_segment(const char *segment, const cs_outline *outline) {
                                         "decoder.", "bert.",        "roberta.",  "thinker.",
                                         "layers.",  "blocks.",      "stages.",   NULL};
     cs_label word = cs_label_printf("%.*s", (int)strcspn(segment, "."), segment);
-    return starts_with_any(segment, usual) || is_named_for_type(segment, outline->model_type) ||
-           cs_ends_with(word.text, "_model") || cs_ends_with(word.text, "_encoder");
+    return cs_starts_with_any(segment, usual) || is_named_for_type(segment, outline->model_type) ||
+           cs_ends_with_any(word.text, CS_WORDS("_model", "_encoder"));
 }
 
 /* Whether transformers has such a name only at the top of a model. */
 static bool is_top(const char *name, const cs_outline *outline) {
-    static const char *const tops[] = {"model.",   "transformer.",   "bert.",
-                                       "roberta.", "lm_head.",       "classifier.",
-                                       "wte.",     "encoder.block.", "embeddings.word_embeddings.",
-                                       NULL};
-    return starts_with_any(name, tops) ||
+    return cs_starts_with_any(name, CS_WORDS("model.", "transformer.", "bert.", "roberta.",
+                                             "lm_head.", "classifier.", "wte.", "encoder.block.",
+                                             "embeddings.word_embeddings.")) ||
            cs_starts_with(name, cs_label_printf("%s.", outline->model_type).text);
 }
 
@@ -106,7 +98,8 @@ static bool is_wrapper(const cs_plan *plan, const char *name, size_t start, size
     if (holds_all && !holds_top && is_in_base(plan->source, name + end))
         return true;
     if (is_own_segment(name + start, outline))
-        return holds_top && starts_with_any(name + start, attributes) && !outline->has_custom_code;
+        return holds_top && cs_starts_with_any(name + start, attributes) &&
+               !outline->has_custom_code;
     /* These may have names that we have never met, so one sign is not enough. */
     if (outline->has_custom_code || cs_is_hub_folder(plan->source))
         return holds_all && holds_top;

@@ -30,9 +30,6 @@ static const char *const known_keys[] = {
     "base_model_name_or_path", "revision", "peft_version", "megatron_core", "qalora_group_size",
     NULL};
 
-/* The other ways to start also change the base's weights, or the forward pass. */
-static const char *const plain_starts[] = {"gaussian", "eva", "orthogonal", NULL};
-
 static bool is_off(const cJSON *item) {
     return !item || cJSON_IsNull(item) || cJSON_IsFalse(item) ||
            ((cJSON_IsArray(item) || cJSON_IsObject(item)) && !item->child);
@@ -44,7 +41,8 @@ static cs_status check_variant(const cJSON *json) {
         return cs_fail(CS_UNSUPPORTED, "peft_type is %s, but only LORA can be merged here",
                        type ? type : "missing");
     const char *start = cs_json_string(cs_json_get(json, "init_lora_weights"));
-    if (start && !cs_is_among(start, plain_starts))
+    /* The other ways to start also change the base's weights, or the forward pass. */
+    if (start && !cs_is_among(start, CS_WORDS("gaussian", "eva", "orthogonal")))
         return cs_fail(CS_UNSUPPORTED,
                        "init_lora_weights is \"%s\", so the adapter may belong to changed base "
                        "weights; have PEFT save it as plain LoRA, or merge it there",

@@ -1,4 +1,4 @@
-#include "arguments.h"
+#include "commands.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -45,7 +45,7 @@ static cs_status parse_role(void *field, const char *text) {
 }
 
 static cs_status parse_device(void *field, const char *text) {
-    return parse_choice(field, text, (const char *[]){"cpu", "cuda", NULL});
+    return parse_choice(field, text, CS_WORDS("cpu", "cuda"));
 }
 
 static cs_status parse_reader(void *field, const char *text) {
@@ -61,7 +61,7 @@ static cs_status parse_init_seed(void *field, const char *text) {
 }
 
 static cs_status parse_format(void *field, const char *text) {
-    return parse_choice(field, text, (const char *[]){"safetensors", "hdf5", NULL});
+    return parse_choice(field, text, CS_WORDS("safetensors", "hdf5"));
 }
 
 static const option options[] = {
@@ -176,8 +176,8 @@ static cs_status check_complete(const arguments *parsed, command_id command) {
         return cs_fail(CS_INVALID, "--seed is for new weights; add --init, or leave it out");
     if ((command & (CONVERT | MERGE)) && !parsed->output)
         return cs_fail(CS_INVALID, "give an output with -o PATH");
-    bool is_named_hdf5 = parsed->output && (cs_ends_with(parsed->output, ".h5") ||
-                                            cs_ends_with(parsed->output, ".hdf5"));
+    bool is_named_hdf5 =
+        parsed->output && cs_ends_with_any(parsed->output, CS_WORDS(".h5", ".hdf5"));
     if (is_named_hdf5 && parsed->write.format != CS_AS_HDF5)
         return cs_fail(
             CS_INVALID,

@@ -48,36 +48,27 @@ static void show_verdict(const arguments *parsed, const cs_diff_result *result,
                roles_label(result->roles).text);
 }
 
-static exit_code compare(arguments *parsed, cs_checkpoint *const sides[2]) {
-    listing list = {parsed, {.line_depth = 2}};
-    cs_json_begin_object(&list.json, NULL);
+exit_code run_diff(arguments *parsed) {
+    SCOPED_CHECKPOINT a = NULL;
+    SCOPED_CHECKPOINT b = NULL;
+    TRY_OR_CONCLUDE(cs_open(&a, parsed->sources[0], NULL, &parsed->common.context));
+    TRY_OR_CONCLUDE(cs_open(&b, parsed->sources[1], NULL, &parsed->common.context));
+    listing list = {parsed, begin_json(2)};
     cs_json_begin_array(&list.json, "differences");
     cs_diff_options options = parsed->diff;
     options.difference = parsed->common.json ? put_difference : print_difference;
     options.user = &list;
     cs_diff_result result;
-    exit_code code = conclude(cs_diff(&result, sides[0], sides[1], &options));
+    exit_code code = conclude(cs_diff(&result, a, b, &options));
     if (code == EXIT_DONE && parsed->common.json) {
         cs_json_end_array(&list.json);
         cs_json_put_bool(&list.json, "same", result.different == 0);
         cs_json_put_count(&list.json, "compared", result.compared);
         put_roles(&list.json, result.roles);
-        cs_json_end_object(&list.json);
         code = print_json(&list.json);
     } else if (code == EXIT_DONE && !parsed->common.quiet) {
-        show_verdict(parsed, &result, sides);
+        show_verdict(parsed, &result, (cs_checkpoint *[]){a, b});
     }
     cs_text_free(&list.json.text);
     return code == EXIT_DONE && result.different > 0 ? EXIT_SAID_NO : code;
-}
-
-exit_code run_diff(arguments *parsed) {
-    cs_checkpoint *sides[2] = {NULL, NULL};
-    cs_status status = cs_open(&sides[0], parsed->sources[0], NULL, &parsed->common.context);
-    if (status == CS_OK)
-        status = cs_open(&sides[1], parsed->sources[1], NULL, &parsed->common.context);
-    exit_code code = status == CS_OK ? compare(parsed, sides) : conclude(status);
-    cs_close(sides[0]);
-    cs_close(sides[1]);
-    return code;
 }

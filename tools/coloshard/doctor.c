@@ -114,31 +114,16 @@ static void report_launcher(doctor *self) {
 /* ---- The variables ---- */
 
 /* People paste the report in public, so it shows only what is listed here. */
-static const char *const shown_variables[] = {"COLOSHARD_MODULES",
-                                              "LD_LIBRARY_PATH",
-                                              "LD_PRELOAD",
-                                              "CUDA_*",
-                                              "CUBLAS_*",
-                                              "NCCL_*",
-                                              "NVIDIA_VISIBLE_DEVICES",
-                                              "NVIDIA_DRIVER_CAPABILITIES",
-                                              "NVIDIA_TF32_OVERRIDE",
-                                              "FI_PROVIDER",
-                                              "OPENBLAS_*",
-                                              "MASTER_ADDR",
-                                              "MASTER_PORT",
-                                              "WORLD_SIZE",
-                                              "RANK",
-                                              "LOCAL_RANK",
-                                              "OMPI_COMM_WORLD_*",
-                                              "PMI_SIZE",
-                                              "PMI_RANK",
-                                              "SLURM_JOB_NUM_NODES",
-                                              "SLURM_STEP_NUM_TASKS",
-                                              "SLURM_PROCID",
-                                              "SLURM_LOCALID",
-                                              "HF_HUB_OFFLINE",
-                                              NULL};
+static const char *const shown_variables[] = {
+    /* where libraries are found */
+    "COLOSHARD_MODULES", "LD_LIBRARY_PATH", "LD_PRELOAD",
+    /* how they work */
+    "CUDA_*", "CUBLAS_*", "NCCL_*", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES",
+    "NVIDIA_TF32_OVERRIDE", "FI_PROVIDER", "OPENBLAS_*", "HF_HUB_OFFLINE",
+    /* what launchers set */
+    "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_*",
+    "PMI_SIZE", "PMI_RANK", "SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID",
+    "SLURM_LOCALID", NULL};
 /* Anyone may make up a name under one of those prefixes, so the values of these stay hidden. */
 static const char *const secret_variables[] = {"*TOKEN*", "*KEY*",        "*SECRET*", "*PASS*",
                                                "*AUTH*",  "*CREDENTIAL*", NULL};
@@ -151,7 +136,7 @@ static bool matches_any(const char *name, const char *const *patterns) {
 }
 
 static void report_variables(doctor *self) {
-    cs_names names = {0};
+    CS_SCOPED(cs_names) names = {0};
     for (char **entry = environ; *entry; entry++) {
         cs_label name = cs_label_printf("%.*s", (int)strcspn(*entry, "="), *entry);
         if (matches_any(name.text, shown_variables) && getenv(name.text))
@@ -168,7 +153,6 @@ static void report_variables(doctor *self) {
         cs_json_put_string(&self->json, name, value);
     }
     cs_json_end_object(&self->json);
-    cs_names_free(&names);
 }
 
 /* ---- The modules, and the two libraries that are loaded only for training ---- */
@@ -242,7 +226,6 @@ static exit_code sum_up(doctor *self, bool as_json) {
         cs_json_put_string(json, NULL, self->problems.items[i]);
     cs_json_end_array(json);
     cs_json_put_bool(json, "ok", !self->has_problems);
-    cs_json_end_object(json);
     if (as_json && print_json(json) != EXIT_DONE)
         return EXIT_FAILED;
     if (!self->has_problems) {
@@ -262,7 +245,7 @@ static exit_code sum_up(doctor *self, bool as_json) {
 }
 
 exit_code run_doctor(arguments *parsed) {
-    doctor self = {&parsed->common.context, .json.line_depth = 4};
+    doctor self = {&parsed->common.context, .json = begin_json(4)};
     /* Variables that describe no job are a finding, and the rest is then checked as if alone. */
     if (cs_launch_detect(&self.launch) != CS_OK)
         self.launch = (cs_launch){.size = 1};
@@ -272,7 +255,6 @@ exit_code run_doctor(arguments *parsed) {
         console_mute();
     gethostname(self.own.host, sizeof self.own.host - 1);
 
-    cs_json_begin_object(&self.json, NULL);
     report_build(&self);
     report_launcher(&self);
     report_variables(&self);

@@ -1,13 +1,13 @@
 /* The GPUs together: the collectives of a launcher's ranks, or else of one rank for each GPU. */
 #include "doctor.h"
 
-#include "base/memory.h"
 #include "common/interrupts.h"
 #include "common/isolate.h"
 #include "common/launcher.h"
 #include "common/watchdog.h"
 
 #include <stdatomic.h>
+#include <stdlib.h>
 
 /* Ranks have deadlines of their own, with better messages. That for meeting allows this long for
  * the GPU to start. */

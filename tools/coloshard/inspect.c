@@ -70,8 +70,7 @@ static void put_tensor(cs_json_writer *json, const cs_tensor_info *tensor, bool 
 
 static exit_code show_json(const char *format, const cs_catalog *catalog,
                            const cs_summary *summary) {
-    cs_json_writer json = {.line_depth = 2};
-    cs_json_begin_object(&json, NULL);
+    cs_json_writer json = begin_json(2);
     cs_json_put_string(&json, "format", format);
     cs_json_put_bool(&json, "compressed", summary->is_compressed);
     cs_json_put_string(&json, "family", summary->family);
@@ -92,7 +91,6 @@ static exit_code show_json(const char *format, const cs_catalog *catalog,
         put_tensor(&json, &tensor, summary->has_fingerprints);
     }
     cs_json_end_array(&json);
-    cs_json_end_object(&json);
     return print_json(&json);
 }
 
@@ -143,17 +141,13 @@ cs_status open_headers(cs_checkpoint **source, const char *path, cs_open_options
 }
 
 exit_code run_inspect(arguments *parsed) {
-    cs_checkpoint *source;
-    cs_status status = open_headers(&source, parsed->sources[0],
-                                    (cs_open_options){.entry = parsed->entry}, parsed);
-    if (status != CS_OK)
-        return conclude(status);
+    SCOPED_CHECKPOINT source = NULL;
+    cs_open_options options = {.entry = parsed->entry};
+    TRY_OR_CONCLUDE(open_headers(&source, parsed->sources[0], options, parsed));
     if (cs_checkpoint_require_values(source) != CS_OK)
         print_note("%s", cs_last_error());
     const cs_catalog *catalog = cs_checkpoint_catalog(source);
     cs_summary summary = cs_catalog_summary(catalog);
-    exit_code code = (parsed->common.json ? show_json : show_text)(cs_checkpoint_format(source),
-                                                                   catalog, &summary);
-    cs_close(source);
-    return code;
+    const char *format = cs_checkpoint_format(source);
+    return (parsed->common.json ? show_json : show_text)(format, catalog, &summary);
 }

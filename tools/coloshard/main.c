@@ -90,8 +90,7 @@ static void print_overview(FILE *stream) {
         fprintf(stream, "  %s\n", commands[i].examples[0]);
     fputs("\n`coloshard COMMAND --help` lists a command's options.\n"
           "exit codes: 0 done, 1 damaged, different, faulty or too large, 2 wrong usage, 3 could "
-          "not be "
-          "done\n",
+          "not be done\n",
           stream);
 }
 
@@ -126,7 +125,7 @@ static exit_code dispatch(char *const *words) {
         print_overview(stderr);
         return EXIT_USAGE;
     }
-    if (strcmp(first, "--help") == 0 || strcmp(first, "-h") == 0 || strcmp(first, "help") == 0) {
+    if (cs_is_among(first, CS_WORDS("--help", "-h", "help"))) {
         print_overview(stdout);
         return EXIT_DONE;
     }

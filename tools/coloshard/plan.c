@@ -33,19 +33,16 @@ static void put_distributing_peaks(cs_json_writer *json, const plan_facts *facts
 static exit_code show_json(const plan_facts *facts, const training_plan *training,
                            const arguments *parsed) {
     const cs_summary *summary = &facts->summary;
-    cs_json_writer json = {.line_depth = 2};
-    cs_json_begin_object(&json, NULL);
+    cs_json_writer json = begin_json(2);
     cs_json_put_string(&json, "family", summary->family);
     cs_json_put_count(&json, "parameters", summary->parameters);
     put_roles(&json, summary->has_role);
     put_mesh(&json, summary);
     cs_json_put_bool(&json, "training", training != NULL);
-    if (training) {
-        put_memory(&json, training);
-        put_remedies(&json, training, parsed);
-    } else {
+    if (training)
+        put_training(&json, training, parsed);
+    else
         put_distributing_peaks(&json, facts, parsed);
-    }
     cs_json_put_counts(&json, "bytes_per_rank", (const int64_t *)facts->rank_bytes,
                        cs_mesh_size(summary->mesh));
     cs_json_begin_object(&json, "traffic");
@@ -64,7 +61,6 @@ static exit_code show_json(const plan_facts *facts, const training_plan *trainin
         cs_json_end_object(&json);
     }
     cs_json_end_array(&json);
-    cs_json_end_object(&json);
     return print_json(&json);
 }
 
@@ -211,17 +207,13 @@ static exit_code show_plan(cs_checkpoint *source, const training_plan *training,
     cs_status status = cs_plan_create(&plan, source, &parsed->plan);
     if (status == CS_OK)
         status = gather_facts(&facts, plan, parsed);
-    exit_code code = EXIT_DONE;
-    if (status != CS_OK) {
-        code = conclude(status);
-    } else if (parsed->common.json) {
+    exit_code code = conclude(status);
+    if (status == CS_OK && parsed->common.json)
         code = show_json(&facts, training, parsed);
-    } else if (training) {
-        show_memory(training);
-        show_remedies(training, parsed);
-    } else {
+    else if (status == CS_OK && training)
+        show_training(training, parsed);
+    else if (status == CS_OK)
         show_text(&facts);
-    }
     free(facts.rank_bytes);
     cs_plan_free(plan);
     return code;
@@ -234,24 +226,18 @@ cs_status open_for_plan(cs_checkpoint **source, const char *path, cs_init init,
 }
 
 static exit_code run_training_plan(arguments *parsed) {
-    training_plan training = {0};
-    exit_code code = conclude(plan_training(&training, parsed));
-    if (code == EXIT_DONE) {
-        parsed->plan.mesh = training.estimate.strategy.mesh;
-        parsed->plan.dtype = training.estimate.strategy.precision;
-        code = show_plan(training.options.tenants[0].source, &training, parsed);
-    }
-    close_training_plan(&training);
+    CS_SCOPED(training_plan) training = {0};
+    TRY_OR_CONCLUDE(plan_training(&training, parsed));
+    parsed->plan.mesh = training.estimate.strategy.mesh;
+    parsed->plan.dtype = training.estimate.strategy.precision;
+    exit_code code = show_plan(training.options.tenants[0].source, &training, parsed);
     return code == EXIT_DONE && !training.estimate.footprint.fits ? EXIT_SAID_NO : code;
 }
 
 exit_code run_plan(arguments *parsed) {
     if (parsed->training.is_wanted)
         return run_training_plan(parsed);
-    cs_checkpoint *source = NULL;
-    exit_code code = conclude(open_for_plan(&source, parsed->sources[0], (cs_init){0}, parsed));
-    if (code == EXIT_DONE)
-        code = show_plan(source, NULL, parsed);
-    cs_close(source);
-    return code;
+    SCOPED_CHECKPOINT source = NULL;
+    TRY_OR_CONCLUDE(open_for_plan(&source, parsed->sources[0], (cs_init){0}, parsed));
+    return show_plan(source, NULL, parsed);
 }

@@ -16,13 +16,12 @@ typedef struct {
 cs_status open_for_plan(cs_checkpoint **source, const char *path, cs_init init,
                         const arguments *parsed);
 
-/* `plan` starts zeroed. Close it even after a failure. */
+/* `plan` starts zeroed. Free it even after a failure. */
 cs_status plan_training(training_plan *plan, const arguments *parsed);
-void close_training_plan(training_plan *plan);
+void training_plan_free(training_plan *plan);
 
-void show_memory(const training_plan *plan);
-void put_memory(cs_json_writer *json, const training_plan *plan);
-void show_remedies(const training_plan *plan, const arguments *parsed);
-void put_remedies(cs_json_writer *json, const training_plan *plan, const arguments *parsed);
+/* Its memory, and what would fit. */
+void show_training(const training_plan *plan, const arguments *parsed);
+void put_training(cs_json_writer *json, const training_plan *plan, const arguments *parsed);
 
 #endif

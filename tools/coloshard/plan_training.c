@@ -79,7 +79,7 @@ cs_status plan_training(training_plan *plan, const arguments *parsed) {
     return cs_estimate_training(&plan->estimate, &train, &plan->options, &parsed->common.context);
 }
 
-void close_training_plan(training_plan *plan) {
+void training_plan_free(training_plan *plan) {
     for (int i = 0; i < plan->options.tenant_count; i++)
         cs_close(plan->options.tenants[i].source);
 }
@@ -168,7 +168,7 @@ static void show_tier(const cs_estimate *estimate, cs_tier tier) {
                                     : cs_label_printf("of %s", cs_size_label(budget).text).text);
 }
 
-void show_memory(const training_plan *plan) {
+static void show_memory(const training_plan *plan) {
     const cs_footprint *footprint = &plan->estimate.footprint;
     show_models(plan);
     show_setup(plan);
@@ -215,7 +215,7 @@ static void put_models(cs_json_writer *json, const training_plan *plan) {
     cs_json_end_array(json);
 }
 
-void put_memory(cs_json_writer *json, const training_plan *plan) {
+static void put_memory(cs_json_writer *json, const training_plan *plan) {
     const cs_footprint *footprint = &plan->estimate.footprint;
     uint64_t shortfall[CS_TIER_COUNT];
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
@@ -237,7 +237,7 @@ void put_memory(cs_json_writer *json, const training_plan *plan) {
 
 /* ---- What would fit ---- */
 
-#define PLAIN_IN_A_SHELL "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,/:@%"
+#define PLAIN_IN_A_SHELL CS_WORD_CHARACTERS "-+=.,/:@%"
 
 static void add_word(cs_text *line, const char *word) {
     bool is_plain = word[strspn(word, PLAIN_IN_A_SHELL)] == '\0';
@@ -274,12 +274,13 @@ static cs_text command_for(const cs_remedy *remedy, const arguments *parsed) {
     return line;
 }
 
-void show_remedies(const training_plan *plan, const arguments *parsed) {
+void show_training(const training_plan *plan, const arguments *parsed) {
+    show_memory(plan);
     for (cs_remedy_kind kind = 0; kind < CS_REMEDY_COUNT; kind++) {
         const cs_remedy *remedy = &plan->estimate.remedies[kind];
         if (!remedy->flags[0])
             continue;
-        cs_text command = command_for(remedy, parsed);
+        CS_SCOPED(cs_text) command = command_for(remedy, parsed);
         print_line("%s", "");
         print_line("%s %s with `%s` (%s):",
                    plan->estimate.certainty == CS_UNKNOWN
@@ -288,25 +289,24 @@ void show_remedies(const training_plan *plan, const arguments *parsed) {
                    cs_remedy_label(remedy, kind, plan->options.device).text, remedy->flags,
                    tiers_label(remedy->peak).text);
         print_line("  %s", command.failed ? remedy->flags : command.data);
-        cs_text_free(&command);
     }
 }
 
-void put_remedies(cs_json_writer *json, const training_plan *plan, const arguments *parsed) {
+void put_training(cs_json_writer *json, const training_plan *plan, const arguments *parsed) {
     static const char *const kinds[] = {"options", "ranks", "memory"};
+    put_memory(json, plan);
     cs_json_begin_array(json, "remedies");
     for (cs_remedy_kind kind = 0; kind < CS_REMEDY_COUNT; kind++) {
         const cs_remedy *remedy = &plan->estimate.remedies[kind];
         if (!remedy->flags[0])
             continue;
-        cs_text command = command_for(remedy, parsed);
+        CS_SCOPED(cs_text) command = command_for(remedy, parsed);
         cs_json_begin_object(json, NULL);
         cs_json_put_string(json, "kind", kinds[kind]);
         cs_json_put_string(json, "flags", remedy->flags);
         cs_json_put_string(json, "command", command.failed ? NULL : command.data);
         put_tiers(json, "peak_bytes", remedy->peak);
         cs_json_end_object(json);
-        cs_text_free(&command);
     }
     cs_json_end_array(json);
 }

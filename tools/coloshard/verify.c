@@ -25,8 +25,7 @@ static void show_success(const arguments *parsed, const cs_summary *summary) {
 }
 
 exit_code run_verify(arguments *parsed) {
-    cs_json_writer json = {.line_depth = 2};
-    cs_json_begin_object(&json, NULL);
+    cs_json_writer json = begin_json(2);
     cs_json_begin_array(&json, "problems");
     cs_summary summary;
     cs_status status = cs_verify(&summary, parsed->sources[0], parsed->write.ranks, on_problem,
@@ -35,7 +34,6 @@ exit_code run_verify(arguments *parsed) {
         cs_json_end_array(&json);
         cs_json_put_bool(&json, "ok", status == CS_OK);
         put_mesh(&json, &summary);
-        cs_json_end_object(&json);
         return print_json(&json) == EXIT_DONE ? exit_code_for(status) : EXIT_FAILED;
     }
     cs_text_free(&json.text);

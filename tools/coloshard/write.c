@@ -19,8 +19,7 @@ typedef struct {
 
 static exit_code show_json(const arguments *parsed, const cs_summary *summary,
                            const cs_report *report, job_times times) {
-    cs_json_writer json = {.line_depth = 1};
-    cs_json_begin_object(&json, NULL);
+    cs_json_writer json = begin_json(1);
     cs_json_put_string(&json, "output", parsed->output);
     cs_json_put_count(&json, "parameters", summary->parameters);
     cs_json_put_count(&json, "bytes", report->bytes);
@@ -34,7 +33,6 @@ static exit_code show_json(const arguments *parsed, const cs_summary *summary,
     cs_json_put_real(&json, "seconds", times.whole);
     if (times.loading > 0)
         cs_json_put_real(&json, "load_seconds", times.loading);
-    cs_json_end_object(&json);
     return print_json(&json);
 }
 
@@ -74,7 +72,7 @@ static exit_code report_output(const arguments *parsed, const cs_catalog *catalo
 
 static exit_code write_alone(arguments *parsed, cs_goal goal) {
     double start = cs_now();
-    cs_checkpoint *source = NULL;
+    SCOPED_CHECKPOINT source = NULL;
     cs_plan *plan = NULL;
     cs_report report;
     parsed->plan.goal = goal;
@@ -88,16 +86,13 @@ static exit_code write_alone(arguments *parsed, cs_goal goal) {
                                .entry = parsed->entry,
                                .init = parsed->init,
                                .no_download = parsed->write.dry_run};
-    cs_status status = cs_open(&source, parsed->sources[0], &options, &parsed->common.context);
-    if (status == CS_OK)
-        status = cs_plan_create(&plan, source, &parsed->plan);
-    if (status == CS_OK)
-        status = cs_write(&report, plan, parsed->output, &parsed->write);
+    TRY_OR_CONCLUDE(cs_open(&source, parsed->sources[0], &options, &parsed->common.context));
+    TRY_OR_CONCLUDE(cs_plan_create(&plan, source, &parsed->plan));
+    cs_status status = cs_write(&report, plan, parsed->output, &parsed->write);
     exit_code code = status == CS_OK ? report_output(parsed, cs_plan_catalog(plan), &report,
                                                      (job_times){.whole = cs_now() - start})
                                      : conclude(status);
     cs_plan_free(plan);
-    cs_close(source);
     return code;
 }
 
@@ -154,44 +149,38 @@ static exit_code run_as_rank(void *data) {
     arguments *parsed = data;
     double start = cs_now();
     cs_group *group;
-    cs_status status = join_ranks(&group, parsed->device, &parsed->common.context);
-    if (status != CS_OK)
-        return conclude(status);
+    TRY_OR_CONCLUDE(join_ranks(&group, parsed->device, &parsed->common.context));
     catch_interrupts();
     return leave_ranks(group, load_and_save(parsed, group, start));
 }
 
 static exit_code rehearse(arguments *parsed, const cs_launch *launch) {
     cs_mesh mesh = parsed->plan.mesh;
-    cs_status status = launch->size > 1 ? cs_mesh_check_job(mesh, launch->size) : CS_OK;
-    if (status == CS_OK)
-        status = cs_device_probe(parsed->device, launch->size > 1 ? 1 : cs_mesh_size(mesh));
-    return status == CS_OK ? write_alone(parsed, CS_DISTRIBUTE) : conclude(status);
+    if (launch->size > 1)
+        TRY_OR_CONCLUDE(cs_mesh_check_job(mesh, launch->size));
+    TRY_OR_CONCLUDE(cs_device_probe(parsed->device, launch->size > 1 ? 1 : cs_mesh_size(mesh)));
+    return write_alone(parsed, CS_DISTRIBUTE);
 }
 
-static exit_code distribute(arguments *parsed, const cs_launch *launch) {
-    bool on_ranks = launch->size > 1 || parsed->device == CS_CUDA;
+exit_code run_distribute(arguments *parsed) {
+    static char output[PATH_MAX];
+    cs_launch launch;
+    TRY_OR_CONCLUDE(cs_launch_detect(&launch));
+    if (!parsed->output && (parsed->device == CS_CPU || parsed->write.dry_run)) {
+        TRY_OR_CONCLUDE(default_output(output, parsed));
+        parsed->output = output;
+    }
+    bool on_ranks = launch.size > 1 || parsed->device == CS_CUDA;
     if (on_ranks && parsed->write.ranks.count > 0)
         return conclude(cs_fail(CS_INVALID, "--ranks is for a single process on the CPU; the "
                                             "ranks of a job each write their own files"));
     if (!on_ranks)
         return write_alone(parsed, CS_DISTRIBUTE);
     if (parsed->write.dry_run)
-        return launch->rank == 0 ? rehearse(parsed, launch) : EXIT_DONE;
+        return launch.rank == 0 ? rehearse(parsed, &launch) : EXIT_DONE;
     int ranks = cs_mesh_size(parsed->plan.mesh);
-    if (launch->size == 1 && ranks > 1)
+    if (launch.size == 1 && ranks > 1)
         return launch_ranks(&(local_job){CS_CUDA, ranks, parsed->common.context.timeout,
                                          run_as_rank, parsed, .catch_signals = catch_interrupts});
     return run_as_rank(parsed);
-}
-
-exit_code run_distribute(arguments *parsed) {
-    static char output[PATH_MAX];
-    cs_launch launch;
-    cs_status status = cs_launch_detect(&launch);
-    if (status == CS_OK && !parsed->output && (parsed->device == CS_CPU || parsed->write.dry_run)) {
-        status = default_output(output, parsed);
-        parsed->output = output;
-    }
-    return status == CS_OK ? distribute(parsed, &launch) : conclude(status);
 }

@@ -1,4 +1,4 @@
-#include "arguments.h"
+#include "run.h"
 
 #include <stdlib.h>
 #include <string.h>

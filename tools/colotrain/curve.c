@@ -1,6 +1,4 @@
-#include "curve.h"
-
-#include "base/memory.h"
+#include "history.h"
 
 #include <math.h>
 

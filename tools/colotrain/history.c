@@ -2,11 +2,8 @@
 
 #include "base/json_read.h"
 #include "base/memory.h"
-#include "report.h"
 
 #include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -62,12 +59,11 @@ static bool is_blank_or_torn(const cs_text *line) {
 }
 
 static bool is_log_line(const cs_text *line, const char *const *keys) {
-    cJSON *object;
+    CS_SCOPED_JSON object = NULL;
     if (cs_json_parse_object(&object, line) != CS_OK)
         return is_blank_or_torn(line);
     while (*keys && cs_json_get(object, *keys))
         keys++;
-    cJSON_Delete(object);
     return !*keys;
 }
 
@@ -77,13 +73,12 @@ static cs_status find_log_owner(owner *found, const char *path, const char *cons
     CS_TRY(open_to_judge(&file, found, path));
     if (!file)
         return CS_OK;
-    cs_text line = {0};
+    CS_SCOPED(cs_text) line = {0};
     for (ssize_t length;
          *found != SOMEONE_ELSE && (length = getline(&line.data, &line.capacity, file)) > 0;) {
         line.length = (size_t)length;
         *found = is_log_line(&line, keys) ? COLOTRAIN : SOMEONE_ELSE;
     }
-    free(line.data);
     return close_judged(file, path);
 }
 
@@ -135,7 +130,7 @@ static void remember(step_log *log, int64_t step, double loss) {
 
 /* Remembers the line, unless it is torn, out of order, or later than `last_kept`. */
 static bool take_line(step_log *log, const cs_text *line, int64_t last_kept) {
-    cJSON *object;
+    CS_SCOPED_JSON object = NULL;
     if (line->data[line->length - 1] != '\n' || cs_json_parse_object(&object, line) != CS_OK)
         return false;
     int64_t step;
@@ -143,20 +138,17 @@ static bool take_line(step_log *log, const cs_text *line, int64_t last_kept) {
                    step <= last_kept;
     if (is_kept)
         remember(log, step, cJSON_GetNumberValue(cs_json_get(object, "loss")));
-    cJSON_Delete(object);
     return is_kept;
 }
 
 static cs_status copy_kept_lines(step_log *log, FILE *from, FILE *to, int64_t last_kept) {
-    cs_text line = {0};
+    CS_SCOPED(cs_text) line = {0};
     for (ssize_t length; (length = getline(&line.data, &line.capacity, from)) > 0;) {
         line.length = (size_t)length;
         if (take_line(log, &line, last_kept))
             fwrite(line.data, 1, line.length, to);
     }
-    cs_status status = ferror(from) ? cs_fail_errno("cannot read %s", log->path.text) : CS_OK;
-    free(line.data);
-    return status;
+    return ferror(from) ? cs_fail_errno("cannot read %s", log->path.text) : CS_OK;
 }
 
 static cs_status remove_file(const char *path) {
@@ -232,29 +224,24 @@ cs_status history_open(history *record, const cs_train_options *options,
 }
 
 /* Closing the file each time is what shows the line to other hosts of a network file system. */
-static cs_status append_text(const char *path, const cs_text *text) {
-    CS_TRY(cs_text_status(text));
+static cs_status end_line(const step_log *log, cs_json_writer *json) {
+    cs_json_end_object(json);
+    CS_SCOPED(cs_text) line = json->text;
+    cs_text_add(&line, "\n");
+    CS_TRY(cs_text_status(&line));
+    const char *path = log->path.text;
     FILE *file = fopen(path, "ae");
     if (!file)
         return cs_fail_errno("cannot write %s", path);
-    bool is_whole = fwrite(text->data, 1, text->length, file) == text->length;
+    bool is_whole = fwrite(line.data, 1, line.length, file) == line.length;
     return fclose(file) == 0 && is_whole ? CS_OK : cs_fail_errno("cannot write %s", path);
 }
 
 static cs_json_writer begin_line(step_log *log, int64_t step, double loss) {
     remember(log, step, loss);
-    cs_json_writer json = {0};
-    cs_json_begin_object(&json, NULL);
+    cs_json_writer json = begin_json(0);
     cs_json_put_count(&json, "step", (uint64_t)step);
     return json;
-}
-
-static cs_status end_line(const step_log *log, cs_json_writer *json) {
-    cs_json_end_object(json);
-    cs_text_add(&json->text, "\n");
-    cs_status status = append_text(log->path.text, &json->text);
-    cs_text_free(&json->text);
-    return status;
 }
 
 cs_status history_add_step(history *record, const cs_step_metrics *metrics) {
@@ -280,13 +267,11 @@ cs_status history_add_evaluation(history *record, int64_t step, const cs_evaluat
 }
 
 cs_status history_draw(const history *record) {
+    CS_SCOPED(cs_text) svg = {0};
+    draw_curves(&svg, &record->steps.losses, &record->evaluations.losses);
+    CS_TRY(cs_text_status(&svg));
     draft picture;
     CS_TRY(begin_draft(&picture, record->picture.text));
-    cs_text svg = {0};
-    draw_curves(&svg, &record->steps.losses, &record->evaluations.losses);
-    cs_status status = cs_text_status(&svg);
-    if (status == CS_OK)
-        fwrite(svg.data, 1, svg.length, picture.stream);
-    cs_text_free(&svg);
-    return end_draft(&picture, status);
+    fwrite(svg.data, 1, svg.length, picture.stream);
+    return end_draft(&picture, CS_OK);
 }

@@ -2,8 +2,7 @@
 #ifndef COLOTRAIN_HISTORY_H
 #define COLOTRAIN_HISTORY_H
 
-#include "colotrain.h"
-#include "curve.h"
+#include "run.h"
 
 #include <limits.h>
 
@@ -16,6 +15,33 @@ typedef struct {
 
 /* The path of `name` in the run's folder. */
 run_path in_run(const cs_train_options *options, const char *name);
+
+/* ---- Losses, in fixed memory however long the run is, and their picture (curve.c) ---- */
+
+#define CURVE_POINTS 512
+/* It follows the opening tag of every picture. */
+#define CURVE_TITLE "<title>Loss by step</title>\n<rect width='100%' height='100%' fill='white'/>\n"
+
+/* Stands for `count` neighbouring losses. */
+typedef struct {
+    int64_t count;
+    double step, loss; /* means */
+    double least, most;
+} curve_point;
+
+/* Starts zeroed. */
+typedef struct {
+    curve_point points[CURVE_POINTS];
+    int count;
+    int halvings; /* a full point stands for 2^halvings losses */
+    int64_t first_step, last_step;
+} curve;
+
+/* Steps must rise. A loss that is not finite is left out. */
+void curve_add(curve *losses, int64_t step, double loss);
+void draw_curves(cs_text *svg, const curve *training, const curve *held_out);
+
+/* ---- The record (history.c) ---- */
 
 /* A file with a line for each of some steps, in rising order. */
 typedef struct {

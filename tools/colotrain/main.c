@@ -37,36 +37,27 @@ static cs_status choose_device(cs_device_kind *kind, cs_status gpu) {
 
 /* Only a process that will not fork may touch CUDA. */
 static exit_code run_here(arguments *parsed) {
-    cs_status status = parsed->device.is_named
-                           ? CS_OK
-                           : choose_device(&parsed->device.kind, cs_device_probe(CS_CUDA, 1));
-    if (status != CS_OK)
-        return conclude(status);
+    if (!parsed->device.is_named)
+        TRY_OR_CONCLUDE(choose_device(&parsed->device.kind, cs_device_probe(CS_CUDA, 1)));
     catch_stop_signals();
     return run_as_rank(parsed);
 }
 
 static exit_code start_ranks(arguments *parsed, int ranks) {
     double timeout = parsed->common.context.timeout;
-    cs_status status = parsed->device.is_named
-                           ? CS_OK
-                           : choose_device(&parsed->device.kind, probe_gpus(1, timeout));
-    if (status != CS_OK)
-        return conclude(status);
+    if (!parsed->device.is_named)
+        TRY_OR_CONCLUDE(choose_device(&parsed->device.kind, probe_gpus(1, timeout)));
     return launch_ranks(&(local_job){parsed->device.kind, ranks, timeout, run_as_gpu_rank, parsed,
                                      parsed->words, catch_stop_signals, SIGUSR1});
 }
 
 static exit_code start(arguments *parsed) {
     cs_launch launch;
-    cs_status status = cs_launch_detect(&launch);
-    if (status != CS_OK)
-        return conclude(status);
+    TRY_OR_CONCLUDE(cs_launch_detect(&launch));
     if (launch.launcher)
         return run_here(parsed);
     cs_mesh mesh;
-    if ((status = cs_train_mesh(&mesh, &parsed->train)) != CS_OK)
-        return conclude(status);
+    TRY_OR_CONCLUDE(cs_train_mesh(&mesh, &parsed->train));
     int ranks = cs_mesh_size(mesh);
     return ranks > 1 ? start_ranks(parsed, ranks) : run_here(parsed);
 }
@@ -78,9 +69,7 @@ static exit_code dispatch(char *const *words) {
     }
     if (has_lifeline()) { /* before the console looks for a terminal */
         catch_stop_signals_as_child();
-        cs_status attached = lifeline_attach();
-        if (attached != CS_OK)
-            return conclude(attached);
+        TRY_OR_CONCLUDE(lifeline_attach());
     }
     arguments parsed;
     cs_status status = parse_arguments(&parsed, words);

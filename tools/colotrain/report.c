@@ -1,5 +1,3 @@
-#include "report.h"
-
 #include "base/clock.h"
 #include "history.h"
 
@@ -26,6 +24,10 @@ void progress_count_step(progress *so_far, const cs_step_metrics *metrics) {
     so_far->disk_wait += metrics->disk_wait;
     if (steps_taken(so_far) == 1)
         so_far->first_step_ended = cs_now();
+}
+
+static cs_label count_label(int64_t count) {
+    return cs_count_label((uint64_t)count);
 }
 
 /* "0:07", "1:02:03" */
@@ -58,20 +60,16 @@ void show_progress(progress *so_far) {
                          now - so_far->last_logged >= pause;
     if (worth_logging)
         so_far->last_logged = now;
-    cs_label line = cs_label_printf("step %s/%s  loss %.4f  %s  %s left%s",
-                                    cs_count_label((uint64_t)last->step).text,
-                                    cs_count_label((uint64_t)so_far->setup->steps).text, last->loss,
-                                    rate_label(last->tokens, last->seconds).text,
-                                    duration_label(seconds_left(so_far, now)).text,
-                                    last->skipped ? "  (overflow, skipped)" : "");
+    cs_label line =
+        cs_label_printf("step %s/%s  loss %.4f  %s  %s left%s", count_label(last->step).text,
+                        count_label(so_far->setup->steps).text, last->loss,
+                        rate_label(last->tokens, last->seconds).text,
+                        duration_label(seconds_left(so_far, now)).text,
+                        last->skipped ? "  (overflow, skipped)" : "");
     show_status(line.text, worth_logging);
 }
 
 /* ---- The start and the end ---- */
-
-static cs_label count_label(int64_t count) {
-    return cs_count_label((uint64_t)count);
-}
 
 /* What a step holds there, with the items that are not empty. */
 static void report_tier(const cs_footprint *footprint, cs_tier tier) {
@@ -162,8 +160,7 @@ static double disk_wait_share(const progress *so_far) {
 }
 
 static exit_code show_json(const arguments *parsed, const progress *so_far, bool stopped) {
-    cs_json_writer json = {.line_depth = 1};
-    cs_json_begin_object(&json, NULL);
+    cs_json_writer json = begin_json(1);
     cs_json_put_string(&json, "output", parsed->train.out);
     cs_json_put_string(&json, "checkpoint",
                        parsed->train.no_save ? NULL : last_checkpoint(parsed, so_far).text);
@@ -186,16 +183,14 @@ static exit_code show_json(const arguments *parsed, const progress *so_far, bool
         cs_json_end_object(&json);
     }
     cs_json_put_real(&json, "seconds", cs_now() - so_far->started);
-    cs_json_end_object(&json);
     return print_json(&json);
 }
 
 static void suggest_merge(const char *run) {
-    cs_text folder = {0};
+    CS_SCOPED(cs_text) folder = {0};
     cs_text_add_shell_path(&folder, run);
     if (cs_text_status(&folder) == CS_OK)
         print_news("next      coloshard merge %s -o merged", folder.data);
-    cs_text_free(&folder);
 }
 
 static void show_summary(const arguments *parsed, const progress *so_far) {

@@ -4,7 +4,6 @@
 #include "common/interrupts.h"
 #include "common/watchdog.h"
 #include "history.h"
-#include "report.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -229,15 +228,13 @@ static exit_code train_and_report(run *self) {
     }
     exit_code code = self->speaks ? sum_up(self) : EXIT_DONE;
     fflush(stdout); /* before a launcher sees any rank end */
-    status = cs_group_broadcast(self->group, &code, sizeof code, 0);
-    return status == CS_OK ? code : conclude(status);
+    TRY_OR_CONCLUDE(cs_group_broadcast(self->group, &code, sizeof code, 0));
+    return code;
 }
 
 exit_code run_as_rank(arguments *parsed) {
     run self = {.parsed = parsed};
-    cs_status status = join_ranks(&self.group, parsed->device.kind, &parsed->common.context);
-    if (status != CS_OK)
-        return conclude(status);
+    TRY_OR_CONCLUDE(join_ranks(&self.group, parsed->device.kind, &parsed->common.context));
     self.speaks = cs_group_rank(self.group) == 0;
     exit_code code = train_and_report(&self);
     fflush(stdout);

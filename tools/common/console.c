@@ -179,7 +179,14 @@ static void put_json(const char *text) {
     }
 }
 
+cs_json_writer begin_json(int line_depth) {
+    cs_json_writer json = {.line_depth = line_depth};
+    cs_json_begin_object(&json, NULL);
+    return json;
+}
+
 exit_code print_json(cs_json_writer *json) {
+    cs_json_end_object(json);
     bool failed = json->text.failed;
     erase_bar();
     put_json(failed ? "{\"error\": \"out of memory\"}\n" : json->text.data);
@@ -206,10 +213,8 @@ exit_code conclude(cs_status status) {
         return EXIT_DONE;
     print_error();
     if (console.json) {
-        cs_json_writer json = {.line_depth = 1};
-        cs_json_begin_object(&json, NULL);
+        cs_json_writer json = begin_json(1);
         cs_json_put_string(&json, "error", cs_last_error());
-        cs_json_end_object(&json);
         print_json(&json);
     }
     return exit_code_for(status);

@@ -30,7 +30,8 @@ void print_as(line_kind kind, const char *format, ...) CS_PRINTF(2, 3);
 void show_status(const char *text, bool worth_logging);
 
 void put_mesh_shape(cs_json_writer *json, cs_mesh mesh);
-/* Prints the document, and frees it. */
+/* A document is one object. print_json ends it, prints it, and frees it. */
+cs_json_writer begin_json(int line_depth);
 exit_code print_json(cs_json_writer *json);
 
 exit_code exit_code_for(cs_status status);
@@ -38,5 +39,12 @@ exit_code exit_code_for(cs_status status);
 void print_error(void);
 /* Prints cs_last_error() unless `status` is CS_OK, and gives the exit code that goes with it. */
 exit_code conclude(cs_status status);
+/* CS_TRY, for a function that gives an exit code. */
+#define TRY_OR_CONCLUDE(call)                                                                      \
+    do {                                                                                           \
+        cs_status concluded = (call);                                                              \
+        if (concluded != CS_OK)                                                                    \
+            return conclude(concluded);                                                            \
+    } while (0)
 
 #endif

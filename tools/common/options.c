@@ -1,8 +1,5 @@
 #include "common/options.h"
 
-#include "base/memory.h"
-#include "base/text.h"
-
 #include <assert.h>
 #include <getopt.h>
 #include <string.h>
@@ -59,7 +56,7 @@ static void list_option(option_list *list, const option_group *group, const opti
             return;
     assert(list->count < MOST_OPTIONS);
     const char *name = entry->name + strlen("--");
-    bool has_letter = cs_is_among(name, (const char *[]){"output", "quiet", "help", NULL});
+    bool has_letter = cs_is_among(name, CS_WORDS("output", "quiet", "help"));
     list->longs[list->count] =
         (struct option){name, entry->value ? required_argument : no_argument, NULL,
                         has_letter ? *name : FIRST_LONG_CODE + list->count};

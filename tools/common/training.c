@@ -14,7 +14,7 @@ cs_status parse_device_choice(void *field, const char *text) {
 }
 
 static cs_status parse_schedule(void *field, const char *text) {
-    return parse_choice(field, text, (const char *[]){"constant", "linear", "cosine", NULL});
+    return parse_choice(field, text, CS_WORDS("constant", "linear", "cosine"));
 }
 
 static cs_status parse_betas(void *field, const char *text) {

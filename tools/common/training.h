@@ -2,9 +2,8 @@
 #ifndef TOOLS_TRAINING_H
 #define TOOLS_TRAINING_H
 
-#include "base/json_write.h"
 #include "colotrain.h"
-#include "common/options.h"
+#include "common/console.h"
 
 typedef struct {
     bool is_named; /* false for auto, until the choice is made */

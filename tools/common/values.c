@@ -1,7 +1,6 @@
-#include "common/values.h"
+#include "common/options.h"
 
 #include "base/memory.h"
-#include "base/text.h"
 
 #include <ctype.h>
 #include <errno.h>
