@@ -6,7 +6,8 @@
 
 #include <string.h>
 
-#define WORDS CS_WORDS /* a tensor matches if its name contains one of them */
+/* A tensor matches a list if its name contains one of the words. */
+#define WORDS CS_WORDS
 
 /* A router's bias is small differences on a large value, in every model that has one. */
 static const char *const *const in_any_model =

@@ -5,7 +5,6 @@
 /* Only "quantization_config" always means it. compressed-tensors once wrote "compression_config",
  * and MLX and Mistral write "quantization", but models use those words for other things too. */
 bool cs_declares_quantization(const char *key, const cJSON *value) {
-
     static const char *const signs[] = {
         "quant_method",   "quant_algo",      "bits", "config_groups",
         "qformat_weight", "sparsity_config", NULL};

@@ -4,6 +4,8 @@
 
 #include "common/training.h"
 
+#include <limits.h>
+
 typedef enum {
     INSPECT = 1 << 0,
     PLAN = 1 << 1,
@@ -76,5 +78,25 @@ void put_mesh(cs_json_writer *json, const cs_summary *summary);
 void put_roles(cs_json_writer *json, const bool has_role[CS_ROLE_COUNT]);
 /* Begins an object with the tensor's name, working dtype and shape. */
 void begin_tensor(cs_json_writer *json, const cs_tensor_info *tensor);
+
+/* ---- plan.c shows a layout, and plan_training.c the memory of a run ---- */
+
+typedef struct {
+    cs_estimate_options options;
+    const char *paths[CS_MAX_TENANTS];
+    char origin[PATH_MAX]; /* of the first model */
+    cs_estimate estimate;
+} training_plan;
+
+cs_status open_for_plan(cs_checkpoint **source, const char *path, cs_init init,
+                        const arguments *parsed);
+
+/* `plan` starts zeroed. Free it even after a failure. */
+cs_status plan_training(training_plan *plan, const arguments *parsed);
+void training_plan_free(training_plan *plan);
+
+/* Its memory, and what would fit. */
+void show_training(const training_plan *plan, const arguments *parsed);
+void put_training(cs_json_writer *json, const training_plan *plan, const arguments *parsed);
 
 #endif

@@ -3,11 +3,10 @@
 #include "doctor.h"
 
 #include "base/memory.h"
-#include "common/isolate.h"
 #include "common/openblas.h"
+#include "common/processes.h"
 
 #include <fnmatch.h>
-#include <limits.h>
 #include <stdarg.h>
 #include <string.h>
 #include <sys/stat.h>

@@ -3,7 +3,7 @@
 #include "doctor.h"
 
 #include "base/memory.h"
-#include "common/isolate.h"
+#include "common/processes.h"
 
 #include <string.h>
 

@@ -1,10 +1,7 @@
 /* The GPUs together: the collectives of a launcher's ranks, or else of one rank for each GPU. */
 #include "doctor.h"
 
-#include "common/interrupts.h"
-#include "common/isolate.h"
-#include "common/launcher.h"
-#include "common/watchdog.h"
+#include "common/processes.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>

@@ -1,6 +1,5 @@
-#include "plan.h"
-
 #include "base/memory.h"
+#include "commands.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -14,17 +13,15 @@ typedef struct {
     cs_summary summary;
     cs_traffic traffic;
     uint64_t *rank_bytes;
+    uint64_t least, most, total; /* of those */
 } plan_facts;
 
 /* Without training: a rank's shard, one process that writes them all, and its output. */
 static void put_distributing_peaks(cs_json_writer *json, const plan_facts *facts,
                                    const arguments *parsed) {
-    uint64_t peak[CS_TIER_COUNT] = {0};
-    peak[CS_HOST_TIER] = parsed->common.context.max_memory + PROCESS_ALLOWANCE;
-    for (int rank = 0; rank < cs_mesh_size(facts->summary.mesh); rank++) {
-        peak[CS_DEVICE_TIER] = CS_MAX(peak[CS_DEVICE_TIER], facts->rank_bytes[rank]);
-        peak[CS_DISK_TIER] += facts->rank_bytes[rank];
-    }
+    uint64_t host = parsed->common.context.max_memory + PROCESS_ALLOWANCE;
+    uint64_t peak[CS_TIER_COUNT] = {
+        [CS_DEVICE_TIER] = facts->most, [CS_HOST_TIER] = host, [CS_DISK_TIER] = facts->total};
     cs_json_put_bool(json, "fits", true);
     put_tiers(json, "peak_bytes", peak);
 }
@@ -168,12 +165,6 @@ static void show_picture(const plan_facts *facts) {
 
 static void show_text(const plan_facts *facts) {
     const cs_summary *summary = &facts->summary;
-    uint64_t least = UINT64_MAX, most = 0, total = 0;
-    for (int rank = 0; rank < cs_mesh_size(summary->mesh); rank++) {
-        least = CS_MIN(least, facts->rank_bytes[rank]);
-        most = CS_MAX(most, facts->rank_bytes[rank]);
-        total += facts->rank_bytes[rank];
-    }
     show_layout(facts);
     print_line("%s", "");
     show_picture(facts);
@@ -182,7 +173,8 @@ static void show_text(const plan_facts *facts) {
     print_line("parameters  %s (%s: %s)", cs_count_label(summary->parameters).text,
                roles_label(summary->has_role).text, cs_size_label(total_bytes(summary)).text);
     print_line("per rank    %s to %s; %s on all ranks, replicas included",
-               cs_size_label(least).text, cs_size_label(most).text, cs_size_label(total).text);
+               cs_size_label(facts->least).text, cs_size_label(facts->most).text,
+               cs_size_label(facts->total).text);
     print_line("traffic     %s read; about %s between ranks, or %s from rank 0 with --read root",
                cs_size_label(facts->traffic.read).text,
                cs_size_label(facts->traffic.shared_read).text,
@@ -194,6 +186,12 @@ static cs_status gather_facts(plan_facts *facts, const cs_plan *plan, const argu
     facts->summary = cs_catalog_summary(facts->catalog);
     CS_TRY(CS_NEW(facts->rank_bytes, cs_mesh_size(facts->summary.mesh)));
     CS_TRY(cs_catalog_rank_bytes(facts->rank_bytes, facts->catalog));
+    facts->least = UINT64_MAX;
+    for (int rank = 0; rank < cs_mesh_size(facts->summary.mesh); rank++) {
+        facts->least = CS_MIN(facts->least, facts->rank_bytes[rank]);
+        facts->most = CS_MAX(facts->most, facts->rank_bytes[rank]);
+        facts->total += facts->rank_bytes[rank];
+    }
     CS_TRY(cs_plan_traffic(&facts->traffic, plan));
     return parsed->layout_output
                ? cs_plan_write_layout(plan, parsed->layout_output, parsed->write.overwrite)

@@ -1,8 +1,7 @@
 /* plan, for a training run: its estimate, and what would fit, as text and as JSON. */
-#include "plan.h"
-
 #include "base/memory.h"
-#include "common/isolate.h"
+#include "commands.h"
+#include "common/processes.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -132,9 +131,7 @@ static void show_setup(const training_plan *plan) {
     print_line("batch     %" PRId64 " x %" PRId64 " tokens, in micro-batches of %" PRId64,
                strategy->global_batch, strategy->seq_len, strategy->micro_batch);
     if (footprint->offload != CS_OFFLOAD_NONE)
-        print_line("offload   to %s, in chunks of %s",
-                   footprint->offload == CS_OFFLOAD_DISK ? "disk" : "host memory",
-                   cs_size_label(footprint->chunk_size).text);
+        print_line("offload   %s", offload_label(footprint).text);
     if (plan->options.device == CS_CPU && strategy->device_memory == 0)
         print_line("          on a CPU, the host's figures include its ranks' device memory");
 }
@@ -160,7 +157,7 @@ static void show_tier(const cs_estimate *estimate, cs_tier tier) {
             totals[phase] += bytes[phase];
         }
         if (any)
-            show_row(item_name(item), bytes, certainty_names[certainty_of(estimate, item)]);
+            show_row(item_names[item], bytes, certainty_names[certainty_of(estimate, item)]);
     }
     uint64_t budget = footprint->budget[tier];
     show_row("total", totals,
@@ -198,7 +195,7 @@ static void put_items(cs_json_writer *json, const cs_estimate *estimate) {
     cs_json_end_object(json);
     cs_json_begin_object(json, "certainty");
     for (memory_item item = 0; item < MEMORY_ITEM_COUNT; item++)
-        cs_json_put_string(json, item_name(item), certainty_names[certainty_of(estimate, item)]);
+        cs_json_put_string(json, item_names[item], certainty_names[certainty_of(estimate, item)]);
     cs_json_end_object(json);
 }
 

@@ -1,12 +1,9 @@
 /* The commands that write: convert, merge and distribute. */
 #include "base/clock.h"
 #include "commands.h"
-#include "common/interrupts.h"
-#include "common/launcher.h"
-#include "common/watchdog.h"
+#include "common/processes.h"
 
 #include <libgen.h>
-#include <limits.h>
 #include <string.h>
 
 /* In seconds. */

@@ -134,11 +134,11 @@ static bool take_line(step_log *log, const cs_text *line, int64_t last_kept) {
     if (line->data[line->length - 1] != '\n' || cs_json_parse_object(&object, line) != CS_OK)
         return false;
     int64_t step;
-    bool is_kept = cs_json_count(cs_json_get(object, "step"), &step) && step > log->last_step &&
-                   step <= last_kept;
-    if (is_kept)
-        remember(log, step, cJSON_GetNumberValue(cs_json_get(object, "loss")));
-    return is_kept;
+    if (!cs_json_count(cs_json_get(object, "step"), &step) || step <= log->last_step ||
+        step > last_kept)
+        return false;
+    remember(log, step, cJSON_GetNumberValue(cs_json_get(object, "loss")));
+    return true;
 }
 
 static cs_status copy_kept_lines(step_log *log, FILE *from, FILE *to, int64_t last_kept) {

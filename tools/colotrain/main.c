@@ -1,9 +1,7 @@
 /* Choosing the device, and who starts the ranks. */
 #include "colodoctor.h"
-#include "common/isolate.h"
-#include "common/launcher.h"
-#include "common/lifeline.h"
 #include "common/openblas.h"
+#include "common/processes.h"
 #include "run.h"
 
 #include <signal.h>

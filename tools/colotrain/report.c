@@ -78,7 +78,7 @@ static void report_tier(const cs_footprint *footprint, cs_tier tier) {
     for (memory_item i = 0; i < MEMORY_ITEM_COUNT; i++)
         if (item_bytes(memory, i) > 0)
             items = cs_label_printf("%s%s%s %s", items.text, items.text[0] ? ", " : "",
-                                    item_name(i), cs_size_label(item_bytes(memory, i)).text);
+                                    item_names[i], cs_size_label(item_bytes(memory, i)).text);
     const char *scope = tier == CS_DEVICE_TIER ? "a rank" : "a machine";
     if (tier == CS_HOST_TIER && footprint->budget[CS_DEVICE_TIER] == CS_UNLIMITED)
         scope = "a machine, with its devices";
@@ -90,9 +90,7 @@ static void report_tier(const cs_footprint *footprint, cs_tier tier) {
 static void report_memory(const cs_train_setup *setup) {
     const cs_footprint *footprint = &setup->footprint;
     if (footprint->offload != CS_OFFLOAD_NONE)
-        print_news("offload   to %s, in chunks of %s",
-                   footprint->offload == CS_OFFLOAD_CPU ? "host memory" : "disk",
-                   cs_size_label(footprint->chunk_size).text);
+        print_news("offload   %s", offload_label(footprint).text);
     else if (setup->strategy.offload == CS_OFFLOAD_AUTO)
         print_news("offload   none, since everything fits");
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)

@@ -1,8 +1,7 @@
 #include "run.h"
 
 #include "base/clock.h"
-#include "common/interrupts.h"
-#include "common/watchdog.h"
+#include "common/processes.h"
 #include "history.h"
 
 #include <inttypes.h>

@@ -2,8 +2,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "common/interrupts.h"
-#include "common/watchdog.h"
+#include "common/processes.h"
 
 #include <signal.h>
 #include <stdarg.h>

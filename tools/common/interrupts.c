@@ -1,4 +1,4 @@
-#include "common/interrupts.h"
+#include "common/processes.h"
 
 #include "base/memory.h"
 

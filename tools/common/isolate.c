@@ -1,7 +1,6 @@
-#include "common/isolate.h"
+#include "common/processes.h"
 
 #include "base/memory.h"
-#include "common/watchdog.h"
 
 #include <signal.h>
 #include <stdalign.h>

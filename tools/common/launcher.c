@@ -1,11 +1,7 @@
-#include "common/launcher.h"
+#include "common/processes.h"
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "common/interrupts.h"
-#include "common/isolate.h"
-#include "common/lifeline.h"
-#include "common/watchdog.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -285,8 +281,7 @@ static void supervise(supervisor *self) {
 
 exit_code launch_ranks(const local_job *job) {
     supervisor self = {job, .listener = -1, .log = -1, .hang_ups = -1, .lost = -1};
-    if (CS_NEW(self.processes, job->ranks + 1) != CS_OK)
-        return conclude(CS_SYSTEM);
+    TRY_OR_CONCLUDE(CS_NEW(self.processes, job->ranks + 1));
     self.code = conclude(job->device == CS_CUDA ? fork_ranks(&self) : start_mpirun(&self));
     supervise(&self);
     for (int rank = 0; rank < job->ranks; rank++)

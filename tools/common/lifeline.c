@@ -1,4 +1,4 @@
-#include "common/lifeline.h"
+#include "common/processes.h"
 
 #include "base/memory.h"
 

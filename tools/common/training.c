@@ -133,11 +133,8 @@ void put_strategy(cs_json_writer *json, const cs_strategy *strategy, cs_device_k
     cs_json_put_bool(json, "recompute", strategy->recompute);
 }
 
-const char *item_name(memory_item item) {
-    static const char *const names[] = {"working",     "master",  "moments", "gradients",
-                                        "activations", "buffers", "runtime"};
-    return names[item];
-}
+const char *const item_names[] = {"working",     "master",  "moments", "gradients",
+                                  "activations", "buffers", "runtime"};
 
 uint64_t item_bytes(const cs_train_memory *memory, memory_item item) {
     const uint64_t bytes[] = {memory->working,   memory->master,      memory->moments,
@@ -165,10 +162,16 @@ void put_tier_items(cs_json_writer *json, const char *key,
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++) {
         cs_json_begin_object(json, tier_names[tier]);
         for (memory_item item = 0; item < MEMORY_ITEM_COUNT; item++)
-            cs_json_put_count(json, item_name(item), item_bytes(&items[tier], item));
+            cs_json_put_count(json, item_names[item], item_bytes(&items[tier], item));
         cs_json_end_object(json);
     }
     cs_json_end_object(json);
+}
+
+cs_label offload_label(const cs_footprint *footprint) {
+    return cs_label_printf("to %s, in chunks of %s",
+                           footprint->offload == CS_OFFLOAD_DISK ? "disk" : "host memory",
+                           cs_size_label(footprint->chunk_size).text);
 }
 
 void put_offload(cs_json_writer *json, const cs_footprint *footprint) {

@@ -34,7 +34,7 @@ typedef enum {
     MEMORY_ITEM_COUNT
 } memory_item;
 
-const char *item_name(memory_item item);
+extern const char *const item_names[MEMORY_ITEM_COUNT];
 uint64_t item_bytes(const cs_train_memory *memory, memory_item item);
 
 extern const char *const tier_names[CS_TIER_COUNT];
@@ -43,6 +43,7 @@ extern const char *const tier_names[CS_TIER_COUNT];
 void put_tiers(cs_json_writer *json, const char *key, const uint64_t bytes[CS_TIER_COUNT]);
 void put_tier_items(cs_json_writer *json, const char *key,
                     const cs_train_memory items[CS_TIER_COUNT]);
+cs_label offload_label(const cs_footprint *footprint); /* "to disk, in chunks of 64 MB" */
 void put_offload(cs_json_writer *json, const cs_footprint *footprint);
 
 #endif

@@ -1,4 +1,4 @@
-#include "common/watchdog.h"
+#include "common/processes.h"
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -6,7 +6,6 @@
 #include <glob.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -69,11 +68,10 @@ static int read_number(pid_t process, const char *prefix) {
     if (!file)
         return -1;
     int number = -1;
-    cs_text entry = {0};
+    CS_SCOPED(cs_text) entry = {0};
     while (getdelim(&entry.data, &entry.capacity, '\0', file) > 0)
         if (cs_starts_with(entry.data, prefix))
             number = (int)strtol(entry.data + strlen(prefix), NULL, 10);
-    free(entry.data);
     fclose(file);
     return number;
 }
