@@ -24,7 +24,9 @@ static bool is_weight(const cs_tensor *tensor) {
 
 /* Most formats store no checksums, and to read a large model again would take minutes. A stretch
  * from the middle of every tensor is enough to tell one fine-tune from another. */
-static cs_status digest_samples(uint32_t *digest, cs_checkpoint *model, void *buffer) {
+static cs_status digest_samples(uint32_t *digest, cs_checkpoint *model) {
+    CS_SCOPED(cs_text) buffer = {0};
+    CS_TRY(cs_text_allocate(&buffer, SAMPLE_LENGTH * sizeof(double)));
     const cs_catalog *catalog = &model->contents.catalog;
     for (size_t i = 0; i < catalog->count; i++) {
         const cs_tensor *tensor = &catalog->tensors[i];
@@ -32,10 +34,10 @@ static cs_status digest_samples(uint32_t *digest, cs_checkpoint *model, void *bu
         if (!is_weight(tensor))
             continue;
         cs_read_request request = {i, CS_WORKING, .box = {{(count - length) / 2}, {length}},
-                                   .is_flat = true, .out = buffer};
+                                   .is_flat = true, .out = buffer.data};
         cs_report report;
         CS_TRY(cs_read_many(&report, model, &request, 1));
-        *digest = cs_crc_extend(*digest, buffer, report.bytes);
+        *digest = cs_crc_extend(*digest, buffer.data, report.bytes);
     }
     return CS_OK;
 }
@@ -56,11 +58,8 @@ static cs_status add_digests(cs_run_record *record, cs_checkpoint *model) {
         CS_TRY(add_digest(record, FINGERPRINTS, fingerprints));
     if (cs_checkpoint_require_values(model) != CS_OK)
         return CS_OK;
-    double *buffer;
-    CS_TRY(CS_NEW(buffer, SAMPLE_LENGTH));
-    cs_status status = digest_samples(&samples, model, buffer);
-    free(buffer);
-    return status == CS_OK ? add_digest(record, SAMPLES, samples) : status;
+    CS_TRY(digest_samples(&samples, model));
+    return add_digest(record, SAMPLES, samples);
 }
 
 cs_status cs_identity_record(cs_run_record *record, cs_checkpoint *source,
@@ -157,8 +156,7 @@ cs_status cs_identity_check(const cs_checkpoint *step, const cs_train_options *o
     const cs_run_record *run = &step->contents.catalog.train.run;
     if (!options->model || step->base)
         return CS_OK;
-    /* A step needs nothing of its model, which may be on the Hub, or deleted in whole or in part.
-     */
+    /* A step needs nothing of its model, which may be on the Hub, or partly or wholly deleted. */
     bool may_be_gone = has_recorded_name(run, options->model);
     if (may_be_gone && !cs_path_exists(options->model))
         return CS_OK;

@@ -4,7 +4,6 @@
 
 #include "colotrain.h"
 #include "source/checkpoint.h"
-#include "storage/path.h"
 
 /* Adds where a run begins, which is at `source`: its model, or a checkpoint with no record. */
 cs_status cs_identity_record(cs_run_record *record, cs_checkpoint *source,

@@ -77,8 +77,7 @@ typedef struct {
 
 static const char *const schedules[] = {"constant", "linear", "cosine", NULL};
 
-/* Every option of a run. The others say what one command is to do with the run, or where it began.
- */
+/* Every option of a run. The others say what one command does with it, or where it began. */
 static const setting settings[] = {
     {SETTING("data", data), .kind = PATH},
     {SETTING("steps", steps), .kind = COUNT},

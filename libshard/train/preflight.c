@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "cpu/paths.h"
 #include "models/inventory.h"
-#include "ranks/check/kernels.h"
+#include "ranks/check/checks.h"
 #include "train/planner/advice.h"
 
 /* Notes the tensors that the model does not use, or else its parameters that have no moments. */

@@ -1,5 +1,6 @@
 #include "train/prune.h"
 
+#include "folder/names.h"
 #include "formats.h"
 #include "source/checkpoint.h"
 #include "storage/staging.h"
@@ -11,14 +12,12 @@
 
 bool cs_run_owns(const char *run, int64_t step, const char *id) {
     cs_path path;
-    cs_catalog manifest;
+    CS_SCOPED(cs_catalog) manifest = {0};
     cs_catalog_init(&manifest);
     bool owns = cs_run_step_path(&path, run, step) == CS_OK &&
                 cs_format_read_manifest(&manifest, path.text) == CS_OK && manifest.train.present;
     const char *found = cs_run_record_get(&manifest.train.run, CS_RUN_ID);
-    owns &= found && id ? strcmp(found, id) == 0 : found == id;
-    cs_catalog_free(&manifest);
-    return owns;
+    return owns && (found && id ? strcmp(found, id) == 0 : found == id);
 }
 
 /* Without a sound manifest, `written` has all weights in the folder, and so an export too. */
@@ -43,29 +42,24 @@ static cs_status find_other_below(cs_path *other, const char *step, const char *
             *other = path;
         return CS_OK;
     }
-    cs_names entries;
-    status = cs_folder_list(&entries, path.text);
-    for (size_t i = 0; status == CS_OK && !other->text[0] && i < entries.count; i++) {
-        status = cs_path_printf(&path, "%s%s%s", name, *name ? "/" : "", entries.items[i]);
-        if (status == CS_OK)
-            status = find_other_below(other, step, path.text, written);
+    CS_SCOPED(cs_names) entries = {0};
+    CS_TRY(cs_folder_list(&entries, path.text));
+    for (size_t i = 0; !other->text[0] && i < entries.count; i++) {
+        CS_TRY(cs_path_printf(&path, "%s%s%s", name, *name ? "/" : "", entries.items[i]));
+        CS_TRY(find_other_below(other, step, path.text, written));
     }
-    cs_names_free(&entries);
-    return status;
+    return CS_OK;
 }
 
 /* Sets `other` to a file in the step's folder that no save wrote, or leaves it empty. */
 static cs_status find_other(cs_path *other, const char *run, int64_t step) {
     cs_path path;
     CS_TRY(cs_run_step_path(&path, run, step));
-    cs_names written = {0};
+    CS_SCOPED(cs_names) written = {0};
     other->text[0] = '\0';
-    cs_status status =
-        cs_run_is_step(run, step) ? cs_output_list_checkpoint(&written, path.text) : CS_OK;
-    if (status == CS_OK)
-        status = find_other_below(other, path.text, "", &written);
-    cs_names_free(&written);
-    return status;
+    if (cs_run_is_step(run, step))
+        CS_TRY(cs_output_list_checkpoint(&written, path.text));
+    return find_other_below(other, path.text, "", &written);
 }
 
 cs_status cs_run_check_room(const char *run, int64_t start) {
@@ -84,7 +78,7 @@ cs_status cs_run_check_room(const char *run, int64_t start) {
 
 /* A step whose save was killed may never be saved again. */
 static void clear_unfinished(const char *run) {
-    cs_names entries;
+    CS_SCOPED(cs_names) entries = {0};
     if (cs_folder_list(&entries, run) != CS_OK)
         return;
     for (size_t i = 0; i < entries.count; i++) {
@@ -95,7 +89,6 @@ static void clear_unfinished(const char *run) {
                 CS_OK)
             cs_staging_clear(step.text);
     }
-    cs_names_free(&entries);
 }
 
 /* Replacing a checkpoint keeps the user's files, and so does replacing it with nothing. */

@@ -2,10 +2,9 @@
 #ifndef CS_TRAIN_PRUNE_H
 #define CS_TRAIN_PRUNE_H
 
-#include "folder/names.h"
+#include "coloshard.h"
 
-/* Whether the step can be read, and is of the run with that id. NULL stands for a run without one.
- */
+/* Whether the step can be read, and is of the run with that id; NULL for a run without one. */
 bool cs_run_owns(const char *run, int64_t step, const char *id);
 /* Fails if a folder with the name of a step after `start` holds anything that no save wrote. */
 cs_status cs_run_check_room(const char *run, int64_t start);
@@ -20,8 +19,7 @@ typedef struct {
     bool discards_other_runs;
 } cs_pruning;
 
-/* A step loses its name before its files, so a kill leaves none
- * that is partly there. */
+/* A step loses its name before its files, so a kill leaves none that is partly there. */
 void cs_run_prune(const char *run, const cs_pruning *pruning);
 
 #endif

@@ -102,7 +102,7 @@ static bool find_earlier_step(cs_path *path, const cs_origin *origin) {
 cs_status cs_origin_advise(cs_status status, const cs_origin *origin) {
     if (status != CS_DAMAGED || !origin->run)
         return status;
-    cs_text message = {0};
+    CS_SCOPED(cs_text) message = {0};
     cs_text_add(&message, cs_last_error());
     cs_path earlier;
     if (find_earlier_step(&earlier, origin)) {
@@ -117,7 +117,6 @@ cs_status cs_origin_advise(cs_status status, const cs_origin *origin) {
     }
     if (cs_text_status(&message) == CS_OK)
         cs_set_error("%s", message.data);
-    cs_text_free(&message);
     return status;
 }
 

@@ -6,7 +6,6 @@
 #include "base/context.h"
 #include "base/crc32c.h"
 #include "base/memory.h"
-#include "layout/mesh.h"
 #include "storage/staging.h"
 #include "train/identity.h"
 #include "train/options.h"
@@ -147,18 +146,18 @@ static cs_status find_tokenizer(cs_path *folder, cs_staging *scratch,
     return cs_path_printf(folder, "%s", source->contents.side_folder);
 }
 
-/* A resume may have taken the path from its step, so the user has not seen which option it is. */
-static cs_status advise_on_data(cs_status status, const cs_trainer *self, const char *path,
-                                const char *option) {
+/* A resume may have taken the path from its step, so a failure says which option it is. */
+static cs_status open_dataset(cs_dataset **dataset, const cs_trainer *self, const char *path,
+                              const char *option, const cs_dataset_options *reading) {
+    cs_status status = cs_dataset_open(dataset, path, reading, &self->group->context);
     if (status == CS_OK || !self->origin.resumes || cs_path_exists(path))
         return status;
     return cs_fail(status, "%s. If it has moved, give its new path with %s", cs_last_error(),
-                   option);
+                   CS_NAME_OPTIONS(option));
 }
 
 static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_checkpoint *source) {
     const cs_train_options *options = &self->options;
-    const cs_context *context = &self->group->context;
     cs_train_setup *setup = &self->setup;
     cs_path tokenizer;
     CS_TRY(find_tokenizer(&tokenizer, scratch, options, &self->progress.run, source));
@@ -168,20 +167,19 @@ static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_check
                                   .scratch_folder = options->out,
                                   .shuffle = !options->no_shuffle,
                                   .seed = options->seed};
-    cs_status status = cs_dataset_open(&self->data, options->data, &reading, context);
-    CS_TRY(advise_on_data(status, self, options->data, CS_NAME_OPTIONS("{data}")));
+    CS_TRY(open_dataset(&self->data, self, options->data, "{data}", &reading));
     setup->samples = cs_dataset_samples(self->data);
     setup->steps = options->steps > 0 ? options->steps
                                       : CS_MAX(setup->samples / setup->strategy.global_batch, 1);
     if (setup->samples < setup->strategy.global_batch)
-        cs_note(context, "%s has only %" PRId64 " samples, so every batch repeats some",
-                options->data, setup->samples);
+        cs_note(&self->group->context,
+                "%s has only %" PRId64 " samples, so every batch repeats some", options->data,
+                setup->samples);
     place_in_data(self);
     if (!options->eval_data)
         return CS_OK;
     reading.shuffle = false;
-    status = cs_dataset_open(&self->eval_data, options->eval_data, &reading, context);
-    CS_TRY(advise_on_data(status, self, options->eval_data, CS_NAME_OPTIONS("{eval_data}")));
+    CS_TRY(open_dataset(&self->eval_data, self, options->eval_data, "{eval_data}", &reading));
     self->eval_samples = cs_dataset_samples(self->eval_data);
     return CS_OK;
 }
@@ -219,8 +217,8 @@ static cs_status make_record(cs_trainer *self, cs_checkpoint *source) {
     cs_train_state *progress = &self->progress;
     cs_train_options settled = self->options;
     settled.strategy = self->setup.strategy;
-    settled.strategy.offload_dir =
-        self->options.strategy.offload_dir; /* by default it moves with the run */
+    /* The default folder is not recorded, since it moves with the run. */
+    settled.strategy.offload_dir = self->options.strategy.offload_dir;
     settled.steps = self->setup.steps;
     cs_run_record record = {0};
     CS_TRY(progress->run.length > 0

@@ -115,8 +115,7 @@ static cs_status begin_save(cs_trainer *self, const char *path, bool in_backgrou
     bool replaces = self->options.overwrite || self->progress.step > self->setup.first_step;
     CS_TRY(cs_save_begin(&self->save, self->shard, path, replaces));
     self->save.requires_finite = true;
-    /* Finite weights can be so large that no loss is, and then the earlier steps are the good ones.
-     */
+    /* Finite weights can still give a loss that is not, and then the earlier steps must stay. */
     self->save_prunes = !self->has_diverged;
     uint64_t short_of_room = !in_background || !has_room_for_copy(self);
     CS_TRY(cs_group_sum(self->group, &short_of_room, 1));

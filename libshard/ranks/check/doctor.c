@@ -5,8 +5,8 @@
 #include "cpu/blas.h"
 #include "cpu/paths.h"
 #include "hdf5/library.h"
-#include "ranks/check/kernels.h"
-#include "ranks/check/links.h"
+#include "ranks/check/checks.h"
+#include "ranks/comm/group.h"
 #include "source/hub/library.h"
 
 #include <string.h>

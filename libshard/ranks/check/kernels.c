@@ -1,6 +1,6 @@
-/* The cases: each operation, called as the trainer calls it. A backward takes what its own side's
- * forward left. The inputs keep every output well clear of cancelling to zero, because a relative
- * distance would then measure only noise. */
+/* The cases of the comparison: each operation, called as the trainer calls it. On each device, a
+ * backward call takes what the forward call left there. The inputs keep every output from
+ * cancelling to zero, because a relative distance would then measure only noise. */
 #include "ranks/check/trial.h"
 
 #include "base/dtype.h"
@@ -17,7 +17,7 @@
 enum {
     ROWS = 37,   /* enough for a GPU to sum them in two stages */
     FLAT = 4099, /* values in a flat array: several blocks of threads, and a ragged end */
-    LEAST = 16,  /* the least of any size but a head's */
+    LEAST = 16,  /* no size but a head's is cut below this */
     LONGEST = CS_ATTENTION_TILE + 44
 };
 
@@ -107,8 +107,7 @@ static void try_embedding(cs_trial *t) {
     cs_trial_compare(t, "dtable", dtable);
 }
 
-/* The residual stream's norm, which adds to its gradient; then each head's, which works in place.
- */
+/* The residual stream's norm, which adds to its gradient; then the heads', in place. */
 static void try_norm(cs_trial *t) {
     bool of_heads = t->variant == 1, rms = t->shape->rms_norm;
     if (of_heads && !t->shape->norms_heads)
@@ -150,7 +149,7 @@ static void try_activation(cs_trial *t) {
     cs_trial_compare(t, "dfactor", factor);
 }
 
-/* Forward, then backward. The kernel takes its cosines and sines from a table, so any will do. */
+/* Forward, then backward. The cosines and sines come from a table, so random values will do. */
 static void try_rotation(cs_trial *t) {
     if (!t->shape->rope)
         return;

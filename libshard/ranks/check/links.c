@@ -1,10 +1,11 @@
-#include "ranks/check/links.h"
-
+/* Checking and timing the ways by which data reaches a device: copies, and collectives. */
 #include "base/clock.h"
 #include "base/dtype.h"
 #include "base/memory.h"
 #include "cpu/cast.h"
 #include "random.h"
+#include "ranks/check/checks.h"
+#include "ranks/comm/group.h"
 
 #include <math.h>
 #include <string.h>
@@ -24,10 +25,11 @@ typedef struct {
 
     cs_group *group; /* NULL for copies */
     cs_subgroup *everyone;
-    size_t shard; /* a rank's elements in a collective's array */
+    size_t shard;   /* a rank's elements in a collective's array */
+    cs_dtype dtype; /* of those elements */
 } link_test;
 
-typedef cs_status transfer_fn(const link_test *self, cs_dtype dtype);
+typedef cs_status transfer_fn(const link_test *self);
 
 static cs_status find_size(uint64_t *size, cs_device *device) {
     cs_device_usage usage;
@@ -57,14 +59,14 @@ static cs_status finish(const link_test *self) {
     return self->device->kernels->finish(self->device);
 }
 
-/* `bytes` is what one transfer counts for. */
+/* In bytes a second, where one transfer moves `bytes`. */
 static cs_status measure_rate(double *rate, const link_test *self, transfer_fn *transfer,
                               double bytes) {
     *rate = 0;
     for (int round = 0; round < ROUNDS; round++) {
         double start = cs_now();
         for (int i = 0; i < TRANSFERS_A_ROUND; i++)
-            CS_TRY(transfer(self, CS_F32));
+            CS_TRY(transfer(self));
         CS_TRY(finish(self));
         *rate = fmax(*rate, TRANSFERS_A_ROUND * bytes / (cs_now() - start));
     }
@@ -73,18 +75,15 @@ static cs_status measure_rate(double *rate, const link_test *self, transfer_fn *
 
 /* ---- Copies ---- */
 
-static cs_status upload(const link_test *self, cs_dtype dtype) {
-    (void)dtype;
+static cs_status upload(const link_test *self) {
     return self->device->kernels->upload(self->device, self->from, self->host, self->size);
 }
 
-static cs_status copy(const link_test *self, cs_dtype dtype) {
-    (void)dtype;
+static cs_status copy(const link_test *self) {
     return self->device->kernels->copy(self->device, self->to, self->from, self->size);
 }
 
-static cs_status download(const link_test *self, cs_dtype dtype) {
-    (void)dtype;
+static cs_status download(const link_test *self) {
     return self->device->kernels->download(self->device, self->host, self->to, self->size);
 }
 
@@ -134,21 +133,21 @@ static size_t elements_of(const link_test *self) {
     return self->shard * (size_t)self->group->size;
 }
 
-#define COLLECTIVE(self, name, ...)                                                                \
-    (self)->group->comm->collectives->name((self)->group->comm, __VA_ARGS__)
-
-static cs_status broadcast(const link_test *self, cs_dtype dtype) {
-    return COLLECTIVE(self, broadcast, self->to, cs_dtype_bytes(dtype, (int64_t)elements_of(self)),
-                      0);
+static size_t bytes_of(const link_test *self, size_t elements) {
+    return cs_dtype_bytes(self->dtype, (int64_t)elements);
 }
 
-static cs_status all_gather(const link_test *self, cs_dtype dtype) {
-    return COLLECTIVE(self, all_gather, self->to, cs_dtype_bytes(dtype, (int64_t)self->shard));
+static cs_status broadcast(const link_test *self) {
+    return CS_COLLECTIVE(self->group, broadcast, self->to, bytes_of(self, elements_of(self)), 0);
+}
+
+static cs_status all_gather(const link_test *self) {
+    return CS_COLLECTIVE(self->group, all_gather, self->to, bytes_of(self, self->shard));
 }
 
 /* Between all pairs, as when a checkpoint is loaded: each rank sends its own shard to everyone. */
-static cs_status exchange(const link_test *self, cs_dtype dtype) {
-    size_t ranks = (size_t)self->group->size, size = cs_dtype_bytes(dtype, (int64_t)self->shard);
+static cs_status exchange(const link_test *self) {
+    size_t ranks = (size_t)self->group->size, size = bytes_of(self, self->shard);
     cs_message *messages;
     CS_TRY(CS_NEW(messages, 2 * ranks));
     char *own = (char *)self->from + (size_t)self->group->rank * size;
@@ -156,35 +155,36 @@ static cs_status exchange(const link_test *self, cs_dtype dtype) {
         messages[peer] = (cs_message){(int)peer, own, size};
         messages[ranks + peer] = (cs_message){(int)peer, (char *)self->to + peer * size, size};
     }
-    cs_status status = COLLECTIVE(self, exchange, messages, ranks, messages + ranks, ranks);
+    cs_status status =
+        CS_COLLECTIVE(self->group, exchange, messages, ranks, messages + ranks, ranks);
     free(messages);
     return status;
 }
 
-static cs_status all_gather_shards(const link_test *self, cs_dtype dtype) {
+static cs_status all_gather_shards(const link_test *self) {
     cs_sharded_array array = {self->to, self->shard};
-    return COLLECTIVE(self, all_gather_shards, self->everyone, &array, 1, dtype);
+    return CS_COLLECTIVE(self->group, all_gather_shards, self->everyone, &array, 1, self->dtype);
 }
 
-static cs_status reduce_scatter(const link_test *self, cs_dtype dtype) {
-    (void)dtype;
+static cs_status reduce_scatter(const link_test *self) {
     cs_sharded_array array = {self->to, self->shard};
-    return COLLECTIVE(self, reduce_scatter, self->everyone, &array, 1);
+    return CS_COLLECTIVE(self->group, reduce_scatter, self->everyone, &array, 1);
 }
 
-static cs_status all_reduce(const link_test *self, cs_dtype dtype) {
-    return COLLECTIVE(self, all_reduce, self->everyone, self->to, elements_of(self), dtype);
+static cs_status all_reduce(const link_test *self) {
+    return CS_COLLECTIVE(self->group, all_reduce, self->everyone, self->to, elements_of(self),
+                         self->dtype);
 }
 
-static cs_status send_to_next(const link_test *self, cs_dtype dtype) {
-    (void)dtype;
+static cs_status send_to_next(const link_test *self) {
     int rank = self->group->rank, ranks = self->group->size;
     cs_message send = {(rank + 1) % ranks, self->from, self->size};
     cs_message receive = {(rank + ranks - 1) % ranks, self->to, self->size};
-    return COLLECTIVE(self, exchange, &send, 1, &receive, 1);
+    return CS_COLLECTIVE(self->group, exchange, &send, 1, &receive, 1);
 }
 
-typedef enum { RANK_0S, OWNERS, SUMS, SUMS_IN_OWN_SHARD } outcome;
+/* What a collective leaves in each shard: rank 0's values, those of the shard's owner, or sums. */
+typedef enum { ROOT_VALUES, OWNER_VALUES, SUMS, SUMS_IN_OWN_SHARD } outcome;
 
 typedef struct {
     const char *name;
@@ -194,10 +194,10 @@ typedef struct {
 } collective;
 
 static const collective collectives[] = {
-    {"broadcast", broadcast, CS_F32, RANK_0S},
-    {"all_gather", all_gather, CS_F32, OWNERS},
-    {"exchange", exchange, CS_F32, OWNERS},
-    {"all_gather_shards", all_gather_shards, CS_BF16, OWNERS},
+    {"broadcast", broadcast, CS_F32, ROOT_VALUES},
+    {"all_gather", all_gather, CS_F32, OWNER_VALUES},
+    {"exchange", exchange, CS_F32, OWNER_VALUES},
+    {"all_gather_shards", all_gather_shards, CS_BF16, OWNER_VALUES},
     {"reduce_scatter", reduce_scatter, CS_F32, SUMS_IN_OWN_SHARD},
     {"all_reduce", all_reduce, CS_F32, SUMS},
     {"all_reduce", all_reduce, CS_BF16, SUMS},
@@ -205,8 +205,8 @@ static const collective collectives[] = {
 };
 
 static float expected_at(const link_test *self, outcome leaves, size_t index) {
-    if (leaves == RANK_0S || leaves == OWNERS)
-        return value_at(self, leaves == OWNERS ? index / self->shard : 0, index);
+    if (leaves == ROOT_VALUES || leaves == OWNER_VALUES)
+        return value_at(self, leaves == OWNER_VALUES ? index / self->shard : 0, index);
     size_t ranks = (size_t)self->group->size;
     float sum = 0;
     for (size_t addend = 0; addend < CS_MIN(ranks, ADDENDS); addend++)
@@ -217,27 +217,26 @@ static float expected_at(const link_test *self, outcome leaves, size_t index) {
 /* Leaves the result in `host`. */
 static cs_status run_collective(const link_test *self, const collective *chosen) {
     cs_device *device = self->device;
-    size_t width = cs_dtype_bytes(chosen->dtype, 1), size = elements_of(self) * width;
+    size_t size = bytes_of(self, elements_of(self));
     for (size_t i = 0; i < elements_of(self); i++) {
         float value = value_at(self, (size_t)self->group->rank, i);
-        cs_cast((char *)self->host + i * width, chosen->dtype, &value, CS_F32, 1, false,
+        cs_cast((char *)self->host + bytes_of(self, i), chosen->dtype, &value, CS_F32, 1, false,
                 &(cs_cast_counts){0});
     }
     CS_TRY(device->kernels->upload(device, self->from, self->host, size));
     CS_TRY(device->kernels->upload(device, self->to, self->host, size));
-    CS_TRY(chosen->start(self, chosen->dtype));
+    CS_TRY(chosen->start(self));
     CS_TRY(finish(self));
     CS_TRY(device->kernels->download(device, self->host, self->to, size));
     return device->kernels->finish(device);
 }
 
 static cs_status check_result(const link_test *self, const collective *chosen) {
-    size_t width = cs_dtype_bytes(chosen->dtype, 1);
     for (size_t i = 0; i < elements_of(self); i++) {
         if (chosen->leaves == SUMS_IN_OWN_SHARD && i / self->shard != (size_t)self->group->rank)
             continue;
         float got, expected = expected_at(self, chosen->leaves, i);
-        cs_cast(&got, CS_F32, (char *)self->host + i * width, chosen->dtype, 1, false,
+        cs_cast(&got, CS_F32, (char *)self->host + bytes_of(self, i), chosen->dtype, 1, false,
                 &(cs_cast_counts){0});
         if (got != expected)
             return cs_fail(CS_DAMAGED, "%s in %s gives %g in place of %g, at element %zu",
@@ -250,6 +249,7 @@ static cs_status check_result(const link_test *self, const collective *chosen) {
 static cs_status time_collectives(cs_collective_rates *rates, link_test *self) {
     size_t ranks = (size_t)self->group->size;
     self->shard = self->size / sizeof(float) / ranks;
+    self->dtype = CS_F32;
     CS_TRY(self->device->kernels->zero(self->device, self->from, self->size));
     CS_TRY(measure_rate(&rates->send, self, send_to_next, (double)self->size));
     CS_TRY(self->group->comm->collectives->end_exchange(self->group->comm));
@@ -260,12 +260,14 @@ static cs_status time_collectives(cs_collective_rates *rates, link_test *self) {
 static cs_status try_collectives(cs_collective_rates *rates, link_test *self) {
     cs_group *group = self->group;
     CS_TRY(cs_group_agree(group, allocate(self)));
-    CS_TRY(cs_group_break_on(group, COLLECTIVE(self, split, &self->everyone, group->size, 1)));
-    self->shard = CS_MAX(CHECKED_ELEMENTS / (size_t)group->size, 2) - 1; /* so, often, odd */
+    CS_TRY(cs_group_break_on(group,
+                             CS_COLLECTIVE(self->group, split, &self->everyone, group->size, 1)));
+    /* One less often makes the size odd, so that the shards are not aligned. */
+    self->shard = CS_MAX(CHECKED_ELEMENTS / (size_t)group->size, 2) - 1;
     for (const collective *each = collectives; each < collectives + CS_LENGTH(collectives);
          each++) {
-        cs_status status = run_collective(self, each);
-        CS_TRY(cs_group_break_on(group, cs_blame(status, "%s", each->name)));
+        self->dtype = each->dtype;
+        CS_TRY(cs_group_break_on(group, cs_blame(run_collective(self, each), "%s", each->name)));
         CS_TRY(cs_group_agree(group, check_result(self, each)));
     }
     return cs_group_break_on(group, time_collectives(rates, self));
@@ -274,7 +276,7 @@ static cs_status try_collectives(cs_collective_rates *rates, link_test *self) {
 cs_status cs_check_collectives(cs_collective_rates *rates, cs_group *group) {
     uint64_t size = 0;
     CS_TRY(cs_group_agree(group, find_size(&size, group->device)));
-    uint64_t lack = MOST_BYTES - size; /* all take the least size that any has room for */
+    uint64_t lack = MOST_BYTES - size; /* its maximum gives the size that fits all ranks */
     CS_TRY(cs_group_max(group, &lack, 1));
     link_test self = {group->device, MOST_BYTES - lack, .group = group};
     cs_status status = try_collectives(rates, &self);

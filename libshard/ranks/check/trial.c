@@ -38,6 +38,7 @@ static void fill(char *to, const cs_trial_array *array, uint64_t key, float low,
     }
 }
 
+/* A NaN for `low` asks for a blank array. */
 static cs_status make_array(cs_trial *trial, cs_trial_array *array, float low, float high) {
     char *host;
     size_t size = bytes_of(array);
@@ -105,9 +106,8 @@ static double tolerance_of(cs_dtype dtype) {
     }
 }
 
-/* The L2 norm of the difference over that of the CPU's values. A few wrong values would vanish in
- * it among many right ones, so the distance is at least a quarter of the largest difference over
- * the largest value. */
+/* The relative L2 error. A few wrong values would vanish in it among many right ones, so the result
+ * is at least a quarter of the largest difference divided by the largest value. */
 static double distance(const cs_trial_array *array) {
     double squared_differences = 0, squared_values = 0, largest_difference = 0, largest_value = 0;
     cs_cast_counts unused = {0};

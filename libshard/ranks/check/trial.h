@@ -7,7 +7,8 @@
 #ifndef CS_CHECK_TRIAL_H
 #define CS_CHECK_TRIAL_H
 
-#include "ranks/check/kernels.h"
+#include "base/text.h"
+#include "ranks/check/checks.h"
 
 #define CS_TRIAL_ARRAYS 16
 
@@ -21,7 +22,7 @@ typedef struct {
 
 typedef struct {
     cs_device *device; /* of the current run */
-    bool is_reference; /* which is the CPU's */
+    bool is_reference; /* the current run is the CPU's */
     const cs_model_shape *shape;
     cs_dtype dtype;
     int variant;    /* which of its forms the case is to take */

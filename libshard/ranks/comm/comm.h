@@ -43,8 +43,7 @@ typedef struct {
     size_t shard; /* elements; may be 0 */
 } cs_sharded_array;
 
-/* As a CUDA event: stands for the operations that were started before it was recorded; 0 for none.
- */
+/* As a CUDA event: stands for the operations started before it was recorded; 0 for none. */
 typedef uint64_t cs_comm_event;
 
 /* Buffers are in the device's memory. An operation starts after the device's earlier work and the
@@ -89,6 +88,9 @@ typedef struct {
 struct cs_comm {
     const cs_collectives *collectives;
 };
+
+/* Calls an entry of the table for anything that has a `comm`, such as a group. */
+#define CS_COLLECTIVE(owner, name, ...) (owner)->comm->collectives->name((owner)->comm, __VA_ARGS__)
 
 /* What a rank needs from the rendezvous to find the others. */
 typedef struct {

@@ -67,14 +67,14 @@ static cs_status gather_chunk(cs_group *group, const void *own, size_t size) {
         return CS_OK;
     }
     CS_TRY(put_in_scratch(group, (size_t)group->rank * size, own, size));
-    CS_TRY(group->comm->collectives->all_gather(group->comm, group->scratch, size));
+    CS_TRY(CS_COLLECTIVE(group, all_gather, group->scratch, size));
     return mirror_result(group, (size_t)group->size * size);
 }
 
 static cs_status broadcast_chunk(cs_group *group, void *data, size_t size, int root) {
     if (group->rank == root)
         CS_TRY(put_in_scratch(group, 0, data, size));
-    CS_TRY(group->comm->collectives->broadcast(group->comm, group->scratch, size, root));
+    CS_TRY(CS_COLLECTIVE(group, broadcast, group->scratch, size, root));
     CS_TRY(mirror_result(group, size));
     if (group->rank != root)
         memcpy(data, group->mirror, size);
@@ -218,8 +218,8 @@ cs_status cs_group_sum_local(cs_group *group, uint64_t *value) {
 cs_status cs_group_start_exchange(cs_group *group, const cs_message *sends, size_t send_count,
                                   const cs_message *receives, size_t receive_count) {
     CS_TRY(check_alive(group));
-    return cs_group_break_on(group, group->comm->collectives->exchange(
-                                        group->comm, sends, send_count, receives, receive_count));
+    return cs_group_break_on(
+        group, CS_COLLECTIVE(group, exchange, sends, send_count, receives, receive_count));
 }
 
 cs_status cs_group_wait(cs_group *group) {

@@ -2,6 +2,7 @@
 #ifndef CS_COMM_GROUP_H
 #define CS_COMM_GROUP_H
 
+#include "base/text.h"
 #include "ranks/comm/comm.h"
 
 #define CS_GROUP_SCRATCH_SIZE ((size_t)1 << 20)
@@ -45,6 +46,10 @@ cs_status cs_group_max(cs_group *group, uint64_t *values, size_t count);
 
 /* The value becomes its sum over the ranks on this machine. */
 cs_status cs_group_sum_local(cs_group *group, uint64_t *value);
+
+/* Copies `names` from rank 0's `folder` to that of each other rank that gives one, with the same
+ * permissions, and syncs them. */
+cs_status cs_relay_files(cs_group *group, const cs_names *names, const char *folder);
 
 /* The messages are in device memory. They are still under way when this returns, until
  * cs_group_wait. */

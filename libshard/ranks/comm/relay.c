@@ -1,4 +1,5 @@
-#include "ranks/comm/relay.h"
+/* Copying side files from rank 0 to hosts that share no file system with it. */
+#include "ranks/comm/group.h"
 
 #include "base/memory.h"
 #include "storage/file.h"
@@ -31,31 +32,28 @@ static cs_status create_in(cs_file *file, const char *folder, const char *name, 
 }
 
 /* A rank's own failure waits until the end, so that it goes on taking part in the broadcasts. */
-static cs_status relay(cs_group *group, cs_file *file, const char *name, const char *folder) {
+static cs_status relay(cs_group *group, const char *name, const char *folder) {
+    CS_SCOPED_FILE file = {0};
     bool sends = group->rank == 0, receives = !sends && folder;
-    CS_TRY(cs_group_agree(group, sends ? open_in(file, folder, name) : CS_OK));
-    description like = sends ? describe(file) : (description){0};
+    CS_TRY(cs_group_agree(group, sends ? open_in(&file, folder, name) : CS_OK));
+    description like = sends ? describe(&file) : (description){0};
     CS_TRY(cs_group_broadcast(group, &like, sizeof like, 0));
-    cs_status status = receives ? create_in(file, folder, name, like) : CS_OK;
+    cs_status status = receives ? create_in(&file, folder, name, like) : CS_OK;
 
     char buffer[64 * CS_KIB] = "";
     for (uint64_t done = 0; done < like.size; done += sizeof buffer) {
         size_t step = CS_MIN(like.size - done, sizeof buffer);
         if (sends && status == CS_OK)
-            status = cs_file_read(file, done, buffer, step);
+            status = cs_file_read(&file, done, buffer, step);
         CS_TRY(cs_group_broadcast(group, buffer, step, 0));
         if (receives && status == CS_OK)
-            status = cs_file_write(file, done, buffer, step);
+            status = cs_file_write(&file, done, buffer, step);
     }
-    return cs_group_agree(group, receives && status == CS_OK ? cs_file_sync(file) : status);
+    return cs_group_agree(group, receives && status == CS_OK ? cs_file_sync(&file) : status);
 }
 
 cs_status cs_relay_files(cs_group *group, const cs_names *names, const char *folder) {
-    for (size_t i = 0; i < names->count; i++) {
-        cs_file file = {0};
-        cs_status status = relay(group, &file, names->items[i], folder);
-        cs_file_close(&file);
-        CS_TRY(status);
-    }
+    for (size_t i = 0; i < names->count; i++)
+        CS_TRY(relay(group, names->items[i], folder));
     return CS_OK;
 }

@@ -32,8 +32,7 @@ typedef struct {
     char magic[16];
     char key[CS_JOB_KEY_SIZE];
     int32_t size, rank;
-    int32_t
-        process; /* random; tells a rank that asks again from another that has the same number */
+    int32_t process;   /* random; tells a rank that asks again from another of the same number */
     int32_t is_remote; /* it reached rank 0 from another host */
 } request;
 

@@ -5,7 +5,7 @@
 /* ---- Without an exchange. The source has the plan's layout, or generates its values, so each rank
  * gets its own boxes from it. ---- */
 
-/* As cs_plan_cast, but what happens to a replica is counted on the rank with the original. */
+/* As cs_plan_cast, but the report leaves replicas out: the rank with the original counts them. */
 static cs_status cast_own(cs_slab *slab, cs_filling *self, const cs_flow *flow,
                           const cs_holding *holding, char *buffer) {
     cs_dtype dtype = cs_flow_dtype(self->plan, flow);

@@ -41,10 +41,11 @@ typedef struct {
     uint32_t *sent; /* by rank: what it should find in its memory; see cs_fold */
 } cs_filling;
 
-/* What a tile's buffers hold, in the way that cs_transformer_fill uses them. */
+/* What each of a tile's buffers holds. */
 enum { CS_READ_BUFFER, CS_PACK_BUFFER, CS_CAST_BUFFER };
 
-/* Makes the tile's slot the buffer of its last step, so that no copy is needed to get it there. */
+/* Buffer 0 is the tile's pinned slot. This swaps it with the buffer that the last step writes, so
+ * that the result can be uploaded without a copy. */
 static inline void cs_use_slot_for(cs_tile *tile, int buffer) {
     void *slot = tile->buffers[0];
     tile->buffers[0] = tile->buffers[buffer];

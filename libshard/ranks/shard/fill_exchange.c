@@ -11,7 +11,7 @@
 
 /* ---- Dividing a tile among the ranks ---- */
 
-/* Where the holding's part of the slab lies in it, if that is in one stretch; else NULL. */
+/* Where a rank's `size` bytes start in the slab, or NULL if they are not contiguous there. */
 static const char *find_in_place(const cs_holding *holding, const cs_slab *slab, size_t size) {
     for (int b = 0; b < holding->count; b++) {
         cs_slice slice;
@@ -205,8 +205,8 @@ static cs_status start_exchange(exchange *self, cs_status own) {
                                    self->receive_count);
 }
 
-/* `own` is how this rank has fared since the last round. Unless the result comes with `stopped`,
- * the other ranks have yet to learn of it. */
+/* `own` is this rank's status since the last round. If a failure leaves `stopped` false, the other
+ * ranks have yet to learn of it. */
 static cs_status end_round(exchange *self, cs_status own) {
     cs_receiver *receiver = &self->filling->receiver;
     cs_status status = start_exchange(self, own);

@@ -1,5 +1,5 @@
-/* Fingerprints of tensors that are spread over the ranks, and whether their replicas agree, from
- * what each rank says of its own part. No tensor data is sent. */
+/* The fingerprints of tensors that are spread over the ranks, and whether their replicas agree.
+ * Each rank checksums its own part, and only the checksums are sent. */
 #ifndef CS_SHARD_FINGERPRINTS_H
 #define CS_SHARD_FINGERPRINTS_H
 

@@ -8,20 +8,20 @@ const cs_catalog *cs_shard_catalog(const cs_shard *shard) {
     return &shard->plan->target;
 }
 
-static bool is_kept(const cs_shard *shard, size_t index) {
+static bool trainer_keeps(const cs_shard *shard, size_t index) {
     return shard->hooks && !shard->plan->target.tensors[index].is_buffer;
 }
 
 void *cs_shard_data(cs_shard *shard, size_t index, cs_role role) {
     if (shard->plan->target.tensors[index].dtype[role] == CS_NO_DTYPE)
         return NULL;
-    return is_kept(shard, index) ? shard->hooks->address(shard->hooks, index, role)
-                                 : shard->memory + shard->offsets[index][role];
+    return trainer_keeps(shard, index) ? shard->hooks->address(shard->hooks, index, role)
+                                       : shard->memory + shard->offsets[index][role];
 }
 
 cs_status cs_shard_download(void *host, cs_shard *shard, size_t index, cs_role role,
                             cs_range range) {
-    if (cs_shard_is_paged(shard) && is_kept(shard, index))
+    if (cs_shard_is_paged(shard) && trainer_keeps(shard, index))
         return shard->hooks->get(shard->hooks, host, index, role, range);
     cs_dtype dtype = shard->plan->target.tensors[index].dtype[role];
     const char *local = cs_shard_data(shard, index, role);
@@ -102,8 +102,9 @@ static cs_status allocate(cs_shard *shard) {
             cs_shape local = cs_shard_local_shape(shard, i);
             size_t bytes = cs_dtype_bytes(catalog->tensors[i].dtype[role], cs_shape_count(&local));
             shard->offsets[i][role] = size;
-            size +=
-                is_kept(shard, i) ? 0 : CS_CEIL_DIV(bytes, CS_SHARD_ALIGNMENT) * CS_SHARD_ALIGNMENT;
+            size += trainer_keeps(shard, i)
+                        ? 0
+                        : CS_CEIL_DIV(bytes, CS_SHARD_ALIGNMENT) * CS_SHARD_ALIGNMENT;
         }
     }
     cs_device *device = shard->group->device;
@@ -113,12 +114,14 @@ static cs_status allocate(cs_shard *shard) {
     return cs_blame(status, "no room for a shard of %s", cs_size_label(size).text);
 }
 
-static cs_status run_casts(cs_shard *shard, cs_local_counts *counts,
-                           cs_local_counts *device_counts) {
+static cs_status run_casts(cs_shard *shard, cs_report *report, cs_local_counts *device_counts) {
     const cs_plan *plan = shard->plan;
     cs_device *device = shard->group->device;
-    size_t size = plan->flow_count * sizeof *counts;
-    CS_TRY(device->kernels->upload(device, device_counts, counts, size));
+    size_t size = plan->flow_count * sizeof *device_counts;
+    CS_SCOPED(cs_text) on_host = {0};
+    CS_TRY(cs_text_allocate(&on_host, size));
+    cs_local_counts *counts = (cs_local_counts *)on_host.data;
+    CS_TRY(device->kernels->zero(device, device_counts, size));
     for (size_t i = 0; i < plan->flow_count; i++) {
         const cs_flow *flow = &plan->flows[i];
         if (flow->role_count < 2)
@@ -131,12 +134,7 @@ static cs_status run_casts(cs_shard *shard, cs_local_counts *counts,
     }
     CS_TRY(device->kernels->finish(device)); /* a copy to unpinned memory has no deadline */
     CS_TRY(device->kernels->download(device, counts, device_counts, size));
-    return device->kernels->finish(device);
-}
-
-static cs_status account_casts(const cs_shard *shard, cs_report *report,
-                               const cs_local_counts *counts) {
-    const cs_plan *plan = shard->plan;
+    CS_TRY(device->kernels->finish(device));
     for (size_t i = 0; i < plan->flow_count; i++) {
         const cs_flow *flow = &plan->flows[i];
         CS_TRY(cs_plan_account(report, plan, flow->tensor, flow->roles[flow->role_count - 1],
@@ -145,20 +143,14 @@ static cs_status account_casts(const cs_shard *shard, cs_report *report,
     return CS_OK;
 }
 
-/* Only one role of a flow travels. Its other, such as the master, is made where it is needed. */
+/* Only a flow's first role is sent. Each rank casts it to the second, such as the master. */
 static cs_status derive_roles(cs_shard *shard, cs_report *report) {
     cs_device *device = shard->group->device;
-    cs_local_counts *counts;
-    void *device_counts = NULL;
-    CS_TRY(CS_NEW(counts, shard->plan->flow_count));
-    cs_status status =
-        device->kernels->alloc(device, &device_counts, shard->plan->flow_count * sizeof *counts);
-    if (status == CS_OK)
-        status = run_casts(shard, counts, device_counts);
-    if (status == CS_OK)
-        status = account_casts(shard, report, counts);
-    device->kernels->free(device, device_counts);
-    free(counts);
+    void *counts;
+    CS_TRY(
+        device->kernels->alloc(device, &counts, shard->plan->flow_count * sizeof(cs_local_counts)));
+    cs_status status = run_casts(shard, report, counts);
+    device->kernels->free(device, counts);
     return status;
 }
 

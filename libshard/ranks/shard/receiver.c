@@ -75,7 +75,7 @@ static cs_status hand_over(cs_shard *shard, size_t index, cs_role role, cs_range
 typedef struct {
     uint32_t remainder;
     cs_local_counts counts;
-} findings;
+} piece_check;
 
 static cs_status take_from_inbox(cs_receiver *self, cs_local_piece piece, const void *data) {
     cs_shard *shard = self->shard;
@@ -85,7 +85,7 @@ static cs_status take_from_inbox(cs_receiver *self, cs_local_piece piece, const 
     cs_device *device = shard->group->device;
     const cs_kernels *kernels = device->kernels;
     void *derived = inbox_tile(self, CS_MAX_PAGED_READERS);
-    findings found, *on_device = (findings *)inbox_tile(self, CS_MAX_PAGED_READERS + 2);
+    piece_check found, *on_device = (piece_check *)inbox_tile(self, CS_MAX_PAGED_READERS + 2);
 
     CS_TRY(kernels->zero(device, on_device, sizeof found));
     CS_TRY(kernels->checksum(device, &on_device->remainder, data,
@@ -118,26 +118,23 @@ cs_status cs_receiver_check(cs_receiver *self, size_t expected) {
     return CS_OK;
 }
 
-static cs_status add_up(cs_receiver *self, uint32_t *remainders, size_t flows) {
+static cs_status add_up(cs_receiver *self) {
+    size_t flows = self->shard->plan->flow_count;
+    CS_SCOPED(cs_text) on_host = {0};
+    CS_TRY(cs_text_allocate(&on_host, flows * sizeof(uint32_t)));
     cs_device *device = self->shard->group->device;
     CS_TRY(device->kernels->finish(device)); /* a copy to unpinned memory has no deadline */
-    CS_TRY(device->kernels->download(device, remainders, self->remainders,
-                                     flows * sizeof *remainders));
+    CS_TRY(device->kernels->download(device, on_host.data, self->remainders, on_host.length));
     CS_TRY(device->kernels->finish(device));
     for (size_t i = 0; i < flows; i++)
-        self->found ^= cs_fold(remainders[i], i);
+        self->found ^= cs_fold(((uint32_t *)on_host.data)[i], i);
     return CS_OK;
 }
 
 cs_status cs_receiver_end(cs_receiver *self, uint32_t sent) {
     CS_TRY(cs_receiver_check(self, self->expected));
-    if (!self->inbox) {
-        uint32_t *remainders;
-        CS_TRY(CS_NEW(remainders, self->shard->plan->flow_count));
-        cs_status status = add_up(self, remainders, self->shard->plan->flow_count);
-        free(remainders);
-        CS_TRY(status);
-    }
+    if (!self->inbox)
+        CS_TRY(add_up(self));
     if (self->found != sent)
         return cs_fail(CS_SYSTEM, "the shard in memory is not what was read; suspect the network, "
                                   "the device or its memory");

@@ -27,7 +27,7 @@ typedef struct {
     cs_report *report;
     char *inbox; /* or NULL */
     size_t tile_size;
-    int64_t *missing; /* by flow: elements that no piece has been expected for */
+    int64_t *missing; /* by flow: the elements that are not yet on their way */
 
     /* A ring of what is to be checked, with the counts of what has entered it and left it. */
     cs_arrival *items;
@@ -37,7 +37,8 @@ typedef struct {
     uint32_t found;       /* the sum of the checks so far; see cs_fold */
 } cs_receiver;
 
-/* Sums a rank's tensors up in one value. The shift keeps equal tensors from cancelling out. */
+/* The XOR of these over a rank's flows is one checksum for its whole shard. The shift keeps equal
+ * tensors from cancelling out. */
 static inline uint32_t cs_fold(uint32_t remainder, size_t flow) {
     return cs_crc_shift(remainder, flow);
 }

@@ -4,10 +4,15 @@
 #include "base/crc32c.h"
 #include "base/dtype.h"
 #include "base/memory.h"
-#include "ranks/comm/relay.h"
 #include "stream/engine.h"
 
 #include <sys/mman.h>
+
+static cs_status check_space(const cs_shard *shard, const char *path, cs_ranks ranks) {
+    uint64_t bytes;
+    CS_TRY(cs_catalog_bytes_of(&bytes, &shard->plan->target, ranks));
+    return cs_staging_check_space(path, bytes);
+}
 
 cs_status cs_shard_check_output(const cs_shard *shard, const char *path, bool overwrite) {
     CS_TRY(shard->source ? cs_checkpoint_check_output(shard->source, path, overwrite)
@@ -16,9 +21,7 @@ cs_status cs_shard_check_output(const cs_shard *shard, const char *path, bool ov
     CS_TRY(cs_output_check_folder(path));
     if (shard->group->rank == 0) /* Only the rank that made the plan knows its side files. */
         CS_TRY(cs_plan_check_replacing(shard->plan, path));
-    uint64_t bytes;
-    CS_TRY(cs_catalog_bytes_of(&bytes, &shard->plan->target, (cs_ranks){shard->group->rank, 1}));
-    return cs_staging_check_space(path, bytes);
+    return check_space(shard, path, (cs_ranks){shard->group->rank, 1});
 }
 
 /* Compressed blocks follow the stripes of the whole tensor, so a compressed save tiles that. A
@@ -30,12 +33,7 @@ static cs_range local_range(const cs_save *self, size_t item, cs_range range) {
     const cs_shape *shape = &catalog->tensors[cs_item_index(item)].shape;
     cs_holding holding;
     cs_catalog_holding(&holding, catalog, cs_item_index(item), self->shard->group->rank);
-    cs_range local = {0, 0};
-    for (const cs_held_box *box = holding.boxes; box < holding.boxes + holding.count; box++) {
-        cs_range part = cs_box_overlap(&box->global, shape, range);
-        local = (cs_range){local.begin + part.begin, local.end + part.end};
-    }
-    return local;
+    return cs_holding_overlap(&holding, shape, range);
 }
 
 static cs_status download(void *host, const cs_save *self, size_t item, cs_range range) {
@@ -163,14 +161,7 @@ static cs_status begin_staging(cs_save *self, const char *path, bool overwrite, 
     return CS_OK;
 }
 
-static cs_status check_shared_space(const cs_save *self, const char *path) {
-    uint64_t bytes;
-    CS_TRY(cs_catalog_bytes_of(&bytes, &self->shard->plan->target,
-                               (cs_ranks){0, self->shard->group->size}));
-    return cs_staging_check_space(path, bytes);
-}
-
-/* Rank 0 goes first, so that it owns its folder. Elsewhere, whoever comes first does. */
+/* The first rank to reach a staging folder owns it. Rank 0 goes first, to own the one it sees. */
 static cs_status set_up_folders(cs_save *self, const char *path, bool overwrite) {
     cs_group *group = self->shard->group;
     cs_plan *plan = self->shard->plan;
@@ -182,7 +173,9 @@ static cs_status set_up_folders(cs_save *self, const char *path, bool overwrite)
     CS_TRY(cs_group_agree(group, is_root ? CS_OK : begin_staging(self, path, overwrite, job)));
     uint64_t folders = self->staging.is_owner;
     CS_TRY(cs_group_sum(group, &folders, 1));
-    CS_TRY(cs_group_agree(group, is_root && folders == 1 ? check_shared_space(self, path) : CS_OK));
+    if (folders == 1)
+        CS_TRY(cs_group_agree(
+            group, is_root ? check_space(self->shard, path, (cs_ranks){0, group->size}) : CS_OK));
     CS_TRY(cs_group_agree(group, write_side_files(self)));
     size_t size = plan->target.side_files.count * sizeof *plan->target.side_checksums;
     if (size > 0)
@@ -237,7 +230,7 @@ static cs_status copy_tile(void *state, cs_tile *tile) {
     return download(in_snapshot(state, tile->item, tile->range), state, tile->item, tile->range);
 }
 
-/* A device and a paged shard serve the calling thread only. */
+/* Only the calling thread may use a GPU or a paged shard, so those are copied without workers. */
 static cs_status take_snapshot(cs_save *self) {
     const cs_tiling *tiling = &self->tiling;
     if (self->shard->group->kind == CS_CPU && !cs_shard_is_paged(self->shard))
@@ -292,10 +285,7 @@ void cs_save_free(cs_save *save) {
 }
 
 cs_status cs_shard_save(cs_shard *shard, const char *path, bool overwrite) {
-    cs_save save;
-    cs_status status = cs_save_begin(&save, shard, path, overwrite);
-    if (status == CS_OK)
-        status = cs_save_complete(&save);
-    cs_save_free(&save);
-    return status;
+    CS_SCOPED(cs_save) save = {0};
+    CS_TRY(cs_save_begin(&save, shard, path, overwrite));
+    return cs_save_complete(&save);
 }

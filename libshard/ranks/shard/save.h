@@ -18,8 +18,7 @@ typedef struct {
     char *snapshot;    /* a copy of the shard in host memory, or NULL */
     uint64_t *offsets; /* in it, by item */
     cs_background *background;
-    bool
-        requires_finite; /* set after cs_save_begin: fail if a parameter has a NaN or an infinity */
+    bool requires_finite; /* set after cs_save_begin, to refuse a NaN or an infinity */
 } cs_save;
 
 /* Collective. Free `save` even after a failure. The shard's catalog must not change until then. */

@@ -30,7 +30,7 @@ struct cs_shard_hooks {
     cs_status (*put)(cs_shard_hooks *hooks, size_t index, cs_role role, cs_range range,
                      const void *device_data);
     cs_status (*get)(cs_shard_hooks *hooks, void *host, size_t index, cs_role role, cs_range range);
-    /* Going through a paged shard in this order, which is all ranks', moves each page once. */
+    /* A sort key, the same on all ranks. Visiting a paged shard by it moves each chunk once. */
     size_t (*position)(const cs_shard_hooks *hooks, size_t index, cs_role role);
 };
 
@@ -41,7 +41,7 @@ struct cs_shard {
     cs_checkpoint *source; /* NULL on a rank that does not read */
     cs_plan *plan;
     cs_read_mode mode;
-    int readers;           /* where ranks exchange, the first so many of them may read */
+    int readers;           /* in an exchange, only the ranks below this one read */
     cs_budget budget;      /* rank 0's, since all must cut the same tiles */
     cs_shard_hooks *hooks; /* or NULL */
     char *memory;          /* the tensors that no trainer keeps */
@@ -73,7 +73,7 @@ cs_status cs_shard_download(void *host, cs_shard *shard, size_t index, cs_role r
                             cs_range range);
 cs_shape cs_shard_local_shape(const cs_shard *shard, size_t index);
 
-/* What a cast has done on one rank. Only the originals count, so that each value does so once. */
+/* What a cast has done on one rank. Only the originals are reported, so no value counts twice. */
 typedef struct {
     cs_cast_counts originals, replicas;
 } cs_local_counts;

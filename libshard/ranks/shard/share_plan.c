@@ -34,8 +34,8 @@ static cs_status add_sample(uint32_t *digest, cs_ref tensor) {
  * Without fingerprints it has only samples of the values; see choose_readers. */
 static cs_status digest_source(uint32_t *digest, const cs_shard *shard) {
     const cs_plan *plan = shard->plan;
-    size_t step =
-        (plan->flow_count / SAMPLED_TENSORS) | 1; /* odd, to fall on every kind in a layer */
+    /* It is odd, so that the samples fall on every kind of tensor in a layer. */
+    size_t step = (plan->flow_count / SAMPLED_TENSORS) | 1;
     *digest = 0;
     if (shard->mode == CS_ROOT_READ || !plan->source)
         return CS_OK;
@@ -95,7 +95,7 @@ static cs_status encode(preamble *head, cs_memo *memo, const cs_shard *shard) {
     return cs_text_status(&memo->bytes);
 }
 
-/* False if the source lacks one. */
+/* Finds each flow's tensor in this rank's source. False if one is missing. */
 static bool find_sources(cs_plan *plan, cs_memo *memo) {
     bool found = true;
     for (cs_flow *flow = plan->flows; found && flow < plan->flows + plan->flow_count; flow++) {
@@ -160,10 +160,7 @@ static cs_status share(cs_shard *shard, cs_memo *memo, const char *source, const
     preamble head = {0};
     CS_TRY(cs_group_agree(group, is_root ? encode(&head, memo, shard) : CS_OK));
     CS_TRY(cs_group_broadcast(group, &head, sizeof head, 0));
-    cs_status allocated = is_root ? CS_OK : CS_NEW(bytes->data, head.size);
-    CS_TRY(cs_group_agree(group, allocated));
-    CS_TRY(allocated);
-    bytes->length = head.size;
+    CS_TRY(cs_group_agree(group, is_root ? CS_OK : cs_text_allocate(bytes, head.size)));
     CS_TRY(cs_group_broadcast(group, bytes->data, head.size, 0));
     CS_TRY(cs_group_agree(group, is_root ? CS_OK : decode(shard, &head, memo, source, entry)));
     return choose_readers(shard, &head, source);

@@ -6,7 +6,7 @@
 #define SLOTS_A_THREAD 2
 /* A round has up to a message for each of its tiles and each rank. */
 #define MOST_ROUND_MESSAGES 1024
-/* One for each reader, two for a cast to a wider dtype, and one for what the device finds. */
+/* One for each reader, two for a cast to a wider dtype, and one for the checksum and counts. */
 #define INBOX_TILES (CS_MAX_PAGED_READERS + 3)
 
 cs_load_buffers cs_load_buffers_of(cs_budget budget, cs_device_kind kind, int ranks,

@@ -5,7 +5,7 @@
 
 #include "stream/engine.h"
 
-/* Each reader's tiles go to another part of a paged shard, and its cache is small. */
+/* Each reader fills a different part of a paged shard, whose cache holds only a few parts. */
 #define CS_MAX_PAGED_READERS 4
 
 typedef struct {
@@ -22,8 +22,7 @@ typedef struct {
  * `budget`. Ranks that pass the same values cut the same tiles. */
 cs_load_buffers cs_load_buffers_of(cs_budget budget, cs_device_kind kind, int ranks, bool is_paged);
 
-/* Uploads that are queued when the host waits for the one before them. They keep the link busy
- * while the host does something else. */
+/* The host waits for an upload only when this many later ones are queued, to keep the link busy. */
 #define CS_UPLOADS_AHEAD 4
 
 /* Tiles on their way from the engine's workers to device memory. They wait in a ring of pinned

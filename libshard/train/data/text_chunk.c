@@ -1,7 +1,7 @@
 #include "train/data/text_chunk.h"
 
-#include "base/json_read.h"
 #include "base/memory.h"
+#include "train/tokenizer/fields.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -113,11 +113,10 @@ static cs_status add_pair(cs_text_chunk *self, cs_str prompt, cs_str completion,
 
 static cs_status parse_json(cJSON **json, const char *line, const char *end) {
     static const char own_place[] = "invalid JSON at line 1: ";
-    cs_text text = {0};
+    CS_SCOPED(cs_text) text = {0};
     cs_text_append(&text, line, (size_t)(end - line));
     CS_TRY(cs_text_status(&text));
     cs_status status = cs_json_parse(json, &text, CS_ALLOW_NULS);
-    cs_text_free(&text);
     if (status == CS_OK || !cs_starts_with(cs_last_error(), own_place))
         return status;
     return cs_fail(status, "invalid JSON: %s; each line must be one whole record",
@@ -132,11 +131,6 @@ static const char *type_name(const cJSON *item) {
     return cJSON_IsBool(item) ? "a boolean" : "a number";
 }
 
-static bool has(const cJSON *json, const char *key) {
-    const cJSON *item = cs_json_get(json, key);
-    return item && !cJSON_IsNull(item);
-}
-
 static cs_status take_field(cs_str *field, const cJSON *json, const char *key) {
     const cJSON *item = cs_json_get(json, key);
     if (!cJSON_IsString(item))
@@ -146,32 +140,31 @@ static cs_status take_field(cs_str *field, const cJSON *json, const char *key) {
 }
 
 static cs_status refuse_keys(const cJSON *json) {
-    if (has(json, "messages"))
+    if (cs_field(json, "messages"))
         return cs_fail(CS_UNSUPPORTED, "chat records (\"messages\") are not supported; apply the "
                                        "chat template and write \"prompt\" and \"completion\"");
     enum { LISTED_KEYS = 12 };
-    cs_text keys = {0};
+    CS_SCOPED(cs_text) keys = {0};
     const cJSON *member = json->child;
     for (int i = 0; member && i < LISTED_KEYS; i++, member = member->next)
         cs_text_printf(&keys, "%s\"%.60s\"%s", i ? ", " : "", member->string,
                        cJSON_IsNull(member) ? " (null)" : "");
-    cs_set_error("a record needs \"text\", or \"prompt\" and \"completion\"; this one has %s%s",
-                 keys.data ? keys.data : "no keys", member ? " and more" : "");
-    cs_text_free(&keys);
-    return CS_DAMAGED;
+    return cs_fail(CS_DAMAGED,
+                   "a record needs \"text\", or \"prompt\" and \"completion\"; this one has %s%s",
+                   keys.data ? keys.data : "no keys", member ? " and more" : "");
 }
 
 /* A JSONL record has a "prompt" and a "completion", or else a "text". */
 static cs_status add_record(cs_text_chunk *self, const cJSON *json, int64_t line) {
     cs_str text, completion;
-    if (has(json, "prompt") && has(json, "completion")) {
+    if (cs_field(json, "prompt") && cs_field(json, "completion")) {
         CS_TRY(take_field(&text, json, "prompt"));
         CS_TRY(take_field(&completion, json, "completion"));
-        if (has(json, "text"))
+        if (cs_field(json, "text"))
             cs_tally_add(&self->notes[CS_TEXT_IGNORED], (cs_tally){1, line});
         return add_pair(self, text, completion, line);
     }
-    if (!has(json, "text"))
+    if (!cs_field(json, "text"))
         return refuse_keys(json);
     CS_TRY(take_field(&text, json, "text"));
     return add_document(self, text, true, true);
@@ -187,11 +180,9 @@ static cs_status add_json_line(cs_text_chunk *self, cs_str text, int64_t line) {
     if (*start == '[')
         return cs_fail(CS_UNSUPPORTED, "a JSON array, where each line must be one object; "
                                        "`jq -c '.[]'` converts an array of records");
-    cJSON *json;
+    CS_SCOPED_JSON json = NULL;
     CS_TRY(parse_json(&json, start, end));
-    cs_status status = add_record(self, json, line);
-    cJSON_Delete(json);
-    return status;
+    return add_record(self, json, line);
 }
 
 static cs_status try_alone(cs_text_chunk *self, cs_str text, int64_t line) {
@@ -218,8 +209,8 @@ cs_status cs_text_chunk_encode(cs_text_chunk *chunk) {
     if (chunk->rules->is_jsonl)
         return for_each_line(chunk, add_json_line);
 
-    cs_str text = {chunk->text.data, chunk->text.length};
-    cs_status status = add_document(chunk, text, chunk->is_first, chunk->is_last);
+    cs_status status =
+        add_document(chunk, cs_str_of(&chunk->text), chunk->is_first, chunk->is_last);
     /* Tokens do not know their line, so the one at fault is found by trying each. */
     if (status == CS_DAMAGED)
         CS_TRY(for_each_line(chunk, try_alone));

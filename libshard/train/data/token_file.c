@@ -195,15 +195,10 @@ static cs_status read_npy_layout(cs_token_layout *layout, cs_file *file) {
     if (length > MAX_NPY_HEADER)
         return cs_fail(CS_DAMAGED, "%s: its header is too large to be real", file->path);
 
-    char *header;
-    CS_TRY(CS_NEW(header, length + 1));
-    cs_status status = cs_file_read(file, offset, header, length);
-    if (status == CS_OK) {
-        status = parse_header(layout, header);
-        status = cs_blame(status, "%s", file->path);
-    }
-    free(header);
-    return status;
+    CS_SCOPED(cs_text) header = {0};
+    CS_TRY(cs_text_allocate(&header, length));
+    CS_TRY(cs_file_read(file, offset, header.data, length));
+    return cs_blame(parse_header(layout, header.data), "%s", file->path);
 }
 
 static cs_status check_size(const cs_token_layout *layout, const cs_file *file) {
@@ -270,7 +265,10 @@ cs_status cs_token_file_read(int32_t *ids, const cs_token_file *tokens, int64_t 
     return CS_OK;
 }
 
-static cs_status scan(cs_token_file *tokens, int32_t *ids, const cs_context *context) {
+static cs_status scan(cs_token_file *tokens, const cs_context *context) {
+    CS_SCOPED(cs_text) buffer = {0};
+    CS_TRY(cs_text_allocate(&buffer, SCAN_TOKENS * sizeof(int32_t)));
+    int32_t *ids = (int32_t *)buffer.data;
     const cs_token_layout *layout = &tokens->layout;
     cs_meter meter = {.context = context, .activity = "checking data", .total = tokens->file->size};
     for (int64_t first = 0; first < layout->count; first += SCAN_TOKENS) {
@@ -289,9 +287,5 @@ cs_status cs_token_file_open(cs_token_file *tokens, cs_file *file, bool is_npy, 
     CS_TRY(is_npy ? read_npy_layout(&tokens->layout, file)
                   : read_bin_layout(&tokens->layout, file, context));
     CS_TRY(check_size(&tokens->layout, file));
-    int32_t *ids;
-    CS_TRY(CS_NEW(ids, SCAN_TOKENS));
-    cs_status status = scan(tokens, ids, context);
-    free(ids);
-    return status;
+    return scan(tokens, context);
 }

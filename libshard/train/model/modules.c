@@ -1,25 +1,25 @@
 #include "train/model/modules.h"
 
-static cs_status form(cs_subgroup **subgroup, cs_comm *comm, int size, int stride) {
-    return size > 1 ? comm->collectives->split(comm, subgroup, size, stride) : CS_OK;
+static cs_status form(cs_subgroup **subgroup, cs_group *group, int size, int stride) {
+    return size > 1 ? CS_COLLECTIVE(group, split, subgroup, size, stride) : CS_OK;
 }
 
 cs_status cs_process_groups_create(cs_process_groups *groups, cs_group *group,
                                    const cs_network *network) {
     cs_mesh mesh = network->mesh;
     *groups = (cs_process_groups){.device = group->device, .comm = group->comm};
-    CS_TRY(form(&groups->dp, groups->comm, mesh.dp, mesh.tp));
-    CS_TRY(form(&groups->tp, groups->comm, mesh.tp, 1));
+    CS_TRY(form(&groups->dp, group, mesh.dp, mesh.tp));
+    CS_TRY(form(&groups->tp, group, mesh.tp, 1));
     if (network->kv_sharers < mesh.tp)
-        return form(&groups->kv, groups->comm, network->kv_sharers, 1);
+        return form(&groups->kv, group, network->kv_sharers, 1);
     groups->kv = groups->tp;
     return CS_OK;
 }
 
 cs_status cs_process_groups_wait(const cs_process_groups *groups) {
     cs_comm_event event;
-    CS_TRY(groups->comm->collectives->record_event(groups->comm, &event));
-    return groups->comm->collectives->wait_event(groups->comm, event);
+    CS_TRY(CS_COLLECTIVE(groups, record_event, &event));
+    return CS_COLLECTIVE(groups, wait_event, event);
 }
 
 /* The collectives first: only their wait can tell that a peer is gone. */
@@ -133,9 +133,8 @@ cs_status cs_tp_start_all_reduce(const cs_pass *pass, void *values, int64_t widt
     const cs_process_groups *groups = pass->groups;
     if (!groups->tp)
         return CS_OK;
-    return groups->comm->collectives->all_reduce(groups->comm, groups->tp, values,
-                                                 (size_t)(pass->memory->tokens * width),
-                                                 pass->memory->dtype);
+    return CS_COLLECTIVE(groups, all_reduce, groups->tp, values,
+                         (size_t)(pass->memory->tokens * width), pass->memory->dtype);
 }
 
 cs_status cs_tp_wait(const cs_pass *pass) {

@@ -12,9 +12,9 @@ static int64_t aligned(int64_t elements) {
 }
 
 const cs_parameter *cs_unit_weight(const cs_unit *unit, cs_slot slot) {
-    for (const cs_member *member = unit->members; member < unit->members + unit->count; member++)
-        if (member->slot == slot && !member->is_bias)
-            return member->parameter;
+    CS_FOR_EACH_MEMBER(member, unit)
+    if (member->slot == slot && !member->is_bias)
+        return member->parameter;
     return NULL;
 }
 
@@ -78,7 +78,10 @@ static cs_status place_name(slot_table *tables, const cs_network *self, const cs
     return CS_OK;
 }
 
-static cs_status fill_units(cs_network *self, slot_table *tables, const cs_catalog *catalog) {
+static cs_status fill_units(cs_network *self, const cs_catalog *catalog) {
+    CS_SCOPED(cs_text) memory = {0};
+    CS_TRY(cs_text_allocate(&memory, (size_t)self->unit_count * sizeof(slot_table)));
+    slot_table *tables = (slot_table *)memory.data;
     for (size_t i = 0; i < catalog->count; i++)
         CS_TRY(place_name(tables, self, catalog, catalog->tensors[i].name));
     for (size_t i = 0; i < catalog->ties.keys.count; i++)
@@ -132,11 +135,8 @@ static cs_status allocate(cs_network *network, const cs_catalog *catalog, int ra
 cs_status cs_network_build(cs_network *network, const cs_catalog *catalog, int rank) {
     network->unit_count = (int)network->model.layers + 2;
     CS_TRY(allocate(network, catalog, rank, network->unit_count));
-    slot_table *tables;
-    CS_TRY(CS_NEW(tables, network->unit_count));
-    cs_status status = fill_units(network, tables, catalog);
-    free(tables);
-    return status == CS_OK ? measure(network, catalog) : status;
+    CS_TRY(fill_units(network, catalog));
+    return measure(network, catalog);
 }
 
 /* The length of "model.layers.7." in a name that starts so; 0 outside the layers. */

@@ -34,6 +34,10 @@ typedef struct {
     int64_t size;
 } cs_unit;
 
+#define CS_FOR_EACH_MEMBER(member, unit)                                                           \
+    for (const cs_member *(member) = (unit)->members; (member) < (unit)->members + (unit)->count;  \
+         (member)++)
+
 typedef struct {
     cs_model model;
     cs_architecture architecture;

@@ -70,8 +70,7 @@ static cs_status summarize(const cs_pass *pass, const cs_logits *logits) {
     if (!groups->tp)
         return CS_OK;
     cs_sharded_array array = {summaries, (size_t)logits->rows * sizeof *summaries / sizeof(float)};
-    CS_TRY(
-        groups->comm->collectives->all_gather_shards(groups->comm, groups->tp, &array, 1, CS_F32));
+    CS_TRY(CS_COLLECTIVE(groups, all_gather_shards, groups->tp, &array, 1, CS_F32));
     return cs_process_groups_wait(groups);
 }
 

@@ -1,7 +1,6 @@
 #include "train/offload/pager.h"
 
 #include "base/memory.h"
-#include "base/text.h"
 
 #include <assert.h>
 

@@ -38,8 +38,7 @@ void cs_chunks_discard(cs_chunks *chunks, int chunk);
 /* Call these around each step. The first `typical` step is the warm-up. */
 cs_status cs_chunks_begin_step(cs_chunks *chunks);
 cs_status cs_chunks_end_step(cs_chunks *chunks, bool typical);
-/* Whether the last step used the chunks just as the warm-up did, so that they were fetched ahead.
- */
+/* Whether the last step used the chunks as the warm-up did, so that they were fetched ahead. */
 bool cs_chunks_kept_to_trace(const cs_chunks *chunks);
 /* The seconds spent so far in waiting for the disk. */
 double cs_chunks_disk_wait(const cs_chunks *chunks);

@@ -121,29 +121,21 @@ cs_status cs_swap_wait(cs_swap *swap, cs_swap_request request) {
     return failure == CS_OK ? CS_OK : cs_fail(failure, "%s", swap->message);
 }
 
-static cs_status start(cs_swap *self, const char *folder, int count) {
-    CS_TRY(CS_NEW(self->checksums, count));
-    CS_TRY(CS_NEW(self->ring, self->depth));
-    CS_TRY(cs_file_create_scratch(&self->file, folder, (uint64_t)count * self->chunk_size));
-    errno = pthread_create(&self->thread, NULL, serve, self);
-    self->has_thread = errno == 0;
-    return self->has_thread ? CS_OK : cs_fail_errno("cannot start a thread");
-}
-
 cs_status cs_swap_open(cs_swap **swap, const char *folder, size_t chunk_size, int count, int depth,
                        double timeout) {
     CS_TRY(CS_NEW(*swap, 1));
-    **swap = (cs_swap){.chunk_size = chunk_size,
-                       .timeout = timeout,
-                       .lock = PTHREAD_MUTEX_INITIALIZER,
-                       .changed = PTHREAD_COND_INITIALIZER,
-                       .depth = (size_t)depth};
-    cs_status status = start(*swap, folder, count);
-    if (status != CS_OK) {
-        cs_swap_close(*swap);
-        *swap = NULL;
-    }
-    return status;
+    cs_swap *self = *swap;
+    *self = (cs_swap){.chunk_size = chunk_size,
+                      .timeout = timeout,
+                      .lock = PTHREAD_MUTEX_INITIALIZER,
+                      .changed = PTHREAD_COND_INITIALIZER,
+                      .depth = (size_t)depth};
+    CS_TRY(CS_NEW(self->checksums, count));
+    CS_TRY(CS_NEW(self->ring, depth));
+    CS_TRY(cs_file_create_scratch(&self->file, folder, (uint64_t)count * chunk_size));
+    errno = pthread_create(&self->thread, NULL, serve, self);
+    self->has_thread = errno == 0;
+    return self->has_thread ? CS_OK : cs_fail_errno("cannot start a thread");
 }
 
 bool cs_swap_close(cs_swap *swap) {

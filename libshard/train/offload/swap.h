@@ -11,7 +11,8 @@ typedef struct cs_swap cs_swap;
 /* Stands for a transfer and all before it; 0 for none. */
 typedef uint64_t cs_swap_request;
 
-/* Reserves the space of `count` chunks. At most `depth` transfers may be outstanding. */
+/* Reserves the space of `count` chunks. At most `depth` transfers may be outstanding. Close it
+ * even after a failure. */
 cs_status cs_swap_open(cs_swap **swap, const char *folder, size_t chunk_size, int count, int depth,
                        double timeout);
 /* False if a transfer is stuck, whose memory must then never be freed. */

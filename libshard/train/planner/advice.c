@@ -2,7 +2,6 @@
 #include "train/planner/advice.h"
 
 #include "base/memory.h"
-#include "layout/mesh.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -80,25 +79,14 @@ cs_label cs_shortfall_label(const cs_footprint *footprint) {
     return text;
 }
 
-static cs_status find_for_trainer(cs_remedy *remedies, cs_checkpoint *source,
-                                  const cs_candidate *asked) {
-    cs_workload *workload;
-    CS_TRY(CS_NEW(workload, 1));
-    workload->threads = asked->cluster.threads;
-    if (asked->cluster.local_ranks < cs_mesh_size(asked->strategy.mesh))
-        workload->ranks_per_node = asked->cluster.local_ranks;
-    cs_status status = cs_workload_add(workload, (cs_tenant){.source = source});
-    if (status == CS_OK)
-        status = cs_find_remedies(remedies, workload, asked);
-    cs_workload_free(workload);
-    free(workload);
-    return status;
-}
-
 cs_status cs_refuse_footprint(const cs_footprint *footprint, cs_checkpoint *source,
                               const cs_strategy *strategy, const cs_cluster *cluster) {
+    CS_SCOPED(cs_workload) workload = {.threads = cluster->threads};
+    if (cluster->local_ranks < cs_mesh_size(strategy->mesh))
+        workload.ranks_per_node = cluster->local_ranks;
+    CS_TRY(cs_workload_add(&workload, (cs_tenant){.source = source}));
     cs_remedy remedies[CS_REMEDY_COUNT];
-    CS_TRY(find_for_trainer(remedies, source,
+    CS_TRY(cs_find_remedies(remedies, &workload,
                             &(cs_candidate){.strategy = *strategy, .cluster = *cluster}));
     cs_remedies_write_flags(remedies, strategy, false);
     cs_set_error("this does not fit: %s", cs_shortfall_label(footprint).text);

@@ -2,7 +2,6 @@
 #ifndef CS_TRAIN_PLANNER_ADVICE_H
 #define CS_TRAIN_PLANNER_ADVICE_H
 
-#include "base/text.h"
 #include "train/planner/workload.h"
 
 /* Finds the least costly set-up of each kind that fits. `asked` has been estimated. */

@@ -1,11 +1,9 @@
-/* Estimating a run: the cluster and the strategy that a trainer would find, without the machines.
- */
+/* Estimating a run: the cluster and strategy that a trainer would find, without the machines. */
 #include "train/planner/advice.h"
 
 #include "base/context.h"
 #include "base/memory.h"
 #include "layout/mesh.h"
-#include "source/checkpoint.h"
 
 #include <string.h>
 
@@ -41,12 +39,17 @@ static cs_status search_meshes(cs_workload *workload, cs_candidate *candidate) {
     return has_result ? CS_OK : cs_workload_estimate(workload, candidate); /* to say why */
 }
 
-static cs_status estimate_with(cs_estimate *estimate, cs_workload *workload,
-                               const cs_train_options *train, const cs_estimate_options *options,
-                               const cs_context *context) {
+cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *train,
+                               const cs_estimate_options *options, const cs_context *context) {
+    *estimate = (cs_estimate){0};
+    if (options->tenant_count < 1 || options->tenant_count > CS_MAX_TENANTS)
+        return cs_fail(CS_INVALID, "an estimate takes 1 to %d models", CS_MAX_TENANTS);
+    CS_SCOPED(cs_workload)
+    workload = {.ranks_per_node = options->ranks_per_node,
+                .threads = context ? context->threads : 0};
     for (int i = 0; i < options->tenant_count; i++) {
-        CS_TRY(cs_workload_add(workload, options->tenants[i]));
-        estimate->certainty = CS_MAX(estimate->certainty, workload->models[i].certainty);
+        CS_TRY(cs_workload_add(&workload, options->tenants[i]));
+        estimate->certainty = CS_MAX(estimate->certainty, workload.models[i].certainty);
         if (options->tenants[i].is_frozen)
             estimate->certainty = CS_MAX(estimate->certainty, CS_ESTIMATED);
     }
@@ -61,13 +64,11 @@ static cs_status estimate_with(cs_estimate *estimate, cs_workload *workload,
         cs_strategy_yield_batch(strategy, &options->tenants[0].source->contents.catalog.train);
     if (strategy->precision == CS_NO_DTYPE)
         strategy->precision = options->device == CS_CUDA ? CS_BF16 : CS_F32;
-    workload->ranks_per_node = options->ranks_per_node;
-    workload->threads = context ? context->threads : 0;
     candidate.cluster = assume_cluster(train, options->device, context);
-    cs_workload_size_cluster(workload, &candidate.cluster, cs_mesh_size(mesh));
+    cs_workload_size_cluster(&workload, &candidate.cluster, cs_mesh_size(mesh));
     estimate->ranks_per_node = candidate.cluster.local_ranks;
-    CS_TRY(options->search_ranks ? search_meshes(workload, &candidate)
-                                 : cs_workload_estimate(workload, &candidate));
+    CS_TRY(options->search_ranks ? search_meshes(&workload, &candidate)
+                                 : cs_workload_estimate(&workload, &candidate));
 
     estimate->strategy = *strategy;
     estimate->footprint = candidate.footprint;
@@ -76,20 +77,7 @@ static cs_status estimate_with(cs_estimate *estimate, cs_workload *workload,
     estimate->footprint.fits &= !estimate->is_undecided;
     if (candidate.footprint.fits)
         return CS_OK;
-    CS_TRY(cs_find_remedies(estimate->remedies, workload, &candidate));
+    CS_TRY(cs_find_remedies(estimate->remedies, &workload, &candidate));
     cs_remedies_write_flags(estimate->remedies, strategy, options->search_ranks > 1);
     return CS_OK;
-}
-
-cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *train,
-                               const cs_estimate_options *options, const cs_context *context) {
-    *estimate = (cs_estimate){0};
-    if (options->tenant_count < 1 || options->tenant_count > CS_MAX_TENANTS)
-        return cs_fail(CS_INVALID, "an estimate takes 1 to %d models", CS_MAX_TENANTS);
-    cs_workload *workload;
-    CS_TRY(CS_NEW(workload, 1));
-    cs_status status = estimate_with(estimate, workload, train, options, context);
-    cs_workload_free(workload);
-    free(workload);
-    return status;
 }

@@ -98,8 +98,7 @@ static uint64_t nccl_collective_bytes(const cs_network *network) {
     return NCCL_RING_BYTES * (uint64_t)(rings + trees);
 }
 
-/* Loading connects a rank to each other on its machine. Those elsewhere share one set of buffers.
- */
+/* Loading connects a rank to each other on its machine. Those elsewhere share their buffers. */
 static uint64_t nccl_exchange_bytes(const cs_network *network, const cs_cluster *cluster) {
     int peers = cluster->local_ranks - 1 + (cs_mesh_size(network->mesh) > cluster->local_ranks);
     return cluster->kind == CS_CUDA ? CS_EXCHANGE_CHANNELS * CS_CHANNEL_BYTES * (uint64_t)peers : 0;
@@ -141,26 +140,32 @@ static void add_passes(by_tier memory, const cs_network *network, const cs_strat
     }
 }
 
-static void sum_up(cs_footprint *footprint, by_tier *by_rank, const cs_strategy *strategy,
-                   const cs_cluster *cluster) {
-    uint64_t ranks = (uint64_t)cluster->local_ranks;
-    bool shared = cs_device_is_host(strategy, cluster);
-    footprint->budget[CS_DEVICE_TIER] = shared ? CS_UNLIMITED : cluster->device_budget;
+void cs_footprint_check_fit(cs_footprint *footprint, const cs_strategy *strategy,
+                            const cs_cluster *cluster) {
+    footprint->budget[CS_DEVICE_TIER] =
+        cs_device_is_host(strategy, cluster) ? CS_UNLIMITED : cluster->device_budget;
     footprint->budget[CS_HOST_TIER] = cluster->host_budget;
     footprint->budget[CS_DISK_TIER] = CS_UNLIMITED;
     footprint->fits = true;
+    for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
+        footprint->fits &= footprint->peak[tier] <= footprint->budget[tier];
+}
+
+static void sum_up(cs_footprint *footprint, by_tier *by_rank, const cs_strategy *strategy,
+                   const cs_cluster *cluster) {
+    uint64_t ranks = (uint64_t)cluster->local_ranks;
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++) {
         footprint->peak[tier] = 0;
         for (cs_phase phase = 0; phase < CS_PHASE_COUNT; phase++) {
             cs_train_memory *items = &footprint->items[phase][tier];
             *items = (cs_train_memory){0};
             cs_memory_add(items, by_rank[phase][tier], tier == CS_DEVICE_TIER ? 1 : ranks);
-            if (tier == CS_HOST_TIER && shared)
+            if (tier == CS_HOST_TIER && cs_device_is_host(strategy, cluster))
                 cs_memory_add(items, by_rank[phase][CS_DEVICE_TIER], ranks);
             footprint->peak[tier] = CS_MAX(footprint->peak[tier], cs_memory_total(items));
         }
-        footprint->fits &= footprint->peak[tier] <= footprint->budget[tier];
     }
+    cs_footprint_check_fit(footprint, strategy, cluster);
 }
 
 void cs_placement_estimate(cs_placement *placement, const cs_network *network,

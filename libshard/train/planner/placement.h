@@ -44,6 +44,9 @@ void cs_placement_estimate(cs_placement *placement, const cs_network *network,
                            const cs_cluster *cluster);
 
 void cs_memory_add(cs_train_memory *sum, cs_train_memory more, uint64_t times);
+/* Sets the budgets of a footprint that has its peaks, and whether it fits them. */
+void cs_footprint_check_fit(cs_footprint *footprint, const cs_strategy *strategy,
+                            const cs_cluster *cluster);
 
 /* What a footprint allows for a GPU that has joined its group and started its math. */
 uint64_t cs_started_gpu_bytes(int ranks);

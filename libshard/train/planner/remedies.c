@@ -7,7 +7,6 @@
 #include "train/planner/advice.h"
 
 #include "base/memory.h"
-#include "layout/mesh.h"
 
 #define MOST_RANKS 1024
 #define MOST_RAISES 8

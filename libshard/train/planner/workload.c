@@ -147,18 +147,12 @@ static void add_model(cs_candidate *candidate, int index, const cs_footprint *ow
         *sum = (cs_footprint){0};
     sum->offload = CS_MAX(sum->offload, own->offload);
     sum->chunk_size = CS_MAX(sum->chunk_size, own->chunk_size);
-    sum->budget[CS_DEVICE_TIER] = cs_device_is_host(&candidate->strategy, &candidate->cluster)
-                                      ? CS_UNLIMITED
-                                      : candidate->cluster.device_budget;
-    sum->budget[CS_HOST_TIER] = candidate->cluster.host_budget;
-    sum->budget[CS_DISK_TIER] = CS_UNLIMITED;
-    sum->fits = true;
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++) {
         for (cs_phase phase = 0; phase < CS_PHASE_COUNT; phase++)
             cs_memory_add(&sum->items[phase][tier], own->items[phase][tier], 1);
         sum->peak[tier] += candidate->tenant_peaks[index][tier] = own->peak[tier];
-        sum->fits &= sum->peak[tier] <= sum->budget[tier];
     }
+    cs_footprint_check_fit(sum, &candidate->strategy, &candidate->cluster);
 }
 
 static void estimate_together(const cs_workload *self, cs_candidate *candidate,

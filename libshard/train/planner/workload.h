@@ -32,8 +32,7 @@ typedef struct {
 cs_status cs_workload_add(cs_workload *workload, cs_tenant tenant);
 void cs_workload_free(cs_workload *workload);
 
-/* Completes the candidate's strategy, which has its mesh and precision, and fills in the findings.
- */
+/* Completes the candidate's strategy, which has its mesh and precision, and estimates it. */
 cs_status cs_workload_estimate(cs_workload *workload, cs_candidate *candidate);
 /* Sets the ranks and the threads of a cluster that has its kind, for a mesh of that size. */
 void cs_workload_size_cluster(const cs_workload *workload, cs_cluster *cluster, int ranks);

@@ -6,6 +6,11 @@ typedef struct {
     cs_text left, right;
 } merge_parts;
 
+static void merge_parts_free(merge_parts *parts) {
+    cs_text_free(&parts->left);
+    cs_text_free(&parts->right);
+}
+
 /* `seen` holds the ids so far. Two tokens with one id would merge in each other's place. */
 static cs_status read_token(cs_bpe *bpe, cs_pair_map *seen, cs_text *text, const cJSON *entry) {
     int32_t id;
@@ -23,16 +28,12 @@ cs_status cs_bpe_read_vocabulary(cs_bpe *bpe, const cJSON *vocabulary) {
     bpe->unknown = CS_NO_UNKNOWN;
     for (size_t byte = 0; byte < CS_LENGTH(bpe->byte_ids); byte++)
         bpe->byte_ids[byte] = -1;
-    cs_pair_map seen = {0};
-    cs_text text = {0};
-    cs_status status = CS_OK;
-    for (const cJSON *entry = vocabulary->child; entry && status == CS_OK; entry = entry->next) {
-        status = read_token(bpe, &seen, &text, entry);
-        status = cs_blame(status, "the token \"%.80s\"", entry->string);
-    }
-    cs_text_free(&text);
-    cs_pair_map_free(&seen);
-    return status;
+    CS_SCOPED(cs_pair_map) seen = {0};
+    CS_SCOPED(cs_text) text = {0};
+    for (const cJSON *entry = vocabulary->child; entry; entry = entry->next)
+        CS_TRY(
+            cs_blame(read_token(bpe, &seen, &text, entry), "the token \"%.80s\"", entry->string));
+    return CS_OK;
 }
 
 static cs_status find_token(int32_t *id, const cs_bpe *bpe, const cs_text *token) {
@@ -82,20 +83,6 @@ static cs_status read_merge(cs_bpe *bpe, merge_parts *parts, const cJSON *merge)
     return add_merge(bpe, parts);
 }
 
-static cs_status read_merges(cs_bpe *bpe, const cJSON *merges) {
-    merge_parts parts = {0};
-    cs_status status = CS_OK;
-    size_t number = 1;
-    for (const cJSON *merge = merges->child; merge && status == CS_OK; merge = merge->next) {
-        status = read_merge(bpe, &parts, merge);
-        status = cs_blame(status, "merge %zu", number);
-        number++;
-    }
-    cs_text_free(&parts.left);
-    cs_text_free(&parts.right);
-    return status;
-}
-
 /* The tokenizers that have a merges.txt spell a space and a tab with other characters. */
 static const char *trim_end(char *line) {
     for (size_t length = strlen(line); length > 0 && strchr(" \t", line[length - 1]); length--)
@@ -108,18 +95,14 @@ cs_status cs_bpe_read_merge_lines(cs_bpe *bpe, cs_text *lines) {
         return cs_fail(CS_DAMAGED, "it is empty");
     if (memchr(lines->data, '\0', lines->length) || strstr(lines->data, CS_JSON_NUL))
         return cs_fail(CS_DAMAGED, "it holds a NUL character");
-    merge_parts parts = {0};
-    cs_status status = CS_OK;
+    CS_SCOPED(merge_parts) parts = {0};
     char *rest = lines->data;
-    for (size_t number = 1; rest && *rest && status == CS_OK; number++) {
+    for (size_t number = 1; rest && *rest; number++) {
         const char *line = trim_end(strsep(&rest, "\n"));
         if (*line)
-            status = read_merge_line(bpe, &parts, line);
-        status = cs_blame(status, "line %zu", number);
+            CS_TRY(cs_blame(read_merge_line(bpe, &parts, line), "line %zu", number));
     }
-    cs_text_free(&parts.left);
-    cs_text_free(&parts.right);
-    return status;
+    return CS_OK;
 }
 
 static cs_status check_supported(const cJSON *model) {
@@ -155,12 +138,11 @@ static void find_byte_tokens(cs_bpe *bpe) {
 static cs_status read_unknown(cs_bpe *bpe, const cJSON *model) {
     const char *name;
     CS_TRY(cs_field_string(&name, model, "unk_token"));
-    cs_text text = {0};
-    cs_status status = cs_token_text(&text, name);
-    int32_t id = status == CS_OK ? cs_string_map_get(&bpe->vocabulary, cs_str_of(&text)) : -1;
+    CS_SCOPED(cs_text) text = {0};
+    CS_TRY(cs_token_text(&text, name));
+    int32_t id = cs_string_map_get(&bpe->vocabulary, cs_str_of(&text));
     bpe->unknown = id >= 0 ? id : CS_UNKNOWN_NOT_IN_VOCABULARY;
-    cs_text_free(&text);
-    return status;
+    return CS_OK;
 }
 
 cs_status cs_bpe_read(cs_bpe *bpe, const cJSON *model) {
@@ -176,7 +158,11 @@ cs_status cs_bpe_read(cs_bpe *bpe, const cJSON *model) {
         find_byte_tokens(bpe);
     if (cs_field(model, "unk_token"))
         CS_TRY(read_unknown(bpe, model));
-    return read_merges(bpe, merges);
+    CS_SCOPED(merge_parts) parts = {0};
+    size_t number = 1;
+    for (const cJSON *merge = merges->child; merge; merge = merge->next, number++)
+        CS_TRY(cs_blame(read_merge(bpe, &parts, merge), "merge %zu", number));
+    return CS_OK;
 }
 
 void cs_bpe_free(cs_bpe *bpe) {

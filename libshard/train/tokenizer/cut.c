@@ -5,8 +5,6 @@
  * characters counts as unsafe. */
 #include "train/tokenizer/pipeline.h"
 
-#include "base/memory.h"
-
 /* NEXT follows RIGHT. It shows that no accent will be composed with RIGHT. */
 enum { LEFT, RIGHT, NEXT, WINDOW };
 

@@ -167,14 +167,8 @@ cs_status cs_encode(cs_tokens *tokens, cs_encoder *encoder, const char *text, si
 cs_status cs_encoder_create(cs_encoder **encoder, const cs_tokenizer *tokenizer) {
     CS_TRY(CS_NEW(*encoder, 1));
     (*encoder)->tokenizer = tokenizer;
-    cs_status status = cs_matcher_create(&(*encoder)->matcher);
-    if (status == CS_OK)
-        status = cs_merger_create(&(*encoder)->merger, &tokenizer->bpe);
-    if (status != CS_OK) {
-        cs_encoder_free(*encoder);
-        *encoder = NULL;
-    }
-    return status;
+    CS_TRY(cs_matcher_create(&(*encoder)->matcher));
+    return cs_merger_create(&(*encoder)->merger, &tokenizer->bpe);
 }
 
 void cs_encoder_free(cs_encoder *encoder) {

@@ -118,12 +118,11 @@ static cs_status read_post_processor(cs_tokenizer *tokenizer, const cJSON *item)
 }
 
 static cs_status read_description(cs_tokenizer *tokenizer, const cJSON *description) {
-    cs_status status = cs_bpe_read(&tokenizer->bpe, cs_field(description, "model"));
-    CS_TRY(cs_blame(status, "model"));
+    CS_TRY(cs_blame(cs_bpe_read(&tokenizer->bpe, cs_field(description, "model")), "model"));
     CS_TRY(cs_steps_read(tokenizer, description));
     const cJSON *post_processor = cs_field(description, "post_processor");
-    status = post_processor ? read_post_processor(tokenizer, post_processor) : CS_OK;
-    return cs_blame(status, "post_processor");
+    return cs_blame(post_processor ? read_post_processor(tokenizer, post_processor) : CS_OK,
+                    "post_processor");
 }
 
 /* Without tokenizer.json, the steps follow from the tokenizer's class, or else the model's type. */
@@ -146,29 +145,26 @@ static cs_status read_implied_steps(cs_tokenizer *tokenizer, const cs_tokenizer_
 
 static cs_status read_merges_file(cs_bpe *bpe, const char *folder) {
     cs_path path;
-    cs_text lines;
+    CS_SCOPED(cs_text) lines = {0};
     CS_TRY(cs_path_join(&path, folder, "merges.txt"));
     CS_TRY(cs_text_load(&lines, path.text));
-    cs_status status = cs_bpe_read_merge_lines(bpe, &lines);
-    cs_text_free(&lines);
-    return cs_explain_download(cs_blame(status, "%s", path.text), path.text);
+    return cs_explain_download(cs_blame(cs_bpe_read_merge_lines(bpe, &lines), "%s", path.text),
+                               path.text);
 }
 
 static cs_status read_folder(cs_tokenizer *tokenizer, cs_tokenizer_files *files,
                              const char *folder) {
     CS_TRY(load_files(files, folder));
-    cs_status status = cJSON_IsTrue(cs_field(files->settings.json, "split_special_tokens"))
-                           ? cs_not_implemented("split_special_tokens")
-                           : CS_OK;
-    if (status == CS_OK && !files->description.json)
-        status = read_implied_steps(tokenizer, files);
-    CS_TRY(cs_blame(status, "%s", files->settings.json ? files->settings.path.text : folder));
+    const char *settings = files->settings.json ? files->settings.path.text : folder;
+    if (cJSON_IsTrue(cs_field(files->settings.json, "split_special_tokens")))
+        return cs_blame(cs_not_implemented("split_special_tokens"), "%s", settings);
     if (files->description.json) {
-        status = read_description(tokenizer, files->description.json);
-        CS_TRY(cs_blame(status, "%s", files->description.path.text));
+        CS_TRY(cs_blame(read_description(tokenizer, files->description.json), "%s",
+                        files->description.path.text));
     } else {
-        status = cs_bpe_read_vocabulary(&tokenizer->bpe, files->vocabulary.json);
-        CS_TRY(cs_blame(status, "%s", files->vocabulary.path.text));
+        CS_TRY(cs_blame(read_implied_steps(tokenizer, files), "%s", settings));
+        CS_TRY(cs_blame(cs_bpe_read_vocabulary(&tokenizer->bpe, files->vocabulary.json), "%s",
+                        files->vocabulary.path.text));
         CS_TRY(read_merges_file(&tokenizer->bpe, folder));
     }
     return cs_specials_read(tokenizer, files);

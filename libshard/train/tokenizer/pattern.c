@@ -37,10 +37,6 @@ static const struct {
 
 static const char *const common_groups[] = {"(?:", "(?=", "(?!", "(?>", "(?i:", "(?<=", "(?<!"};
 
-static cs_status refuse(const char *at) {
-    return cs_not_implemented("the pattern syntax at \"%.12s\"", at);
-}
-
 static size_t span_through(const char *at, char last) {
     const char *end = strchr(at, last);
     return end ? (size_t)(end - at) + 1 : 0;
@@ -118,7 +114,7 @@ static cs_status translate(cs_text *out, cs_str source) {
     for (const char *at = source.data; at < source.data + source.length;) {
         size_t length = *at == '\\' ? translate_escape(out, at, in_class) : is_common(at, in_class);
         if (length == 0)
-            return refuse(at);
+            return cs_not_implemented("the pattern syntax at \"%.12s\"", at);
         if (*at != '\\')
             cs_text_append(out, at, 1);
         in_class = *at == '[' || (in_class && *at != ']');
@@ -146,18 +142,12 @@ static cs_status compile(cs_pattern *pattern, cs_str source, uint32_t options) {
 
 cs_status cs_pattern_compile(cs_pattern **pattern, cs_str source, bool literal) {
     CS_TRY(CS_NEW(*pattern, 1));
-    cs_text translated = {0};
-    cs_status status = literal ? compile(*pattern, source, PCRE2_UTF | PCRE2_LITERAL)
-                               : translate(&translated, source);
-    if (status == CS_OK && !literal)
-        status = compile(*pattern, cs_str_of(&translated),
-                         PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C);
-    cs_text_free(&translated);
-    if (status != CS_OK) {
-        cs_pattern_free(*pattern);
-        *pattern = NULL;
-    }
-    return status;
+    if (literal)
+        return compile(*pattern, source, PCRE2_UTF | PCRE2_LITERAL);
+    CS_SCOPED(cs_text) translated = {0};
+    CS_TRY(translate(&translated, source));
+    return compile(*pattern, cs_str_of(&translated),
+                   PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C);
 }
 
 void cs_pattern_free(cs_pattern *pattern) {

@@ -6,7 +6,8 @@
 
 typedef struct cs_pattern cs_pattern;
 
-/* Syntax that Oniguruma and PCRE2 read differently is translated or refused. */
+/* Syntax that Oniguruma and PCRE2 read differently is translated or refused. Free the pattern
+ * even after a failure. */
 cs_status cs_pattern_compile(cs_pattern **pattern, cs_str source, bool literal);
 void cs_pattern_free(cs_pattern *pattern);
 

@@ -25,7 +25,16 @@ typedef struct {
     cs_string_map indices; /* of the entries, by name */
     int32_t next_id;
     cs_text buffers[CS_MAX_STEPS];
+    cs_matcher *matcher;
 } token_list;
+
+static void token_list_free(token_list *all) {
+    free(all->entries);
+    cs_string_map_free(&all->indices);
+    for (size_t i = 0; i < CS_MAX_STEPS; i++)
+        cs_text_free(&all->buffers[i]);
+    cs_matcher_free(all->matcher);
+}
 
 typedef struct {
     int64_t id;
@@ -139,23 +148,22 @@ static cs_status read_id(int64_t *id, const cJSON *item, bool keyed_by_id) {
 static cs_status add_numbered(token_list *all, const cJSON *object, bool keyed_by_id) {
     if (!cJSON_IsObject(object))
         return cs_fail(CS_DAMAGED, "the added tokens are not an object");
-    numbered *sorted;
+    CS_SCOPED(cs_text) memory = {0};
+    CS_TRY(cs_text_allocate(&memory, (size_t)cJSON_GetArraySize(object) * sizeof(numbered)));
+    numbered *sorted = (numbered *)memory.data;
     size_t count = 0;
-    CS_TRY(CS_NEW(sorted, cJSON_GetArraySize(object)));
-    cs_status status = CS_OK;
-    for (const cJSON *item = object->child; item && status == CS_OK; item = item->next) {
+    for (const cJSON *item = object->child; item; item = item->next) {
         sorted[count].item = item;
-        status = read_id(&sorted[count++].id, item, keyed_by_id);
+        CS_TRY(read_id(&sorted[count++].id, item, keyed_by_id));
     }
     qsort(sorted, count, sizeof *sorted, compare_ids);
-    for (size_t i = 0; i < count && status == CS_OK; i++) {
+    for (size_t i = 0; i < count; i++) {
         const char *name = sorted[i].item->string;
-        status = keyed_by_id
-                     ? add_item(all, sorted[i].item, false, true)
-                     : add_entry(all, (entry){name, {0}, !is_special(all->files, name)}, false);
+        CS_TRY(keyed_by_id
+                   ? add_item(all, sorted[i].item, false, true)
+                   : add_entry(all, (entry){name, {0}, !is_special(all->files, name)}, false));
     }
-    free(sorted);
-    return status;
+    return CS_OK;
 }
 
 static cs_status add_role(token_list *all, const char *role) {
@@ -175,45 +183,31 @@ static cs_status add_role_list(token_list *all, const char *key) {
 
 static cs_status gather(token_list *all) {
     const cs_tokenizer_files *files = all->files;
-    cs_status status = add_described(all);
-    CS_TRY(cs_blame(status, "%s", files->description.path.text));
-    if (decoder_of(files)) {
-        status = add_numbered(all, decoder_of(files), true);
-        CS_TRY(cs_blame(status, "%s", files->settings.path.text));
-    } else if (files->added.json) {
-        status = add_numbered(all, files->added.json, false);
-        CS_TRY(cs_blame(status, "%s", files->added.path.text));
-    }
-    for (size_t i = 0; i < CS_LENGTH(roles); i++) {
-        status = add_role(all, roles[i]);
-        CS_TRY(cs_blame(status, "%s: %s", source_of(files, roles[i])->path.text, roles[i]));
-    }
-    for (size_t i = 0; i < CS_LENGTH(role_lists); i++) {
-        status = add_role_list(all, role_lists[i]);
-        CS_TRY(cs_blame(status, "%s", source_of(files, role_lists[i])->path.text));
-    }
+    CS_TRY(cs_blame(add_described(all), "%s", files->description.path.text));
+    if (decoder_of(files))
+        CS_TRY(
+            cs_blame(add_numbered(all, decoder_of(files), true), "%s", files->settings.path.text));
+    else if (files->added.json)
+        CS_TRY(cs_blame(add_numbered(all, files->added.json, false), "%s", files->added.path.text));
+    for (size_t i = 0; i < CS_LENGTH(roles); i++)
+        CS_TRY(cs_blame(add_role(all, roles[i]), "%s: %s", source_of(files, roles[i])->path.text,
+                        roles[i]));
+    for (size_t i = 0; i < CS_LENGTH(role_lists); i++)
+        CS_TRY(cs_blame(add_role_list(all, role_lists[i]), "%s",
+                        source_of(files, role_lists[i])->path.text));
     return CS_OK;
 }
 
 /* A token that matches normalized text is itself normalized. */
-static cs_status install(token_list *all, cs_matcher *matcher, const entry *added) {
+static cs_status install(token_list *all, const entry *added) {
     cs_step *steps = all->tokenizer->steps;
     size_t step = added->normalized ? all->tokenizer->normalized_step : 0;
     CS_TRY(cs_token_text(&all->buffers[0], added->name));
     cs_segment segment = {cs_str_of(&all->buffers[0]), CS_AT_START};
     for (size_t i = 1; i < step && segment.text.length > 0; i++)
-        CS_TRY(cs_rewrite(&segment, &all->buffers[i], matcher, &steps[i], all->buffers[0].length));
+        CS_TRY(cs_rewrite(&segment, &all->buffers[i], all->matcher, &steps[i],
+                          all->buffers[0].length));
     return cs_added_insert(&steps[step].added, segment.text, added->token);
-}
-
-static cs_status install_all(token_list *all) {
-    cs_matcher *matcher;
-    CS_TRY(cs_matcher_create(&matcher));
-    cs_status status = CS_OK;
-    for (size_t i = 0; i < all->count && status == CS_OK; i++)
-        status = install(all, matcher, &all->entries[i]);
-    cs_matcher_free(matcher);
-    return cs_blame(status, "%s", all->files->description.path.text);
 }
 
 static int32_t id_in_role(const token_list *all, const char *role) {
@@ -241,24 +235,18 @@ static cs_status add_if_asked(cs_tokens *tokens, const token_list *all, const ch
     return asked && id >= 0 ? cs_tokens_append(tokens, &id, 1) : CS_OK;
 }
 
-static cs_status read_all(token_list *all) {
-    CS_TRY(gather(all));
-    CS_TRY(install_all(all));
-    CS_TRY(choose_end(all));
-    if (all->files->description.json)
-        return CS_OK;
-    CS_TRY(add_if_asked(&all->tokenizer->before, all, "add_bos_token", "bos_token"));
-    return add_if_asked(&all->tokenizer->after, all, "add_eos_token", "eos_token");
-}
-
 cs_status cs_specials_read(cs_tokenizer *tokenizer, const cs_tokenizer_files *files) {
-    token_list all = {.tokenizer = tokenizer,
-                      .files = files,
-                      .next_id = (int32_t)tokenizer->bpe.vocabulary.count};
-    cs_status status = read_all(&all);
-    free(all.entries);
-    cs_string_map_free(&all.indices);
-    for (size_t i = 0; i < CS_MAX_STEPS; i++)
-        cs_text_free(&all.buffers[i]);
-    return status;
+    CS_SCOPED(token_list)
+    all = {.tokenizer = tokenizer,
+           .files = files,
+           .next_id = (int32_t)tokenizer->bpe.vocabulary.count};
+    CS_TRY(gather(&all));
+    CS_TRY(cs_matcher_create(&all.matcher));
+    for (size_t i = 0; i < all.count; i++)
+        CS_TRY(cs_blame(install(&all, &all.entries[i]), "%s", files->description.path.text));
+    CS_TRY(choose_end(&all));
+    if (files->description.json)
+        return CS_OK;
+    CS_TRY(add_if_asked(&tokenizer->before, &all, "add_bos_token", "bos_token"));
+    return add_if_asked(&tokenizer->after, &all, "add_eos_token", "eos_token");
 }

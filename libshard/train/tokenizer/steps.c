@@ -51,12 +51,9 @@ static cs_status add_plain_step(cs_tokenizer *tokenizer, cs_step_kind kind) {
 }
 
 static cs_status compile_regex(cs_pattern **pattern, const char *source) {
-    cs_text text = {0};
-    cs_status status = cs_token_text(&text, source);
-    if (status == CS_OK)
-        status = cs_pattern_compile(pattern, cs_str_of(&text), false);
-    cs_text_free(&text);
-    return status;
+    CS_SCOPED(cs_text) text = {0};
+    CS_TRY(cs_token_text(&text, source));
+    return cs_pattern_compile(pattern, cs_str_of(&text), false);
 }
 
 static cs_status set_regex(cs_step *step, const char *source) {

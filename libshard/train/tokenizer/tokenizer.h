@@ -29,6 +29,7 @@ cs_special_tokens cs_tokenizer_specials(const cs_tokenizer *tokenizer);
 /* One thread's state for a tokenizer, which must outlive it. */
 typedef struct cs_encoder cs_encoder;
 
+/* Free it even after a failure. */
 cs_status cs_encoder_create(cs_encoder **encoder, const cs_tokenizer *tokenizer);
 void cs_encoder_free(cs_encoder *encoder);
 /* Appends the ids of valid UTF-8, which may hold NULs, without the special tokens around them.

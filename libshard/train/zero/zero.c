@@ -40,11 +40,7 @@ static char *whole_of(const cs_zero *self, cs_part part, int unit, const cs_memb
 
 static cs_status record_event(const cs_zero *self, cs_unit_transfer *transfer, int unit) {
     transfer->unit = unit;
-    return self->groups->comm->collectives->record_event(self->groups->comm, &transfer->event);
-}
-
-static cs_status wait_event(const cs_zero *self, const cs_unit_transfer *transfer) {
-    return self->groups->comm->collectives->wait_event(self->groups->comm, transfer->event);
+    return CS_COLLECTIVE(self->groups, record_event, &transfer->event);
 }
 
 static cs_status gather(const cs_zero *self, const cs_sharded_array *arrays, size_t count,
@@ -52,8 +48,7 @@ static cs_status gather(const cs_zero *self, const cs_sharded_array *arrays, siz
     const cs_process_groups *groups = self->groups;
     if (!groups->dp || count == 0)
         return CS_OK;
-    return groups->comm->collectives->all_gather_shards(groups->comm, groups->dp, arrays, count,
-                                                        dtype);
+    return CS_COLLECTIVE(groups, all_gather_shards, groups->dp, arrays, count, dtype);
 }
 
 /* ---- Weights ---- */
@@ -87,7 +82,7 @@ static cs_status start_gather(cs_zero *self, int number) {
     const cs_unit *unit = unit_at(self, number);
     cs_sharded_array arrays[CS_LENGTH(unit->members)];
     size_t count = 0;
-    for (const cs_member *member = unit->members; member < unit->members + unit->count; member++) {
+    CS_FOR_EACH_MEMBER(member, unit) {
         if (whole && is_tied(self, member, CS_HEAD))
             continue;
         char *weight = whole_of(self, CS_WORKING, number, member);
@@ -108,8 +103,7 @@ static cs_status bind_weights(cs_zero *zero, cs_module modules[CS_SLOT_COUNT], i
         CS_TRY(start_gather(zero, next));
     const cs_unit *bound = unit_at(zero, unit);
     memset(modules, 0, CS_SLOT_COUNT * sizeof *modules);
-    for (const cs_member *member = bound->members; member < bound->members + bound->count;
-         member++) {
+    CS_FOR_EACH_MEMBER(member, bound) {
         const void *values = whole_of(zero, CS_WORKING, unit, member);
         if (member->is_bias)
             modules[member->slot].bias = values;
@@ -117,7 +111,7 @@ static cs_status bind_weights(cs_zero *zero, cs_module modules[CS_SLOT_COUNT], i
             modules[member->slot] = (cs_module){values, .rows = member->parameter->rows,
                                                 .columns = member->parameter->columns};
     }
-    return wait_event(zero, &zero->gathers[unit % 2]);
+    return CS_COLLECTIVE(zero->groups, wait_event, zero->gathers[unit % 2].event);
 }
 
 void cs_zero_invalidate(cs_zero *zero) {
@@ -171,12 +165,11 @@ static cs_status finish_reduction(cs_zero *self) {
     if (number == NO_UNIT)
         return CS_OK;
     self->reduction.unit = NO_UNIT;
-    CS_TRY(wait_event(self, &self->reduction));
+    CS_TRY(CS_COLLECTIVE(self->groups, wait_event, self->reduction.event));
     const cs_unit *unit = unit_at(self, number);
-    for (const cs_member *member = unit->members; member < unit->members + unit->count; member++)
-        if (is_reduced_now(self, member))
-            CS_TRY(
-                keep_own_shard(self, (float *)whole_of(self, CS_GRADIENT, number, member), member));
+    CS_FOR_EACH_MEMBER(member, unit)
+    if (is_reduced_now(self, member))
+        CS_TRY(keep_own_shard(self, (float *)whole_of(self, CS_GRADIENT, number, member), member));
     return CS_OK;
 }
 
@@ -184,8 +177,7 @@ static cs_status finish_reduction(cs_zero *self) {
 static cs_status bind_gradients(cs_zero *zero, cs_module modules[CS_SLOT_COUNT], int unit) {
     cs_device *device = zero->groups->device;
     const cs_unit *bound = unit_at(zero, unit);
-    for (const cs_member *member = bound->members; member < bound->members + bound->count;
-         member++) {
+    CS_FOR_EACH_MEMBER(member, bound) {
         const cs_parameter *parameter = member->parameter;
         float *gradient = (float *)whole_of(zero, CS_GRADIENT, unit, member);
         if (!is_whole(zero, CS_GRADIENT) || begins_gradient(zero, member))
@@ -207,12 +199,10 @@ static cs_status bind_gradients(cs_zero *zero, cs_module modules[CS_SLOT_COUNT],
 static cs_status start_reduction(cs_zero *zero, int unit) {
     CS_TRY(finish_reduction(zero));
     const cs_process_groups *groups = zero->groups;
-    const cs_collectives *collectives = groups->comm->collectives;
     const cs_unit *ended = unit_at(zero, unit);
     cs_sharded_array arrays[CS_LENGTH(ended->members)];
     size_t count = 0;
-    for (const cs_member *member = ended->members; member < ended->members + ended->count;
-         member++) {
+    CS_FOR_EACH_MEMBER(member, ended) {
         const cs_parameter *parameter = member->parameter;
         if (!is_reduced_now(zero, member))
             continue;
@@ -220,12 +210,12 @@ static cs_status start_reduction(cs_zero *zero, int unit) {
         cs_subgroup *sharers =
             parameter->sharers == zero->state->network->mesh.tp ? groups->tp : groups->kv;
         if (parameter->sharers > 1)
-            CS_TRY(collectives->all_reduce(groups->comm, sharers, gradient,
-                                           (size_t)(parameter->rows * parameter->columns), CS_F32));
+            CS_TRY(CS_COLLECTIVE(groups, all_reduce, sharers, gradient,
+                                 (size_t)(parameter->rows * parameter->columns), CS_F32));
         arrays[count++] = (cs_sharded_array){gradient, (size_t)parameter->shard};
     }
     if (groups->dp && count > 0)
-        CS_TRY(collectives->reduce_scatter(groups->comm, groups->dp, arrays, count));
+        CS_TRY(CS_COLLECTIVE(groups, reduce_scatter, groups->dp, arrays, count));
     if (replicates_all(zero))
         CS_TRY(gather(zero, arrays, count, CS_F32));
     return record_event(zero, &zero->reduction, unit);

@@ -24,49 +24,48 @@ static cs_status report(const mpi_comm *self, cs_status status) {
     return status;
 }
 
-static cs_status new_operation(const mpi_comm *self, cs_operation **operation, cs_run_fn *run,
-                               size_t count) {
-    *operation = calloc(1, sizeof **operation + count * sizeof(*operation)->items[0]);
+/* Makes an operation like `head`, with room for its items. */
+static cs_status new_operation(cs_comm *comm, cs_operation **operation, const cs_operation *head) {
+    *operation = malloc(sizeof *head + head->count * sizeof head->items[0]);
     if (!*operation)
-        return out_of_memory(self->set_error);
-    (*operation)->run = run;
-    (*operation)->count = count;
+        return out_of_memory(((mpi_comm *)comm)->set_error);
+    **operation = *head;
     return CS_OK;
 }
 
-static cs_status start(mpi_comm *self, cs_operation *operation, size_t bytes) {
+static cs_status start(cs_comm *comm, cs_operation *operation, size_t bytes) {
+    mpi_comm *self = (mpi_comm *)comm;
     return report(self, cs_queue_push(&self->queue, operation, bytes));
 }
 
 static cs_status broadcast(cs_comm *comm, void *data, size_t size, int root) {
-    mpi_comm *self = (mpi_comm *)comm;
     cs_operation *operation;
-    CS_TRY(new_operation(self, &operation, cs_run_broadcast, 1));
+    CS_TRY(new_operation(comm, &operation, &(cs_operation){cs_run_broadcast, .count = 1}));
     operation->items[0].message = (cs_message){root, data, size};
-    return start(self, operation, size);
+    return start(comm, operation, size);
 }
 
 static cs_status all_gather(cs_comm *comm, void *data, size_t size) {
-    mpi_comm *self = (mpi_comm *)comm;
+    const cs_subgroup *everyone = &((mpi_comm *)comm)->everyone;
     cs_operation *operation;
-    CS_TRY(new_operation(self, &operation, cs_run_gather_to_all, 1));
-    operation->subgroup = &self->everyone;
-    operation->items[0].array = (cs_sharded_bytes){data, size, size * (size_t)self->everyone.size};
-    return start(self, operation, size);
+    CS_TRY(new_operation(comm, &operation,
+                         &(cs_operation){cs_run_gather_to_all, everyone, .count = 1}));
+    operation->items[0].array = (cs_sharded_bytes){data, size, size * (size_t)everyone->size};
+    return start(comm, operation, size);
 }
 
 static cs_status exchange(cs_comm *comm, const cs_message *sends, size_t send_count,
                           const cs_message *receives, size_t receive_count) {
-    mpi_comm *self = (mpi_comm *)comm;
     cs_operation *operation;
-    CS_TRY(new_operation(self, &operation, cs_run_exchange, receive_count + send_count));
-    operation->receive_count = receive_count;
+    CS_TRY(new_operation(comm, &operation,
+                         &(cs_operation){cs_run_exchange, .receive_count = receive_count,
+                                         .count = receive_count + send_count}));
     size_t bytes = 0;
     for (size_t i = 0; i < operation->count; i++) {
         operation->items[i].message = i < receive_count ? receives[i] : sends[i - receive_count];
         bytes += operation->items[i].message.size;
     }
-    return start(self, operation, bytes);
+    return start(comm, operation, bytes);
 }
 
 static cs_status end_exchange(cs_comm *comm) {
@@ -89,12 +88,10 @@ static cs_status split(cs_comm *comm, cs_subgroup **subgroup, int size, int stri
     return CS_OK;
 }
 
-static cs_status start_on_shards(mpi_comm *self, cs_run_fn *run, const cs_subgroup *subgroup,
+static cs_status start_on_shards(cs_comm *comm, cs_run_fn *run, const cs_subgroup *subgroup,
                                  const cs_sharded_array *arrays, size_t count, cs_dtype dtype) {
     cs_operation *operation;
-    CS_TRY(new_operation(self, &operation, run, count));
-    operation->subgroup = subgroup;
-    operation->dtype = dtype;
+    CS_TRY(new_operation(comm, &operation, &(cs_operation){run, subgroup, dtype, .count = count}));
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++) {
         size_t shard = arrays[i].shard * cs_float_size(dtype);
@@ -102,30 +99,27 @@ static cs_status start_on_shards(mpi_comm *self, cs_run_fn *run, const cs_subgro
             (cs_sharded_bytes){arrays[i].data, shard, shard * (size_t)subgroup->size};
         bytes += shard;
     }
-    return start(self, operation, bytes);
+    return start(comm, operation, bytes);
 }
 
 static cs_status all_gather_shards(cs_comm *comm, cs_subgroup *subgroup,
                                    const cs_sharded_array *arrays, size_t count, cs_dtype dtype) {
-    return start_on_shards((mpi_comm *)comm, cs_run_gather, subgroup, arrays, count, dtype);
+    return start_on_shards(comm, cs_run_gather, subgroup, arrays, count, dtype);
 }
 
 static cs_status reduce_scatter(cs_comm *comm, cs_subgroup *subgroup,
                                 const cs_sharded_array *arrays, size_t count) {
-    return start_on_shards((mpi_comm *)comm, cs_run_reduce_scatter, subgroup, arrays, count,
-                           CS_F32);
+    return start_on_shards(comm, cs_run_reduce_scatter, subgroup, arrays, count, CS_F32);
 }
 
 static cs_status all_reduce(cs_comm *comm, cs_subgroup *subgroup, void *data, size_t count,
                             cs_dtype dtype) {
-    mpi_comm *self = (mpi_comm *)comm;
     cs_operation *operation;
-    CS_TRY(new_operation(self, &operation, cs_run_all_reduce, 1));
-    operation->subgroup = subgroup;
-    operation->dtype = dtype;
+    CS_TRY(new_operation(comm, &operation,
+                         &(cs_operation){cs_run_all_reduce, subgroup, dtype, .count = 1}));
     size_t width = cs_float_size(dtype), shard = CS_CEIL_DIV(count, (size_t)subgroup->size);
     operation->items[0].array = (cs_sharded_bytes){data, shard * width, count * width};
-    return start(self, operation, count * width);
+    return start(comm, operation, count * width);
 }
 
 static cs_status record_event(cs_comm *comm, cs_comm_event *event) {

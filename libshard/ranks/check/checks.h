@@ -1,9 +1,8 @@
-/* Comparing a device's kernels with the CPU's, on the same random inputs. The trainer does it for
- * its own model before the first step, and `coloshard doctor` for several usual ones. */
-#ifndef CS_CHECK_KERNELS_H
-#define CS_CHECK_KERNELS_H
+/* Checking a device: its copies, and its kernels against the CPU's on the same random inputs. The
+ * trainer compares kernels for its own model, and `coloshard doctor` for several usual ones. */
+#ifndef CS_CHECK_CHECKS_H
+#define CS_CHECK_CHECKS_H
 
-#include "base/text.h"
 #include "colodoctor.h"
 #include "operations.h"
 
@@ -21,10 +20,12 @@ typedef struct {
     bool gated, rms_norm, norms_heads, rope;
 } cs_model_shape;
 
-/* The casts between all dtypes, and the checksum. */
+/* Sends random bytes to the device, through its memory and back. */
+cs_status cs_check_copies(cs_copy_rates *rates, cs_device *device);
+/* Compares the casts between all dtypes, and the checksum. */
 cs_status cs_compare_loading(cs_device *device, cs_comparison_fn *report, void *user);
-/* Every operation of the device's `math`, which must be started, forward and backward. It takes a
- * few MB on the device and on the host, and frees them. It does not need OpenBLAS. */
+/* Compares each operation of the device's `math`, which must be started, forward and backward. It
+ * takes a few MB on the device and on the host, and frees them. It does not need OpenBLAS. */
 cs_status cs_compare_math(cs_device *device, const cs_model_shape *shape, cs_comparison_fn *report,
                           void *user);
 
