@@ -103,7 +103,8 @@ static cs_status open_torch(cs_contents *contents, const cs_probed *probed,
 }
 
 /* The first row whose probe matches reads a path. The last takes anything, and says what it is not.
- * A row without a name refuses the path, or passes on a folder inside it. */
+ * A row without a name reads nothing itself: its probe fails for the formats that are known but not
+ * read, or its opener passes on a folder inside the path. */
 static const struct reader {
     const char *name;
     cs_probe *probe;
@@ -147,13 +148,14 @@ cs_status cs_format_open(cs_contents *contents, const char *path, const cs_readi
 
 /* The first row that takes an output writes it. */
 static const cs_writer writers[] = {
-    {CS_AS_SAFETENSORS, .needs_layout = true, .create = cs_sharded_create, .has_manifest = true,
-     .side_files = CS_SIDE_FILES_BESIDE},
+    {CS_AS_SAFETENSORS, .needs_layout = true, .create = cs_sharded_create, .has_roles = true,
+     .compresses = true, .has_manifest = true, .side_files = CS_SIDE_FILES_BESIDE},
     {CS_AS_SAFETENSORS, .takes_path = cs_is_tensor_file_name, .check = cs_huggingface_check_file,
-     .create = cs_huggingface_create, .is_one_file = true},
-    {CS_AS_SAFETENSORS, .create = cs_huggingface_create, .side_files = CS_SIDE_FILES_BESIDE},
-    {CS_AS_HDF5, .check = cs_archive_check, .create = cs_archive_create, .is_one_file = true,
-     .has_manifest = true, .side_files = CS_SIDE_FILES_INSIDE},
+     .create = cs_huggingface_create, .compresses = true, .is_one_file = true},
+    {CS_AS_SAFETENSORS, .create = cs_huggingface_create, .has_roles = true, .compresses = true,
+     .side_files = CS_SIDE_FILES_BESIDE},
+    {CS_AS_HDF5, .check = cs_archive_check, .create = cs_archive_create, .has_roles = true,
+     .is_one_file = true, .has_manifest = true, .side_files = CS_SIDE_FILES_INSIDE},
 };
 
 const cs_writer *cs_format_writer(cs_output_format format, const cs_catalog *catalog,

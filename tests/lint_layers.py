@@ -1,9 +1,9 @@
 """Usage: python tests/lint_layers.py [ROOT]
 
 Checks that the product's folders depend on each other in one direction. A folder depends on another
-if it includes one of its headers or calls one of its functions. There are three rules:
+if it includes one of its headers or calls one of its functions. The rules are:
 
-- No folder depends on itself by way of others.
+- A layer uses only those before it in LAYERS, and no folder depends on itself by way of others.
 - The checkpoint half of the library never depends on the trainer.
 - The programs reach checkpoints and training only through the library's public headers.
 
@@ -21,6 +21,11 @@ INCLUDE_PATH = ("libshard/include", "libshard", "kernels", "formats", "tools")
 PUBLIC = Path("libshard/include")
 TRAINER = (Path("libshard/train"), PUBLIC / "colotrain.h")
 PROGRAMS = Path("tools")
+LAYERS = [
+    Path(name if name in SOURCE_FOLDERS else f"libshard/{name}")
+    for name in "include base storage kernels layout tensor stream models folder formats dialect "
+    "source transform plan jobs ranks train tools".split()
+]
 # What any C program needs. These know nothing of checkpoints, so the programs may share them.
 PLUMBING = [
     Path("libshard/base", f"{name}.h")
@@ -73,6 +78,17 @@ def is_in(path, *places):
     return any(path.is_relative_to(place) for place in places)
 
 
+def find_calls_upwards(edges):
+    def layer(path):
+        return next((i for i, folder in enumerate(LAYERS) if is_in(path, folder)), None)
+
+    for user, used in dict.fromkeys(edges):
+        if layer(user) is None or layer(used) is None:
+            yield f"a folder has no place in LAYERS: {user} uses {used}"
+        elif layer(user) < layer(used):
+            yield f"a layer uses a later one: {user} uses {used}"
+
+
 def find_cycles(edges):
     examples, graph = {}, {}
     for user, used in edges:
@@ -116,6 +132,7 @@ def findings(root):
     sources = read_sources(root)
     included = list(includes(sources))
     edges = included + list(calls(sources))
+    yield from find_calls_upwards(edges)
     yield from find_cycles(edges)
     for user, used in dict.fromkeys(edges):
         if is_in(used, *TRAINER) and not is_in(user, *TRAINER, PROGRAMS):

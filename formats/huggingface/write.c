@@ -118,10 +118,6 @@ cs_status cs_huggingface_check_file(const cs_output *output) {
                            ? "compressed"
                            : CS_NAME_OPTIONS("written without {compress}"),
                        suffix);
-    CS_FOR_EACH_ROLE (role)
-        if (role != CS_WORKING && cs_catalog_has_role(output->catalog, role))
-            return cs_fail(CS_INVALID, "%s: a single file has no room for %s/; name a folder", path,
-                           cs_role_name(role));
     return CS_OK;
 }
 

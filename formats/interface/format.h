@@ -51,7 +51,9 @@ typedef struct {
  * is no match. One that cannot be read is a failure, since the next format in the table might
  * otherwise take the wrong files for the model. */
 typedef cs_status cs_probe(bool *matches, const cs_probed *probed);
-/* Reads the headers. The caller frees `contents` even after a failure. */
+/* Reads the headers: calls cs_contents_locate and cs_store_create, and fills and sorts the catalog.
+ * The store must find a tensor by its `origin`, since the catalog may be renamed and sorted again.
+ * The caller frees `contents` even after a failure. */
 typedef cs_status cs_opener(cs_contents *contents, const cs_probed *probed,
                             const cs_reading *reading);
 
@@ -71,12 +73,16 @@ typedef struct {
 
     /* Optional: refuses what the format cannot hold. Nothing has been written yet. */
     cs_status (*check)(const cs_output *output);
-    /* Creates, in `folder`, the files of `ranks` with room for their values. The store's pieces are
-     * row-major boxes of those files. The caller frees `*store` even after a failure. */
+    /* Creates, in `folder`, the files of `ranks` with room for their values. The store lists
+     * row-major pieces of those files for each role, by a tensor's index, and has a `seal`.
+     * The caller frees `*store` even after a failure. */
     cs_status (*create)(cs_store **store, const cs_catalog *catalog, const char *folder,
                         cs_ranks ranks);
 
-    bool is_one_file;  /* of whole tensors: the store's first file becomes the output */
+    bool has_roles;   /* besides the working weights */
+    bool compresses;  /* it makes its files by cs_data_file_create_compressed if the catalog says so
+                       */
+    bool is_one_file; /* of whole tensors: the store's first file becomes the output */
     bool has_manifest; /* which records ties, the train state, and that it is an excerpt */
     /* Side files are written to the folder, from which sealing may take them into the file. */
     enum { CS_NO_SIDE_FILES, CS_SIDE_FILES_BESIDE, CS_SIDE_FILES_INSIDE } side_files;

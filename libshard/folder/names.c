@@ -94,7 +94,10 @@ static int64_t step_of(const char *run, const char *name) {
     int64_t step = strtoll(name + strlen(CS_STEP_PREFIX), NULL, 10);
     cs_path path;
     bool is_step = step >= 0 && step < INT64_MAX && cs_run_step_path(&path, run, step) == CS_OK &&
-                   strcmp(cs_path_name(path.text), name) == 0 && cs_path_is_folder(path.text);
+                   strcmp(cs_path_name(path.text), name) == 0;
+    /* What cannot be looked at may be a step, and passing over it would give an older model. */
+    cs_stat found;
+    is_step = is_step && (cs_path_stat(&found, path.text) != CS_OK || found.kind == CS_FOLDER);
     return is_step ? step : CS_NO_STEP;
 }
 

@@ -173,6 +173,15 @@ static bool is_bound_by_memory(const cs_plan *plan, const char *path) {
            cs_path_is_in_memory(path);
 }
 
+/* A sharded source has none, and listing its pieces would take time on a large mesh. */
+static cs_status plan_transposes(cs_store **input, const cs_plan *plan) {
+    size_t tile_size = cs_budget_make(&plan->source->context, 0).tile_size;
+    for (size_t i = 0; plan->input->layout == CS_UNSHARDED && i < plan->flow_count; i++)
+        CS_TRY(cs_transpose_plan(input, cs_flow_origin(plan, &plan->flows[i]),
+                                 plan->flows[i].source_role, tile_size));
+    return CS_OK;
+}
+
 /* Transposing wants the largest tiles. Otherwise small jobs get smaller ones, so that each thread
  * has some between two entries of the journal. */
 static cs_status begin_reading(writing *self, const char *path) {
@@ -182,9 +191,7 @@ static cs_status begin_reading(writing *self, const char *path) {
     cs_budget *budget = &self->tiling.budget;
     *budget = cs_budget_make(context, 0);
     CS_TRY(cs_stash_fill(&plan->stash, folder, context));
-    for (size_t i = 0; plan->input->layout == CS_UNSHARDED && i < plan->flow_count; i++)
-        CS_TRY(cs_transpose_plan(&self->input, cs_flow_origin(plan, &plan->flows[i]),
-                                 plan->flows[i].source_role, budget->tile_size));
+    CS_TRY(plan_transposes(&self->input, plan));
     if (self->input != plan->store) {
         CS_TRY(cs_transpose_ahead(self->input, *budget, folder, context));
     } else {
@@ -272,8 +279,12 @@ static cs_status check_space(writing *self, const char *path) {
     }
     CS_TRY(cs_catalog_bytes_of(&self->report->bytes, &stored, self->ranks));
     uint64_t copies = self->writer->side_files == CS_SIDE_FILES_INSIDE ? 2 : 1;
-    return cs_staging_check_space(path,
-                                  self->report->bytes + copies * self->plan->side_files.bytes);
+    uint64_t needed = self->report->bytes + copies * self->plan->side_files.bytes;
+    cs_store *input = self->plan->store;
+    cs_status status = plan_transposes(&input, self->plan);
+    needed += input != self->plan->store ? cs_transpose_size(input) : 0;
+    cs_store_free(input, self->plan->store);
+    return status == CS_OK ? cs_staging_check_space(path, needed) : status;
 }
 
 cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,

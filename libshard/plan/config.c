@@ -10,6 +10,7 @@ static cs_status check_target(const cs_plan *plan) {
     const char *path = plan->source->contents.path;
     cs_model model = plan->source->model;
     model.quantized &= !plan->config_edits.drops_quantization;
+    model.tied &= !plan->config_edits.unties;
     CS_TRY(cs_plan_check_one_model(plan));
     CS_TRY(cs_model_check_prefix(&plan->target, &model, path));
     return cs_model_check(&plan->target, &model, path, NULL);

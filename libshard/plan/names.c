@@ -89,7 +89,8 @@ static cs_status take_tensors(cs_plan *plan, renaming *names) {
     cs_catalog *target = &plan->target;
     for (size_t i = 0; i < plan->input->count; i++) {
         cs_tensor tensor = plan->input->tensors[i];
-        if (!cs_is_selected(plan->input, plan->options.select, i))
+        if (!cs_is_selected(&plan->source->contents.catalog, plan->options.select,
+                            cs_plan_stored_index(plan, i)))
             continue;
         tensor.origin = i;
         CS_TRY(rename_one(names, tensor.name));
@@ -123,6 +124,11 @@ static cs_status take_ties(cs_plan *plan, renaming *names) {
 static cs_status take_all(cs_plan *plan, renaming *names) {
     CS_TRY(take_tensors(plan, names));
     CS_TRY(take_ties(plan, names));
+    /* A rule that matches only tensors which a transform drops is no mistake. */
+    const cs_catalog *source = &plan->source->contents.catalog;
+    for (size_t i = 0; plan->input != source && i < source->count; i++)
+        if (cs_is_selected(source, plan->options.select, i))
+            CS_TRY(rename_one(names, source->tensors[i].name));
     for (size_t i = 0; i < plan->options.rename.count; i++)
         if (!names->used[i])
             return cs_fail(CS_INVALID, "{rename} \"%s\" matches no tensor",

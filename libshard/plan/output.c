@@ -4,6 +4,7 @@
 #include "base/context.h"
 #include "storage/file.h"
 
+#include <assert.h>
 #include <string.h>
 
 /* Loaders make do without most of these files, and then give another model. Without its config a
@@ -134,6 +135,12 @@ cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char 
         CS_TRY(cs_plan_check_side_files(plan));
     if (writer->check)
         CS_TRY(writer->check(&(cs_output){&plan->target, &plan->side_files, path, options}));
+    assert(writer->compresses || !plan->target.is_compressed); /* or its check has said why not */
+    CS_FOR_EACH_ROLE (role)
+        if (!writer->has_roles && role != CS_WORKING && cs_catalog_has_role(&plan->target, role))
+            return cs_fail(CS_INVALID, "%s: %s has no room for %s/; name a folder of safetensors",
+                           path, writer->is_one_file ? "a single file" : "this format",
+                           cs_role_name(role));
     if (!writer->is_one_file)
         CS_TRY(cs_output_check_folder(path));
     if (is_bare) {

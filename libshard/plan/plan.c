@@ -156,7 +156,7 @@ static cs_status estimate(cs_traffic *traffic, const cs_plan *plan, int *read_bi
                           int *sent_bits) {
     cs_catalog stored = plan->source->contents.catalog;
     for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++) {
-        size_t index = cs_plan_stored_index(plan, flow);
+        size_t index = cs_plan_stored_index(plan, cs_flow_origin(plan, flow));
         read_bits[index] += cs_dtype_bits(stored.tensors[index].dtype[flow->source_role]);
         sent_bits[flow->tensor] += cs_dtype_bits(cs_flow_dtype(plan, flow));
     }

@@ -99,8 +99,9 @@ cs_status cs_plan_check_one_model(const cs_plan *plan);
 cs_status cs_plan_check_model(const cs_plan *plan, bool may_be_part);
 
 const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor);
-/* The tensor of the source itself that a flow's values come from, beneath any transforms. */
-size_t cs_plan_stored_index(const cs_plan *plan, const cs_flow *flow);
+/* The tensor of the source itself that tensor `index` of the input comes from. Options speak of the
+ * source, in which two weights that an adapter unties are still one. */
+size_t cs_plan_stored_index(const cs_plan *plan, size_t index);
 /* Sets `store` and `input`, for the transforms that the plan already has. */
 cs_status cs_plan_wrap_source(cs_plan *plan);
 /* All that decides the output's values and their places, apart from the source itself. The ranks
@@ -116,6 +117,8 @@ static inline bool cs_plan_has_transforms(const cs_plan *plan) {
 bool cs_is_selected(const cs_catalog *source, cs_strings select, size_t index);
 /* A name matches itself even if it looks like a glob. */
 bool cs_glob_matches(const char *glob, const char *name);
+/* Whether `keep_dtype` matches that tensor of the source. */
+bool cs_plan_keeps_dtype(const cs_plan *plan, size_t index);
 /* Whether any matches the tensor's name, or an alias that is tied to it. */
 bool cs_globs_match(cs_strings globs, const cs_catalog *catalog, const char *name);
 /* Fails if one of `globs`, given as `flag`, matches no tensor. */

@@ -72,7 +72,8 @@ static bool is_left_untrained(const cs_plan *plan, const cs_tensor *origin) {
 static bool is_cast(const cs_plan *plan, const cs_tensor *origin) {
     return !is_left_untrained(plan, origin) && plan->options.dtype != CS_NO_DTYPE &&
            cs_dtype_is_castable(origin->dtype[CS_WORKING]) &&
-           !cs_globs_match(plan->options.keep_dtype, plan->input, origin->name) &&
+           !cs_plan_keeps_dtype(
+               plan, cs_plan_stored_index(plan, (size_t)(origin - plan->input->tensors))) &&
            !stays_quantization_state(plan, origin);
 }
 

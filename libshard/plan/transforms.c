@@ -4,7 +4,7 @@
 
 #include "base/context.h"
 
-static bool is_kept(const cs_plan *plan, size_t index) {
+bool cs_plan_keeps_dtype(const cs_plan *plan, size_t index) {
     const cs_catalog *source = &plan->source->contents.catalog;
     return cs_globs_match(plan->options.keep_dtype, source, source->tensors[index].name);
 }
@@ -17,7 +17,7 @@ static cs_status choose_weights(const char **kept, cs_plan *plan) {
         if (!cs_is_fp8(&source->tensors[i]) || !cs_is_selected(source, plan->options.select, i))
             continue;
         bool has_scale = cs_fp8_find_scale(&scale, source, i);
-        if (is_kept(plan, i) || (has_scale && is_kept(plan, scale)))
+        if (cs_plan_keeps_dtype(plan, i) || (has_scale && cs_plan_keeps_dtype(plan, scale)))
             *kept = source->tensors[i].name;
         else if (has_scale)
             CS_TRY(cs_names_add(&plan->dequantization.weights, source->tensors[i].name));
@@ -43,7 +43,7 @@ static cs_status choose_dequantization(cs_plan *plan) {
                        "FP8 weights, or none",
                        kept);
     for (size_t i = 0; i < source->count; i++)
-        if (cs_is_selected(source, plan->options.select, i) && !is_kept(plan, i))
+        if (cs_is_selected(source, plan->options.select, i) && !cs_plan_keeps_dtype(plan, i))
             CS_TRY(cs_fp8_check_tensor(source, i, has_any || is_declared));
     return has_any ? cs_fp8_check_declaration(&wanted->declared) : CS_OK;
 }
@@ -93,8 +93,7 @@ cs_status cs_plan_transforms(cs_plan *plan) {
     return CS_OK;
 }
 
-size_t cs_plan_stored_index(const cs_plan *plan, const cs_flow *flow) {
-    size_t index = cs_flow_origin(plan, flow);
+size_t cs_plan_stored_index(const cs_plan *plan, size_t index) {
     for (const cs_store *store = plan->store; store != plan->unwrapped; store = store->inner)
         index = store->catalog->tensors[index].origin;
     return index;

@@ -12,8 +12,8 @@ struct cs_checkpoint {
     cs_model model;
     cs_side_files side_files;
     cs_init init;
-    char *base;          /* the folder whose side files take precedence, or NULL */
-    cs_hub_view *view;   /* of a Hub model that was not downloaded, or NULL */
+    char *base;              /* the folder whose side files take precedence, or NULL */
+    cs_hub_mount *hub_mount; /* of a Hub model that was not downloaded, or NULL */
     bool has_broken_tie; /* the config ties the embedding and the head, but their values differ */
 };
 

@@ -174,7 +174,7 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
                            const cs_open_options *options, cs_problems *problems) {
     cs_contents *contents = &checkpoint->contents;
     cs_path located;
-    CS_TRY(cs_hub_locate(&located, options->no_download ? &checkpoint->view : NULL, source,
+    CS_TRY(cs_hub_locate(&located, options->no_download ? &checkpoint->hub_mount : NULL, source,
                          options->init.enabled ? CS_HUB_SIDE_FILES : CS_HUB_MODEL,
                          &checkpoint->context));
     const char *path = located.text;
@@ -208,7 +208,7 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
     if (contents->store)
         CS_TRY(cs_dialect_translate(contents, &checkpoint->model));
     mark_buffers(checkpoint);
-    bool would_fetch_tensors = checkpoint->view && options->ties == CS_TIES_COMPARE;
+    bool would_fetch_tensors = checkpoint->hub_mount && options->ties == CS_TIES_COMPARE;
     if (!problems || problems->count == 0) /* otherwise some values may be missing */
         CS_TRY(cs_settle_ties(checkpoint, would_fetch_tensors ? CS_TIES_SAMPLE : options->ties));
     if (!cs_shapes_are_confirmed(checkpoint))
@@ -254,7 +254,7 @@ void cs_close(cs_checkpoint *checkpoint) {
     free(contents->side_folder);
     cs_side_files_free(&checkpoint->side_files);
     free(checkpoint->base);
-    cs_hub_view_close(checkpoint->view);
+    cs_hub_mount_close(checkpoint->hub_mount);
     free(checkpoint);
 }
 

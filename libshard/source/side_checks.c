@@ -78,7 +78,7 @@ static cs_status check_plausible(const cs_checkpoint *checkpoint, const char *na
         return CS_OK;
     CS_SCOPED_FILE file = {0};
     CS_TRY(cs_file_open(&file, path));
-    if (checkpoint->view && file.opened.is_remote)
+    if (checkpoint->hub_mount && file.opened.is_remote)
         return CS_OK;
     return check_content(&file, name, checkpoint->contents.catalog.has_fingerprints);
 }
@@ -109,7 +109,7 @@ static cs_status check_file(const cs_checkpoint *checkpoint, const char *name, c
         cs_prefix_error("%s: %s", checkpoint->contents.path, name);
     CS_TRY(status);
     bool has_changed = false;
-    if (!checkpoint->view)
+    if (!checkpoint->hub_mount)
         CS_TRY(compare_with_manifest(&has_changed, &checkpoint->contents, name, path));
     if (!has_changed)
         return CS_OK;

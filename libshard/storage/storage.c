@@ -4,6 +4,9 @@
 #include <assert.h>
 #include <stdio.h>
 
+/* The rows that are always there. The last has no prefix, and takes any path. */
+static cs_storage *const table[] = {&cs_local_storage};
+
 static cs_storage *mounted;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -15,6 +18,7 @@ static cs_storage *find_mounted(const char *path) {
 }
 
 bool cs_storage_mount(cs_storage *storage) {
+    assert(!cs_ends_with(storage->prefix, "/"));
     pthread_mutex_lock(&lock);
     bool is_free = !find_mounted(storage->prefix);
     if (is_free) {
@@ -39,7 +43,10 @@ cs_storage *cs_storage_of(const char *path) {
     pthread_mutex_lock(&lock);
     cs_storage *row = find_mounted(path);
     pthread_mutex_unlock(&lock);
-    return row ? row : &cs_local_storage;
+    for (size_t i = 0; !row; i++)
+        if (!table[i]->prefix || cs_path_within(path, table[i]->prefix))
+            row = table[i];
+    return row;
 }
 
 cs_status cs_storage_to_write(cs_storage **storage, const char *path) {

@@ -2,7 +2,8 @@
  * the Hub that is read by range. A path's prefix chooses the row, and a path that no row claims is
  * local. The rest of the library sees only path.h, file.h and staging.h, which call the row.
  *
- * To add a storage, fill a cs_storage and mount it before its paths are used. Each operation keeps
+ * To add a storage, fill a cs_storage and list it in `table` in storage.c; or mount it, if it
+ * lasts only while a checkpoint is open. Each operation keeps
  * the contract of the function named beside it. Any thread may call any of them. */
 #ifndef CS_STORAGE_STORAGE_H
 #define CS_STORAGE_STORAGE_H
@@ -11,7 +12,8 @@
 #include "storage/staging.h"
 
 struct cs_storage {
-    const char *prefix; /* such as "s3://bucket". The row has this path and all below it */
+    /* The row has this path and all below it. It ends before a slash: "s3:", or "hf://org/name". */
+    const char *prefix;
 
     /* cs_path_stat. `found` starts as absent, and a folder's path may end in a slash. */
     cs_status (*stat)(cs_storage *self, const char *path, cs_stat *found);
@@ -42,7 +44,7 @@ struct cs_storage {
     cs_storage *next; /* in the table */
 };
 
-/* Adds a row to the table. False if the prefix is taken. */
+/* Adds a row in front of the table. False if the prefix is taken. */
 bool cs_storage_mount(cs_storage *storage);
 /* Call it once none of the row's files are open. It does nothing to a row that is not mounted. */
 void cs_storage_unmount(cs_storage *storage);

@@ -149,6 +149,10 @@ cs_status cs_transpose_plan(cs_store **store, size_t index, cs_role role, size_t
     return CS_OK;
 }
 
+uint64_t cs_transpose_size(const cs_store *store) {
+    return ((const transposing_store *)store)->size;
+}
+
 static cs_status write_blocks(transposing_store *self, cs_tiling *tiling, const char *folder,
                               const cs_context *context) {
     for (size_t i = 0; i < self->count; i++) {

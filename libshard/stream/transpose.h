@@ -14,6 +14,8 @@
 /* Says that a job will read a tensor in tiles of `tile_size` bytes. At the first tensor that has a
  * transposed piece, this wraps `*store`, and puts the wrapper in its place. */
 cs_status cs_transpose_plan(cs_store **store, size_t index, cs_role role, size_t tile_size);
+/* The size of such a wrapper's file. */
+uint64_t cs_transpose_size(const cs_store *store);
 /* Makes the first pass for such a wrapper, over the tensors that are worth it. */
 cs_status cs_transpose_ahead(cs_store *store, cs_budget budget, const char *folder,
                              const cs_context *context);

@@ -15,8 +15,11 @@ typedef struct {
     cs_dtype dtype[CS_ROLE_COUNT];
     uint32_t fingerprint[CS_ROLE_COUNT];
     cs_split split;
-    int file;      /* unsharded: which of the folder's files holds it */
-    size_t origin; /* in a checkpoint, its store's number for it; in a plan, its source's index */
+    int file; /* unsharded: which of the folder's files holds it */
+    /* The number by which its values are found, which stays while the catalog is sorted or renamed:
+     * a format's or a view's own number for it, or in a plan or a transform, its index in the
+     * input. */
+    size_t origin;
     /* For values that a transform computes: the dtype that stands for their working copy, which
      * they are rounded to unless a plan asks for another. Otherwise CS_NO_DTYPE. */
     cs_dtype rounds_to;

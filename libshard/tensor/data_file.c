@@ -2,6 +2,7 @@
 
 #include "base/crc32c.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -27,6 +28,7 @@ cs_status cs_data_file_create(cs_data_file *file, const char *path, const cs_tex
     file->header_size = header->length;
     file->header_checksum = cs_crc32c(header->data, header->length);
     size_t held = sizeof file->opening;
+    assert(header->length >= held);
     memcpy(file->opening, header->data, held);
     CS_TRY(cs_file_take_over(&file->file, path, header->length + data_size));
     return cs_file_write(&file->file, held, header->data + held, header->length - held);

@@ -32,7 +32,8 @@ typedef struct {
 uint64_t cs_data_file_blocks(const cs_data_file *file);
 /* Makes room for `checksums`, which a reader then fills and writing computes. */
 cs_status cs_data_file_keep_checksums(cs_data_file *file);
-/* Creates the file, or takes over one of an interrupted job, and writes its header. */
+/* Creates the file, or takes over one of an interrupted job, and writes its header, which has at
+ * least 8 bytes. */
 cs_status cs_data_file_create(cs_data_file *file, const char *path, const cs_text *header,
                               uint64_t data_size);
 /* Its values go in through cs_container_append. */

@@ -10,7 +10,8 @@
 
 /* What becomes of an old tensor. */
 typedef struct {
-    bool is_used;      /* it is linked, or dropped on purpose */
+    bool is_linked, is_dropped;
+    int64_t taken;     /* by the links that repeat no earlier one */
     bool is_scattered; /* some of it is read twice, or in short runs */
 } fate;
 
@@ -126,7 +127,7 @@ cs_status cs_view_link(cs_view *view, const cs_link *link) {
                        to->name);
     memcpy(to->dtype, from->dtype, sizeof to->dtype);
     to->is_buffer = from->is_buffer;
-    view->fates[link->from.tensor].is_used = true;
+    view->fates[link->from.tensor].is_linked = true;
     view->fates[link->from.tensor].is_scattered |= run < CS_MIN(count, LONG_RUN);
     if (count == 0)
         return CS_OK;
@@ -136,7 +137,7 @@ cs_status cs_view_link(cs_view *view, const cs_link *link) {
 }
 
 void cs_view_drop(cs_view *view, size_t tensor) {
-    view->fates[tensor].is_used = true;
+    view->fates[tensor].is_dropped = true;
 }
 
 /* Boxes of two reshapings are taken to overlap unless one ends before the other begins. */
@@ -157,12 +158,25 @@ static int by_new_tensor(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
-static void find_repeats(cs_view *self) {
-    const cs_link *end = self->links + self->link_count;
+static cs_status check_sources(cs_view *self) {
     qsort(self->links, self->link_count, sizeof *self->links, by_old_tensor);
-    for (const cs_link *a = self->links; a < end; a++)
-        for (const cs_link *b = a + 1; b < end && b->from.tensor == a->from.tensor; b++)
-            self->fates[a->from.tensor].is_scattered |= may_overlap(&a->from, &b->from);
+    for (size_t i = 0; i < self->link_count; i++) {
+        const cs_region *from = &self->links[i].from;
+        bool repeats = false;
+        for (size_t k = i; k-- > 0 && self->links[k].from.tensor == from->tensor;)
+            repeats |= may_overlap(&self->links[k].from, from);
+        self->fates[from->tensor].is_scattered |= repeats;
+        self->fates[from->tensor].taken += repeats ? 0 : cs_box_count(&from->box, from->shape.ndim);
+    }
+    for (size_t i = 0; i < self->source.count; i++) {
+        const cs_tensor *old = &self->source.tensors[i];
+        const fate *its = &self->fates[i];
+        if (!its->is_dropped && (!its->is_linked || its->taken < cs_shape_count(&old->shape)))
+            return cs_fail(CS_UNSUPPORTED, "it is not known what becomes of %s%s %s",
+                           its->is_linked ? "the rest of " : "", old->name,
+                           cs_shape_label(&old->shape).text);
+    }
+    return CS_OK;
 }
 
 /* Takes the links of tensor `number`, which follow those of the tensor before it. */
@@ -183,22 +197,25 @@ static cs_status check_coverage(cs_view *self, size_t number) {
     return CS_OK;
 }
 
+static const char *source_name(const cs_view *self, const cs_tensor *tensor) {
+    const size_t *first = &self->first_links[tensor->origin];
+    return first[0] < first[1] ? self->source.tensors[self->links[*first].from.tensor].name
+                               : "an empty tensor";
+}
+
 cs_status cs_view_end(cs_view *view) {
-    for (size_t i = 0; i < view->source.count; i++)
-        if (!view->fates[i].is_used)
-            return cs_fail(CS_UNSUPPORTED, "it is not known what becomes of %s",
-                           view->source.tensors[i].name);
     CS_TRY(CS_GROW(view->links, view->link_count)); /* qsort needs an address, even for no links */
-    find_repeats(view);
+    CS_TRY(check_sources(view));
     qsort(view->links, view->link_count, sizeof *view->links, by_new_tensor);
     CS_TRY(CS_NEW(view->first_links, view->catalog->count + 1));
     for (size_t number = 0; number < view->catalog->count; number++)
         CS_TRY(check_coverage(view, number));
     size_t twice;
-    if (!cs_catalog_sort(view->catalog, &twice))
-        return cs_fail(CS_DAMAGED, "two tensors would be named %s",
-                       view->catalog->tensors[twice].name);
-    return CS_OK;
+    if (cs_catalog_sort(view->catalog, &twice))
+        return CS_OK;
+    const cs_tensor *pair = &view->catalog->tensors[twice];
+    return cs_fail(CS_UNSUPPORTED, "both %s and %s would be named %s; rename one",
+                   source_name(view, pair), source_name(view, pair + 1), pair->name);
 }
 
 static cs_status link_back(cs_view *inverse, const cs_view *view, const cs_tensor *made) {

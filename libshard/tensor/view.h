@@ -9,7 +9,12 @@
  *     stack       join the parts, each reshaped to [1, ...]
  *     interleave  see [heads, size, columns] as [heads, size / 2, 2, columns], and transpose
  *
- * and a view is inverted by swapping the sides of its links. Every role goes the same way. */
+ * and a view is inverted by swapping the sides of its links. Every role goes the same way. For
+ * instance, to make k of the columns from `q_size` on of a fused and transposed weight:
+ *
+ *     cs_link link = {cs_region_of(k, &k_shape), cs_region_of(fused, &fused_shape), {1, 0}};
+ *     link.from.box.offset[1] = q_size;
+ *     link.from.box.size[1] = k_shape.dims[0]; */
 #ifndef CS_TENSOR_VIEW_H
 #define CS_TENSOR_VIEW_H
 
@@ -40,10 +45,10 @@ const cs_catalog *cs_view_source(const cs_view *view);
 /* Adds a tensor, and gives the number by which links know it. Its dtypes are its sources'. */
 cs_status cs_view_add(size_t *tensor, cs_view *view, const char *name, const cs_shape *shape);
 cs_status cs_view_link(cs_view *view, const cs_link *link);
-/* Says that an old tensor is not needed. */
+/* Says that an old tensor, or what the links leave of it, is not needed. */
 void cs_view_drop(cs_view *view, size_t tensor);
-/* Fails unless the links cover each new tensor exactly once, and each old one is linked or dropped.
- * Its messages name the tensor, and the caller adds the file. */
+/* Fails unless the links cover each new tensor exactly once, and all of each old one that is not
+ * dropped. Its messages name the tensor, and the caller adds the file. */
 cs_status cs_view_end(cs_view *view);
 
 /* Begins and ends the view that undoes `view`, over tensors of the names and shapes that `view`

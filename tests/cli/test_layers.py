@@ -9,20 +9,21 @@ import pytest
 LINTER = Path(__file__).parents[1] / "lint_layers.py"
 SOUND = {
     "libshard/include/coloshard.h": "typedef struct {\n    bool overwrite;\n} cs_options;\n",
-    "libshard/low/low.h": "typedef int cs_low;\n",
-    "libshard/high/high.h": '#include "low/low.h"\n',
-    "libshard/high/high.c": "int cs_high(void) {\n}\n",
+    "libshard/layout/low.h": "typedef int cs_low;\n",
+    "libshard/plan/high.h": '#include "layout/low.h"\n',
+    "libshard/plan/high.c": "int cs_high(void) {\n}\n",
     "libshard/train/train.h": "",
     "tools/program/main.c": '#include "coloshard.h"\n{"--overwrite", 0}\n',
 }
 FAULTS = [
-    ("libshard/low/low.c", '#include "high/high.h"\n', "depend on each other"),
-    ("libshard/low/low.c", "static int x = cs_high();\n", "depend on each other"),
+    ("libshard/base/low.c", '#include "layout/low.h"\n', "uses a later one"),
+    ("libshard/layout/low.c", '#include "plan/high.h"\n', "depend on each other"),
+    ("libshard/layout/low.c", "static int x = cs_high();\n", "depend on each other"),
     ("formats/reader.c", '#include "train/train.h"\n', "depends on the trainer"),
-    ("tools/program/more.c", '#include "high/high.h"\n', "internal header"),
-    ("libshard/high/more.h", "typedef char cs_low;\n", "two types are named cs_low"),
-    ("libshard/high/more.c", 'f("pass --overwrite to replace it");\n', "--overwrite"),
-    ("libshard/high/more.c", 'f("pass {force} to replace it");\n', "{force}"),
+    ("tools/program/more.c", '#include "plan/high.h"\n', "internal header"),
+    ("libshard/plan/more.h", "typedef char cs_low;\n", "two types are named cs_low"),
+    ("libshard/plan/more.c", 'f("pass --overwrite to replace it");\n', "--overwrite"),
+    ("libshard/plan/more.c", 'f("pass {force} to replace it");\n', "{force}"),
 ]
 
 

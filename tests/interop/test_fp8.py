@@ -218,6 +218,11 @@ def test_a_flipped_bit_is_found(two_blocks, name):
     refused("merge shards --dtype bf16 -o out", code=CHECK_FAILED, saying=[shard.name, "checksum"])
 
 
+def test_a_rename_may_match_only_scales_that_are_dropped(two_blocks):
+    run("convert model --dtype bf16 --rename scale_inv=s -o out")
+    assert set(load_file("out/model.safetensors")) == {"w.weight"}
+
+
 def test_selecting_a_weight_selects_its_scale(two_blocks):
     run("convert model --select w.weight -o part")
     assert set(load_file("part/model.safetensors")) == {"w.weight", "w.weight_scale_inv"}

@@ -194,6 +194,13 @@ def save_as_keras(folder, weights):
             file[f"{path}:0"] = values
 
 
+def test_keras_variables_that_would_have_one_name_are_both_named():
+    vector = np.arange(5, dtype="f4")
+    save_as_keras(".", {"a/tf_model/d/gamma": vector, "a/tf_model/d/kernel": vector})
+    saying = ["d/gamma", "d/kernel", "d.weight", "rename one"]
+    refused("merge tf_model.h5 -o out", code=COULD_NOT, saying=saying)
+
+
 def test_keras_names_and_kernels():
     kernel = np.arange(1201 * 1103, dtype="f4").reshape(1201, 1103)
     window, vector = np.arange(120, dtype="f4").reshape(2, 3, 4, 5), np.arange(5, dtype="f4")

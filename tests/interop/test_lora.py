@@ -234,6 +234,28 @@ def test_an_empty_or_unmatched_adapter_is_refused(ones, shapes, named):
     refused(ones, code=COULD_NOT, saying=["adapter_model.safetensors", named])
 
 
+def test_options_match_both_of_two_weights_that_the_adapter_unties(gpt2):
+    train_adapter(gpt2, target_modules=["lm_head"])
+    run("merge gpt2 --lora adapter -o whole")
+    run("merge gpt2 --lora adapter --select transformer.* -o selected")
+    assert snapshot("selected") == snapshot("whole")
+    run("merge gpt2 --lora adapter --dtype bf16 --keep-dtype *wte* -o kept")
+    kept = load_file("kept/model.safetensors")
+    in_fp32 = {name for name, weight in kept.items() if weight.dtype == torch.float32}
+    assert in_fp32 == {"transformer.wte.weight", "lm_head.weight"}
+
+
+def test_an_untied_model_that_loses_its_head_gets_no_config(gpt2):
+    train_adapter(gpt2, target_modules=["lm_head"])
+    run("merge gpt2 --lora adapter -o broken")
+    with editing_json(Path("broken/config.json")) as config:
+        config["tie_word_embeddings"] = True
+    run("merge gpt2 --lora adapter --rename lm_head=other -o renamed")
+    run("merge broken --select transformer.* -o selected")
+    assert not Path("renamed/config.json").exists()
+    assert not Path("selected/config.json").exists()
+
+
 def test_a_tie_that_no_rules_describe_is_refused():
     Path("base").mkdir()
     save_file({"lm_head.weight": torch.zeros(2, 3)}, "base/model.safetensors")

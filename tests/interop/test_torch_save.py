@@ -330,3 +330,14 @@ def test_a_file_saved_without_crcs():
     finally:
         torch.serialization.set_crc32_options(True)
     assert_merges_to("in.pt", state)
+
+
+def test_the_room_for_transposing_is_checked_before_writing():
+    matrix = torch.zeros(32768, 256, dtype=torch.float32)
+    count = shutil.disk_usage(".").free * 2 // 3 // matrix.nbytes
+    if count > 100_000:
+        pytest.skip("this disk is too large to fill with tensors")
+    torch.save({f"w{i}": matrix for i in range(count)}, "plain.pt")
+    torch.save({f"w{i}": matrix.t() for i in range(count)}, "transposed.pt")
+    run("convert plain.pt --dry-run -o out")
+    refused("convert transposed.pt --dry-run -o out", code=COULD_NOT, saying=["free space"])

@@ -96,8 +96,8 @@ def random_source(rng, whole):
     return "in"
 
 
-def probe(source, stacked, rest="1 storage 2 1000000 out", code=0):
-    return run(source, views.write(stacked), rest, program=views.PROBE, code=code)
+def probe(source, stacked, rest="1 storage 2 1000000 out", code=0, drops=False):
+    return run(source, views.write(stacked, drops), rest, program=views.PROBE, code=code)
 
 
 def check_views(rng, whole, budgets):
@@ -109,7 +109,12 @@ def check_views(rng, whole, budgets):
     mesh, tokens, layout = random_layout(rng, expected)
     resources = f"{rng.randint(1, 4)} {rng.choice(budgets)}"
     back = "" if may_lose else "back"
-    probe(source, stacked, f"{mesh} {layout.removeprefix('--layout ')} {resources} out {back}")
+    probe(
+        source,
+        stacked,
+        f"{mesh} {layout.removeprefix('--layout ')} {resources} out {back}",
+        drops=may_lose,
+    )
     shards.assert_ranks_hold(
         "out", expected, mesh, lambda name, *where: shards.by_tokens(tokens[name], *where)
     )
@@ -177,9 +182,9 @@ def test_the_source_is_checked_however_a_view_reads_it(way, command, damaged, fi
     tensors.save("in.safetensors", {"w": W})
     write_layout({"w": ["R", "R"]})
     run(command, "in.safetensors -o in")
-    probe("in", [WAYS_TO_READ[way]], "1 storage 2 4000000 sound")
+    probe("in", [WAYS_TO_READ[way]], "1 storage 2 4000000 sound", drops=True)
     flip_a_bit(damaged)
-    assert finding in probe("in", [WAYS_TO_READ[way]], code=1).stderr
+    assert finding in probe("in", [WAYS_TO_READ[way]], code=1, drops=True).stderr
     assert not Path("out").exists()
 
 
@@ -193,6 +198,7 @@ def with_links(made, links):
 HALVES = views.join([("a", A), ("a", A)], 0)
 BAD_VIEWS = {
     "what becomes of b": {"v": views.keep("a", A)},
+    "the rest of a": {"v": views.narrow("a", A, 1, 0, 5), "w": views.keep("b", B)},
     "other dtypes": {"v": views.join([("a", A), ("b", A)], 0)},
     "leave a gap": {"v": with_links(HALVES, HALVES.links[:1]), "w": views.keep("b", B)},
     "overlap": {"v": with_links(HALVES, HALVES.links[:1] * 2), "w": views.keep("b", B)},
@@ -212,5 +218,7 @@ def test_a_view_that_would_lose_or_invent_values_is_refused(finding):
 )
 def test_a_view_that_trims_or_repeats_has_no_inverse(made, finding):
     tensors.save("in.safetensors", {"a": A})
-    refusal = probe("in.safetensors", [{"v": made}], "1 storage 1 1000000 out back", code=1)
+    refusal = probe(
+        "in.safetensors", [{"v": made}], "1 storage 1 1000000 out back", code=1, drops=True
+    )
     assert f"the parts of a {finding}" in refusal.stderr

@@ -51,8 +51,11 @@ static cs_status wrap(cs_view **views, int *count, cs_contents *contents, const 
     cJSON_ArrayForEach (json, list) {
         cs_view **view = &views[(*count)++];
         CS_TRY(cs_view_begin(view, &contents->store, &contents->catalog));
-        cJSON_ArrayForEach (tensor, json)
+        cJSON_ArrayForEach (tensor, cs_json_get(json, "tensors"))
             CS_TRY(add_tensor(*view, tensor));
+        for (size_t i = 0;
+             cJSON_IsTrue(cs_json_get(json, "drops")) && i < cs_view_source(*view)->count; i++)
+            cs_view_drop(*view, i);
         CS_TRY(cs_view_end(*view));
     }
     return CS_OK;

@@ -103,12 +103,14 @@ def stack(parts, dim):
     )
 
 
-def write(views, path=Path("views.json")):
-    """Saves a list of views, each a dict of `Made`, for the probe."""
-    described = [
-        {name: {"shape": made.tensor.shape, "links": made.links} for name, made in view.items()}
-        for view in views
-    ]
+def write(views, drops, path=Path("views.json")):
+    """Saves a list of views, each a dict of `Made`, for the probe. With `drops`, they say that what
+    they leave out is not needed."""
+
+    def describe(view):
+        return {name: {"shape": it.tensor.shape, "links": it.links} for name, it in view.items()}
+
+    described = [{"tensors": describe(view), "drops": drops} for view in views]
     path.write_text(json.dumps({"views": described}))
     return path
 

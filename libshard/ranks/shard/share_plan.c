@@ -42,7 +42,7 @@ static cs_status digest_source(uint32_t *digest, const cs_shard *shard) {
     for (size_t i = 0; i < plan->flow_count; i++) {
         const cs_flow *flow = &plan->flows[i];
         const cs_catalog *source = &plan->source->contents.catalog;
-        size_t index = cs_plan_stored_index(plan, flow);
+        size_t index = cs_plan_stored_index(plan, cs_flow_origin(plan, flow));
         const cs_tensor *tensor = &source->tensors[index];
         uint32_t facts[] = {tensor->dtype[flow->source_role],
                             tensor->fingerprint[flow->source_role], (uint32_t)tensor->shape.ndim};

@@ -1,7 +1,8 @@
 /* From a name to a folder. The commit's listing comes from the cache or the Hub, and the files that
  * the job needs are marked as wanted. Those that the cache lacks are downloaded, or else shown in a
- * view. An index or a config names further files, so choosing and fetching take turns until nothing
- * is added. If the Hub cannot be reached, a snapshot that has the essential files is used. */
+ * mount. An index or a config names further files, so choosing and fetching take turns until
+ * nothing is added. If the Hub cannot be reached, a snapshot that has the essential files is used.
+ */
 #include "source/hub/repository.h"
 
 #include "base/context.h"
@@ -189,9 +190,9 @@ static cs_status fill_snapshot(const cs_path *snapshot, cs_repository *self,
     return status;
 }
 
-static cs_status fill_view(cs_path *folder, cs_hub_view **view, cs_repository *self,
-                           const cs_hub_file *lacking_index) {
-    CS_TRY(cs_hub_view_open(view, folder, self, first_lacking(self, false)));
+static cs_status fill_mount(cs_path *folder, cs_hub_mount **mount, cs_repository *self,
+                            const cs_hub_file *lacking_index) {
+    CS_TRY(cs_hub_mount_open(mount, folder, self, first_lacking(self, false)));
     if (lacking_index)
         CS_TRY(choose_by_index(self, folder->text, lacking_index));
     for (bool has_more = true; has_more;)
@@ -206,17 +207,17 @@ static bool wants_any(const cs_repository *self, cs_hub_want want) {
     return false;
 }
 
-static cs_status use_hub(cs_path *folder, cs_hub_view **view, cs_repository *self,
+static cs_status use_hub(cs_path *folder, cs_hub_mount **mount, cs_repository *self,
                          cs_hub_want want) {
     const cs_hub_file *lacking_index;
     CS_TRY(cs_listing_get(self));
     CS_TRY(choose_in_cache(&lacking_index, folder, self, want));
-    if (!wants_any(self, view ? CS_HUB_SIDE_FILES : want))
+    if (!wants_any(self, mount ? CS_HUB_SIDE_FILES : want))
         return cs_fail(CS_UNSUPPORTED, "it has no %s at its top level",
                        want == CS_HUB_SIDE_FILES ? "config" : "safetensors or PyTorch weights");
-    if (!view)
+    if (!mount)
         return fill_snapshot(folder, self, lacking_index);
-    return first_lacking(self, false) ? fill_view(folder, view, self, lacking_index) : CS_OK;
+    return first_lacking(self, false) ? fill_mount(folder, mount, self, lacking_index) : CS_OK;
 }
 
 /* If it cannot be completed, a snapshot will do if it has the weights and the config. */
@@ -248,20 +249,20 @@ static bool may_make_do(const cs_repository *self) {
            (!self->client.has_answered || self->count == 0 || access(snapshot.text, W_OK) != 0);
 }
 
-static cs_status locate(cs_path *folder, cs_hub_view **view, cs_repository *self,
+static cs_status locate(cs_path *folder, cs_hub_mount **mount, cs_repository *self,
                         cs_hub_want want) {
-    cs_status status = use_hub(folder, view, self, want);
+    cs_status status = use_hub(folder, mount, self, want);
     if (status == CS_OK || status == CS_CANCELLED || !may_make_do(self))
         return status;
     char reason[CS_MESSAGE_SIZE];
     snprintf(reason, sizeof reason, "%s", cs_last_error());
-    if (use_cache_alone(folder, self, want, !view) == CS_OK)
+    if (use_cache_alone(folder, self, want, !mount) == CS_OK)
         return CS_OK;
     cs_prefix_error("%s; the cached copy is incomplete", reason);
     return status;
 }
 
-cs_status cs_hub_locate(cs_path *path, cs_hub_view **view, const char *source, cs_hub_want want,
+cs_status cs_hub_locate(cs_path *path, cs_hub_mount **mount, const char *source, cs_hub_want want,
                         const cs_context *context) {
     cs_hub_name name;
     if (!cs_hub_name_parse(&name, source))
@@ -269,7 +270,7 @@ cs_status cs_hub_locate(cs_path *path, cs_hub_view **view, const char *source, c
     cs_repository *self;
     cs_status status = cs_repository_open(&self, &name, context);
     if (status == CS_OK)
-        status = locate(path, view, self, want);
+        status = locate(path, mount, self, want);
     if (status == CS_OK) {
         cs_note(&self->client.context, "%s is the Hub's model at commit %s", source, self->commit);
     } else if (self && *self->commit) {
@@ -277,7 +278,7 @@ cs_status cs_hub_locate(cs_path *path, cs_hub_view **view, const char *source, c
     } else {
         cs_prefix_error("%s: No such file or directory; as a name on the Hub", source);
     }
-    if (!view || !*view)
+    if (!mount || !*mount)
         cs_repository_close(self);
     return status;
 }

@@ -12,14 +12,14 @@ typedef enum {
 } cs_hub_want;
 
 /* A read-only storage that fetches by range requests whatever the cache lacks. */
-typedef struct cs_hub_view cs_hub_view;
+typedef struct cs_hub_mount cs_hub_mount;
 
 /* Gives `source` itself unless it is absent and spelled as a Hub name. For such a name it gives the
- * snapshot in the cache, after downloading what that lacks. With `view` it downloads nothing: if
- * files are lacking, `path` lasts until `*view` is closed. */
-cs_status cs_hub_locate(cs_path *path, cs_hub_view **view, const char *source, cs_hub_want want,
+ * snapshot in the cache, after downloading what that lacks. With `mount` it downloads nothing: if
+ * files are lacking, `path` lasts until `*mount` is closed. */
+cs_status cs_hub_locate(cs_path *path, cs_hub_mount **mount, const char *source, cs_hub_want want,
                         const cs_context *context);
 /* Closing NULL does nothing. */
-void cs_hub_view_close(cs_hub_view *view);
+void cs_hub_mount_close(cs_hub_mount *mount);
 
 #endif

@@ -63,11 +63,11 @@ cs_status cs_file_url(cs_path *url, const cs_repository *repository, const cs_hu
 /* Brings the wanted files into the snapshot: only `only`, unless that is NULL. */
 cs_status cs_download(cs_repository *repository, const cs_hub_file *only);
 
-/* ---- view.c ---- */
+/* ---- mount.c ---- */
 
-/* `uncached` is any wanted file that the cache lacks. The view comes to own the repository once
- * `*view` is set, even if this fails. */
-cs_status cs_hub_view_open(cs_hub_view **view, cs_path *folder, cs_repository *repository,
-                           const cs_hub_file *uncached);
+/* `uncached` is any wanted file that the cache lacks. The mount comes to own the repository once
+ * `*mount` is set, even if this fails. */
+cs_status cs_hub_mount_open(cs_hub_mount **mount, cs_path *folder, cs_repository *repository,
+                            const cs_hub_file *uncached);
 
 #endif
