@@ -138,7 +138,7 @@ cs_status cs_format_open(cs_contents *contents, const char *path, const cs_readi
     with_claims.claims = cs_format_claims;
     contents->format = row->name;
     CS_TRY(row->open(contents, &probed, &with_claims));
-    if (reading->entry && !cs_is_state(contents->store))
+    if (reading->entry && !contents->has_entries)
         return cs_fail(CS_INVALID,
                        "%s: only torch.save files and distributed checkpoints have entries to "
                        "choose from; {select} takes tensors by name",

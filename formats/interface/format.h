@@ -21,6 +21,7 @@ typedef struct {
     bool splits_all_rows; /* and whether each matrix is divided by rows, as FSDP divides them */
     /* It is a state dict as a trainer saved it, so its names may not be transformers'. */
     bool has_trainers_names;
+    bool has_entries;  /* it is a state dict, in which the reader has looked for `entry` */
     bool omits_frozen; /* the trainer was told to leave out any weights that it did not train */
     /* A manifest records what opening otherwise works out, such as ties, and a mesh and splits. */
     bool has_manifest;

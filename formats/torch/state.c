@@ -41,12 +41,8 @@ static void free_state(cs_store *store) {
 
 cs_status cs_state_create(cs_contents *contents) {
     static const cs_store_ops ops = {.list = list, .audit = audit, .free = free_state};
-    contents->has_trainers_names = true;
+    contents->has_trainers_names = contents->has_entries = true;
     return cs_store_create(&contents->store, sizeof(cs_state_dict), &ops, &contents->catalog, 0);
-}
-
-bool cs_is_state(const cs_store *store) {
-    return store && store->ops->free == free_state;
 }
 
 cs_status cs_state_add_leaf(cs_leaf **leaf, cs_state_dict *state, const char *name,

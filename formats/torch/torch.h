@@ -100,7 +100,6 @@ typedef struct {
 
 /* Gives `contents` an empty cs_state_dict as its store. */
 cs_status cs_state_create(cs_contents *contents);
-bool cs_is_state(const cs_store *store);
 /* The pointer is valid until the next leaf is added. */
 cs_status cs_state_add_leaf(cs_leaf **leaf, cs_state_dict *state, const char *name, size_t nesting);
 /* With NULL `offsets`, the view is the whole leaf. A step gets its `number` here. */
