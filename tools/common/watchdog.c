@@ -22,6 +22,25 @@ static struct {
     _Atomic(const char *) meeting; /* "join" or "leave", while the main thread is at it */
 } watch;
 
+/* The thread holds this except while it sleeps, and a fork waits for it. A child would otherwise
+ * inherit whatever the thread was in the middle of, such as the dynamic linker's first look-up of a
+ * function, for which the child's dlopen would then wait for ever. */
+static pthread_mutex_t awake = PTHREAD_MUTEX_INITIALIZER;
+
+static void hold_thread(void) {
+    pthread_mutex_lock(&awake);
+}
+
+static void release_thread(void) {
+    pthread_mutex_unlock(&awake);
+}
+
+static void hold_during_forks(void) {
+    hold_thread(); /* links the function, so that the thread need not before it has the lock */
+    pthread_atfork(hold_thread, release_thread, release_thread);
+    release_thread();
+}
+
 double watchdog_clock(void) {
     return watch.now;
 }
@@ -124,9 +143,12 @@ static bool main_thread_has_run(struct timespec *last) {
 }
 
 static void *keep_watch(void *unused) {
-    struct timespec used = {0}, tick = cs_timespec(TICK_SECONDS);
+    hold_thread();
+    pthread_cond_t never = PTHREAD_COND_INITIALIZER;
+    struct timespec used = {0};
     for (double last_run = watch.now;;) {
-        nanosleep(&tick, NULL);
+        struct timespec tick = cs_timespec(cs_now() + TICK_SECONDS);
+        pthread_cond_clockwait(&never, &awake, CLOCK_MONOTONIC, &tick);
         double now = watch.now + TICK_SECONDS;
         watch.now = now;
         if (cs_stall_check(TICK_SECONDS, watch.timeout) != CS_OK)
@@ -144,6 +166,8 @@ static void *keep_watch(void *unused) {
 
 /* The thread leaves every signal to the others. Without it, the work can still be done. */
 void watchdog_start(double timeout) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, hold_during_forks);
     watch.timeout = timeout;
     pthread_getcpuclockid(pthread_self(), &watch.main_thread);
     cs_stall_watch();
