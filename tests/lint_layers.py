@@ -23,8 +23,26 @@ TRAINER = (Path("libshard/train"), PUBLIC / "colotrain.h")
 PROGRAMS = Path("tools")
 LAYERS = [
     Path(name if name in SOURCE_FOLDERS else f"libshard/{name}")
-    for name in "include base storage kernels layout tensor stream models folder formats dialect "
-    "source transform plan jobs ranks train tools".split()
+    for name in [
+        "include",
+        "base",
+        "storage",
+        "kernels",
+        "layout",
+        "tensor",
+        "stream",
+        "models",
+        "folder",
+        "formats",
+        "dialect",
+        "source",
+        "transform",
+        "plan",
+        "jobs",
+        "ranks",
+        "train",
+        "tools",
+    ]
 ]
 # What any C program needs. These know nothing of checkpoints, so the programs may share them.
 PLUMBING = [

@@ -4,7 +4,7 @@
 #include <assert.h>
 #include <stdio.h>
 
-/* The rows that are always there. The last has no prefix, and takes any path. */
+/* The rows that are always there. The local one comes last, and takes any path. */
 static cs_storage *const table[] = {&cs_local_storage};
 
 static cs_storage *mounted;
@@ -43,10 +43,9 @@ cs_storage *cs_storage_of(const char *path) {
     pthread_mutex_lock(&lock);
     cs_storage *row = find_mounted(path);
     pthread_mutex_unlock(&lock);
-    for (size_t i = 0; !row; i++)
-        if (!table[i]->prefix || cs_path_within(path, table[i]->prefix))
-            row = table[i];
-    return row;
+    for (cs_storage *const *each = table; !row && *each != &cs_local_storage; each++)
+        row = cs_path_within(path, (*each)->prefix) ? *each : NULL;
+    return row ? row : &cs_local_storage;
 }
 
 cs_status cs_storage_to_write(cs_storage **storage, const char *path) {

@@ -32,7 +32,7 @@ Test(status, a_program_renames_options_but_not_what_its_user_named) {
 }
 
 Test(status, a_remedy_gives_the_fields_that_change) {
-    cs_strategy asked = {.mesh = {2, 1}, .zero_stage = 1};
+    cs_strategy asked = {.mesh = {.dp = 2, .tp = 1}, .zero_stage = 1};
     cs_remedy remedies[CS_REMEDY_COUNT] = {{.strategy = asked}};
     remedies[0].strategy.zero_stage = 3;
     remedies[0].strategy.recompute = true;
