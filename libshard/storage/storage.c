@@ -1,10 +1,13 @@
 /* Finding a path's row in the table, and passing on to it what path.h and staging.h ask. */
 #include "storage/storage.h"
 
+#include "base/memory.h"
+
 #include <assert.h>
 #include <stdio.h>
 
-/* The rows that are always there. The local one comes last, and takes any path. */
+/* The rows that are always there. The local one has no prefix, and takes the paths that are left.
+ */
 static cs_storage *const table[] = {&cs_local_storage};
 
 static cs_storage *mounted;
@@ -43,8 +46,9 @@ cs_storage *cs_storage_of(const char *path) {
     pthread_mutex_lock(&lock);
     cs_storage *row = find_mounted(path);
     pthread_mutex_unlock(&lock);
-    for (cs_storage *const *each = table; !row && *each != &cs_local_storage; each++)
-        row = cs_path_within(path, (*each)->prefix) ? *each : NULL;
+    for (size_t i = 0; !row && i < CS_LENGTH(table); i++)
+        if (table[i]->prefix && cs_path_within(path, table[i]->prefix))
+            row = table[i];
     return row ? row : &cs_local_storage;
 }
 
