@@ -19,7 +19,7 @@ static bool matches_tensor(const char *glob, const cs_catalog *catalog, const ch
     return cs_glob_matches(glob, name);
 }
 
-bool cs_globs_match(cs_strings globs, const cs_catalog *catalog, const char *name) {
+static bool any_matches(cs_strings globs, const cs_catalog *catalog, const char *name) {
     for (size_t i = 0; i < globs.count; i++)
         if (matches_tensor(globs.items[i], catalog, name))
             return true;
@@ -77,20 +77,26 @@ static cs_status rename_one(renaming *self, const char *name) {
     return self->name.length > CS_MAX_NAME ? cs_refuse_long_name(self->name.data) : CS_OK;
 }
 
-bool cs_is_selected(const cs_catalog *source, cs_strings select, size_t index) {
+bool cs_plan_keeps_dtype(const cs_plan *plan, size_t index) {
+    const cs_catalog *source = &plan->source->contents.catalog;
+    return any_matches(plan->options.keep_dtype, source, source->tensors[index].name);
+}
+
+bool cs_plan_selects(const cs_plan *plan, size_t index) {
+    const cs_catalog *source = &plan->source->contents.catalog;
+    cs_strings select = plan->options.select;
     const char *name = source->tensors[index].name;
     size_t weight;
-    return select.count == 0 || cs_globs_match(select, source, name) ||
+    return select.count == 0 || any_matches(select, source, name) ||
            (cs_fp8_find_weight(&weight, source, name) &&
-            cs_globs_match(select, source, source->tensors[weight].name));
+            any_matches(select, source, source->tensors[weight].name));
 }
 
 static cs_status take_tensors(cs_plan *plan, renaming *names) {
     cs_catalog *target = &plan->target;
     for (size_t i = 0; i < plan->input->count; i++) {
         cs_tensor tensor = plan->input->tensors[i];
-        if (!cs_is_selected(&plan->source->contents.catalog, plan->options.select,
-                            cs_plan_stored_index(plan, i)))
+        if (!cs_plan_selects(plan, cs_plan_stored_index(plan, i)))
             continue;
         tensor.origin = i;
         CS_TRY(rename_one(names, tensor.name));
@@ -127,7 +133,7 @@ static cs_status take_all(cs_plan *plan, renaming *names) {
     /* A rule that matches only tensors which a transform drops is no mistake. */
     const cs_catalog *source = &plan->source->contents.catalog;
     for (size_t i = 0; plan->input != source && i < source->count; i++)
-        if (cs_is_selected(source, plan->options.select, i))
+        if (cs_plan_selects(plan, i))
             CS_TRY(rename_one(names, source->tensors[i].name));
     for (size_t i = 0; i < plan->options.rename.count; i++)
         if (!names->used[i])

@@ -113,14 +113,13 @@ static inline bool cs_plan_has_transforms(const cs_plan *plan) {
     return plan->store != plan->unwrapped;
 }
 
-/* An FP8 weight means nothing without its scale, so that is selected with it. */
-bool cs_is_selected(const cs_catalog *source, cs_strings select, size_t index);
+/* Whether `select` takes that tensor of the source, by its name or by an alias that is tied to it.
+ * An FP8 weight means nothing without its scale, so that is selected with it. */
+bool cs_plan_selects(const cs_plan *plan, size_t index);
 /* A name matches itself even if it looks like a glob. */
 bool cs_glob_matches(const char *glob, const char *name);
 /* Whether `keep_dtype` matches that tensor of the source. */
 bool cs_plan_keeps_dtype(const cs_plan *plan, size_t index);
-/* Whether any matches the tensor's name, or an alias that is tied to it. */
-bool cs_globs_match(cs_strings globs, const cs_catalog *catalog, const char *name);
 /* Fails if one of `globs`, given as `flag`, matches no tensor. */
 cs_status cs_globs_check(cs_strings globs, const cs_catalog *catalog, const char *flag);
 

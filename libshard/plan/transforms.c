@@ -4,17 +4,12 @@
 
 #include "base/context.h"
 
-bool cs_plan_keeps_dtype(const cs_plan *plan, size_t index) {
-    const cs_catalog *source = &plan->source->contents.catalog;
-    return cs_globs_match(plan->options.keep_dtype, source, source->tensors[index].name);
-}
-
 /* Lists the FP8 weights to dequantize, and gives the name of one that stays in FP8, or NULL. */
 static cs_status choose_weights(const char **kept, cs_plan *plan) {
     const cs_catalog *source = &plan->source->contents.catalog;
     *kept = NULL;
     for (size_t i = 0, scale; i < source->count; i++) {
-        if (!cs_is_fp8(&source->tensors[i]) || !cs_is_selected(source, plan->options.select, i))
+        if (!cs_is_fp8(&source->tensors[i]) || !cs_plan_selects(plan, i))
             continue;
         bool has_scale = cs_fp8_find_scale(&scale, source, i);
         if (cs_plan_keeps_dtype(plan, i) || (has_scale && cs_plan_keeps_dtype(plan, scale)))
@@ -43,7 +38,7 @@ static cs_status choose_dequantization(cs_plan *plan) {
                        "FP8 weights, or none",
                        kept);
     for (size_t i = 0; i < source->count; i++)
-        if (cs_is_selected(source, plan->options.select, i) && !cs_plan_keeps_dtype(plan, i))
+        if (cs_plan_selects(plan, i) && !cs_plan_keeps_dtype(plan, i))
             CS_TRY(cs_fp8_check_tensor(source, i, has_any || is_declared));
     return has_any ? cs_fp8_check_declaration(&wanted->declared) : CS_OK;
 }
@@ -80,7 +75,7 @@ cs_status cs_plan_transforms(cs_plan *plan) {
     /* A weight that is not selected stays in FP8, and would be refused if it had to be merged. */
     for (size_t i = 0; plan->adapter && i < plan->adapter->change_count; i++) {
         cs_change *change = &plan->adapter->changes[i];
-        if (!cs_is_selected(&source->contents.catalog, plan->options.select, change->base))
+        if (!cs_plan_selects(plan, change->base))
             change->replacement = change->a = change->b = NULL;
     }
     CS_TRY(cs_plan_wrap_source(plan));

@@ -130,8 +130,7 @@ cs_status cs_transpose_plan(cs_store **store, size_t index, cs_role role, size_t
     cs_ref tensor = {self ? self->store.inner : *store, index, role};
     int64_t width = (int64_t)cs_room_for(cs_ref_dtype(tensor), CS_U8);
     survey seen = {self, cs_item_of(index, role), width, .tile_length = (int64_t)tile_size / width};
-    cs_piece_query query = {
-        {0, cs_shape_count(&cs_ref_tensor(tensor)->shape)}, examine, .user = &seen};
+    cs_piece_query query = {cs_ref_range(tensor), examine, .user = &seen};
     CS_TRY(cs_list_pieces(tensor, &query));
     if (seen.is_transposed && !self) {
         CS_TRY(CS_NEW(seen.store, 1));
@@ -153,25 +152,20 @@ uint64_t cs_transpose_size(const cs_store *store) {
     return ((const transposing_store *)store)->size;
 }
 
-static cs_status write_blocks(transposing_store *self, cs_tiling *tiling, const char *folder,
-                              const cs_context *context) {
+cs_status cs_transpose_ahead(cs_store *store, cs_budget budget, const char *folder,
+                             const cs_context *context) {
+    transposing_store *self = (transposing_store *)store;
+    if (self->count == 0)
+        return CS_OK;
+    CS_SCOPED(cs_tiling) tiling = {.budget = budget};
     for (size_t i = 0; i < self->count; i++) {
         const block *next = &self->blocks[i];
         cs_dtype dtype = cs_ref_dtype(ref_of(self->store.inner, next->item));
         cs_range all = {0, cs_box_count(&next->piece.box, next->shape.ndim)};
-        CS_TRY(cs_tiling_add(tiling, i, all, dtype, cs_room_for(dtype, dtype)));
+        CS_TRY(cs_tiling_add(&tiling, i, all, dtype, cs_room_for(dtype, dtype)));
     }
     CS_TRY(cs_file_create_temporary(&self->file.file, folder, self->size));
     return cs_read_pass(&self->reader, self->store.inner, NULL,
-                        &(cs_job){"transposing", tiling, .state = self, .work = transpose_block},
+                        &(cs_job){"transposing", &tiling, .state = self, .work = transpose_block},
                         context);
-}
-
-cs_status cs_transpose_ahead(cs_store *store, cs_budget budget, const char *folder,
-                             const cs_context *context) {
-    transposing_store *self = (transposing_store *)store;
-    cs_tiling tiling = {.budget = budget};
-    cs_status status = self->count > 0 ? write_blocks(self, &tiling, folder, context) : CS_OK;
-    cs_tiling_free(&tiling);
-    return status;
 }
