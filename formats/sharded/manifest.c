@@ -8,11 +8,21 @@
 #include <math.h>
 #include <string.h>
 
-static void write_axis(cs_json_writer *json, const char *name, int size) {
-    cs_json_begin_object(json, NULL);
-    cs_json_put_string(json, "name", name);
-    cs_json_put_count(json, "size", (uint64_t)size);
-    cs_json_end_object(json);
+static bool lists_axis(int64_t version, cs_axis axis) {
+    return version > 1 || axis == CS_DP || axis == CS_TP;
+}
+
+static void write_mesh(cs_json_writer *json, cs_mesh mesh, int version) {
+    cs_json_begin_array(json, "mesh");
+    CS_FOR_EACH_AXIS (axis) {
+        if (!lists_axis(version, axis))
+            continue;
+        cs_json_begin_object(json, NULL);
+        cs_json_put_string(json, "name", cs_axis_name(axis));
+        cs_json_put_count(json, "size", (uint64_t)cs_axis_size(mesh, axis));
+        cs_json_end_object(json);
+    }
+    cs_json_end_array(json);
 }
 
 static void write_pairs(cs_json_writer *json, const char *key, const cs_pairs *pairs) {
@@ -83,11 +93,9 @@ cs_status cs_manifest_text(cs_text *text, uint32_t *id, const cs_catalog *catalo
     cs_json_writer json = {.line_depth = 2};
     cs_json_begin_object(&json, NULL);
     cs_json_put_string(&json, "format", "coloshard");
-    cs_json_put_count(&json, "version", CS_FORMAT_VERSION);
-    cs_json_begin_array(&json, "mesh");
-    write_axis(&json, "dp", catalog->mesh.dp);
-    write_axis(&json, "tp", catalog->mesh.tp);
-    cs_json_end_array(&json);
+    int version = cs_mesh_has_pp_or_ep(catalog->mesh) ? 2 : 1;
+    cs_json_put_count(&json, "version", (uint64_t)version);
+    write_mesh(&json, catalog->mesh, version);
     cs_json_put_string(&json, "layout", cs_layout_kind_name(catalog->layout));
     if (catalog->is_compressed)
         cs_json_put_string(&json, "compression", "csz");
@@ -116,9 +124,21 @@ static bool has_string(const cJSON *object, const char *key, const char *expecte
     return value && strcmp(value, expected) == 0;
 }
 
-static bool read_axis(int64_t *size, const cJSON *mesh, int number, const char *name) {
-    const cJSON *axis = cJSON_GetArrayItem(mesh, number);
-    return has_string(axis, "name", name) && cs_json_count(cs_json_get(axis, "size"), size);
+static cs_status read_mesh(cs_mesh *mesh, const cJSON *list, int64_t version) {
+    int64_t sizes[CS_AXIS_COUNT] = {1, 1, 1, 1};
+    const cJSON *item = cJSON_IsArray(list) ? list->child : NULL;
+    CS_FOR_EACH_AXIS (axis) {
+        if (!lists_axis(version, axis))
+            continue;
+        if (!item || !has_string(item, "name", cs_axis_name(axis)) ||
+            !cs_json_count(cs_json_get(item, "size"), &sizes[axis]))
+            return malformed("mesh");
+        item = item->next;
+    }
+    if (item)
+        return malformed("mesh");
+    return cs_mesh_from_sizes(mesh, sizes) == CS_OK ? CS_OK
+                                                    : cs_blame(CS_DAMAGED, "\"mesh\" is malformed");
 }
 
 static cs_status read_pairs(cs_pairs *pairs, const cJSON *root, const char *key) {
@@ -171,6 +191,7 @@ static cs_status read_tensor(cs_catalog *catalog, const cJSON *item) {
             return malformed(cs_role_name(role));
     }
     if (cs_split_from_json(&tensor.split, cs_json_get(item, "layout"), &tensor.shape) != CS_OK ||
+        cs_split_fit_mesh(&tensor.split, catalog->mesh) != CS_OK ||
         cs_split_check_heads(&tensor.split, catalog->mesh) != CS_OK)
         return CS_DAMAGED;
     if (!cs_split_on_bytes(&tensor.split, &tensor.shape, tensor.dtype[CS_WORKING], catalog->mesh))
@@ -254,7 +275,7 @@ static cs_status read_tensors(cs_catalog *catalog, const cJSON *root, const char
 }
 
 static cs_status read_catalog(cs_catalog *catalog, const cJSON *root, const char *tensors) {
-    int64_t version, dp, tp;
+    int64_t version;
     if (!has_string(root, "format", "coloshard"))
         return malformed("format");
     if (!cs_json_count(cs_json_get(root, "version"), &version) || version == 0)
@@ -264,16 +285,11 @@ static cs_status read_catalog(cs_catalog *catalog, const cJSON *root, const char
                        "format version %" PRId64 " is newer than this coloshard reads; upgrade it",
                        version);
 
-    const cJSON *mesh = cs_json_get(root, "mesh");
-    if (cJSON_GetArraySize(mesh) != 2 || !read_axis(&dp, mesh, 0, "dp") ||
-        !read_axis(&tp, mesh, 1, "tp"))
-        return malformed("mesh");
-    if (cs_mesh_make(&catalog->mesh, dp, tp) != CS_OK)
-        return cs_blame(CS_DAMAGED, "\"mesh\" is malformed");
+    CS_TRY(read_mesh(&catalog->mesh, cs_json_get(root, "mesh"), version));
     for (cs_layout_kind kind = CS_BY_RULES; kind <= CS_BY_FILE; kind++)
         if (has_string(root, "layout", cs_layout_kind_name(kind)))
             catalog->layout = kind;
-    bool is_whole = cJSON_IsNull(cs_json_get(root, "layout")) && dp == 1 && tp == 1;
+    bool is_whole = cJSON_IsNull(cs_json_get(root, "layout")) && cs_mesh_size(catalog->mesh) == 1;
     if (catalog->layout == CS_UNSHARDED && !is_whole)
         return malformed("layout");
     catalog->is_compressed = has_string(root, "compression", "csz");

@@ -6,7 +6,9 @@
 #include "base/json_write.h"
 #include "interface/format.h"
 
-#define CS_FORMAT_VERSION 1
+/* Version 2 added the axes pp and ep. A mesh without them is still written as version 1, which
+ * every release reads. */
+#define CS_FORMAT_VERSION 2
 
 /* The folder or its manifest. */
 cs_probe cs_sharded_probe;

@@ -63,36 +63,72 @@ static bool starts_dimension(const cs_split *split, int p) {
     return p == 0 || split->placements[p - 1].dim != split->placements[p].dim;
 }
 
-/* For each axis, how many neighbouring indices have the same local tensor. */
-static void count_repeats(int repeats[CS_AXIS_COUNT], const cs_split *split, cs_mesh mesh) {
-    CS_FOR_EACH_AXIS (axis)
-        repeats[axis] = cs_axis_size(mesh, axis);
-    for (int p = 0; p < split->count; p++)
-        repeats[split->placements[p].axis] = 1;
+/* Some indices of one axis: from `first`, in steps of `step`, and below `end`. */
+typedef struct {
+    int first, step, end;
+} index_set;
+
+/* Where a confined tensor is. An axis of one rank confines nothing, so that any split serves on a
+ * mesh of one rank, which is how whole tensors are described. */
+static index_set confined_to(cs_axis_placement on, int size) {
+    return size == 1 ? (index_set){0, 1, 1}
+                     : (index_set){on.first, CS_MAX(on.last - on.first, 1), on.last + 1};
 }
 
-/* The ranks that have the same values are a box of the mesh, and are numbered in its order. */
-static void number_copies(cs_held_box *held, const int *repeats, cs_mesh mesh, cs_coordinate at) {
+/* The set's lowest index from `index` on; if it has none, one that is not below its end. */
+static int next_index(index_set set, int index) {
+    return set.first + CS_CEIL_DIV(CS_MAX(index - set.first, 0), set.step) * set.step;
+}
+
+static bool has_index(index_set set, int index) {
+    return index >= set.first && index < set.end && next_index(set, index) == index;
+}
+
+/* For each axis, the indices that have the same local tensor as the rank at `at`. */
+static void find_copies(index_set copies[CS_AXIS_COUNT], const cs_split *split, cs_mesh mesh,
+                        cs_coordinate at) {
+    CS_FOR_EACH_AXIS (axis)
+        copies[axis] = (index_set){0, 1, cs_axis_size(mesh, axis)};
+    for (int p = 0; p < split->count; p++) {
+        cs_axis_placement on = split->placements[p];
+        int index = at.index[on.axis];
+        index_set confined = confined_to(on, copies[on.axis].end);
+        copies[on.axis] = on.dim == CS_NO_DIM && has_index(confined, index)
+                              ? confined
+                              : (index_set){index, 1, index + 1};
+    }
+}
+
+/* The ranks that have the same values are numbered in the order of the mesh. */
+static void number_copies(cs_held_box *held, const index_set *copies, cs_mesh mesh,
+                          cs_coordinate at) {
     held->copy = 0;
     held->copies = 1;
     CS_FOR_EACH_AXIS (axis) {
-        int copy = repeats[axis] > 1 ? at.index[axis] % repeats[axis] : 0;
-        held->copy = held->copy * repeats[axis] + copy;
-        held->copies *= repeats[axis];
-        at.index[axis] -= copy;
+        index_set set = copies[axis];
+        if (set.end - set.first > 1) {
+            int count = CS_CEIL_DIV(set.end - set.first, set.step);
+            held->copy = held->copy * count + (at.index[axis] - set.first) / set.step;
+            held->copies *= count;
+        }
+        at.index[axis] = set.first;
     }
     held->first_holder = cs_mesh_rank(mesh, at);
 }
 
 int cs_split_twin(const cs_split *split, cs_mesh mesh, int rank) {
-    cs_coordinate at = cs_mesh_coordinate(mesh, rank), twin = {0};
-    for (int p = 0; p < split->count; p++)
-        twin.index[split->placements[p].axis] = at.index[split->placements[p].axis];
-    return cs_mesh_rank(mesh, twin);
+    mesh = cs_split_mesh(split, mesh);
+    index_set copies[CS_AXIS_COUNT];
+    cs_coordinate at = cs_mesh_coordinate(mesh, rank);
+    find_copies(copies, split, mesh, at);
+    CS_FOR_EACH_AXIS (axis)
+        at.index[axis] = copies[axis].first;
+    return cs_mesh_rank(mesh, at);
 }
 
 void cs_split_holding(cs_holding *holding, const cs_split *split, const cs_shape *shape,
                       cs_mesh mesh, int rank) {
+    mesh = cs_split_mesh(split, mesh);
     cs_coordinate at = cs_mesh_coordinate(mesh, rank);
     cs_box box = cs_box_whole(shape);
     extent sections;
@@ -102,7 +138,7 @@ void cs_split_holding(cs_holding *holding, const cs_split *split, const cs_shape
          on++) {
         int size = cs_axis_size(mesh, on->axis), index = at.index[on->axis];
         if (on->dim == CS_NO_DIM) {
-            if (index == on->index)
+            if (has_index(confined_to(*on, size), index))
                 continue;
             holding->local = (cs_shape){.ndim = 1};
             return;
@@ -121,8 +157,8 @@ void cs_split_holding(cs_holding *holding, const cs_split *split, const cs_shape
     if (cs_shape_count(&holding->local) == 0)
         return;
 
-    int repeats[CS_AXIS_COUNT];
-    count_repeats(repeats, split, mesh);
+    index_set copies[CS_AXIS_COUNT];
+    find_copies(copies, split, mesh, at);
     cs_box local = cs_box_whole(&holding->local);
     for (int s = 0; s < (section_dim == CS_NO_DIM ? 1 : sections.count); s++) {
         if (section_dim != CS_NO_DIM) {
@@ -131,53 +167,60 @@ void cs_split_holding(cs_holding *holding, const cs_split *split, const cs_shape
             local.offset[section_dim] += holding->count > 0 ? local.size[section_dim] : 0;
             box.offset[section_dim] = sections.ranges[s].begin;
             box.size[section_dim] = local.size[section_dim] = cs_range_length(sections.ranges[s]);
-            repeats[split->section_axis] =
-                cs_section_repeats(split, s, cs_axis_size(mesh, split->section_axis));
+            int repeats = cs_section_repeats(split, s, cs_axis_size(mesh, split->section_axis));
+            int first = at.index[split->section_axis] / repeats * repeats;
+            copies[split->section_axis] = (index_set){first, 1, first + repeats};
         }
         cs_held_box *held = &holding->boxes[holding->count++];
         held->global = box;
         held->local = local;
-        number_copies(held, repeats, mesh, at);
+        number_copies(held, copies, mesh, at);
     }
 }
 
 /* An axis that divides n elements gives nothing to its indices from n on, and no share is longer
- * than the first. So the ranks that hold anything lie within one box of the mesh, from `first` up
- * to `end`. The answer is `rank` if that is in the box, and else the box's next rank. */
-int cs_split_next_holder(const cs_split *split, const cs_shape *shape, cs_mesh mesh, int rank) {
-    cs_coordinate first = {0}, end, at = cs_mesh_coordinate(mesh, rank);
+ * than the first. So along each axis, only a known set of indices may hold anything. */
+static void find_holders(index_set holders[CS_AXIS_COUNT], const cs_split *split,
+                         const cs_shape *shape, cs_mesh mesh) {
     CS_FOR_EACH_AXIS (axis)
-        end.index[axis] = cs_axis_size(mesh, axis);
-    if (rank >= cs_mesh_size(mesh) || cs_shape_count(shape) == 0)
-        return cs_mesh_size(mesh);
+        holders[axis] = (index_set){0, 1, cs_axis_size(mesh, axis)};
     extent left;
     for (int p = 0; p < split->count; p++) {
         cs_axis_placement on = split->placements[p];
+        int size = holders[on.axis].end;
         if (on.dim == CS_NO_DIM) {
-            first.index[on.axis] = on.index;
-            end.index[on.axis] = on.index + 1;
+            holders[on.axis] = confined_to(on, size);
             continue;
         }
         if (starts_dimension(split, p))
             set_whole(&left, shape->dims[on.dim]);
-        int size = end.index[on.axis];
         if (!divides_sections(split, on.axis, size))
-            end.index[on.axis] = (int)CS_MIN(size, joined_length(&left));
+            holders[on.axis].end = (int)CS_MIN(size, joined_length(&left));
         narrow(&left, split, on.axis, size, 0);
     }
+}
 
+/* Counts on as an odometer does, from the outermost axis whose index is not a holder's. */
+int cs_split_next_holder(const cs_split *split, const cs_shape *shape, cs_mesh mesh, int rank) {
+    if (rank >= cs_mesh_size(mesh) || cs_shape_count(shape) == 0)
+        return cs_mesh_size(mesh);
+    mesh = cs_split_mesh(split, mesh);
+    index_set holders[CS_AXIS_COUNT];
+    find_holders(holders, split, shape, mesh);
+
+    cs_coordinate at = cs_mesh_coordinate(mesh, rank);
     int axis = 0;
-    while (at.index[axis] >= first.index[axis] && at.index[axis] < end.index[axis])
+    while (has_index(holders[axis], at.index[axis]))
         if (++axis == CS_AXIS_COUNT)
             return rank;
-    while (at.index[axis] >= end.index[axis]) {
+    while (next_index(holders[axis], at.index[axis]) >= holders[axis].end) {
         if (--axis < 0)
             return cs_mesh_size(mesh);
         at.index[axis]++;
     }
-    at.index[axis] = CS_MAX(at.index[axis], first.index[axis]);
+    at.index[axis] = next_index(holders[axis], at.index[axis]);
     while (++axis < CS_AXIS_COUNT)
-        at.index[axis] = first.index[axis];
+        at.index[axis] = holders[axis].first;
     return cs_mesh_rank(mesh, at);
 }
 
@@ -192,8 +235,8 @@ int cs_split_next_holder(const cs_split *split, const cs_shape *shape, cs_mesh m
 typedef struct {
     const cs_split *split;
     const cs_shape *shape;
-    cs_mesh mesh;
-    void (*visit)(void *context, cs_coordinate at);
+    cs_mesh mesh; /* as the tensor sees it */
+    void (*visit)(void *context, int rank);
     void *context;
 } size_search;
 
@@ -222,7 +265,8 @@ static int64_t share_number(int64_t position, int64_t length, int parts) {
 static void list_changes(change_list *list, const cs_split *split, cs_axis_placement on,
                          const extent *left) {
     if (on.dim == CS_NO_DIM) {
-        add_changes(list, on.index, 1);
+        add_changes(list, on.first, 1);
+        add_changes(list, on.last, 1);
     } else if (divides_sections(split, on.axis, list->size)) {
         for (int s = 0; s < split->section_count; s++) {
             int repeats = cs_section_repeats(split, s, list->size);
@@ -242,7 +286,7 @@ static void list_changes(change_list *list, const cs_split *split, cs_axis_place
 static void search_sizes(const size_search *search, int p, extent left, cs_coordinate at) {
     const cs_split *split = search->split;
     if (p == split->count) {
-        search->visit(search->context, at);
+        search->visit(search->context, cs_mesh_rank(search->mesh, at));
         return;
     }
     cs_axis_placement on = split->placements[p];
@@ -259,14 +303,26 @@ static void search_sizes(const size_search *search, int p, extent left, cs_coord
 }
 
 /* Bit `axis` of `changes[index]` is set if sizes may change at that index of that axis. */
-static void mark_change(void *changes, cs_coordinate at) {
+typedef struct {
+    uint8_t *changes;
+    cs_mesh mesh;
+    bool folds_ep;
+} change_marks;
+
+static void mark_change(void *context, int rank) {
+    const change_marks *marks = context;
+    cs_coordinate at = cs_mesh_coordinate(marks->mesh, rank);
     CS_FOR_EACH_AXIS (axis)
-        ((uint8_t *)changes)[at.index[axis]] |= (uint8_t)(1 << axis);
+        marks->changes[at.index[axis]] |= (uint8_t)(1 << axis);
+    /* Where sizes change partway along a folded ep, the next index of dp differs from this one. */
+    if (marks->folds_ep && at.index[CS_EP] > 0)
+        marks->changes[at.index[CS_DP] + 1] |= 1 << CS_DP;
 }
 
 void cs_size_classes_mark(uint8_t *changes, const cs_split *split, const cs_shape *shape,
                           cs_mesh mesh) {
-    size_search search = {split, shape, mesh, mark_change, changes};
+    change_marks marks = {changes, mesh, !cs_split_placement(split, CS_EP)};
+    size_search search = {split, shape, cs_split_mesh(split, mesh), mark_change, &marks};
     search_sizes(&search, 0, (extent){0}, (cs_coordinate){0});
 }
 
@@ -292,18 +348,19 @@ typedef struct {
     bool on_bytes;
 } byte_check;
 
-static void check_bytes(void *context, cs_coordinate at) {
+static void check_bytes(void *context, int rank) {
     byte_check *check = context;
     const size_search *of = &check->search;
     cs_holding holding;
-    cs_split_holding(&holding, of->split, of->shape, of->mesh, cs_mesh_rank(of->mesh, at));
+    cs_split_holding(&holding, of->split, of->shape, of->mesh, rank);
     for (int b = 0; b < holding.count; b++)
         check->on_bytes &= cs_box_on_bytes(&holding.boxes[b].global, of->shape, check->dtype);
 }
 
 /* A box starts where others end, so it is enough to try each size that occurs. */
 bool cs_split_on_bytes(const cs_split *split, const cs_shape *shape, cs_dtype dtype, cs_mesh mesh) {
-    byte_check check = {{split, shape, mesh, check_bytes, &check}, dtype, true};
+    byte_check check = {
+        {split, shape, cs_split_mesh(split, mesh), check_bytes, &check}, dtype, true};
     if (!cs_dtype_fills_bytes(dtype, 1))
         search_sizes(&check.search, 0, (extent){0}, (cs_coordinate){0});
     return check.on_bytes;

@@ -1,6 +1,7 @@
 #include "layout/mesh.h"
 
 #include <ctype.h>
+#include <inttypes.h>
 #include <stdlib.h>
 
 const char *cs_axis_name(cs_axis axis) {
@@ -16,28 +17,48 @@ bool cs_mesh_equal(cs_mesh a, cs_mesh b) {
     return true;
 }
 
+bool cs_mesh_has_pp_or_ep(cs_mesh mesh) {
+    return cs_axis_size(mesh, CS_PP) != 1 || cs_axis_size(mesh, CS_EP) != 1;
+}
+
 cs_status cs_mesh_check_axes(cs_mesh mesh) {
     CS_FOR_EACH_AXIS (axis)
         if (axis != CS_DP && axis != CS_TP && cs_axis_size(mesh, axis) != 1)
             return cs_fail(CS_INVALID,
-                           "the mesh has %s=%d, but tensors are placed only along dp and tp; "
-                           "leave that axis out",
+                           "the mesh has %s=%d, but training runs only on dp and tp; leave that "
+                           "axis out. Shards load from any mesh",
                            cs_axis_name(axis), cs_axis_size(mesh, axis));
     return CS_OK;
 }
 
-cs_status cs_mesh_check(cs_mesh mesh) {
-    CS_TRY(cs_mesh_check_axes(mesh));
-    return cs_mesh_make(&mesh, mesh.dp, mesh.tp);
-}
-
-cs_status cs_mesh_make(cs_mesh *mesh, int64_t dp, int64_t tp) {
-    if (dp < 1 || tp < 1 || dp > CS_MAX_RANKS / tp)
-        return cs_fail(CS_INVALID, "a mesh has from 1 to %d ranks", CS_MAX_RANKS);
-    *mesh = (cs_mesh){.dp = (int)dp, .tp = (int)tp};
+cs_status cs_mesh_from_sizes(cs_mesh *mesh, const int64_t sizes[CS_AXIS_COUNT]) {
+    int64_t room = CS_MAX_RANKS;
+    CS_FOR_EACH_AXIS (axis) {
+        if (sizes[axis] < 1)
+            return cs_fail(CS_INVALID,
+                           "a mesh has from 1 to %d ranks, and so cannot have %s=%" PRId64,
+                           CS_MAX_RANKS, cs_axis_name(axis), sizes[axis]);
+        if (sizes[axis] > room)
+            return cs_fail(CS_INVALID, "a mesh has from 1 to %d ranks", CS_MAX_RANKS);
+        room /= sizes[axis];
+    }
+    *mesh = (cs_mesh){.pp = (int)sizes[CS_PP],
+                      .dp = (int)sizes[CS_DP],
+                      .ep = (int)sizes[CS_EP],
+                      .tp = (int)sizes[CS_TP]};
     return CS_OK;
 }
 
+cs_status cs_mesh_make(cs_mesh *mesh, int64_t dp, int64_t tp) {
+    return cs_mesh_from_sizes(mesh, (int64_t[]){1, dp, 1, tp});
+}
+
+cs_status cs_mesh_check(cs_mesh mesh) {
+    int64_t sizes[] = {cs_axis_size(mesh, CS_PP), mesh.dp, cs_axis_size(mesh, CS_EP), mesh.tp};
+    return cs_mesh_from_sizes(&mesh, sizes);
+}
+
+/* If the text starts with `prefix` and a number, moves past them. */
 static bool take_size(const char **text, const char *prefix, int64_t *size) {
     const char *digits = *text;
     while (*prefix)
@@ -51,19 +72,33 @@ static bool take_size(const char **text, const char *prefix, int64_t *size) {
     return true;
 }
 
+/* Moves past the size of an axis that has not been named yet, if that comes next. */
+static bool take_axis(const char **text, const char *separator, int64_t *sizes, bool *is_named) {
+    CS_FOR_EACH_AXIS (axis) {
+        cs_label prefix = cs_label_printf("%s%s=", separator, cs_axis_name(axis));
+        if (!is_named[axis] && take_size(text, prefix.text, &sizes[axis])) {
+            is_named[axis] = true;
+            return true;
+        }
+    }
+    return false;
+}
+
 cs_status cs_mesh_parse(cs_mesh *mesh, bool *tp_named, const char *text) {
     const char *rest = text;
-    int64_t dp = 1, tp = 1;
-    *tp_named = false;
-    if (take_size(&rest, "", &dp))
-        take_size(&rest, "x", &tp);
-    else if (take_size(&rest, "dp=", &dp))
-        *tp_named = take_size(&rest, ",tp=", &tp);
-    else if ((*tp_named = take_size(&rest, "tp=", &tp)))
-        take_size(&rest, ",dp=", &dp);
+    int64_t sizes[CS_AXIS_COUNT] = {1, 1, 1, 1};
+    bool is_named[CS_AXIS_COUNT] = {0};
+    if (take_size(&rest, "", &sizes[CS_DP]))
+        take_size(&rest, "x", &sizes[CS_TP]);
+    else
+        for (const char *separator = ""; take_axis(&rest, separator, sizes, is_named);)
+            separator = ",";
+    *tp_named = is_named[CS_TP];
     if (rest == text || *rest != '\0')
-        return cs_fail(CS_INVALID, "\"%s\" is not a mesh; write 8, 2x4 or dp=2,tp=4", text);
-    return cs_blame(cs_mesh_make(mesh, dp, tp), "mesh %s", text);
+        return cs_fail(CS_INVALID,
+                       "\"%s\" is not a mesh; write 8, 2x4, dp=2,tp=4 or pp=2,dp=2,ep=4,tp=2",
+                       text);
+    return cs_blame(cs_mesh_from_sizes(mesh, sizes), "mesh %s", text);
 }
 
 cs_status cs_mesh_check_ranks(cs_mesh mesh, cs_ranks ranks) {
@@ -91,5 +126,10 @@ int cs_mesh_size(cs_mesh mesh) {
 }
 
 cs_label cs_mesh_label(cs_mesh mesh) {
-    return cs_label_printf("dp=%d,tp=%d", mesh.dp, mesh.tp);
+    cs_label label = {""};
+    CS_FOR_EACH_AXIS (axis)
+        if (axis == CS_DP || axis == CS_TP || cs_axis_size(mesh, axis) != 1)
+            label = cs_label_printf("%s%s%s=%d", label.text, *label.text ? "," : "",
+                                    cs_axis_name(axis), cs_axis_size(mesh, axis));
+    return label;
 }

@@ -50,12 +50,14 @@ static inline cs_ranks cs_mesh_resolve_ranks(cs_mesh mesh, cs_ranks ranks) {
 
 const char *cs_axis_name(cs_axis axis);
 bool cs_mesh_equal(cs_mesh a, cs_mesh b);
+bool cs_mesh_has_pp_or_ep(cs_mesh mesh);
 
-/* Refuses, by name, an axis along which nothing places tensors. */
-cs_status cs_mesh_check_axes(cs_mesh mesh);
-/* Likewise, and checks the number of ranks. */
-cs_status cs_mesh_check(cs_mesh mesh);
+/* These three check the number of ranks. */
+cs_status cs_mesh_from_sizes(cs_mesh *mesh, const int64_t sizes[CS_AXIS_COUNT]);
 cs_status cs_mesh_make(cs_mesh *mesh, int64_t dp, int64_t tp);
+cs_status cs_mesh_check(cs_mesh mesh);
+/* Refuses, by name, an axis that the trainer does not run on. */
+cs_status cs_mesh_check_axes(cs_mesh mesh);
 cs_status cs_mesh_check_ranks(cs_mesh mesh, cs_ranks ranks);
 
 #endif

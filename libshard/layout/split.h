@@ -1,6 +1,8 @@
 /* How one tensor is divided, on any mesh. Boxes are computed from this when they are needed.
  *
- * Along each axis of the mesh, a tensor is split, is on one index only, or is repeated. */
+ * Along each axis of the mesh, a tensor is split, is confined to an index or two, or is repeated.
+ * To a tensor that is neither split nor confined along ep, that axis is more dp: where dp splits
+ * it, it does so into dp * ep shares. */
 #ifndef CS_LAYOUT_SPLIT_H
 #define CS_LAYOUT_SPLIT_H
 
@@ -14,8 +16,10 @@
 /* The fields are narrow because every tensor of a catalog has room for one on each axis. */
 typedef struct {
     uint8_t axis;
-    int8_t dim;     /* the dimension that the axis splits, or CS_NO_DIM */
-    uint16_t index; /* with CS_NO_DIM: the only index of the axis that has the tensor */
+    int8_t dim; /* the dimension that the axis splits, or CS_NO_DIM */
+    /* With CS_NO_DIM: the only indices of the axis that have the tensor. They are the same unless
+     * two stages share it, as they do an embedding that is tied to the head. */
+    uint16_t first, last;
 } cs_axis_placement;
 
 /* A zeroed split repeats the tensor on every rank. */
@@ -35,33 +39,31 @@ typedef struct {
 
 /* ---- Describing a split (split.c) ---- */
 
-/* Dimension 0 by dp, then by tp. */
+/* Dimension 0 by each axis in turn. */
 cs_split cs_split_storage(const cs_shape *shape);
-/* These two take an axis along which the tensor is still repeated. The first nests it inside the
- * axes that already split `dim`. */
+/* These three take an axis along which the tensor is still repeated. The first nests it inside the
+ * axes that already split `dim`, and the second puts it outside them. */
 void cs_split_add(cs_split *split, cs_axis axis, int dim);
-void cs_split_confine(cs_split *split, cs_axis axis, int index);
+void cs_split_add_outermost(cs_split *split, cs_axis axis, int dim);
+void cs_split_confine(cs_split *split, cs_axis axis, int first, int last);
+/* Repeats the tensor along the axis again. */
+void cs_split_remove(cs_split *split, cs_axis axis);
+/* NULL if the tensor is neither split nor confined along the axis. */
+const cs_axis_placement *cs_split_placement(const cs_split *split, cs_axis axis);
 /* The dimension that the axis splits, or CS_NO_DIM. */
 int cs_split_dim(const cs_split *split, cs_axis axis);
 bool cs_split_equal(const cs_split *a, const cs_split *b);
 
-/* A token, such as "S10", names the axes that split one dimension. */
-const char *cs_split_token(const cs_split *split, int dim);
-cs_status cs_split_add_token(cs_split *split, const char *token, int dim);
+/* The mesh as the tensor sees it: with ep folded into dp, unless it is placed along ep. The two are
+ * neighbours, so every rank keeps its number. */
+cs_mesh cs_split_mesh(const cs_split *split, cs_mesh mesh);
 
-/* The rest of this file trusts a split that has passed these two. They fail with CS_INVALID. */
+/* The rest of this file trusts a split that has passed these three. They fail with CS_INVALID.
+ * Fitting also removes pp and ep where the mesh lacks them, so that dp and tp alone describe a
+ * split on a mesh of those two. */
 cs_status cs_split_check_shape(const cs_split *split, const cs_shape *shape);
+cs_status cs_split_fit_mesh(cs_split *split, cs_mesh mesh);
 cs_status cs_split_check_heads(const cs_split *split, cs_mesh mesh);
-
-/* A split as JSON, the same in a layout file and in a manifest:
- *
- *     ["S0", "S1"]
- *     {"split": ["S10", "R"], "sections": [64, 16, 16], "head_size": 8,
- *      "repeat": [false, true, true]}
- *
- * Reading checks it against `shape`, and fails with CS_INVALID. */
-cs_status cs_split_from_json(cs_split *split, const cJSON *item, const cs_shape *shape);
-void cs_split_to_json(cs_json_writer *json, const char *key, const cs_split *split, int ndim);
 
 /* On how many indices of the sections' axis, which has `size`, each head of one section is; and
  * the most repeated head of any section. */
@@ -70,14 +72,33 @@ int cs_split_repeats(const cs_split *split, cs_mesh mesh);
 /* The most boxes that one rank can hold. */
 int cs_split_max_boxes(const cs_split *split, cs_mesh mesh);
 
+/* ---- As text (split_json.c) ---- */
+
+/* A token, such as "S10", names the axes that split one dimension. */
+const char *cs_split_token(const cs_split *split, int dim);
+cs_status cs_split_add_token(cs_split *split, const char *token, int dim);
+
+/* A split as JSON, the same in a layout file and in a manifest:
+ *
+ *     ["S0", "S1"]
+ *     {"split": ["S10", "R"], "on": {"pp": [0, 3]}, "sections": [64, 16, 16], "head_size": 8,
+ *      "repeat": [false, true, true]}
+ *
+ * Reading checks it against `shape`, and fails with CS_INVALID. */
+cs_status cs_split_from_json(cs_split *split, const cJSON *item, const cs_shape *shape);
+void cs_split_to_json(cs_json_writer *json, const char *key, const cs_split *split, int ndim);
+/* Likewise, but with an "on" even if that is empty. */
+void cs_split_to_json_with_on(cs_json_writer *json, const char *key, const cs_split *split,
+                              int ndim);
+
 /* ---- What the ranks hold (holding.c) ---- */
 
-/* Empty boxes are left out. As in DTensor, the local shape is [0] on a rank that is not on the
- * tensor's one index of some axis. */
+/* Empty boxes are left out. As in DTensor, the local shape is [0] on a rank that some axis
+ * confines the tensor away from. */
 void cs_split_holding(cs_holding *holding, const cs_split *split, const cs_shape *shape,
                       cs_mesh mesh, int rank);
-/* The rank at index 0 of every axis along which the tensor is repeated, and else where `rank` is.
- * The two have the same local tensor. */
+/* The rank at the first of the indices that repeat the tensor along each axis, and else where
+ * `rank` is. The two have the same local tensor. */
 int cs_split_twin(const cs_split *split, cs_mesh mesh, int rank);
 /* The lowest rank from `rank` on that may hold a box; the mesh's size if there is none. */
 int cs_split_next_holder(const cs_split *split, const cs_shape *shape, cs_mesh mesh, int rank);

@@ -85,7 +85,9 @@ cs_status cs_plan_write_layout(const cs_plan *plan, const char *path, bool overw
     cs_json_begin_object(&json, NULL);
     for (size_t i = 0; i < plan->target.count; i++) {
         const cs_tensor *tensor = &plan->target.tensors[i];
-        cs_split_to_json(&json, tensor->name, &tensor->split, tensor->shape.ndim);
+        /* An entry without "on" would be placed by the rules when it is read. */
+        (cs_mesh_has_pp_or_ep(plan->target.mesh) ? cs_split_to_json_with_on : cs_split_to_json)(
+            &json, tensor->name, &tensor->split, tensor->shape.ndim);
     }
     cs_json_end_object(&json);
 
@@ -116,9 +118,17 @@ static cs_status choose_kind(cs_layout_kind *kind, const cs_plan *plan) {
     for (size_t i = 0; i < plan->target.count && *kind != CS_BY_RULES; i++)
         if (find_rule(&name, plan, &plan->target.tensors[i]))
             *kind = CS_BY_RULES;
-    if (*kind == CS_BY_RULES || plan->options.mesh.tp == 1 || plan->options.layout)
+    if (*kind == CS_BY_RULES || plan->options.layout)
         return CS_OK;
     const char *path = plan->source->contents.path;
+    if (cs_mesh_has_pp_or_ep(plan->options.mesh))
+        return cs_fail(CS_INVALID,
+                       "%s: the layers and experts of this model are not known, so they cannot be "
+                       "placed on %s; place them with {layout} FILE, or split for storage only "
+                       "with {layout} storage",
+                       path, cs_mesh_label(plan->options.mesh).text);
+    if (plan->options.mesh.tp == 1)
+        return CS_OK;
     if (plan->options.require_tp)
         return cs_fail(CS_INVALID,
                        "%s: no tensor-parallel rules are known for this model; give them with "
@@ -227,14 +237,18 @@ static cs_status lay_out(cs_plan *plan, bool *overridden) {
     CS_TRY(replicate_scales(plan, overridden));
     if (kind == CS_BY_RULES)
         CS_TRY(apply_rules(plan, overridden));
+    for (size_t i = 0; i < target->count; i++)
+        CS_TRY(cs_blame(cs_split_fit_mesh(&target->tensors[i].split, target->mesh), "%s: %s",
+                        plan->options.layout, target->tensors[i].name));
     if (check_heads(target, target->mesh) != CS_OK)
         return refuse_mesh(plan);
     return check_bytes(plan, overridden);
 }
 
 cs_status cs_plan_layout(cs_plan *plan) {
-    CS_TRY(cs_mesh_check(plan->options.mesh));
-    plan->target.mesh = plan->options.mesh;
+    cs_mesh mesh = plan->options.mesh;
+    CS_TRY(cs_mesh_check(mesh));
+    plan->target.mesh = (cs_mesh){mesh.dp, mesh.tp, CS_MAX(mesh.pp, 1), CS_MAX(mesh.ep, 1)};
     bool *overridden;
     CS_TRY(CS_NEW(overridden, plan->target.count));
     cs_status status = lay_out(plan, overridden);

@@ -63,7 +63,7 @@ const char *cs_run_record_get(const cs_run_record *record, const char *key) {
 }
 
 void cs_catalog_init(cs_catalog *catalog) {
-    *catalog = (cs_catalog){.mesh = {.dp = 1, .tp = 1}, .stem = cs_stems[0]};
+    *catalog = (cs_catalog){.mesh = {.pp = 1, .dp = 1, .ep = 1, .tp = 1}, .stem = cs_stems[0]};
 }
 
 void cs_catalog_free(cs_catalog *catalog) {
@@ -209,22 +209,27 @@ void cs_catalog_holding(cs_holding *holding, const cs_catalog *catalog, size_t i
     cs_split_holding(holding, &tensor->split, &tensor->shape, catalog->mesh, rank);
 }
 
-/* Tensors that divide alike. Layers repeat, so a model has only a few such kinds. */
+/* Tensors that divide alike. Layers and experts repeat, so neighbours are of only a few kinds. */
 typedef struct {
     const cs_tensor *example;
     uint64_t bits;
 } tensor_kind;
 
 static void weigh_kind(uint64_t *bytes, tensor_kind kind, cs_mesh mesh) {
-    for (int rank = 0; kind.example && rank < cs_mesh_size(mesh); rank++) {
+    if (!kind.example)
+        return;
+    const cs_split *split = &kind.example->split;
+    const cs_shape *shape = &kind.example->shape;
+    for (int rank = 0; (rank = cs_split_next_holder(split, shape, mesh, rank)) < cs_mesh_size(mesh);
+         rank++) {
         cs_holding holding;
-        cs_split_holding(&holding, &kind.example->split, &kind.example->shape, mesh, rank);
+        cs_split_holding(&holding, split, shape, mesh, rank);
         bytes[rank] += (uint64_t)cs_shape_count(&holding.local) * kind.bits / 8;
     }
 }
 
-/* Sums the bits of each kind first, so that only kinds, and not tensors, are split over every rank.
- * The latest kinds are kept in a ring; one that is pushed out is weighed then. */
+/* Sums the bits of each kind first, so that only kinds, and not tensors, are split over their
+ * ranks. The latest kinds are kept in a ring; one that is pushed out is weighed then. */
 void cs_catalog_weigh_ranks(uint64_t *bytes, const cs_catalog *catalog, const int *bits) {
     tensor_kind recent[32] = {{0}};
     size_t added = 0;

@@ -184,7 +184,8 @@ cs_status cs_train_mesh(cs_mesh *mesh, const cs_train_options *options) {
     CS_TRY(cs_origin_find(&origin, options, NULL));
     cs_checkpoint *source;
     CS_TRY(cs_origin_open(&source, &origin, NULL));
-    *mesh = source->contents.catalog.mesh;
+    /* The ranks of the axes that the trainer lacks become more dp. */
+    cs_mesh saved = source->contents.catalog.mesh;
     cs_close(source);
-    return CS_OK;
+    return cs_mesh_make(mesh, cs_mesh_size(saved) / saved.tp, saved.tp);
 }

@@ -139,7 +139,7 @@ def test_shards_without_their_manifest_are_not_taken_for_whole_tensors(sharded):
 
 def test_a_manifest_from_a_later_version_is_unsupported(sharded):
     with editing_json(sharded / "coloshard.json") as manifest:
-        manifest["version"] += 1
+        manifest["version"] = 3
     refused("merge sharded -o out", code=COULD_NOT, saying=["coloshard.json", "version"])
 
 

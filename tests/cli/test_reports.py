@@ -29,7 +29,7 @@ def test_inspect_describes_a_folder(llama):
 def test_inspect_gives_global_shapes_and_roles_of_shards(llama):
     run("distribute llama --mesh 2x4 --dtype bf16 --master -o out")
     summary = report("inspect out")
-    assert summary["mesh"] == {"dp": 2, "tp": 4}
+    assert summary["mesh"] == {"pp": 1, "dp": 2, "ep": 1, "tp": 4}
     assert (summary["roles"], summary["parameters"]) == (["working", "master"], count(llama))
     head = listed("inspect out")["lm_head.weight"]
     assert (head["dtype"], head["shape"]) == ("BF16", [101, 48])
@@ -51,7 +51,7 @@ def test_plan_writes_nothing_and_predicts_what_distribute_writes(llama):
     held = [shards.data_bytes("out", r) + shards.data_bytes("out/master", r) for r in range(8)]
     assert (plan["layout"], plan["bytes_per_rank"]) == ("rules", held)
     assert (written["bytes"], written["parameters"]) == (sum(held), count(llama))
-    assert (written["mesh"], written["dry_run"]) == ({"dp": 2, "tp": 4}, False)
+    assert (written["mesh"], written["dry_run"]) == ({"pp": 1, "dp": 2, "ep": 1, "tp": 4}, False)
     assert written["output"].endswith("out")
     assert written["seconds"] >= 0
 

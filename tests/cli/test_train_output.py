@@ -86,7 +86,7 @@ def test_quiet_prints_nothing_and_no_save_saves_nothing(job):
 def test_ranks_give_one_json_object(job, under):
     arguments = [job, EVALUATED, "--steps 3 --mesh 1x2 --device auto"]
     result = report(*arguments, program=COLOTRAIN, under=under, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert (result["mesh"], result["device"]) == ({"dp": 1, "tp": 2}, "cpu")
+    assert (result["mesh"], result["device"]) == ({"pp": 1, "dp": 1, "ep": 1, "tp": 2}, "cpu")
     assert (result["step"], result["stopped"]) == (3, False)
     assert result["loss"] == metrics("run")[-1]["loss"]
     assert result["eval"] == metrics("run", "eval.jsonl")[-1]

@@ -106,7 +106,12 @@ def test_wrong_usage_names_the_culprit(llama, line, culprit):
         "2.5",
         "two",
         "dp=2,dp=2",
-        "pp=2",
+        "cp=2",
+        "pp=2,ep=2,pp=2",
+        "pp=2,",
+        "2x2,pp=2",
+        "ep=0",
+        "pp=16,dp=16,ep=16,tp=17",
         "4294967298",
         "300x300",
     ],
@@ -119,7 +124,16 @@ def test_a_bad_mesh_is_wrong_usage(llama, mesh):
     ("mesh", "dp", "tp"), [("2x4", 2, 4), ("8", 8, 1), ("dp=2,tp=4", 2, 4), ("tp=4", 1, 4)]
 )
 def test_mesh_spellings(llama, mesh, dp, tp):
-    assert report("plan llama --mesh", mesh)["mesh"] == {"dp": dp, "tp": tp}
+    assert report("plan llama --mesh", mesh)["mesh"] == {"pp": 1, "dp": dp, "ep": 1, "tp": tp}
+
+
+def test_axes_are_named_in_any_order(llama):
+    assert report("plan llama --mesh tp=2,EP=3,pp=4")["mesh"] == {
+        "pp": 4,
+        "dp": 1,
+        "ep": 3,
+        "tp": 2,
+    }
 
 
 def test_commands_spell_the_mesh_out(llama):

@@ -3,8 +3,8 @@
  * Shows what each rank holds, for splits that no layout file can express. The input is numbers:
  *
  *     case:   PP DP EP TP  FIRST_RANK RANKS  TENSORS tensor...
- *     tensor: NDIM SIZE...  PLACEMENTS (AXIS DIM INDEX)...  AXIS HEAD_SIZE SECTIONS (SIZE
- * REPEAT)...
+ *     tensor: NDIM SIZE...  PLACEMENTS (AXIS DIM FIRST LAST)...
+ *             AXIS HEAD_SIZE SECTIONS (SIZE REPEAT)...
  *
  * Each case gets a line of JSON. Tensors are in fp32, and size classes are of the given ranks. */
 #include "base/json_write.h"
@@ -35,9 +35,9 @@ static cs_tensor read_tensor(cs_mesh mesh) {
         tensor.shape.dims[d] = next_number();
     for (int left = next_number(); left > 0; left--) {
         cs_axis axis = (cs_axis)next_number();
-        int dim = next_number(), index = next_number();
+        int dim = next_number(), first = next_number(), last = next_number();
         if (dim == CS_NO_DIM)
-            cs_split_confine(split, axis, index);
+            cs_split_confine(split, axis, first, last);
         else
             cs_split_add(split, axis, dim);
     }

@@ -26,15 +26,22 @@ CASES = 120
 class Tensor:
     shape: list[int]
     splits: list[tuple[int, int]] = field(default_factory=list)  # (axis, dim), outermost first
-    only: dict[int, int] = field(default_factory=dict)  # axis: the one index that has the tensor
+    only: dict[int, list[int]] = field(default_factory=dict)  # axis: the indices that have it
     section_axis: int = 0
     head_size: int = 0
     sections: list[tuple[int, bool]] = field(default_factory=list)  # (size, heads may repeat)
 
+    def view_of(self, mesh):
+        """Unless the tensor is placed along ep, that axis is more dp."""
+        if EP in self.only or EP in dict(self.splits):
+            return mesh
+        return [mesh[PP], mesh[DP] * mesh[EP], 1, mesh[TP]]
+
     def numbers(self):
-        placements = [(axis, dim, 0) for axis, dim in self.splits]
-        for axis, index in self.only.items():
-            placements.insert(index % (len(placements) + 1), (axis, -1, index))
+        placements = [(axis, dim, 0, 0) for axis, dim in self.splits]
+        for axis, indices in self.only.items():
+            place = indices[0] % (len(placements) + 1)
+            placements.insert(place, (axis, -1, indices[0], indices[-1]))
         yield from (len(self.shape), *self.shape, len(placements), *itertools.chain(*placements))
         yield from (self.section_axis, self.head_size, len(self.sections))
         yield from map(int, itertools.chain(*self.sections))
@@ -50,7 +57,7 @@ def random_mesh(rng):
 def add_sections(rng, tensor, mesh):
     outermost = {dim: axis for axis, dim in reversed(tensor.splits)}
     dim, tensor.section_axis = rng.choice(sorted(outermost.items()))
-    ranks = mesh[tensor.section_axis]
+    ranks = tensor.view_of(mesh)[tensor.section_axis]
     tensor.head_size = rng.randrange(3)
     for _ in range(rng.choice([1, 2, 3, 3, 8])):
         repeat = tensor.head_size > 0 and rng.random() < 0.5
@@ -68,8 +75,8 @@ def random_tensor(rng, mesh):
         kind = rng.random()
         if kind < 0.6 and ndim > 0:
             tensor.splits.append((axis, rng.randrange(ndim)))
-        elif kind > 0.85:
-            tensor.only[axis] = rng.randrange(mesh[axis])
+        elif kind > 0.8:
+            tensor.only[axis] = sorted(set(rng.choices(range(mesh[axis]), k=rng.randint(1, 2))))
     if tensor.splits and rng.random() < 0.4:
         add_sections(rng, tensor, mesh)
     return tensor
@@ -113,7 +120,7 @@ def deal_sections(tensor, ranks, index):
 
 def deal(tensor, mesh, coordinate):
     """A rank's local tensor, and the part of it from each section, leaving out empty parts."""
-    if any(coordinate[axis] != index for axis, index in tensor.only.items()):
+    if any(coordinate[axis] not in indices for axis, indices in tensor.only.items()):
         return np.zeros(0, int), []
     kept = [[(i, 0) for i in range(size)] for size in tensor.shape]
     for axis, dim in tensor.splits:
@@ -157,8 +164,11 @@ def check_boxes(tensor, dealt, answers):
 
 
 def check_twins(tensor, coordinates, answers):
-    placed = [axis for axis, _ in tensor.splits] + list(tensor.only)
-    keys = [[coordinate[axis] for axis in placed] for coordinate in coordinates]
+    keys = [
+        [at[axis] for axis, _ in tensor.splits]
+        + ["on" if at[axis] in indices else at[axis] for axis, indices in tensor.only.items()]
+        for at in coordinates
+    ]
     assert [answer["twin"] for answer in answers] == [keys.index(key) for key in keys]
 
 
@@ -171,17 +181,17 @@ def check_skipping(tensor, coordinates, dealt, answers):
     for tried in {answer["next"] for answer in answers} - {count}:
         at = coordinates[tried]
         assert math.prod(tensor.shape) > 0
-        assert all(at[axis] == index for axis, index in tensor.only.items()), tried
+        assert all(at[axis] in indices for axis, indices in tensor.only.items()), tried
         for axis, dim in tensor.splits:
             has_sections = tensor.sections and axis == tensor.section_axis
             assert has_sections or at[axis] < tensor.shape[dim], tried
 
 
 def check_case(mesh, ranks, tensors, answer):
-    coordinates = list(np.ndindex(*mesh))
-    sizes = [[] for _ in coordinates]
+    sizes = [[] for _ in range(math.prod(mesh))]
     for tensor, shown in zip(tensors, answer["tensors"], strict=True):
-        dealt = [deal(tensor, mesh, coordinate) for coordinate in coordinates]
+        coordinates = list(np.ndindex(*tensor.view_of(mesh)))
+        dealt = [deal(tensor, tensor.view_of(mesh), coordinate) for coordinate in coordinates]
         check_boxes(tensor, dealt, shown["ranks"])
         check_twins(tensor, coordinates, shown["ranks"])
         check_skipping(tensor, coordinates, dealt, shown["ranks"])
@@ -217,7 +227,7 @@ def test_every_rank_holds_what_the_slicer_deals_it(seed):
 
 def test_a_large_mesh_has_few_size_classes():
     even = Tensor([64, 64], [(TP, 0), (DP, 0), (EP, 0)])
-    uneven = Tensor([61], [(DP, 0)], {PP: 0})
+    uneven = Tensor([61, 2], [(DP, 0), (EP, 1)], {PP: [0]})
     alone, together = probe(
         [([2, 8, 2, 4], range(128), tensors) for tensors in ([even], [even, uneven])]
     )
@@ -233,7 +243,8 @@ def test_axes_nested_in_the_order_of_the_mesh_agree_with_dtensor():
         shape = [rng.randint(1, 30) for _ in range(rng.randint(1, 3))]
         splits = [(axis, rng.randrange(len(shape))) for axis in AXES if rng.random() < 0.7]
         cases.append((mesh, range(1), [Tensor(shape, splits)]))
-    for (mesh, _, [tensor]), answer in zip(cases, probe(cases), strict=True):
+    for (sizes, _, [tensor]), answer in zip(cases, probe(cases), strict=True):
+        mesh = tensor.view_of(sizes)
         dims = dict(tensor.splits)
         placements = [Shard(dims[axis]) if axis in dims else Replicate() for axis in AXES]
         for at, shown in zip(np.ndindex(*mesh), answer["tensors"][0]["ranks"], strict=True):

@@ -161,9 +161,18 @@ def test_budgets_too_small_for_anything_get_larger_ones(opt):
 def test_auto_takes_the_least_tp_that_fits(opt):
     line = "plan opt --zero 0 --device-memory 40GB --recompute --gpus 8 --mesh"
     plan = report(line, "auto")
-    assert (plan["mesh"], plan["device"], plan["precision"]) == ({"dp": 2, "tp": 4}, "cuda", "bf16")
+    assert (plan["mesh"], plan["device"], plan["precision"]) == (
+        {"pp": 1, "dp": 2, "ep": 1, "tp": 4},
+        "cuda",
+        "bf16",
+    )
     assert report(line, "4x2", code=CHECK_FAILED)["fits"] is False
-    assert report("plan opt --mesh auto --gpus 6 --global-batch 3")["mesh"] == {"dp": 3, "tp": 2}
+    assert report("plan opt --mesh auto --gpus 6 --global-batch 3")["mesh"] == {
+        "pp": 1,
+        "dp": 3,
+        "ep": 1,
+        "tp": 2,
+    }
 
 
 def test_host_and_disk_are_counted_by_machine(opt):

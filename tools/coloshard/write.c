@@ -103,10 +103,16 @@ exit_code run_merge(arguments *parsed) {
 
 /* ---- distribute: alone, or as one of a job's ranks ---- */
 
+static cs_label mesh_suffix(cs_mesh mesh) {
+    if (mesh.pp > 1 || mesh.ep > 1)
+        return cs_label_printf("pp%d-dp%d-ep%d-tp%d", mesh.pp, mesh.dp, mesh.ep, mesh.tp);
+    return mesh.tp == 1 ? cs_label_printf("%d", mesh.dp)
+                        : cs_label_printf("%dx%d", mesh.dp, mesh.tp);
+}
+
 /* ./NAME-MESH. Only the text of the source's path counts, since not every rank may see it. */
 static cs_status default_output(char output[PATH_MAX], const arguments *parsed) {
     const char *source = parsed->sources[0];
-    cs_mesh mesh = parsed->plan.mesh;
     char path[PATH_MAX];
     if (snprintf(path, sizeof path, "%s", source) >= PATH_MAX)
         return cs_fail(CS_UNSUPPORTED, "%.200s...: the path is too long", source);
@@ -116,9 +122,7 @@ static cs_status default_output(char output[PATH_MAX], const arguments *parsed) 
     bool has_suffix =
         cs_is_tensor_file_name(name) || (parsed->init.enabled && cs_ends_with(name, ".json"));
     size_t length = has_suffix ? (size_t)(strrchr(name, '.') - name) : strlen(name);
-    cs_label shape =
-        mesh.tp == 1 ? cs_label_printf("%d", mesh.dp) : cs_label_printf("%dx%d", mesh.dp, mesh.tp);
-    snprintf(output, PATH_MAX, "./%.*s-%s", (int)length, name, shape.text);
+    snprintf(output, PATH_MAX, "./%.*s-%s", (int)length, name, mesh_suffix(parsed->plan.mesh).text);
     return CS_OK;
 }
 

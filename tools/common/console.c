@@ -158,7 +158,9 @@ void show_status(const char *text, bool worth_logging) {
 
 void put_mesh_shape(cs_json_writer *json, cs_mesh mesh) {
     cs_json_begin_object(json, "mesh");
+    cs_json_put_count(json, "pp", mesh.pp > 0 ? (uint64_t)mesh.pp : 1);
     cs_json_put_count(json, "dp", (uint64_t)mesh.dp);
+    cs_json_put_count(json, "ep", mesh.ep > 0 ? (uint64_t)mesh.ep : 1);
     cs_json_put_count(json, "tp", (uint64_t)mesh.tp);
     cs_json_end_object(json);
 }
