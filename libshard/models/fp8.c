@@ -2,7 +2,6 @@
 #include "models/fp8.h"
 
 #include "base/memory.h"
-#include "base/path.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -21,6 +20,7 @@ static const struct {
     {".weight", ".input_scale", true},   {".weight", ".input_scale_ub", true},
     {".weight", ".output_scale", true},  {".weight", ".activation_scale", true},
     {".weight", ".qscale_act", true},    {".weight", ".scale_input", true},
+    {"", "_activation_scale", true}, /* of stacked experts */
 };
 
 bool cs_is_fp8(const cs_tensor *tensor) {
@@ -28,26 +28,18 @@ bool cs_is_fp8(const cs_tensor *tensor) {
     return cs_dtype_is_quantized_float(dtype) && cs_dtype_bits(dtype) == 8 && dtype != CS_F8_E8M0;
 }
 
-static bool find_respelled(size_t *index, const cs_catalog *catalog, const char *name,
-                           const char *old_end, const char *new_end) {
-    cs_path other;
-    int stem = (int)strlen(name) - (int)strlen(old_end);
-    return cs_ends_with(name, old_end) &&
-           cs_path_printf(&other, "%.*s%s", stem, name, new_end) == CS_OK &&
-           cs_catalog_find(catalog, other.text, index);
-}
-
 bool cs_fp8_find_scale(size_t *scale, const cs_catalog *catalog, size_t weight) {
     const cs_tensor *tensor = &catalog->tensors[weight];
     for (size_t i = 0; cs_is_fp8(tensor) && !spellings[i].is_of_activations; i++)
-        if (find_respelled(scale, catalog, tensor->name, spellings[i].weight, spellings[i].scale))
+        if (cs_find_respelled(scale, catalog, tensor->name, spellings[i].weight,
+                              spellings[i].scale))
             return true;
     return false;
 }
 
 bool cs_fp8_find_weight(size_t *weight, const cs_catalog *catalog, const char *name) {
     for (size_t i = 0, scale; i < CS_LENGTH(spellings); i++)
-        if (find_respelled(weight, catalog, name, spellings[i].scale, spellings[i].weight) &&
+        if (cs_find_respelled(weight, catalog, name, spellings[i].scale, spellings[i].weight) &&
             cs_fp8_find_scale(&scale, catalog, *weight))
             return spellings[i].is_of_activations ||
                    strcmp(catalog->tensors[scale].name, name) == 0;
@@ -61,30 +53,13 @@ bool cs_fp8_is_accessory(const cs_tensor *tensor) {
     return strcmp(cs_leaf_name(tensor->name), "scaled_fp8") == 0; /* ComfyUI's mark */
 }
 
-/* Packed and integer weights have scales of the same names, and some have zero points. */
-static bool is_of_other_scheme(const cs_catalog *catalog, const cs_tensor *tensor) {
-    const char *name = tensor->name;
-    size_t weight;
-    if (cs_fp8_find_weight(&weight, catalog, name))
-        return false;
-    if (strstr(name, "weight_scale") || cs_ends_with(name, "_zero_point") ||
-        cs_is_packed_weight(tensor))
-        return true;
-    for (size_t i = 0; i < CS_LENGTH(spellings); i++)
-        if (find_respelled(&weight, catalog, name, spellings[i].scale, spellings[i].weight) &&
+bool cs_fp8_is_foreign_scale(const cs_catalog *catalog, const char *name) {
+    for (size_t i = 0, weight; i < CS_LENGTH(spellings); i++)
+        if (cs_find_respelled(&weight, catalog, name, spellings[i].scale, spellings[i].weight) &&
             cs_dtype_bits(catalog->tensors[weight].dtype[CS_WORKING]) <= 8 &&
             !cs_is_fp8(&catalog->tensors[weight]))
             return true;
     return false;
-}
-
-bool cs_fp8_is_only_scheme(const cs_catalog *catalog, const cs_quantization *declared) {
-    /* ComfyUI declares a scheme for each layer in the metadata of the file. */
-    bool only =
-        !declared->has_other_method && !cs_pairs_get(&catalog->metadata, "_quantization_metadata");
-    for (size_t i = 0; only && i < catalog->count; i++)
-        only = !is_of_other_scheme(catalog, &catalog->tensors[i]);
-    return only;
 }
 
 static bool has_blocks(const cs_shape *scale, const cs_shape *weight, const cs_fp8_grid *grid) {
@@ -139,52 +114,4 @@ cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_catalog *catalog,
                    "group_size in its quantization_config",
                    scales->name, cs_shape_label(&scales->shape).text,
                    cs_shape_label(&values->shape).text, blocks->rows, blocks->columns);
-}
-
-/* ---- Whether a model can be dequantized ----
- *
- * It is done whole or not at all, because no loader would read the remains of a scheme whose
- * declaration is gone. */
-
-#define KEEP_ALL "Leave out {dtype}, which keeps the model as it is"
-
-/* The weight of the module that the tensor `name` belongs to, if that is in FP8. */
-static bool find_fp8_sibling(size_t *weight, const cs_catalog *catalog, const char *name) {
-    cs_path sibling;
-    int module = (int)(cs_leaf_name(name) - name);
-    return cs_path_printf(&sibling, "%.*sweight", module, name) == CS_OK &&
-           cs_catalog_find(catalog, sibling.text, weight) && cs_is_fp8(&catalog->tensors[*weight]);
-}
-
-/* Such as a smoothing scale for the inputs, or an order of the columns. */
-static bool is_unknown_state(size_t *weight, const cs_catalog *catalog, const char *name) {
-    const char *leaf = cs_leaf_name(name);
-    return (cs_starts_with(leaf, "weight_") || strstr(leaf, "scale") || strstr(leaf, "quant")) &&
-           !cs_fp8_find_weight(weight, catalog, name) && find_fp8_sibling(weight, catalog, name);
-}
-
-cs_status cs_fp8_check_tensor(const cs_catalog *catalog, size_t index, bool expects_scales) {
-    const cs_tensor *tensor = &catalog->tensors[index];
-    size_t other;
-    if (is_unknown_state(&other, catalog, tensor->name))
-        return cs_fail(CS_UNSUPPORTED,
-                       "%s cannot be dequantized, since it is not known how %s applies to "
-                       "it. " KEEP_ALL,
-                       catalog->tensors[other].name, tensor->name);
-    if (expects_scales && cs_is_fp8(tensor) && !cs_fp8_is_accessory(tensor) &&
-        !cs_fp8_find_scale(&other, catalog, index))
-        return cs_fail(CS_UNSUPPORTED,
-                       "%s cannot be dequantized, since its scale is missing or has an unknown "
-                       "name. " KEEP_ALL,
-                       tensor->name);
-    return CS_OK;
-}
-
-cs_status cs_fp8_check_declaration(const cs_quantization *declared) {
-    if (!declared->acts_at_run_time)
-        return CS_OK;
-    return cs_fail(CS_UNSUPPORTED,
-                   "it cannot be dequantized, since its transform_config or "
-                   "moe_sparsity_config acts at run time, and a plain model would compute "
-                   "something else. " KEEP_ALL);
 }

@@ -18,15 +18,10 @@ bool cs_fp8_find_scale(size_t *scale, const cs_catalog *catalog, size_t weight);
 bool cs_fp8_find_weight(size_t *weight, const cs_catalog *catalog, const char *name);
 /* Whether it serves an FP8 model but no one weight, as the scale of a KV cache does. */
 bool cs_fp8_is_accessory(const cs_tensor *tensor);
-/* False for a model with any other kind of quantization, even beside FP8. */
-bool cs_fp8_is_only_scheme(const cs_catalog *catalog, const cs_quantization *declared);
+/* Whether the tensor `name` is spelled as a scale, but of a narrow weight that is not in FP8. */
+bool cs_fp8_is_foreign_scale(const cs_catalog *catalog, const char *name);
 /* Fails if the scale fits neither the declared blocks, nor the rows, nor the whole weight. */
 cs_status cs_fp8_grid_of(cs_fp8_grid *grid, const cs_catalog *catalog,
                          const cs_quantization *declared, size_t weight, size_t scale);
-/* Fails for a tensor that dequantizing would leave behind: unknown state of an FP8 weight, or with
- * `expects_scales` an FP8 weight that has none. */
-cs_status cs_fp8_check_tensor(const cs_catalog *catalog, size_t index, bool expects_scales);
-/* Fails if the model would compute something else without its declaration of quantization. */
-cs_status cs_fp8_check_declaration(const cs_quantization *declared);
 
 #endif

@@ -1,5 +1,7 @@
 #include "models/quantization.h"
 
+#include "base/path.h"
+
 #include <string.h>
 
 /* Only "quantization_config" always means it. compressed-tensors once wrote "compression_config",
@@ -59,7 +61,8 @@ void cs_quantization_declare(cs_quantization *quantization, const cJSON *setting
     const char *method = cs_json_string(cs_json_get(settings, "quant_method"));
     quantization->is_declared = true;
     quantization->has_other_method |=
-        method && !cs_is_among(method, CS_WORDS("fp8", "fbgemm_fp8", "compressed-tensors"));
+        method &&
+        !cs_is_among(method, CS_WORDS("fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4"));
     quantization->acts_at_run_time |=
         has_online_transform(cs_json_get(settings, "transform_config")) ||
         cJSON_GetArraySize(cs_json_get(settings, "moe_sparsity_config")) > 0;
@@ -98,4 +101,13 @@ bool cs_is_packed_weight(const cs_tensor *tensor) {
 bool cs_is_quantized_weight(const cs_tensor *tensor) {
     return cs_is_packed_weight(tensor) || (cs_dtype_is_quantized_float(tensor->dtype[CS_WORKING]) &&
                                            cs_ends_with(tensor->name, "weight"));
+}
+
+bool cs_find_respelled(size_t *index, const cs_catalog *catalog, const char *name,
+                       const char *old_end, const char *new_end) {
+    cs_path other;
+    int stem = (int)strlen(name) - (int)strlen(old_end);
+    return cs_ends_with(name, old_end) &&
+           cs_path_printf(&other, "%.*s%s", stem, name, new_end) == CS_OK &&
+           cs_catalog_find(catalog, other.text, index);
 }

@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     bool is_declared;
     bool is_evident;       /* from the tensors' names and dtypes, whatever is declared */
-    bool has_other_method; /* than those that store scaled FP8 */
+    bool has_other_method; /* than those that store scaled FP8 or MXFP4 */
     /* The declaration also tells the loader to rotate activations, or to skip experts. */
     bool acts_at_run_time;
     cs_scale_block blocks[CS_MAX_SCALE_BLOCKS]; /* one for each scheme that states its own */
@@ -40,5 +40,8 @@ void cs_quantization_declare(cs_quantization *quantization, const cJSON *setting
 bool cs_is_packed_weight(const cs_tensor *tensor);
 /* Whether it is that, or a weight in floats of 8 bits or fewer. */
 bool cs_is_quantized_weight(const cs_tensor *tensor);
+/* Finds the tensor whose name has `new_end` where `name` has `old_end`, as a weight's scale has. */
+bool cs_find_respelled(size_t *index, const cs_catalog *catalog, const char *name,
+                       const char *old_end, const char *new_end);
 
 #endif

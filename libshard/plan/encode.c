@@ -81,12 +81,16 @@ static void remember_flow(cs_flow *flow, cs_memo *memo) {
     CS_MEMO(memo, flow->role_count);
 }
 
+static void remember_dequantization(cs_dequantization *wanted, cs_memo *memo) {
+    cs_memo_names(memo, &wanted->fp8);
+    cs_memo_names(memo, &wanted->mxfp4);
+    CS_MEMO(memo, wanted->declared.block_count);
+    CS_MEMO(memo, wanted->declared.blocks);
+    CS_MEMO(memo, wanted->is_whole);
+}
+
 void cs_plan_remember(cs_plan *plan, cs_memo *memo) {
-    cs_dequantization *fp8 = &plan->dequantization;
-    cs_memo_names(memo, &fp8->weights);
-    CS_MEMO(memo, fp8->declared.block_count);
-    CS_MEMO(memo, fp8->declared.blocks);
-    CS_MEMO(memo, fp8->is_whole);
+    remember_dequantization(&plan->dequantization, memo);
     cs_catalog_remember(&plan->target, memo);
     for (size_t i = 0; CS_MEMO_HAS(memo, plan->flows, plan->flow_count, i); i++)
         remember_flow(&plan->flows[i], memo);

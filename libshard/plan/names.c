@@ -88,7 +88,7 @@ bool cs_plan_selects(const cs_plan *plan, size_t index) {
     const char *name = source->tensors[index].name;
     size_t weight;
     return select.count == 0 || any_matches(select, source, name) ||
-           (cs_fp8_find_weight(&weight, source, name) &&
+           (cs_find_scaled_weight(&weight, source, name) &&
             any_matches(select, source, source->tensors[weight].name));
 }
 

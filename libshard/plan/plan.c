@@ -41,6 +41,19 @@ static cs_status renumber_files(cs_catalog *catalog) {
     return CS_OK;
 }
 
+/* Some tensors have no split to keep, so the source's kind of layout is chosen again. */
+static cs_status lay_out_again(cs_plan *plan) {
+    const cs_contents *source = &plan->source->contents;
+    if (source->catalog.layout == CS_BY_FILE)
+        return cs_fail(CS_INVALID,
+                       "%s: its custom layout does not cover the tensors that this job adds; "
+                       "use `coloshard distribute` with {layout}",
+                       source->path);
+    plan->options.mesh = source->catalog.mesh;
+    plan->options.layout = source->catalog.layout == CS_BY_STORAGE ? "storage" : NULL;
+    return cs_plan_layout(plan);
+}
+
 static cs_status arrange(cs_plan *plan) {
     const cs_contents *source = &plan->source->contents;
     cs_catalog *target = &plan->target;
@@ -54,7 +67,9 @@ static cs_status arrange(cs_plan *plan) {
     }
     target->mesh = source->catalog.mesh;
     target->layout = source->catalog.layout;
-    return target->layout == CS_UNSHARDED ? renumber_files(target) : CS_OK;
+    if (target->layout == CS_UNSHARDED)
+        return renumber_files(target);
+    return plan->dequantization.mxfp4.count > 0 ? lay_out_again(plan) : CS_OK;
 }
 
 static cs_status build(cs_plan *plan) {
@@ -109,7 +124,7 @@ void cs_plan_free(cs_plan *plan) {
     cs_catalog_free(&plan->target);
     cs_store_free(plan->store, plan->unwrapped);
     cs_stash_free(&plan->stash);
-    cs_names_free(&plan->dequantization.weights);
+    cs_dequantization_free(&plan->dequantization);
     cs_adapter_free(plan->adapter);
     cs_side_files_free(&plan->side_files);
     cs_names_free(&plan->left_out);

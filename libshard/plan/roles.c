@@ -30,9 +30,11 @@ static bool is_quantization_state(const cs_checkpoint *source, const cs_tensor *
 
 /* A model that is dequantized whole has none left, and a dequantized weight is numbers. */
 static bool stays_quantization_state(const cs_plan *plan, const cs_tensor *origin) {
-    return !plan->config_edits.drops_quantization && is_quantization_state(plan->source, origin) &&
-           (origin->rounds_to == CS_NO_DTYPE ||
-            !cs_names_contain(&plan->dequantization.weights, origin->name));
+    if (plan->config_edits.drops_quantization || !is_quantization_state(plan->source, origin))
+        return false;
+    size_t stored = cs_plan_stored_index(plan, (size_t)(origin - plan->input->tensors));
+    return origin->rounds_to == CS_NO_DTYPE ||
+           !cs_scheme_of(&plan->source->contents.catalog.tensors[stored]);
 }
 
 /* The dtype of its working copy, as the user knows it. */

@@ -4,18 +4,18 @@
 
 #include "base/context.h"
 
-/* Lists the FP8 weights to dequantize, and gives the name of one that stays in FP8, or NULL. */
-static cs_status choose_weights(const char **kept, cs_plan *plan) {
+/* Lists the weights to dequantize, and gives one that stays quantized, or NULL. */
+static cs_status choose_weights(const cs_tensor **kept, cs_plan *plan) {
     const cs_catalog *source = &plan->source->contents.catalog;
     *kept = NULL;
     for (size_t i = 0, scale; i < source->count; i++) {
-        if (!cs_is_fp8(&source->tensors[i]) || !cs_plan_selects(plan, i))
+        if (!cs_scheme_of(&source->tensors[i]) || !cs_plan_selects(plan, i))
             continue;
-        bool has_scale = cs_fp8_find_scale(&scale, source, i);
+        bool has_scale = cs_find_scale(&scale, source, i);
         if (cs_plan_keeps_dtype(plan, i) || (has_scale && cs_plan_keeps_dtype(plan, scale)))
-            *kept = source->tensors[i].name;
+            *kept = &source->tensors[i];
         else if (has_scale)
-            CS_TRY(cs_names_add(&plan->dequantization.weights, source->tensors[i].name));
+            CS_TRY(cs_dequantization_add(&plan->dequantization, &source->tensors[i]));
     }
     return CS_OK;
 }
@@ -24,23 +24,23 @@ static cs_status choose_dequantization(cs_plan *plan) {
     cs_dequantization *wanted = &plan->dequantization;
     const cs_checkpoint *checkpoint = plan->source;
     const cs_catalog *source = &checkpoint->contents.catalog;
-    const char *kept;
+    const cs_tensor *kept;
     CS_TRY(choose_weights(&kept, plan));
-    bool has_any = wanted->weights.count > 0, is_declared = checkpoint->model.quantized;
+    bool has_any = cs_dequantization_count(wanted) > 0, is_declared = checkpoint->model.quantized;
     wanted->declared = checkpoint->model.quantization;
     wanted->is_whole = has_any && !kept;
     if (kept && !has_any)
         return CS_OK;
     if (kept && is_declared)
         return cs_fail(CS_INVALID,
-                       "{keep_dtype} keeps %s in FP8 while other weights are dequantized, "
+                       "{keep_dtype} keeps %s in %s while other weights are dequantized, "
                        "which the model's quantization_config would not describe; keep all the "
-                       "FP8 weights, or none",
-                       kept);
+                       "%s weights, or none",
+                       kept->name, cs_scheme_of(kept), cs_scheme_of(kept));
     for (size_t i = 0; i < source->count; i++)
         if (cs_plan_selects(plan, i) && !cs_plan_keeps_dtype(plan, i))
-            CS_TRY(cs_fp8_check_tensor(source, i, has_any || is_declared));
-    return has_any ? cs_fp8_check_declaration(&wanted->declared) : CS_OK;
+            CS_TRY(cs_dequantization_check_tensor(source, i, has_any || is_declared));
+    return has_any ? cs_dequantization_check_declaration(&wanted->declared) : CS_OK;
 }
 
 static void drop_declarations(cs_plan *plan) {
@@ -54,12 +54,11 @@ static void drop_declarations(cs_plan *plan) {
 cs_status cs_plan_wrap_source(cs_plan *plan) {
     plan->unwrapped = plan->store = plan->source->contents.store;
     plan->input = &plan->source->contents.catalog;
-    if (plan->dequantization.weights.count == 0 && !plan->adapter)
+    if (cs_dequantization_count(&plan->dequantization) == 0 && !plan->adapter)
         return CS_OK;
     if (!plan->store)
         return cs_checkpoint_require_values(plan->source);
-    if (plan->dequantization.weights.count > 0)
-        CS_TRY(cs_fp8_wrap(&plan->store, &plan->dequantization, &plan->stash));
+    CS_TRY(cs_dequantize(&plan->store, &plan->dequantization, &plan->stash));
     if (plan->adapter)
         CS_TRY(cs_lora_wrap(&plan->store, plan->adapter, &plan->stash));
     plan->input = plan->store->catalog;
@@ -68,9 +67,9 @@ cs_status cs_plan_wrap_source(cs_plan *plan) {
 
 cs_status cs_plan_transforms(cs_plan *plan) {
     const cs_checkpoint *source = plan->source;
-    cs_dequantization *fp8 = &plan->dequantization;
+    cs_dequantization *wanted = &plan->dequantization;
     if (plan->options.dtype != CS_NO_DTYPE && plan->training == CS_NO_TRAINING &&
-        cs_fp8_is_only_scheme(&source->contents.catalog, &source->model.quantization))
+        !cs_has_other_scheme(&source->contents.catalog, &source->model.quantization))
         CS_TRY(cs_blame(choose_dequantization(plan), "%s", source->contents.path));
     /* A weight that is not selected stays in FP8, and would be refused if it had to be merged. */
     for (size_t i = 0; plan->adapter && i < plan->adapter->change_count; i++) {
@@ -79,11 +78,14 @@ cs_status cs_plan_transforms(cs_plan *plan) {
             change->replacement = change->a = change->b = NULL;
     }
     CS_TRY(cs_plan_wrap_source(plan));
-    if (fp8->is_whole)
+    if (wanted->is_whole)
         drop_declarations(plan);
-    if (fp8->weights.count > 0)
-        cs_note(&source->context, "dequantizing %zu FP8 weights, and dropping their scales",
-                fp8->weights.count);
+    if (cs_dequantization_count(wanted) > 0)
+        cs_note(&source->context, "dequantizing %zu %s weights, and dropping their scales",
+                cs_dequantization_count(wanted),
+                wanted->mxfp4.count == 0 ? "FP8"
+                : wanted->fp8.count == 0 ? "MXFP4"
+                                         : "FP8 and MXFP4");
     plan->config_edits.unties = plan->adapter && plan->adapter->unties;
     return CS_OK;
 }

@@ -92,11 +92,13 @@ static cs_status read_supply(void *user, void *to, cs_rows rows, cs_scratch scra
 static cs_status compute(supply *from, const cs_slab *slab, cs_scratch scratch) {
     const cs_piece *piece = from->piece;
     cs_ref tensor = from->assembly->tensor;
-    if (!piece->source.store)
-        return piece->compute(slab->data, tensor, slab->range, NULL, scratch);
     uint64_t spare[MIN_SCRATCH / sizeof(uint64_t)];
     if (scratch.size < sizeof spare)
         scratch = (cs_scratch){(char *)spare, sizeof spare};
+    if (piece->derive)
+        return piece->derive(slab->data, tensor, slab->range, from->assembly->reader, scratch);
+    if (!piece->source.store)
+        return piece->compute(slab->data, tensor, slab->range, NULL, scratch);
     size_t half = scratch.size / 128 * 64;
     cs_scratch rest = {scratch.memory + half, scratch.size - half};
     int64_t step = (int64_t)half * 8 / cs_dtype_bits(cs_ref_dtype(piece->source));
@@ -109,7 +111,7 @@ static cs_status compute(supply *from, const cs_slab *slab, cs_scratch scratch) 
 }
 
 static bool is_here(const cs_piece *piece) {
-    return piece->file || piece->source.store || piece->compute;
+    return piece->file || piece->source.store || piece->compute || piece->derive;
 }
 
 static cs_status place_in_slab(assembly *self, const cs_piece *piece, const cs_slab *slab) {
@@ -126,7 +128,7 @@ static cs_status place_in_slab(assembly *self, const cs_piece *piece, const cs_s
     bool is_read_once = piece->file ? !piece->strides : piece->is_exclusive;
     supply from = {self, piece,
                    self->check == CS_CHECK_NOW && !is_read_once ? CS_CHECK_LATER : self->check};
-    if (piece->compute)
+    if (piece->compute || piece->derive)
         return compute(&from, slab, self->scratch);
     if (piece->file && !piece->strides) {
         void *packed = slice.in_place ? slice.in_place : self->scratch.memory;
@@ -251,8 +253,8 @@ cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t inde
 
 cs_status cs_reader_fill_piece(const cs_slab *slab, cs_reader *reader, cs_ref tensor,
                                const cs_piece *piece, cs_scratch scratch) {
-    return place_in_slab(&(assembly){reader, tensor, CS_CHECK_NOW, .scratch = scratch}, piece,
-                         slab);
+    cs_check check = reader ? CS_CHECK_NOW : CS_CHECK_NEVER;
+    return place_in_slab(&(assembly){reader, tensor, check, .scratch = scratch}, piece, slab);
 }
 
 cs_status cs_peek(void *to, cs_ref tensor, cs_range range, cs_scratch scratch) {

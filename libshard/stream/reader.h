@@ -21,14 +21,14 @@ typedef struct {
     int ranks[2]; /* of two replicas that differ */
 } cs_read_tally;
 
-typedef struct {
+struct cs_reader {
     const cs_store *store, *base;
     const cs_context *context;
     cs_problems *problems; /* if set, faults go there and reading goes on */
     cs_range tensors;      /* those of the base that it may read; `tallies` starts at the first */
     cs_read_tally (*tallies)[CS_ROLE_COUNT];
     pthread_mutex_t lock;
-} cs_reader;
+};
 
 /* A checkpoint has one reader at a time. `tensors` is NULL, or the only ones that the pass will
  * read, which then costs nothing for the others. A zeroed reader may be freed. */
@@ -46,7 +46,7 @@ cs_status cs_reader_fill(cs_slab *slab, cs_reader *reader, size_t index, cs_role
 cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t index, cs_role role,
                              const cs_box *wanted, cs_scratch scratch);
 /* Fills what a piece has of a slab. The caller has made the piece, from one that `tensor` lists or
- * with `tensor` as its source. */
+ * with `tensor` as its source. Outside a pass, `reader` is NULL. */
 cs_status cs_reader_fill_piece(const cs_slab *slab, cs_reader *reader, cs_ref tensor,
                                const cs_piece *piece, cs_scratch scratch);
 /* Reads outside any pass, and so promises no check. */

@@ -11,6 +11,7 @@
 #include "tensor/data_file.h"
 
 typedef struct cs_store cs_store;
+typedef struct cs_reader cs_reader;
 
 /* One role of one tensor of a store. */
 typedef struct {
@@ -29,6 +30,10 @@ typedef struct {
  * has one, and lies in `scratch`. Any thread may call it. */
 typedef cs_status cs_compute_fn(void *to, cs_ref tensor, cs_range range, const void *input,
                                 cs_scratch scratch);
+/* Likewise, for values that need several sources, or other ranges than their own. It reads those
+ * itself, by cs_reader_fill_piece with pieces that are not exclusive. */
+typedef cs_status cs_derive_fn(void *to, cs_ref tensor, cs_range range, cs_reader *reader,
+                               cs_scratch scratch);
 
 typedef struct {
     const cs_shape *shape; /* the tensor's own, or any reshaping of it */
@@ -45,6 +50,7 @@ typedef struct {
     /* No other piece takes these elements of `source`, so they can be checked as they pass. */
     bool is_exclusive;
     cs_compute_fn *compute; /* only for a piece that is the whole tensor */
+    cs_derive_fn *derive;   /* likewise, and it has no source */
 
     /* In a sharded checkpoint, the rank that holds it, and its place in that rank's local tensor.
      * Unless that is the first rank to hold these values, the piece is a replica. */

@@ -101,8 +101,8 @@ cs_status cs_fp8_wrap(cs_store **store, const cs_dequantization *wanted, cs_stas
     CS_TRY(cs_transform_begin(&self, store, list, stash));
     CS_TRY(CS_NEW(recipes, source->count));
     self->recipes = recipes;
-    for (size_t i = 0; i < wanted->weights.count; i++)
-        CS_TRY(cs_blame(add_recipe(self, wanted->weights.items[i], &wanted->declared), "%s",
+    for (size_t i = 0; i < wanted->fp8.count; i++)
+        CS_TRY(cs_blame(add_recipe(self, wanted->fp8.items[i], &wanted->declared), "%s",
                         self->store.path));
     for (size_t i = 0, weight; i < source->count; i++) {
         const cs_tensor *stored = &source->tensors[i];
@@ -115,8 +115,5 @@ cs_status cs_fp8_wrap(cs_store **store, const cs_dequantization *wanted, cs_stas
         if (recipes[i].is_wanted)
             added->dtype[CS_WORKING] = added->rounds_to = CS_F32;
     }
-    for (size_t t = 0; t < source->ties.keys.count; t++)
-        CS_TRY(cs_pairs_add(&self->catalog.ties, source->ties.keys.items[t],
-                            source->ties.values.items[t]));
-    return CS_OK;
+    return cs_transform_keep_ties(self);
 }

@@ -134,7 +134,9 @@ static cs_status stash_from(size_t *item, cs_transform *self, const cs_adapter *
 
 static cs_status add_recipe(recipe *made, cs_tensor *tensor, cs_transform *self,
                             const cs_adapter *adapter) {
-    const cs_change *change = made->change = cs_adapter_find(adapter, tensor->name);
+    static const cs_change none; /* for a name that only an earlier transform has made */
+    const cs_change *found = cs_adapter_find(adapter, tensor->name);
+    const cs_change *change = made->change = found ? found : &none;
     if (!cs_is_changed(change))
         return CS_OK;
     cs_dtype own = tensor->dtype[CS_WORKING];

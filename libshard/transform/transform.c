@@ -27,6 +27,28 @@ cs_status cs_transform_add(cs_transform *transform, const char *name, size_t ori
     return cs_catalog_add(&transform->catalog, name, &tensor);
 }
 
+cs_status cs_transform_keep_ties(cs_transform *transform) {
+    const cs_pairs *ties = &transform->store.inner->catalog->ties;
+    for (size_t t = 0; t < ties->keys.count; t++)
+        CS_TRY(cs_pairs_add(&transform->catalog.ties, ties->keys.items[t], ties->values.items[t]));
+    return CS_OK;
+}
+
+cs_status cs_dequantization_add(cs_dequantization *wanted, const cs_tensor *weight) {
+    return cs_names_add(cs_is_fp8(weight) ? &wanted->fp8 : &wanted->mxfp4, weight->name);
+}
+
+void cs_dequantization_free(cs_dequantization *wanted) {
+    cs_names_free(&wanted->fp8);
+    cs_names_free(&wanted->mxfp4);
+}
+
+cs_status cs_dequantize(cs_store **store, const cs_dequantization *wanted, cs_stash *stash) {
+    if (wanted->fp8.count > 0)
+        CS_TRY(cs_fp8_wrap(store, wanted, stash));
+    return wanted->mxfp4.count > 0 ? cs_mxfp4_wrap(store, &wanted->mxfp4) : CS_OK;
+}
+
 cs_status cs_stash_add(size_t *item, cs_stash *stash, cs_ref tensor, cs_dtype dtype) {
     CS_TRY(CS_GROW(stash->items, stash->count));
     *item = stash->count++;

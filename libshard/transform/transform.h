@@ -2,7 +2,7 @@
 #ifndef CS_TRANSFORM_TRANSFORM_H
 #define CS_TRANSFORM_TRANSFORM_H
 
-#include "models/fp8.h"
+#include "models/dequantization.h"
 #include "tensor/store.h"
 #include "transform/adapter.h"
 
@@ -43,17 +43,31 @@ cs_status cs_transform_begin(cs_transform **transform, cs_store **store, cs_list
                              cs_stash *stash);
 /* Gives it tensor `origin` of the inner store, under `name`. */
 cs_status cs_transform_add(cs_transform *transform, const char *name, size_t origin);
+/* Gives it the inner store's ties. */
+cs_status cs_transform_keep_ties(cs_transform *transform);
 /* Converts floats of 8 to 64 bits to fp32. */
 void cs_widen(float *to, const void *from, cs_dtype dtype, int64_t count);
 
 typedef struct {
-    cs_names weights; /* in the order of the catalog */
+    cs_names fp8, mxfp4; /* the chosen weights, by their stored names */
     cs_quantization declared;
     bool is_whole; /* no FP8 stays, so the scales that belong to no one weight go too */
 } cs_dequantization;
 
-/* Each chosen weight is then in fp32, and its scales are gone. */
+static inline size_t cs_dequantization_count(const cs_dequantization *wanted) {
+    return wanted->fp8.count + wanted->mxfp4.count;
+}
+
+/* Chooses a weight, which must have a scheme and a scale. */
+cs_status cs_dequantization_add(cs_dequantization *wanted, const cs_tensor *weight);
+void cs_dequantization_free(cs_dequantization *wanted);
+
+/* Each chosen FP8 weight is then in fp32, and its scales are gone. */
 cs_status cs_fp8_wrap(cs_store **store, const cs_dequantization *wanted, cs_stash *stash);
+/* Each of these X_blocks and its X_scales then make X in bf16, which holds their values exactly. */
+cs_status cs_mxfp4_wrap(cs_store **store, const cs_names *blocks);
+/* Wraps `*store` in as many of those two as have weights to dequantize. */
+cs_status cs_dequantize(cs_store **store, const cs_dequantization *wanted, cs_stash *stash);
 /* Each weight that the adapter changes then has the merged values. `*store` is the adapter's base,
  * or wraps that. */
 cs_status cs_lora_wrap(cs_store **store, const cs_adapter *adapter, cs_stash *stash);

@@ -110,6 +110,22 @@ def test_edge_blocks_rows_and_whole_tensors(shape, block, scale_shape, scale_dty
     assert_same_bits(load_file("out/model.safetensors"), {"weight": expected})
 
 
+def test_stacked_experts_are_dequantized_as_transformers_does():
+    torch.manual_seed(0)
+    weights, expected = {}, {}
+    for name, shape in {
+        "experts.gate_up_proj": [3, 64, 48],
+        "experts.down_proj": [3, 48, 32],
+    }.items():
+        weights[name] = (torch.randn(shape) * 50).to(E4M3)
+        weights[f"{name}_scale_inv"] = scale = torch.rand(3, shape[1] // 16, shape[2] // 16)
+        weights[f"{name}_activation_scale"] = torch.ones(3)
+        expected[name] = Fp8Dequantize(None)._dequantize_one(weights[name], scale, torch.bfloat16)
+    write_model(weights, weight_block_size=[16, 16])
+    run("merge model --dtype bf16 -o out")
+    assert_same_bits(load_file("out/model.safetensors"), expected)
+
+
 def test_every_code_of_every_fp8_dtype():
     codes = torch.arange(256, dtype=torch.uint8)
     names = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
