@@ -147,13 +147,14 @@ typedef struct {
  *     rank = ((pp index * dp + dp index) * ep + ep index) * tp + tp index */
 typedef struct {
     int dp, tp;
-    int pp, ep; /* 0 stands for 1. Nothing is placed along these, so more than 1 is refused. */
+    int pp, ep; /* pipeline stages, and shares of the experts; 0 stands for 1 */
 } cs_mesh;
 
-/* Takes "8", "2x4" or "dp=2,tp=4". `*tp_named` tells whether tp was asked for by name. */
+/* Takes "8", "2x4", or axes by name in any order, as in "pp=2,ep=4,tp=2". `*tp_named` tells whether
+ * tp was asked for by name. */
 cs_status cs_mesh_parse(cs_mesh *mesh, bool *tp_named, const char *text);
 int cs_mesh_size(cs_mesh mesh);       /* its number of ranks */
-cs_label cs_mesh_label(cs_mesh mesh); /* "dp=2,tp=4" */
+cs_label cs_mesh_label(cs_mesh mesh); /* "dp=2,tp=4", with pp and ep where they are above 1 */
 /* Fails unless a job of that many processes has one for each rank. */
 cs_status cs_mesh_check_job(cs_mesh mesh, int processes);
 
@@ -168,7 +169,8 @@ typedef struct {
     int first_holder; /* the rank with copy 0 */
 } cs_held_box;
 
-/* What one rank holds of one tensor: its boxes, joined in order, make its local tensor. */
+/* What one rank holds of one tensor: its boxes, joined in order, make its local tensor. That has
+ * the shape [0] if the tensor is another stage's, or an expert of another index of ep. */
 typedef struct {
     cs_shape local;
     int count;
@@ -191,13 +193,20 @@ typedef struct {
     int64_t step; /* of the training run that saved it, or 0 */
 } cs_summary;
 
+/* The only indices of an axis that have a tensor, in order. A count of 0 stands for all of them. */
+typedef struct {
+    int count;
+    int index[2];
+} cs_indices;
+
 typedef struct {
     const char *name;
     cs_shape shape;
     bool is_buffer;
     cs_dtype dtype[CS_ROLE_COUNT];       /* CS_NO_DTYPE for a role that it lacks */
     uint32_t fingerprint[CS_ROLE_COUNT]; /* CRC-32C of the whole tensor's row-major bytes */
-    const char *split[CS_MAX_DIMS];      /* "R", "S0", "S1", "S01" or "S10" for each dimension */
+    const char *split[CS_MAX_DIMS]; /* a layout file's token for each dimension, such as "S10" */
+    cs_indices pp, ep;              /* its stages, and its expert's place */
 } cs_tensor_info;
 
 typedef struct {
@@ -325,10 +334,18 @@ typedef struct {
     uint64_t root_read;   /* from rank 0 when it alone reads */
 } cs_traffic;
 
+/* The layers of a rank's stage, and its experts of each layer. Both counts are -1 unless a family's
+ * rules made the layout, and so is that of the experts if the model has none. */
+typedef struct {
+    int64_t first_layer, layers;
+    int64_t first_expert, experts;
+} cs_model_share;
+
 /* Touches no tensor data. `source` must outlive the plan. */
 cs_status cs_plan_create(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options);
 void cs_plan_free(cs_plan *plan);
 const cs_catalog *cs_plan_catalog(const cs_plan *plan);
+cs_model_share cs_plan_share(const cs_plan *plan, int rank);
 cs_status cs_plan_traffic(cs_traffic *traffic, const cs_plan *plan);
 /* Writes the plan's layout in the form that `cs_plan_options.layout` reads. */
 cs_status cs_plan_write_layout(const cs_plan *plan, const char *path, bool overwrite);

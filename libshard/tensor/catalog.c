@@ -189,10 +189,20 @@ cs_summary cs_catalog_summary(const cs_catalog *catalog) {
     return summary;
 }
 
+static cs_indices indices_along(const cs_split *split, cs_axis axis) {
+    const cs_axis_placement *on = cs_split_placement(split, axis);
+    if (!on || on->dim != CS_NO_DIM)
+        return (cs_indices){0};
+    return (cs_indices){on->first == on->last ? 1 : 2, {on->first, on->last}};
+}
+
 cs_tensor_info cs_catalog_tensor(const cs_catalog *catalog, size_t index) {
     const cs_tensor *tensor = &catalog->tensors[index];
-    cs_tensor_info info = {
-        .name = tensor->name, .shape = tensor->shape, .is_buffer = tensor->is_buffer};
+    cs_tensor_info info = {.name = tensor->name,
+                           .shape = tensor->shape,
+                           .is_buffer = tensor->is_buffer,
+                           .pp = indices_along(&tensor->split, CS_PP),
+                           .ep = indices_along(&tensor->split, CS_EP)};
     memcpy(info.dtype, tensor->dtype, sizeof info.dtype);
     memcpy(info.fingerprint, tensor->fingerprint, sizeof info.fingerprint);
     for (int d = 0; d < tensor->shape.ndim; d++)

@@ -64,13 +64,13 @@ def parse_options() -> argparse.Namespace:
 class Track:
     """Where the contenders for a job run, one at a time, from the same state of the machine."""
 
-    def __init__(self, options: argparse.Namespace, scratch: Path, job: Job) -> None:
+    def __init__(self, options: argparse.Namespace, scratch: Path, job: Job, size: int) -> None:
         self.job, self.cold = job, options.cold
         self.coloshard = frame.program(options, "coloshard")
         self.other: Path | None = (
             options.against and options.against.resolve() / "bin" / "coloshard"
         )
-        self.size: int = opt_model.SIZES[options.size].bytes * job.growth
+        self.size = size * job.growth
         self.source = scratch / ("shards" if job.from_shards else "model")
         self.output = scratch / "output"
         self.in_memory = measure.file_system_of(scratch) == "tmpfs"
@@ -154,9 +154,8 @@ def benchmark(options: argparse.Namespace, scratch: Path) -> bool:
     if needs_shards:
         distribute: Command = [frame.program(options, "coloshard"), "distribute", scratch / "model"]
         measure.output_of([*distribute, "--mesh", "2x4", "-o", scratch / "shards", "--quiet"])
-    return all(
-        [race(Track(options, scratch, job), options.runs, not options.no_peers) for job in jobs]
-    )
+    tracks = [Track(options, scratch, job, size.bytes) for job in jobs]
+    return all([race(track, options.runs, not options.no_peers) for track in tracks])
 
 
 if __name__ == "__main__":

@@ -66,8 +66,9 @@ static cs_status parse_format(void *field, const char *text) {
 
 static const option options[] = {
     {"--mesh", "M", PLAN, parse_planned_mesh, 0,
-     "the mesh: 8, 2x4, dp=2,tp=4, or auto with --gpus"},
-    {"--mesh", "M", DISTRIBUTE, parse_mesh, FIELD(plan), "the mesh: 8, 2x4 or dp=2,tp=4"},
+     "the mesh: 8, 2x4, pp=2,dp=2,ep=4,tp=2, or auto with --gpus"},
+    {"--mesh", "M", DISTRIBUTE, parse_mesh, FIELD(plan),
+     "the mesh: 8, 2x4, dp=2,tp=4 or pp=2,dp=2,ep=4,tp=2"},
     {"--output", "PATH", WRITERS, parse_text, FIELD(output), "where to write; -o for short"},
     {"--layout", "FILE", PLAN | DISTRIBUTE, parse_text, FIELD(plan.layout),
      "splits that override the rules, or the word storage"},

@@ -79,7 +79,13 @@ void put_roles(cs_json_writer *json, const bool has_role[CS_ROLE_COUNT]);
 /* Begins an object with the tensor's name, working dtype and shape. */
 void begin_tensor(cs_json_writer *json, const cs_tensor_info *tensor);
 
-/* ---- plan.c shows a layout, and plan_training.c the memory of a run ---- */
+/* ---- plan.c shows a layout, with plan_layout.c, and plan_training.c the memory of a run ---- */
+
+bool is_replicated_over_tp(const cs_tensor_info *tensor);
+/* A line for each kind of tensor. */
+void show_layout(const cs_catalog *catalog);
+/* The ranks as a grid, each with the size of its shard. */
+void show_picture(const cs_plan *plan, const uint64_t *rank_bytes);
 
 typedef struct {
     cs_estimate_options options;

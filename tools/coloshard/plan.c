@@ -1,12 +1,7 @@
 #include "base/memory.h"
 #include "commands.h"
 
-#include <ctype.h>
-#include <string.h>
-
 #define PROCESS_ALLOWANCE (32 * CS_MIB) /* beyond --max-memory */
-#define MAX_KINDS 40
-#define MAX_PICTURE_SIDE 8
 
 typedef struct {
     const cs_catalog *catalog;
@@ -24,6 +19,27 @@ static void put_distributing_peaks(cs_json_writer *json, const plan_facts *facts
         [CS_DEVICE_TIER] = facts->most, [CS_HOST_TIER] = host, [CS_DISK_TIER] = facts->total};
     cs_json_put_bool(json, "fits", true);
     put_tiers(json, "peak_bytes", peak);
+}
+
+static void put_indices(cs_json_writer *json, const char *axis, cs_indices on) {
+    if (on.count > 0)
+        cs_json_put_counts(json, axis, (int64_t[]){on.index[0], on.index[1]}, on.count);
+}
+
+static void put_tensor(cs_json_writer *json, const cs_tensor_info *tensor) {
+    begin_tensor(json, tensor);
+    cs_json_begin_array(json, "split");
+    for (int d = 0; d < tensor->shape.ndim; d++)
+        cs_json_put_string(json, NULL, tensor->split[d]);
+    cs_json_end_array(json);
+    if (tensor->pp.count + tensor->ep.count > 0) {
+        cs_json_begin_object(json, "on");
+        put_indices(json, "pp", tensor->pp);
+        put_indices(json, "ep", tensor->ep);
+        cs_json_end_object(json);
+    }
+    cs_json_put_bool(json, "replicated_over_tp", is_replicated_over_tp(tensor));
+    cs_json_end_object(json);
 }
 
 /* `training` may be NULL. */
@@ -50,124 +66,32 @@ static exit_code show_json(const plan_facts *facts, const training_plan *trainin
     cs_json_begin_array(&json, "tensors");
     for (size_t i = 0; i < summary->tensors; i++) {
         cs_tensor_info tensor = cs_catalog_tensor(facts->catalog, i);
-        begin_tensor(&json, &tensor);
-        cs_json_begin_array(&json, "split");
-        for (int d = 0; d < tensor.shape.ndim; d++)
-            cs_json_put_string(&json, NULL, tensor.split[d]);
-        cs_json_end_array(&json);
-        cs_json_end_object(&json);
+        put_tensor(&json, &tensor);
     }
     cs_json_end_array(&json);
     return print_json(&json);
 }
 
-/* Tensors that differ only in their layer's number. */
-typedef struct {
-    cs_label pattern;
-    cs_tensor_info example;
-    cs_shape local; /* on rank 0 */
-    size_t count;
-} tensor_kind;
-
-static cs_label without_numbers(const char *name) {
-    cs_label pattern = {""};
-    for (size_t length = 0; *name && length + 1 < sizeof pattern.text; length++) {
-        bool is_number = isdigit((unsigned char)*name) && (length == 0 || name[-1] == '.');
-        pattern.text[length] = (char)(is_number ? '*' : *name);
-        name += is_number ? strspn(name, "0123456789") : 1;
-    }
-    return pattern;
-}
-
-static tensor_kind kind_of(const cs_catalog *catalog, size_t index) {
-    cs_tensor_info tensor = cs_catalog_tensor(catalog, index);
-    cs_holding holding;
-    cs_catalog_holding(&holding, catalog, index, 0);
-    return (tensor_kind){without_numbers(tensor.name), tensor, holding.local, 1};
-}
-
-static bool is_same_kind(const tensor_kind *a, const tensor_kind *b) {
-    bool same = a->local.ndim == b->local.ndim && strcmp(a->pattern.text, b->pattern.text) == 0;
-    for (int d = 0; same && d < a->local.ndim; d++)
-        same = a->example.shape.dims[d] == b->example.shape.dims[d] &&
-               a->local.dims[d] == b->local.dims[d] &&
-               strcmp(a->example.split[d], b->example.split[d]) == 0;
-    return same;
-}
-
-static void show_kind(const tensor_kind *kind, int width) {
-    cs_label tokens = {""};
-    for (int d = 0; d < kind->local.ndim; d++)
-        tokens = cs_label_printf("%s%s%s", tokens.text, d ? " " : "", kind->example.split[d]);
-    print_line("%-*s %5zu  %-16s %-10s %s", width, kind->pattern.text, kind->count,
-               cs_shape_label(&kind->example.shape).text, tokens.text,
-               cs_shape_label(&kind->local).text);
-}
-
-static void show_layout(const plan_facts *facts) {
-    tensor_kind kinds[MAX_KINDS];
-    size_t kind_count = 0, unlisted = 0, width = strlen("tensor");
+static void show_replicated(const plan_facts *facts) {
+    uint64_t count = 0, bytes = 0;
     for (size_t i = 0; i < facts->summary.tensors; i++) {
-        tensor_kind kind = kind_of(facts->catalog, i);
-        size_t k = 0;
-        while (k < kind_count && !is_same_kind(&kinds[k], &kind))
-            k++;
-        if (k < kind_count) {
-            kinds[k].count++;
-        } else if (kind_count < MAX_KINDS) {
-            kinds[kind_count++] = kind;
-            width = CS_MAX(width, strlen(kind.pattern.text));
-        } else {
-            unlisted++;
-        }
+        cs_tensor_info tensor = cs_catalog_tensor(facts->catalog, i);
+        if (!is_replicated_over_tp(&tensor))
+            continue;
+        count++;
+        CS_FOR_EACH_ROLE (role)
+            bytes += cs_dtype_bytes(tensor.dtype[role], cs_shape_count(&tensor.shape));
     }
-    print_line("%-*s %5s  %-16s %-10s %s", (int)width, "tensor", "count", "shape", "split",
-               "on rank 0");
-    for (size_t k = 0; k < kind_count; k++)
-        show_kind(&kinds[k], (int)width);
-    if (unlisted > 0)
-        print_line("and %zu more, which --json lists", unlisted);
-    print_line("S0: split over dp; S1: over tp; S10: tp, then dp; S01: dp, then tp; R: whole");
+    if (count > 0 && facts->summary.mesh.tp > 1)
+        print_line("replicated  over tp: %s of the %s tensors, %s", cs_count_label(count).text,
+                   cs_count_label(facts->summary.tensors).text, cs_size_label(bytes).text);
 }
 
-static cs_label add_cell(cs_label row, const char *border, const char *text) {
-    return cs_label_printf("%s%s%-10s", row.text, border, text);
-}
-
-static void show_border(int columns) {
-    cs_label row = {"      "};
-    for (int tp = 0; tp < columns; tp++)
-        row = add_cell(row, "+-", "----------");
-    print_line("%s+", row.text);
-}
-
-static void show_picture(const plan_facts *facts) {
-    cs_mesh mesh = facts->summary.mesh;
-    int rows = CS_MIN(mesh.dp, MAX_PICTURE_SIDE), columns = CS_MIN(mesh.tp, MAX_PICTURE_SIDE);
-    cs_label heading = {"      "};
-    for (int tp = 0; tp < columns; tp++)
-        heading = add_cell(heading, "  ", cs_label_printf("tp %d", tp).text);
-    print_line("%s", heading.text);
-    show_border(columns);
-    for (int dp = 0; dp < rows; dp++) {
-        cs_label names = cs_label_printf("dp %-3d", dp), sizes = {"      "};
-        for (int rank = dp * mesh.tp; rank < dp * mesh.tp + columns; rank++) {
-            names = add_cell(names, "| ", cs_label_printf("rank %d", rank).text);
-            sizes = add_cell(sizes, "| ", cs_size_label(facts->rank_bytes[rank]).text);
-        }
-        print_line("%s|", names.text);
-        print_line("%s|", sizes.text);
-        show_border(columns);
-    }
-    if (rows * columns < cs_mesh_size(mesh))
-        print_line("      and %d more ranks", cs_mesh_size(mesh) - rows * columns);
-}
-
-static void show_text(const plan_facts *facts) {
+static void show_text(const plan_facts *facts, const cs_plan *plan) {
     const cs_summary *summary = &facts->summary;
-    show_layout(facts);
+    show_layout(facts->catalog);
     print_line("%s", "");
-    show_picture(facts);
+    show_picture(plan, facts->rank_bytes);
     print_line("%s", "");
     print_line("mesh        %s", layout_label(summary).text);
     print_line("parameters  %s (%s: %s)", cs_count_label(summary->parameters).text,
@@ -175,6 +99,7 @@ static void show_text(const plan_facts *facts) {
     print_line("per rank    %s to %s; %s on all ranks, replicas included",
                cs_size_label(facts->least).text, cs_size_label(facts->most).text,
                cs_size_label(facts->total).text);
+    show_replicated(facts);
     print_line("traffic     %s read; about %s between ranks, or %s from rank 0 with --read root",
                cs_size_label(facts->traffic.read).text,
                cs_size_label(facts->traffic.shared_read).text,
@@ -211,7 +136,7 @@ static exit_code show_plan(cs_checkpoint *source, const training_plan *training,
     else if (status == CS_OK && training)
         show_training(training, parsed);
     else if (status == CS_OK)
-        show_text(&facts);
+        show_text(&facts, plan);
     free(facts.rank_bytes);
     cs_plan_free(plan);
     return code;

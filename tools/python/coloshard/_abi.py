@@ -98,6 +98,10 @@ class cs_summary(ctypes.Structure):
     )
 
 
+class cs_indices(ctypes.Structure):
+    _fields_ = (("count", c_int), ("index", c_int * 2))
+
+
 class cs_tensor_info(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
@@ -106,6 +110,8 @@ class cs_tensor_info(ctypes.Structure):
         ("dtype", c_int * len(Role)),
         ("fingerprint", c_uint32 * len(Role)),
         ("split", c_char_p * MAX_DIMS),
+        ("pp", cs_indices),
+        ("ep", cs_indices),
     )
 
 

@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Times `coloshard plan` on DeepSeek-V3's config, and `distribute` of a mixture of experts over all
+four axes beside `cp -r` and `sync`.
+
+The mixture has the layers of Qwen3-30B-A3B, in fp16, but only a few of them. It needs twice its
+size in free space. Exits 1 if a target is missed.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from statistics import median
+
+import files
+import frame
+import measure
+import opt_model
+from frame import judge, positive
+from measure import Command
+
+PLAN_RUNS = 5
+PLAN_MESH = "pp=4,dp=8,ep=32,tp=2"
+MAX_PLAN_SECONDS = 1
+
+DEEPSEEK_V3_PARAMETERS = 671_026_419_200  # as transformers counts them, and the routers' biases
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "tie_word_embeddings": False,
+}
+QWEN3_MOE = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "dtype": "float16",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "tie_word_embeddings": False,
+}
+
+
+def parse_options() -> argparse.Namespace:
+    parser = frame.option_parser(__doc__)
+    add = parser.add_argument
+    add("--layers", type=positive, default=4, help="of 1.25 GB each (default: %(default)s)")
+    add("--mesh", default="pp=2,dp=2,ep=2,tp=2", help="to distribute over (default: %(default)s)")
+    add("--runs", type=positive, default=3, help="of each, in turn (default: %(default)s)")
+    parser.set_defaults(cold=False, against=None)
+    return parser.parse_args()
+
+
+def time_plan(coloshard: Path, scratch: Path) -> bool:
+    """Process start included."""
+    config = scratch / "deepseek-v3.json"
+    config.write_text(json.dumps(DEEPSEEK_V3))
+    command: Command = [coloshard, "plan", config, "--mesh", PLAN_MESH]
+    counted = json.loads(measure.output_of([*command, "--json"]))["parameters"]
+    if counted != DEEPSEEK_V3_PARAMETERS:
+        sys.exit(f"plan counts {counted:,} parameters, which is wrong")
+    seconds = median(measure.time_of(command) for _ in range(PLAN_RUNS))
+    return judge(f"plan DeepSeek-V3, median of {PLAN_RUNS}", seconds, MAX_PLAN_SECONDS, "s")
+
+
+def write_mixture(coloshard: Path, folder: Path, layers: int) -> int:
+    """Returns the size of its weights. `plan` lists the tensors that the config calls for."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(QWEN3_MOE | {"num_hidden_layers": layers}))
+    command: Command = [coloshard, "plan", folder / "config.json", "--mesh", "1", "--json"]
+    shapes = {it["name"]: it["shape"] for it in json.loads(measure.output_of(command))["tensors"]}
+    size = opt_model.FP16_BYTES * opt_model.count_parameters(shapes)
+    frame.check_space(folder, 2 * size + (256 << 20))  # with a margin for replicas
+    opt_model.write_safetensors(folder / "model.safetensors", shapes, opt_model.Values())
+    print(f"model     Qwen3-MoE of {layers} layers, {len(shapes):,} tensors, {size / 1e9:.1f} GB")
+    return size
+
+
+def benchmark(options: argparse.Namespace, scratch: Path) -> bool:
+    coloshard = frame.program(options, "coloshard")
+    print(f"hardware  {measure.describe_hardware(scratch)}")
+    planned = time_plan(coloshard, scratch)
+    size = write_mixture(coloshard, scratch / "model", options.layers)
+    track = files.Track(options, scratch, files.Job(f"distribute --mesh {options.mesh}"), size)
+    return files.race(track, options.runs, with_peers=False) and planned
+
+
+if __name__ == "__main__":
+    sys.exit(frame.run(benchmark, parse_options()))
