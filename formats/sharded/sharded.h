@@ -25,12 +25,24 @@ cs_status cs_manifest_parse(cs_catalog *catalog, uint32_t *id, cs_text *text);
 /* The caller frees `text`. */
 cs_status cs_manifest_text(cs_text *text, uint32_t *id, const cs_catalog *catalog);
 
+/* The one index of pp, and of ep, that has a tensor; or -1. Each rank of a large mesh has few of a
+ * mixture's tensors, and a list of these rules the others out without touching the catalog. */
+typedef struct {
+    int pp, ep;
+} cs_home;
+
+static inline bool cs_home_admits(cs_home home, cs_coordinate at) {
+    return (home.pp < 0 || home.pp == at.index[CS_PP]) &&
+           (home.ep < 0 || home.ep == at.index[CS_EP]);
+}
+
 /* One role's files. A piece's offset is the size of those before it, which follows from the
  * layout. Ranks of one size class share their offsets. To bound memory where tensors of many
  * shapes make many classes, only every `stride`-th offset is stored. */
 typedef struct {
     size_t *order, count; /* the tensors that have the role, in the order of their data */
     size_t *position;     /* in `order`, by tensor */
+    cs_home *homes;       /* by position */
     size_t stride;
     uint64_t *offsets; /* [class][position / stride][part] */
     uint64_t *sizes;   /* of each file's data: [class][part] */

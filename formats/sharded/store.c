@@ -6,15 +6,22 @@
 #include <assert.h>
 #include <string.h>
 
-/* Adds the sizes of the rank's boxes of one tensor to its files' running totals. */
-static void add_tensor(uint64_t *totals, const cs_catalog *catalog, size_t index, cs_role role,
-                       int rank) {
-    const cs_tensor *tensor = &catalog->tensors[index];
-    cs_holding holding;
-    cs_catalog_holding(&holding, catalog, index, rank);
-    for (int b = 0; b < holding.count; b++)
-        totals[b] += cs_dtype_bytes(tensor->dtype[role],
-                                    cs_box_count(&holding.boxes[b].global, tensor->shape.ndim));
+/* Adds the sizes of the rank's boxes of the tensors at `positions` to its files' running totals. */
+static void add_tensors(uint64_t *totals, const cs_sharded_store *sharded, cs_role role,
+                        cs_range positions, int rank) {
+    const cs_catalog *catalog = sharded->store.catalog;
+    const cs_role_map *map = &sharded->maps[role];
+    cs_coordinate at = cs_mesh_coordinate(catalog->mesh, rank);
+    for (int64_t position = positions.begin; position < positions.end; position++) {
+        if (!cs_home_admits(map->homes[position], at))
+            continue;
+        const cs_tensor *tensor = &catalog->tensors[map->order[position]];
+        cs_holding holding;
+        cs_split_holding(&holding, &tensor->split, &tensor->shape, catalog->mesh, rank);
+        for (int b = 0; b < holding.count; b++)
+            totals[b] += cs_dtype_bytes(tensor->dtype[role],
+                                        cs_box_count(&holding.boxes[b].global, tensor->shape.ndim));
+    }
 }
 
 int cs_sharded_size_class(const cs_sharded_store *sharded, int rank) {
@@ -58,13 +65,24 @@ static cs_status find_size_classes(cs_sharded_store *sharded) {
     return CS_NEW(sharded->is_mapped, sharded->classes);
 }
 
+/* A tensor without elements is listed by rank 0, wherever it belongs. */
+static int only_index(const cs_tensor *tensor, cs_axis axis) {
+    const cs_axis_placement *on = cs_split_placement(&tensor->split, axis);
+    bool has_one = on && on->dim == CS_NO_DIM && on->first == on->last;
+    return has_one && cs_shape_count(&tensor->shape) > 0 ? on->first : -1;
+}
+
 static cs_status prepare_map(cs_sharded_store *sharded, cs_role role) {
     const cs_catalog *catalog = sharded->store.catalog;
     cs_role_map *map = &sharded->maps[role];
     CS_TRY(cs_data_order(&map->order, &map->count, catalog, role));
     CS_TRY(CS_NEW(map->position, catalog->count));
-    for (size_t position = 0; position < map->count; position++)
+    CS_TRY(CS_NEW(map->homes, map->count));
+    for (size_t position = 0; position < map->count; position++) {
+        const cs_tensor *tensor = &catalog->tensors[map->order[position]];
         map->position[map->order[position]] = position;
+        map->homes[position] = (cs_home){only_index(tensor, CS_PP), only_index(tensor, CS_EP)};
+    }
 
     size_t files = (size_t)sharded->classes * (size_t)sharded->parts;
     size_t allowance = CS_MIB + 128 * map->count;
@@ -79,11 +97,11 @@ void cs_sharded_map_rank(cs_sharded_store *sharded, int rank) {
     CS_FOR_EACH_ROLE (role) {
         const cs_role_map *map = &sharded->maps[role];
         uint64_t *totals = sizes_of(sharded, role, rank);
-        for (size_t position = 0; position < map->count; position++) {
-            if (position % map->stride == 0)
-                memcpy(offsets_of(sharded, role, rank, position), totals,
-                       (size_t)sharded->parts * sizeof *totals);
-            add_tensor(totals, sharded->store.catalog, map->order[position], role, rank);
+        for (size_t position = 0; position < map->count; position += map->stride) {
+            memcpy(offsets_of(sharded, role, rank, position), totals,
+                   (size_t)sharded->parts * sizeof *totals);
+            size_t end = CS_MIN(position + map->stride, map->count);
+            add_tensors(totals, sharded, role, (cs_range){(int64_t)position, (int64_t)end}, rank);
         }
     }
     sharded->is_mapped[cs_sharded_size_class(sharded, rank)] = true;
@@ -112,6 +130,7 @@ void cs_sharded_store_free(cs_store *store) {
     CS_FOR_EACH_ROLE (role) {
         free(sharded->maps[role].order);
         free(sharded->maps[role].position);
+        free(sharded->maps[role].homes);
         free(sharded->maps[role].offsets);
         free(sharded->maps[role].sizes);
     }
@@ -129,8 +148,9 @@ void cs_sharded_offsets(uint64_t offsets[CS_MAX_SECTIONS], cs_ref tensor, int ra
     size_t position = map->position[tensor.index];
     memcpy(offsets, offsets_of(sharded, tensor.role, rank, position),
            (size_t)sharded->parts * sizeof *offsets);
-    for (size_t before = position - position % map->stride; before < position; before++)
-        add_tensor(offsets, tensor.store->catalog, map->order[before], tensor.role, rank);
+    cs_range since = {(int64_t)(position - position % map->stride), (int64_t)position};
+    if (cs_range_length(since) > 0)
+        add_tensors(offsets, sharded, tensor.role, since, rank);
 }
 
 /* Gives the piece its place in one of a rank's files, if that is here. */

@@ -17,8 +17,10 @@ static void list_tensors(tensor_list *list, const cs_sharded_store *sharded,
     if (list->is_made && list->size_class == size_class)
         return;
     *list = (tensor_list){true, size_class, list->indices, .count = 0};
+    cs_coordinate at = cs_mesh_coordinate(sharded->store.catalog->mesh, file->rank);
     for (size_t i = 0; i < map->count; i++)
-        if (cs_shard_file_box(&(cs_box){0}, file, sharded->store.catalog, map->order[i]))
+        if (cs_home_admits(map->homes[i], at) &&
+            cs_shard_file_box(&(cs_box){0}, file, sharded->store.catalog, map->order[i]))
             list->indices[list->count++] = map->order[i];
 }
 
