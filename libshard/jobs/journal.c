@@ -35,6 +35,8 @@ cs_status cs_journal_name(cs_journal *journal, cs_plan *plan, const cs_write_opt
     CS_TRY(digest_source(&memo, plan->source, cs_side_files_config(&plan->source->side_files)));
     if (plan->adapter)
         CS_TRY(digest_source(&memo, plan->adapter->checkpoint, plan->adapter->config_path.text));
+    if (cs_plan_lender(plan))
+        CS_TRY(digest_source(&memo, cs_plan_lender(plan), NULL));
     journal->name = cs_label_printf(".journal-%016" PRIx64, memo.digest);
     return CS_OK;
 }

@@ -45,6 +45,13 @@ void cs_plan_settle_config(cs_plan *plan) {
         target->is_excerpt = check_target(plan) != CS_OK;
 }
 
+bool cs_plan_is_whole_model(const cs_plan *plan) {
+    const cs_catalog *target = &plan->target;
+    return *plan->source->model.outline.model_type && !target->is_excerpt &&
+           !cs_catalog_is_adapter(target) && !cs_is_model_part(plan->source->contents.path) &&
+           check_target(plan) == CS_OK;
+}
+
 static cs_status check_rank_count(const cs_plan *plan) {
     const cs_contents *contents = &plan->source->contents;
     int saved_ranks = plan->options.saved_ranks;

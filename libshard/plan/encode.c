@@ -91,6 +91,11 @@ static void remember_dequantization(cs_dequantization *wanted, cs_memo *memo) {
 
 void cs_plan_remember(cs_plan *plan, cs_memo *memo) {
     remember_dequantization(&plan->dequantization, memo);
+    cs_memo_names(memo, &plan->borrowed.names);
+    if (plan->borrowed.names.count > 0) {
+        cs_memo_string(memo, &plan->borrowed.base);
+        remember_dequantization(&plan->borrowed.dequantization, memo);
+    }
     cs_catalog_remember(&plan->target, memo);
     for (size_t i = 0; CS_MEMO_HAS(memo, plan->flows, plan->flow_count, i); i++)
         remember_flow(&plan->flows[i], memo);

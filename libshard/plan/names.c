@@ -77,9 +77,9 @@ static cs_status rename_one(renaming *self, const char *name) {
     return self->name.length > CS_MAX_NAME ? cs_refuse_long_name(self->name.data) : CS_OK;
 }
 
-bool cs_plan_keeps_dtype(const cs_plan *plan, size_t index) {
+bool cs_plan_keeps_dtype(const cs_plan *plan, const cs_tensor *stored) {
     const cs_catalog *source = &plan->source->contents.catalog;
-    return any_matches(plan->options.keep_dtype, source, source->tensors[index].name);
+    return any_matches(plan->options.keep_dtype, source, stored->name);
 }
 
 bool cs_plan_selects(const cs_plan *plan, size_t index) {
@@ -96,7 +96,7 @@ static cs_status take_tensors(cs_plan *plan, renaming *names) {
     cs_catalog *target = &plan->target;
     for (size_t i = 0; i < plan->input->count; i++) {
         cs_tensor tensor = plan->input->tensors[i];
-        if (!cs_plan_selects(plan, cs_plan_stored_index(plan, i)))
+        if (!cs_plan_selects(plan, cs_plan_stored(plan, i).index))
             continue;
         tensor.origin = i;
         CS_TRY(rename_one(names, tensor.name));

@@ -131,6 +131,8 @@ cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char 
     CS_TRY(cs_plan_check_apart(plan, path));
     if (plan->adapter)
         CS_TRY(cs_checkpoint_check_output(plan->adapter->checkpoint, path, options->overwrite));
+    if (cs_plan_lender(plan))
+        CS_TRY(cs_checkpoint_check_output(cs_plan_lender(plan), path, options->overwrite));
     if (!is_bare)
         CS_TRY(cs_plan_check_side_files(plan));
     if (writer->check)

@@ -69,7 +69,8 @@ static cs_status arrange(cs_plan *plan) {
     target->layout = source->catalog.layout;
     if (target->layout == CS_UNSHARDED)
         return renumber_files(target);
-    return plan->dequantization.mxfp4.count > 0 ? lay_out_again(plan) : CS_OK;
+    bool has_new_tensors = plan->dequantization.mxfp4.count > 0 || cs_plan_lender(plan);
+    return has_new_tensors ? lay_out_again(plan) : CS_OK;
 }
 
 static cs_status build(cs_plan *plan) {
@@ -93,6 +94,7 @@ static cs_status build(cs_plan *plan) {
     CS_TRY(cs_plan_transforms(plan));
     CS_TRY(cs_plan_names(plan));
     cs_plan_settle_config(plan);
+    CS_TRY(cs_plan_borrow(plan));
     CS_TRY(cs_plan_roles(plan));
     for (size_t i = 0; i < plan->side_files.names.count; i++)
         CS_TRY(cs_names_add(&plan->target.side_files, plan->side_files.names.items[i]));
@@ -125,6 +127,7 @@ void cs_plan_free(cs_plan *plan) {
     cs_store_free(plan->store, plan->unwrapped);
     cs_stash_free(&plan->stash);
     cs_dequantization_free(&plan->dequantization);
+    cs_borrowed_free(&plan->borrowed);
     cs_adapter_free(plan->adapter);
     cs_side_files_free(&plan->side_files);
     cs_names_free(&plan->left_out);
@@ -170,9 +173,13 @@ static cs_status weigh(uint64_t *total, uint64_t *first, const cs_catalog *catal
 static cs_status estimate(cs_traffic *traffic, const cs_plan *plan, int *read_bits,
                           int *sent_bits) {
     cs_catalog stored = plan->source->contents.catalog;
+    uint64_t borrowed = 0;
     for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++) {
-        size_t index = cs_plan_stored_index(plan, cs_flow_origin(plan, flow));
-        read_bits[index] += cs_dtype_bits(stored.tensors[index].dtype[flow->source_role]);
+        cs_stored read = cs_plan_stored(plan, cs_flow_origin(plan, flow));
+        if (read.contents == &plan->source->contents)
+            read_bits[read.index] += cs_dtype_bits(read.tensor->dtype[flow->source_role]);
+        else
+            borrowed += cs_tensor_bytes(read.tensor, flow->source_role);
         sent_bits[flow->tensor] += cs_dtype_bits(cs_flow_dtype(plan, flow));
     }
     uint64_t landed, at_root, ranks = (uint64_t)cs_mesh_size(plan->target.mesh);
@@ -180,6 +187,7 @@ static cs_status estimate(cs_traffic *traffic, const cs_plan *plan, int *read_bi
         stored.mesh = (cs_mesh){.dp = 1, .tp = 1};
     CS_TRY(weigh(&traffic->read, &at_root, &stored, read_bits));
     CS_TRY(weigh(&landed, &at_root, &plan->target, sent_bits));
+    traffic->read += borrowed;
     traffic->root_read = landed - at_root;
     traffic->shared_read = cs_plan_keeps_layout(plan) ? 0 : landed - landed / ranks;
     return CS_OK;

@@ -29,14 +29,24 @@ typedef struct {
     mode_t folder, weights;
 } cs_output_access;
 
+/* Tensors that the source lacks, and that are taken from its base. */
+typedef struct {
+    char *base;     /* as the user named it */
+    cs_names names; /* if there are none, the rest means nothing */
+    cs_dequantization dequantization;
+    cs_checkpoint *checkpoint;
+    cs_store *store; /* the checkpoint's, inside any transforms */
+} cs_borrowed;
+
 struct cs_plan {
     cs_checkpoint *source; /* NULL on a rank that does not see it */
     /* Its strings are the caller's, and last only while the plan is made. A rank that got its plan
      * from another has only `dtype` and `clamp`. */
     cs_plan_options options;
     cs_dequantization dequantization;
-    cs_adapter *adapter;       /* or NULL */
-    cs_stash stash;            /* of those two transforms; a job fills it before it reads */
+    cs_adapter *adapter; /* or NULL */
+    cs_borrowed borrowed;
+    cs_stash stash;            /* of those transforms; a job fills it before it reads */
     const cs_store *unwrapped; /* the source's own store; NULL for a config alone */
     cs_store *store;           /* that one, inside any transforms */
     const cs_catalog *input;   /* its catalog, in which the target's tensors have their origins */
@@ -74,6 +84,7 @@ cs_status cs_plan_side_files(cs_plan *plan);
 cs_status cs_plan_transforms(cs_plan *plan);
 cs_status cs_plan_names(cs_plan *plan);
 void cs_plan_settle_config(cs_plan *plan);
+cs_status cs_plan_borrow(cs_plan *plan);
 cs_status cs_plan_roles(cs_plan *plan);
 cs_status cs_plan_layout(cs_plan *plan);
 
@@ -94,16 +105,34 @@ void cs_plan_note_left_out(const cs_plan *plan);
 cs_status cs_plan_unwrap(cs_plan *plan);
 /* Fails if the target has several models side by side, as a policy and its reference. */
 cs_status cs_plan_check_one_model(const cs_plan *plan);
+/* Whether the target is known to be all of the model that its config describes. */
+bool cs_plan_is_whole_model(const cs_plan *plan);
 /* What every writer asks first: fails unless the target is the model that its config describes, or
  * makes no claim to be. One of a model's several files must be selected from, or `may_be_part`. */
 cs_status cs_plan_check_model(const cs_plan *plan, bool may_be_part);
 
 const cs_tensor *cs_plan_origin(const cs_plan *plan, const cs_tensor *tensor);
-/* The tensor of the source itself that tensor `index` of the input comes from. Options speak of the
- * source, in which two weights that an adapter unties are still one. */
-size_t cs_plan_stored_index(const cs_plan *plan, size_t index);
+
+/* A tensor of the source itself, or of the base that it borrows from. */
+typedef struct {
+    const cs_contents *contents;
+    size_t index;
+    const cs_tensor *tensor;
+} cs_stored;
+
+/* What tensor `index` of the input comes from. Options speak of that: there, two weights that an
+ * adapter unties are still one. */
+cs_stored cs_plan_stored(const cs_plan *plan, size_t index);
 /* Sets `store` and `input`, for the transforms that the plan already has. */
 cs_status cs_plan_wrap_source(cs_plan *plan);
+/* Then, for a plan that came from another rank, adds the tensors that it has borrowed. */
+cs_status cs_plan_borrow_again(cs_plan *plan);
+void cs_borrowed_free(cs_borrowed *self);
+/* The checkpoint that the plan borrows from, or NULL. */
+static inline cs_checkpoint *cs_plan_lender(const cs_plan *plan) {
+    return plan->borrowed.names.count > 0 ? plan->borrowed.checkpoint : NULL;
+}
+
 /* All that decides the output's values and their places, apart from the source itself. The ranks
  * share a plan by this, and a journal knows its job by it. */
 void cs_plan_remember(cs_plan *plan, cs_memo *memo);
@@ -114,12 +143,12 @@ static inline bool cs_plan_has_transforms(const cs_plan *plan) {
 }
 
 /* Whether `select` takes that tensor of the source, by its name or by an alias that is tied to it.
- * An FP8 weight means nothing without its scale, so that is selected with it. */
+ * A quantized weight means nothing without its scale, so that is selected with it. */
 bool cs_plan_selects(const cs_plan *plan, size_t index);
 /* A name matches itself even if it looks like a glob. */
 bool cs_glob_matches(const char *glob, const char *name);
-/* Whether `keep_dtype` matches that tensor of the source. */
-bool cs_plan_keeps_dtype(const cs_plan *plan, size_t index);
+/* Whether `keep_dtype` matches a stored tensor. */
+bool cs_plan_keeps_dtype(const cs_plan *plan, const cs_tensor *stored);
 /* Fails if one of `globs`, given as `flag`, matches no tensor. */
 cs_status cs_globs_check(cs_strings globs, const cs_catalog *catalog, const char *flag);
 

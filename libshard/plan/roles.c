@@ -28,23 +28,20 @@ static bool is_quantization_state(const cs_checkpoint *source, const cs_tensor *
     return false;
 }
 
+static const cs_tensor *stored_as(const cs_plan *plan, const cs_tensor *origin) {
+    return cs_plan_stored(plan, (size_t)(origin - plan->input->tensors)).tensor;
+}
+
 /* A model that is dequantized whole has none left, and a dequantized weight is numbers. */
 static bool stays_quantization_state(const cs_plan *plan, const cs_tensor *origin) {
     if (plan->config_edits.drops_quantization || !is_quantization_state(plan->source, origin))
         return false;
-    size_t stored = cs_plan_stored_index(plan, (size_t)(origin - plan->input->tensors));
-    return origin->rounds_to == CS_NO_DTYPE ||
-           !cs_scheme_of(&plan->source->contents.catalog.tensors[stored]);
-}
-
-/* The dtype of its working copy, as the user knows it. */
-static cs_dtype own_dtype(const cs_tensor *tensor) {
-    return tensor->rounds_to != CS_NO_DTYPE ? tensor->rounds_to : tensor->dtype[CS_WORKING];
+    return origin->rounds_to == CS_NO_DTYPE || !cs_scheme_of(stored_as(plan, origin));
 }
 
 /* What a tensor of numbers is cast to. One that is kept in fp32 is not widened for nothing. */
 static cs_dtype dtype_of_numbers(const cs_model *model, const cs_tensor *tensor, cs_dtype wanted) {
-    bool is_exact = own_dtype(tensor) == wanted && tensor->dtype[CS_MASTER] == CS_NO_DTYPE;
+    bool is_exact = cs_own_dtype(tensor) == wanted && tensor->dtype[CS_MASTER] == CS_NO_DTYPE;
     return !is_exact && cs_dtype_bits(wanted) == 16 &&
                    cs_stays_in_fp32(model->fp32_rules, tensor->name, wanted)
                ? CS_F32
@@ -74,8 +71,7 @@ static bool is_left_untrained(const cs_plan *plan, const cs_tensor *origin) {
 static bool is_cast(const cs_plan *plan, const cs_tensor *origin) {
     return !is_left_untrained(plan, origin) && plan->options.dtype != CS_NO_DTYPE &&
            cs_dtype_is_castable(origin->dtype[CS_WORKING]) &&
-           !cs_plan_keeps_dtype(
-               plan, cs_plan_stored_index(plan, (size_t)(origin - plan->input->tensors))) &&
+           !cs_plan_keeps_dtype(plan, stored_as(plan, origin)) &&
            !stays_quantization_state(plan, origin);
 }
 
@@ -93,7 +89,7 @@ static cs_role source_role(const cs_plan *plan, const cs_tensor *tensor, cs_role
 
 static void choose_dtypes(cs_tensor *tensor, const cs_plan *plan) {
     const cs_tensor *origin = cs_plan_origin(plan, tensor);
-    tensor->dtype[CS_WORKING] = own_dtype(origin);
+    tensor->dtype[CS_WORKING] = cs_own_dtype(origin);
     if (is_cast(plan, origin))
         tensor->dtype[CS_WORKING] =
             plan->training == CS_NO_TRAINING

@@ -12,7 +12,8 @@ static cs_status choose_weights(const cs_tensor **kept, cs_plan *plan) {
         if (!cs_scheme_of(&source->tensors[i]) || !cs_plan_selects(plan, i))
             continue;
         bool has_scale = cs_find_scale(&scale, source, i);
-        if (cs_plan_keeps_dtype(plan, i) || (has_scale && cs_plan_keeps_dtype(plan, scale)))
+        if (cs_plan_keeps_dtype(plan, &source->tensors[i]) ||
+            (has_scale && cs_plan_keeps_dtype(plan, &source->tensors[scale])))
             *kept = &source->tensors[i];
         else if (has_scale)
             CS_TRY(cs_dequantization_add(&plan->dequantization, &source->tensors[i]));
@@ -38,9 +39,22 @@ static cs_status choose_dequantization(cs_plan *plan) {
                        "%s weights, or none",
                        kept->name, cs_scheme_of(kept), cs_scheme_of(kept));
     for (size_t i = 0; i < source->count; i++)
-        if (cs_plan_selects(plan, i) && !cs_plan_keeps_dtype(plan, i))
+        if (cs_plan_selects(plan, i) && !cs_plan_keeps_dtype(plan, &source->tensors[i]))
             CS_TRY(cs_dequantization_check_tensor(source, i, has_any || is_declared));
     return has_any ? cs_dequantization_check_declaration(&wanted->declared) : CS_OK;
+}
+
+/* A trainer that starts from FP8 or MXFP4 saves plain weights, of which the base's config is then
+ * untrue. Under some other methods, plain weights are quantized as they are loaded. */
+static bool has_outgrown_declaration(const cs_checkpoint *source) {
+    const cs_catalog *catalog = &source->contents.catalog;
+    const cs_quantization *declared = &source->model.quantization;
+    bool has = source->base && declared->is_declared && !declared->is_evident &&
+               !declared->acts_at_run_time && !cs_catalog_is_adapter(catalog) &&
+               !cs_has_other_scheme(catalog, declared);
+    for (size_t i = 0; has && i < catalog->count; i++)
+        has = !cs_scheme_of(&catalog->tensors[i]);
+    return has;
 }
 
 static void drop_declarations(cs_plan *plan) {
@@ -78,7 +92,12 @@ cs_status cs_plan_transforms(cs_plan *plan) {
             change->replacement = change->a = change->b = NULL;
     }
     CS_TRY(cs_plan_wrap_source(plan));
-    if (wanted->is_whole)
+    bool is_plain = plan->training == CS_NO_TRAINING && has_outgrown_declaration(source);
+    if (is_plain)
+        cs_note(&source->context,
+                "%s is not quantized, so the config loses its quantization_config",
+                source->contents.path);
+    if (wanted->is_whole || is_plain)
         drop_declarations(plan);
     if (cs_dequantization_count(wanted) > 0)
         cs_note(&source->context, "dequantizing %zu %s weights, and dropping their scales",
@@ -90,8 +109,14 @@ cs_status cs_plan_transforms(cs_plan *plan) {
     return CS_OK;
 }
 
-size_t cs_plan_stored_index(const cs_plan *plan, size_t index) {
-    for (const cs_store *store = plan->store; store != plan->unwrapped; store = store->inner)
-        index = store->catalog->tensors[index].origin;
-    return index;
+cs_stored cs_plan_stored(const cs_plan *plan, size_t index) {
+    const cs_contents *contents = &plan->source->contents;
+    cs_ref tensor = {plan->store, index, CS_WORKING};
+    while (tensor.store != contents->store) {
+        cs_ref source = cs_transform_source(tensor);
+        if (source.store == tensor.store->other)
+            contents = &plan->borrowed.checkpoint->contents;
+        tensor = source;
+    }
+    return (cs_stored){contents, tensor.index, &contents->catalog.tensors[tensor.index]};
 }

@@ -20,7 +20,13 @@ cs_status cs_reader_begin(cs_reader *reader, const cs_store *store, const cs_con
             tensors && store == base ? *tensors : (cs_range){0, (int64_t)base->catalog->count};
     for (size_t i = 0; i < base->file_count; i++)
         cs_data_file_begin_pass(&base->files[i]);
-    return CS_NEW(reader->tallies, cs_range_length(reader->tensors));
+    CS_TRY(CS_NEW(reader->tallies, cs_range_length(reader->tensors)));
+    while (store && !store->other)
+        store = store->inner;
+    if (!store)
+        return CS_OK;
+    CS_TRY(CS_NEW(reader->other, 1));
+    return cs_reader_begin(reader->other, store->other, context, NULL);
 }
 
 static cs_read_tally *tally_of(const cs_reader *reader, size_t index, cs_role role) {
@@ -29,13 +35,19 @@ static cs_read_tally *tally_of(const cs_reader *reader, size_t index, cs_role ro
 }
 
 void cs_reader_free(cs_reader *reader) {
+    if (reader->other)
+        cs_reader_free(reader->other);
+    free(reader->other);
     free(reader->tallies);
+    reader->other = NULL;
     reader->tallies = NULL;
 }
 
 void cs_reader_remember(cs_reader *reader, cs_memo *memo) {
     CS_MEMO_ARRAY(memo, reader->tallies, (size_t)cs_range_length(reader->tensors));
     cs_store_remember(reader->base, memo);
+    if (reader->other)
+        cs_reader_remember(reader->other, memo);
 }
 
 /* ---- Assembling ----
@@ -84,8 +96,11 @@ static cs_status read_supply(void *user, void *to, cs_rows rows, cs_scratch scra
     const supply *self = user;
     if (self->piece->file)
         return read_file(self, to, rows);
-    return assemble(&(assembly){self->assembly->reader, self->piece->source, self->check,
-                                .rows = rows, .to = to, .scratch = scratch});
+    cs_reader *reader = self->assembly->reader;
+    if (reader && reader->other && reader->other->store == self->piece->source.store)
+        reader = reader->other;
+    return assemble(&(assembly){reader, self->piece->source, self->check, .rows = rows, .to = to,
+                                .scratch = scratch});
 }
 
 /* The input goes through one half of the scratch, a part at a time. */
@@ -359,6 +374,8 @@ cs_status cs_check_store(const cs_store *store, const cs_context *context, cs_pr
 }
 
 cs_status cs_reader_end(cs_reader *reader) {
+    if (reader->other)
+        CS_TRY(cs_reader_end(reader->other));
     CS_TRY(complete_checks(reader));
     return check_ranges(reader->base, reader, reader->context, reader->problems);
 }

@@ -168,27 +168,6 @@ bool cs_catalog_has_role(const cs_catalog *catalog, cs_role role) {
     return false;
 }
 
-cs_summary cs_catalog_summary(const cs_catalog *catalog) {
-    cs_summary summary = {.tensors = catalog->count,
-                          .ties = catalog->ties.keys.count,
-                          .is_compressed = catalog->is_compressed,
-                          .has_fingerprints = catalog->has_fingerprints,
-                          .family = catalog->family,
-                          .layout = cs_layout_kind_name(catalog->layout),
-                          .mesh = catalog->mesh,
-                          .step = catalog->train.step};
-    for (size_t i = 0; i < catalog->count; i++) {
-        const cs_tensor *tensor = &catalog->tensors[i];
-        if (!tensor->is_buffer)
-            summary.parameters += (uint64_t)cs_shape_count(&tensor->shape);
-        CS_FOR_EACH_ROLE (role) {
-            summary.bytes[role] += cs_tensor_bytes(tensor, role);
-            summary.has_role[role] |= tensor->dtype[role] != CS_NO_DTYPE;
-        }
-    }
-    return summary;
-}
-
 static cs_indices indices_along(const cs_split *split, cs_axis axis) {
     const cs_axis_placement *on = cs_split_placement(split, axis);
     if (!on || on->dim != CS_NO_DIM)

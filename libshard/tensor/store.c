@@ -17,7 +17,8 @@ cs_piece cs_piece_passed_on(cs_ref tensor, size_t index) {
 }
 
 cs_store cs_store_around(cs_store *inner, const cs_store_ops *ops, const cs_catalog *catalog) {
-    return (cs_store){ops, catalog, inner->path, inner, inner->files, inner->file_count};
+    return (cs_store){ops,   catalog,      inner->path,
+                      inner, inner->files, .file_count = inner->file_count};
 }
 
 const cs_store *cs_store_base(const cs_store *store) {

@@ -89,6 +89,9 @@ struct cs_store {
     cs_store *inner;     /* the store that this one wraps, or NULL */
     cs_data_file *files; /* a wrapper has its inner store's; those not in use are zeroed */
     size_t file_count;
+    /* A second checkpoint's store in which some pieces lie, or NULL. It is not owned, and of the
+     * stores that wrap each other, only one has such. */
+    const cs_store *other;
 };
 
 static inline const cs_tensor *cs_ref_tensor(cs_ref ref) {

@@ -27,6 +27,13 @@ cs_status cs_transform_add(cs_transform *transform, const char *name, size_t ori
     return cs_catalog_add(&transform->catalog, name, &tensor);
 }
 
+cs_ref cs_transform_source(cs_ref tensor) {
+    const cs_store *store = tensor.store;
+    size_t origin = cs_ref_tensor(tensor)->origin, own = store->inner->catalog->count;
+    return origin < own ? (cs_ref){store->inner, origin, tensor.role}
+                        : (cs_ref){store->other, origin - own, tensor.role};
+}
+
 cs_status cs_transform_keep_ties(cs_transform *transform) {
     const cs_pairs *ties = &transform->store.inner->catalog->ties;
     for (size_t t = 0; t < ties->keys.count; t++)

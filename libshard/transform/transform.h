@@ -33,8 +33,9 @@ void cs_stash_free(cs_stash *stash);
 typedef struct {
     cs_store store;
     cs_store_ops ops;
-    cs_catalog catalog; /* a tensor's origin is its index in the inner store */
-    void *recipes;      /* how its tensors are computed; freed with it */
+    /* A tensor's origin is its index in the inner store, or counts on into the store's `other`. */
+    cs_catalog catalog;
+    void *recipes; /* how its tensors are computed; freed with it */
     cs_stash *stash;
 } cs_transform;
 
@@ -43,8 +44,15 @@ cs_status cs_transform_begin(cs_transform **transform, cs_store **store, cs_list
                              cs_stash *stash);
 /* Gives it tensor `origin` of the inner store, under `name`. */
 cs_status cs_transform_add(cs_transform *transform, const char *name, size_t origin);
+/* The tensor that a transform's tensor comes from. */
+cs_ref cs_transform_source(cs_ref tensor);
 /* Gives it the inner store's ties. */
 cs_status cs_transform_keep_ties(cs_transform *transform);
+/* The dtype of a tensor's working copy, as the user knows it. */
+static inline cs_dtype cs_own_dtype(const cs_tensor *tensor) {
+    return tensor->rounds_to != CS_NO_DTYPE ? tensor->rounds_to : tensor->dtype[CS_WORKING];
+}
+
 /* Converts floats of 8 to 64 bits to fp32. */
 void cs_widen(float *to, const void *from, cs_dtype dtype, int64_t count);
 
@@ -71,5 +79,8 @@ cs_status cs_dequantize(cs_store **store, const cs_dequantization *wanted, cs_st
 /* Each weight that the adapter changes then has the merged values. `*store` is the adapter's base,
  * or wraps that. */
 cs_status cs_lora_wrap(cs_store **store, const cs_adapter *adapter, cs_stash *stash);
+/* Adds the working weights of these `names` in `other`, which is another checkpoint's store or
+ * wraps that, and must outlive the result. */
+cs_status cs_join_wrap(cs_store **store, const cs_store *other, const cs_names *names);
 
 #endif

@@ -19,6 +19,7 @@ from support.command import (
     assert_verifies,
     mpirun,
     refused,
+    report,
     run,
     snapshot,
 )
@@ -90,6 +91,10 @@ def test_transformers_computes_the_same_from_the_result(gpt_oss):
     configs = [json.loads(Path(it, "config.json").read_text()) for it in ("bf16", "plain")]
     assert configs[0] == configs[1]
     assert torch.equal(logits(load("bf16")), logits(load("oss")))
+
+
+def test_parameters_are_those_of_the_plain_model(gpt_oss):
+    assert report("inspect oss")["parameters"] == load("plain").num_parameters()
 
 
 def test_without_a_dtype_the_packed_tensors_travel(gpt_oss):

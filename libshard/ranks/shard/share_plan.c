@@ -41,31 +41,36 @@ static cs_status digest_source(uint32_t *digest, const cs_shard *shard) {
         return CS_OK;
     for (size_t i = 0; i < plan->flow_count; i++) {
         const cs_flow *flow = &plan->flows[i];
-        const cs_catalog *source = &plan->source->contents.catalog;
-        size_t index = cs_plan_stored_index(plan, cs_flow_origin(plan, flow));
-        const cs_tensor *tensor = &source->tensors[index];
+        cs_stored stored = cs_plan_stored(plan, cs_flow_origin(plan, flow));
+        const cs_tensor *tensor = stored.tensor;
         uint32_t facts[] = {tensor->dtype[flow->source_role],
                             tensor->fingerprint[flow->source_role], (uint32_t)tensor->shape.ndim};
         *digest = cs_crc_extend(*digest, facts, sizeof facts);
         *digest = cs_crc_extend(*digest, tensor->shape.dims, sizeof tensor->shape.dims);
-        if (!source->has_fingerprints && i % step == 0 &&
+        if (!stored.contents->catalog.has_fingerprints && i % step == 0 &&
             tensor->dtype[flow->source_role] != CS_NO_DTYPE)
-            CS_TRY(add_sample(digest, (cs_ref){plan->unwrapped, index, flow->source_role}));
+            CS_TRY(add_sample(digest,
+                              (cs_ref){stored.contents->store, stored.index, flow->source_role}));
     }
     return CS_OK;
 }
 
-/* Equal on ranks that see the very same files, rather than copies. */
-static uint32_t digest_files(const cs_shard *shard) {
-    if (shard->mode != CS_SHARED_READ || shard->source->contents.catalog.has_fingerprints)
-        return 0;
-    const cs_store *store = shard->source->contents.store;
-    uint32_t digest = 0;
+static uint32_t add_files(uint32_t digest, const cs_checkpoint *checkpoint) {
+    if (!checkpoint || checkpoint->contents.catalog.has_fingerprints)
+        return digest;
+    const cs_store *store = checkpoint->contents.store;
     for (size_t i = 0; i < store->file_count; i++) {
         cs_file_identity identity = cs_file_identify(&store->files[i].file);
         digest = cs_crc_extend(digest, &identity, sizeof identity);
     }
     return digest;
+}
+
+/* Equal on ranks that see the very same files, rather than copies. */
+static uint32_t digest_files(const cs_shard *shard) {
+    if (shard->mode != CS_SHARED_READ)
+        return 0;
+    return add_files(add_files(0, shard->source), cs_plan_lender(shard->plan));
 }
 
 /* Copies without fingerprints could differ anywhere, and a share from each would make a model that
@@ -140,6 +145,9 @@ static cs_status decode(cs_shard *shard, const preamble *head, cs_memo *memo, co
     if (!plan->source)
         return CS_OK;
     CS_TRY(cs_plan_wrap_source(plan));
+    if ((status = cs_plan_borrow_again(plan)) != CS_OK)
+        return cs_fail(status, "%s (if only rank 0 sees {base}, pass {root_reads})",
+                       cs_last_error());
     bool found = find_sources(plan, memo);
     uint32_t digest = 0;
     if (found)
