@@ -182,7 +182,8 @@ static cs_status plan_transposes(cs_store **input, const cs_plan *plan) {
     return CS_OK;
 }
 
-/* Transposing wants the largest tiles. Otherwise small jobs get smaller ones, so that each thread
+/* Transposing wants the largest tiles, and so does MXFP4, of which each tile reads a whole expert.
+ * Otherwise small jobs get smaller ones, so that each thread
  * has some between two entries of the journal. */
 static cs_status begin_reading(writing *self, const char *path) {
     cs_plan *plan = self->plan;
@@ -194,7 +195,7 @@ static cs_status begin_reading(writing *self, const char *path) {
     CS_TRY(plan_transposes(&self->input, plan));
     if (self->input != plan->store) {
         CS_TRY(cs_transpose_ahead(self->input, *budget, folder, context));
-    } else {
+    } else if (plan->dequantization.mxfp4.count == 0) {
         uint64_t share = self->report->bytes / ENTRIES / (uint64_t)budget->threads / 4;
         uint64_t most =
             is_bound_by_memory(plan, path) ? 512 * CS_KIB : CS_MAX(share / CS_MIB, 1) * CS_MIB;

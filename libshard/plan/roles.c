@@ -166,12 +166,23 @@ static void explain_cast(const cs_plan *plan) {
         cs_note(context, "%zu tensors are in float32, which the model needs for them", in_fp32);
 }
 
+/* A glob of `keep_dtype` may be meant for borrowed tensors. */
+static cs_status check_kept(const cs_plan *plan) {
+    const cs_checkpoint *lender = cs_plan_lender(plan);
+    const char *flag = CS_NAME_OPTIONS("{keep_dtype}");
+    for (size_t i = 0; i < plan->options.keep_dtype.count; i++) {
+        cs_strings glob = {&plan->options.keep_dtype.items[i], 1};
+        if (!lender || cs_globs_check(glob, &lender->contents.catalog, flag) != CS_OK)
+            CS_TRY(cs_globs_check(glob, &plan->source->contents.catalog, flag));
+    }
+    return CS_OK;
+}
+
 cs_status cs_plan_roles(cs_plan *plan) {
     CS_TRY(CS_NEW(plan->flows, 0)); /* loops over it need an address, even without tensors */
     if (plan->options.dtype != CS_NO_DTYPE && !cs_dtype_is_castable(plan->options.dtype))
         return cs_fail(CS_INVALID, "there is no cast to %s", cs_dtype_name(plan->options.dtype));
-    CS_TRY(cs_globs_check(plan->options.keep_dtype, &plan->source->contents.catalog,
-                          CS_NAME_OPTIONS("{keep_dtype}")));
+    CS_TRY(check_kept(plan));
     for (size_t i = 0; i < plan->target.count; i++)
         choose_dtypes(&plan->target.tensors[i], plan);
     drop_needless_masters(plan);

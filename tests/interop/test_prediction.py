@@ -1,4 +1,4 @@
-"""Tensors for multi-token prediction: they travel, and come from --base if a trainer dropped them."""
+"""Tensors for multi-token prediction: they travel, and come from --base if they were dropped."""
 
 import json
 import shutil
@@ -80,6 +80,9 @@ def test_every_writer_takes_them(deepseek):
     assert snapshot("converted") == snapshot("expected")
     run("convert tuned --base base -o copy")
     assert tensors.load_folder("copy") == tuned_with(deepseek)
+    run("convert tuned --base base --dtype fp32 --keep-dtype *eh_proj* -o wide")
+    narrow = [name for name, t in tensors.load_folder("wide").items() if t.dtype == "BF16"]
+    assert narrow == ["model.layers.2.eh_proj.weight"]
 
 
 def test_a_wrapped_state_dict_gets_them_under_the_hubs_names(deepseek):
