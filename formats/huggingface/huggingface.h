@@ -23,11 +23,12 @@ bool cs_has_safetensors(const cs_names *entries);
 typedef struct {
     size_t file;
     uint64_t offset;
-} cs_location;
+} cs_weights_location;
 
 typedef struct {
     cs_store store;
-    cs_location (*locations)[CS_ROLE_COUNT]; /* by a tensor's origin, or its index in a plan */
+    cs_weights_location (
+        *locations)[CS_ROLE_COUNT]; /* by a tensor's origin, or its index in a plan */
     bool by_origin;
 } cs_whole_store;
 

@@ -105,8 +105,9 @@ static cs_status read_role(role_files *role, cs_store *store, const char *folder
                                        reading->problems);
 }
 
-static cs_location location_of(const role_files *role, const cs_tensor *tensor) {
-    return (cs_location){role->first_file + (size_t)tensor->file, role->offsets[tensor->origin]};
+static cs_weights_location location_of(const role_files *role, const cs_tensor *tensor) {
+    return (cs_weights_location){role->first_file + (size_t)tensor->file,
+                                 role->offsets[tensor->origin]};
 }
 
 /* transformers' Trainer keeps each of its checkpoints in a folder of the run's. */

@@ -64,7 +64,8 @@ static cs_status create_file(cs_whole_store *whole, const char *path, cs_role ro
     begin_header(&header, store->catalog);
     for (size_t i = 0; i < count; i++) {
         const cs_tensor *tensor = &store->catalog->tensors[order[i]];
-        whole->locations[order[i]][role] = (cs_location){store->file_count, header.data_size};
+        whole->locations[order[i]][role] =
+            (cs_weights_location){store->file_count, header.data_size};
         cs_box box = cs_box_whole(&tensor->shape);
         cs_header_put_entry(&header, tensor, role, &box);
     }

@@ -101,9 +101,15 @@ static cs_status read_settings(cs_architecture *architecture, const cs_model *mo
                                const cJSON *config) {
     cs_status status = CS_OK;
     cs_settings settings = {config, &status};
-    if (!model->family || !model->family->read_architecture) {
+    const cs_trainable *family = cs_trainables;
+    cs_label others = {""};
+    for (; family->model_type && strcmp(family->model_type, model->outline.model_type) != 0;
+         family++)
+        others =
+            cs_label_printf("%s%s%s", others.text, *others.text ? ", " : "", family->model_type);
+    if (!family->model_type || !model->family) {
         reject(settings, "model_type", CS_UNSUPPORTED,
-               cs_label_printf("cannot be trained; %s can", cs_family_names(true).text).text);
+               cs_label_printf("cannot be trained; %s can", others.text).text);
         return status;
     }
     CS_TRY(check_sizes(model));
@@ -121,7 +127,7 @@ static cs_status read_settings(cs_architecture *architecture, const cs_model *mo
                                       .scale_by_head_size = true,
                                       .embedding_dropout = CS_NO_DROPOUT,
                                       .residual_dropout = CS_NO_DROPOUT};
-    model->family->read_architecture(architecture, model, settings);
+    family->read(architecture, model, settings);
     if (architecture->rope.kind != CS_NO_ROPE)
         cs_setting_require(settings, "head_dim", model->head_size % 2 == 0);
     return status;
@@ -136,6 +142,6 @@ cs_status cs_architecture_read(cs_architecture *architecture, const cs_model *mo
 
 int64_t cs_setting_padding_id(cs_settings settings, const cs_model *model) {
     int64_t id =
-        cs_setting_optional(settings, "pad_token_id", model->family->padding_id, CS_NO_PADDING);
+        cs_setting_optional(settings, "pad_token_id", model->default_padding, CS_NO_PADDING);
     return id == CS_NO_PADDING ? -1 : id < 0 ? id + model->vocab : id; /* as Python indexes */
 }

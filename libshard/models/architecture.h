@@ -27,9 +27,10 @@ typedef struct {
     bool whole_band; /* yarn: the band ends on whole dimensions */
 } cs_rope;
 
-struct cs_architecture {
+typedef struct {
     bool rms_norm;
     bool norm_after; /* each residual sum, rather than before each branch */
+    bool lacks_final_norm;
     float norm_epsilon;
     cs_nonlinearity nonlinearity;
     bool inputs_first;       /* the layers' weights are stored as [input, output] */
@@ -41,7 +42,7 @@ struct cs_architecture {
     int64_t window;
     bool windowed[CS_MAX_TRAINED_LAYERS];
     float embedding_dropout, attention_dropout, residual_dropout;
-};
+} cs_architecture;
 
 /* Refuses, by name, a family or an option that training does not implement. */
 cs_status cs_architecture_read(cs_architecture *architecture, const cs_model *model,
@@ -52,10 +53,18 @@ void cs_rope_fill(float *turns, const cs_rope *rope, int64_t length, int64_t hea
 /* ---- For the families ---- */
 
 /* A config object being read. The first failure stays in `*status`, with its message. */
-struct cs_settings {
+typedef struct {
     const cJSON *object;
     cs_status *status;
-};
+} cs_settings;
+
+typedef struct {
+    const char *model_type;
+    void (*read)(cs_architecture *architecture, const cs_model *model, cs_settings settings);
+} cs_trainable;
+
+/* The families that can be trained (trainable.c), and then a NULL model_type. */
+extern const cs_trainable cs_trainables[];
 
 /* Each gives `fallback` where the key is absent or null. */
 double cs_setting_real(cs_settings settings, const char *key, double fallback, double least);

@@ -88,6 +88,6 @@ cs_status cs_model_check_prefix(const cs_catalog *catalog, const cs_model *model
         return cs_fail(CS_DAMAGED,
                        "%s: the names start with %s where transformers looks for %s; "
                        "`coloshard merge` without {rename} puts that right",
-                       path, prefix.name.text, model->family->prefix);
+                       path, prefix.name.text, model->prefix);
     return CS_OK;
 }

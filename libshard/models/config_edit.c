@@ -38,7 +38,9 @@ static const char *edit(cs_text *out, const cJSON *parent, const char *bracket, 
             rest = cs_json_string_end(value);
         } else if (item->child && !is_quantization) { /* its dtypes are not the weights' */
             bool drops = edits.drops_quantization && cJSON_IsObject(item);
-            rest = edit(out, item, value, dtype, (cs_config_edits){.drops_quantization = drops});
+            bool unties = edits.unties && cJSON_IsTrue(cs_json_get(item, TIE_KEY)) &&
+                          cs_is_among(item->string, CS_WORDS("text_config"));
+            rest = edit(out, item, value, dtype, (cs_config_edits){drops, unties});
         }
         cs_text_append(out, rest, (size_t)(end - rest));
     }

@@ -8,14 +8,13 @@
 /* Of one tensor. A value depends on the seed, the tensor's name and its place in the tensor. */
 typedef struct {
     uint64_t key;
-    float deviation; /* 0 for a constant */
-    float constant;
+    cs_start start;
     cs_range padding; /* elements that are zero */
 } cs_initialiser;
 
 /* Makes one for each tensor of a catalog that cs_inventory_fill has filled. */
-cs_status cs_initialisers_read(cs_initialiser *initialisers, const cs_catalog *catalog,
-                               const cs_model *model, const char *config_path, uint64_t seed);
+cs_status cs_initialisers_make(cs_initialiser *initialisers, const cs_catalog *catalog,
+                               const cs_model *model, uint64_t seed);
 /* `range` counts over the whole tensor. */
 void cs_initialiser_fill(float *values, const cs_initialiser *initialiser, cs_range range);
 

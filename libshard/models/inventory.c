@@ -7,46 +7,38 @@
 #include <inttypes.h>
 #include <string.h>
 
-static bool lacks_option(const cs_model *model, const cs_rule *rule) {
-    return rule->traits & CS_IF_ANY & ~model->options;
+static bool is_weight_in(const cs_rule *rule, cs_slot slot) {
+    return rule->slot == slot && cs_ends_with(rule->name, ".weight");
 }
 
-/* Whether the config calls for the rule's tensors as parameters of their own. */
+/* Whether the config calls for the rule's tensors as tensors of their own. */
 static bool is_required(const cs_model *model, const cs_rule *rule) {
-    if ((rule->traits & (CS_IS_BUFFER | CS_IS_SYNONYM)) || lacks_option(model, rule))
+    if (rule->traits & (CS_IS_OPTIONAL | CS_IS_ABSENT))
         return false;
-    return !(rule->traits & CS_IS_HEAD) || (model->has_head && !model->tied);
-}
-
-static int64_t instances(const cs_model *model, const cs_rule *rule) {
-    return is_required(model, rule) ? cs_rule_count(model, rule) : 0;
+    return rule->slot != CS_HEAD ||
+           (model->has_head && !(model->tied && is_weight_in(rule, CS_HEAD)));
 }
 
 const char *cs_inventory_bare_prefix(const cs_model *model) {
-    return strchr(model->family->prefix, '.') + 1;
-}
-
-/* Layers for multi-token prediction are named as ordinary ones, under a prefix of their own. */
-static bool is_for_prediction(const char *prefix) {
-    return cs_starts_with(prefix, "mtp") || strstr(prefix, ".mtp");
+    return *model->prefix ? strchr(model->prefix, '.') + 1 : "";
 }
 
 cs_prefix cs_inventory_prefix(const cs_catalog *catalog, const cs_model *model) {
-    cs_prefix found = {cs_label_printf("%s", model->family->prefix), .is_loadable = true};
+    cs_prefix found = {cs_label_printf("%s", model->prefix), .is_loadable = true};
     bool has_bare = false, has_other = false;
     cs_prefix other = {0};
     for (size_t i = 0; i < catalog->count; i++) {
         const char *name = catalog->tensors[i].name;
         cs_name_match match = cs_rule_match(model, name);
-        if (!match.rule ||
-            (match.numbers[CS_CAPTURE_LAYER] < 0 && !(match.rule->traits & CS_IS_EMBEDDING)))
+        if (!match.rule || (match.numbers[CS_CAPTURE_LAYER] < 0 && match.rule->slot != CS_TOKENS) ||
+            cs_model_is_prediction(model, name))
             continue;
         cs_label own = cs_label_printf("%.*s", (int)match.prefix_length, name);
         if (strcmp(own.text, found.name.text) == 0)
             return found;
         if (strcmp(own.text, cs_inventory_bare_prefix(model)) == 0) {
             has_bare = true;
-        } else if (!is_for_prediction(own.text)) {
+        } else {
             if (!has_other)
                 other.name = own;
             else if (strcmp(own.text, other.name.text) != 0)
@@ -59,28 +51,34 @@ cs_prefix cs_inventory_prefix(const cs_catalog *catalog, const cs_model *model) 
     return has_other && !has_bare ? other : found;
 }
 
-const cs_rule *cs_inventory_rule(const cs_model *model, unsigned trait) {
-    const cs_rule *rule = model->family->rules;
-    for (; !(rule->traits & trait); rule++)
-        assert(rule->name);
+const cs_rule *cs_inventory_rule(const cs_model *model, cs_slot slot) {
+    const cs_rule *rule = model->rules.items;
+    for (; !is_weight_in(rule, slot) || (rule->traits & CS_IS_OPTIONAL); rule++)
+        assert(rule + 1 < model->rules.items + model->rules.count);
     return rule;
 }
 
-cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, unsigned trait) {
-    cs_label prefix = cs_inventory_prefix(catalog, model).name;
-    cs_label name = cs_rule_name(model, cs_inventory_rule(model, trait), prefix.text, 0);
-    size_t longest = 0;
-    /* The head stands beside the rest, so it has only the start of their prefix. */
-    for (size_t i = 0; trait == CS_IS_HEAD && i < catalog->count; i++) {
-        const char *own = catalog->tensors[i].name;
-        cs_name_match match = cs_rule_match(model, own);
-        if (match.rule && (match.rule->traits & CS_IS_HEAD) && match.prefix_length >= longest &&
-            strncmp(own, prefix.text, match.prefix_length) == 0) {
-            name = cs_label_printf("%s", own);
-            longest = match.prefix_length + 1;
+/* The head stands beside the rest, so it has only the start of their prefix. */
+static cs_label find_head(const cs_catalog *catalog, const cs_model *model, const cs_rule *rule) {
+    cs_label prefix = cs_inventory_prefix(catalog, model).name, name = cs_rule_name(rule, "", 0);
+    const char *leaf = cs_leaf_name(rule->name);
+    size_t index, length = strlen(prefix.text);
+    do {
+        CS_FOR_EACH_RULE (head, model) {
+            if (head->slot != CS_HEAD || strcmp(cs_leaf_name(head->name), leaf) != 0)
+                continue;
+            cs_label own = cs_label_printf("%.*s%s", (int)length, prefix.text, head->name);
+            if (cs_catalog_find(catalog, own.text, &index))
+                return own;
         }
-    }
+    } while (length-- > 0);
     return name;
+}
+
+cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, cs_slot slot) {
+    const cs_rule *rule = cs_inventory_rule(model, slot);
+    return slot == CS_HEAD ? find_head(catalog, model, rule)
+                           : cs_rule_name(rule, cs_inventory_prefix(catalog, model).name.text, 0);
 }
 
 static bool is_valid_shape(const cs_shape *shape) {
@@ -91,50 +89,63 @@ static bool is_valid_shape(const cs_shape *shape) {
     return true;
 }
 
+static cs_status add_tensors(cs_catalog *catalog, const cs_model *model, const cs_rule *rule) {
+    cs_label first = cs_rule_name(rule, model->prefix, 0);
+    if (!is_valid_shape(&rule->shape))
+        return cs_fail(CS_DAMAGED, "a size of %s is missing or out of range", first.text);
+    bool is_fp32 = cs_dtype_bits(model->dtype) == 16 &&
+                   cs_stays_in_fp32(model->fp32_rules, first.text, model->dtype);
+    cs_tensor tensor = {.shape = rule->shape,
+                        .is_buffer = rule->traits & CS_IS_BUFFER,
+                        .dtype = {[CS_WORKING] = is_fp32 ? CS_F32 : model->dtype}};
+    for (int64_t instance = 0; instance < cs_rule_count(rule); instance++)
+        CS_TRY(cs_catalog_add(catalog, cs_rule_name(rule, model->prefix, instance).text, &tensor));
+    return CS_OK;
+}
+
 cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model) {
     if (!model->family)
         return cs_fail(CS_UNSUPPORTED, "there are no rules for this model_type, so its tensors "
                                        "cannot be listed from the config; give the weights too");
+    if (model->family->text_type && !model->family->towers)
+        return cs_fail(CS_UNSUPPORTED, "there are rules only for the language model of this "
+                                       "model_type, and not its towers; give the weights too");
     CS_TRY(cs_model_check_config(model));
     if (model->layers < 1 || model->layers > CS_MAX_CAPTURE_VALUES)
         return cs_fail(CS_DAMAGED, "the number of layers is missing or out of range");
     if (model->experts > CS_MAX_CAPTURE_VALUES)
         return cs_fail(CS_DAMAGED, "the number of experts is out of range");
-    for (const cs_rule *rule = model->family->rules; rule->name; rule++) {
-        cs_tensor tensor = {.shape = cs_rule_shape(model, rule),
-                            .dtype = {[CS_WORKING] = model->dtype}};
-        int64_t count = instances(model, rule);
-        if (is_required(model, rule) && (count == 0 || count > CS_MAX_TENSORS))
+    int64_t total = 0;
+    CS_FOR_EACH_RULE (rule, model) {
+        if (!is_required(model, rule))
+            continue;
+        total += cs_rule_count(rule);
+        if (cs_rule_count(rule) == 0 || total > CS_MAX_TENSORS)
             return cs_fail(CS_DAMAGED, "the number of tensors like %s is missing or out of range",
                            rule->name);
-        for (int64_t instance = 0; instance < count; instance++) {
-            cs_label name = cs_rule_name(model, rule, model->family->prefix, instance);
-            if (!is_valid_shape(&tensor.shape))
-                return cs_fail(CS_DAMAGED, "a size of %s is missing or out of range", name.text);
-            CS_TRY(cs_catalog_add(catalog, name.text, &tensor));
-        }
+        CS_TRY(add_tensors(catalog, model, rule));
     }
     cs_catalog_sort(catalog, NULL);
     return CS_OK;
 }
 
-/* Whether the module of the weight `name` has tensors besides its weight and its bias, as it does
- * in every scheme of quantization. */
+/* Whether the weight `name` comes with tensors besides itself and a bias, as it does in every
+ * scheme of quantization. They are in its module; a stack has none of its own, so they extend its
+ * name. */
 static bool is_encoded(const cs_catalog *catalog, const char *name) {
-    cs_label module = cs_label_printf("%.*s", (int)(strrchr(name, '.') + 1 - name), name);
-    size_t low = 0;
+    size_t length = strlen(name) - (cs_ends_with(name, ".weight") ? strlen("weight") : 0), low = 0;
+    cs_label stem = cs_label_printf("%.*s", (int)length, name);
     for (size_t high = catalog->count; low < high;) {
         size_t middle = (low + high) / 2;
-        if (cs_compare_names(catalog->tensors[middle].name, module.text) < 0)
+        if (cs_compare_names(catalog->tensors[middle].name, stem.text) < 0)
             low = middle + 1;
         else
             high = middle;
     }
-    for (; low < catalog->count && cs_starts_with(catalog->tensors[low].name, module.text); low++) {
-        const char *leaf = catalog->tensors[low].name + strlen(module.text);
-        if (strcmp(leaf, "weight") != 0 && strcmp(leaf, "bias") != 0)
+    for (; low < catalog->count && cs_starts_with(catalog->tensors[low].name, stem.text); low++)
+        if (!cs_is_among(catalog->tensors[low].name + length,
+                         CS_WORDS("", "weight", "bias", "_bias")))
             return true;
-    }
     return false;
 }
 
@@ -162,14 +173,13 @@ static cs_status check_instance(const cs_catalog *catalog, const cs_model *model
 /* A tied embedding may be stored as the head alone. */
 static cs_label stored_name(const cs_catalog *catalog, const cs_model *model, const char *prefix,
                             const cs_rule *rule, int64_t instance) {
-    if (rule->traits & CS_IS_HEAD)
-        return cs_inventory_name(catalog, model, CS_IS_HEAD);
-    cs_label name = cs_rule_name(model, rule, prefix, instance);
+    if (rule->slot == CS_HEAD)
+        return find_head(catalog, model, rule);
+    cs_label name = cs_rule_name(rule, prefix, instance);
     size_t index;
-    if (!model->tied || !(rule->traits & CS_IS_EMBEDDING) ||
-        cs_catalog_find(catalog, name.text, &index))
+    if (!model->tied || rule->slot != CS_TOKENS || cs_catalog_find(catalog, name.text, &index))
         return name;
-    cs_label head = cs_inventory_name(catalog, model, CS_IS_HEAD);
+    cs_label head = cs_inventory_name(catalog, model, CS_HEAD);
     return cs_catalog_find(catalog, head.text, &index) ? head : name;
 }
 
@@ -179,42 +189,56 @@ static bool needs_head(const cs_model *model, const char *prefix) {
     return !is_bare || (*model->outline.architecture && !model->may_lack_head);
 }
 
+/* DeepSeek's names mark such a layer, even if the config no longer counts it. */
+static bool is_prediction_layer(const cs_catalog *catalog, const cs_model *model,
+                                const char *layers, int64_t layer) {
+    size_t index;
+    return layer < model->layers + model->outline.prediction_layers ||
+           cs_catalog_find(
+               catalog, cs_label_printf("%s%" PRId64 ".enorm.weight", layers, layer).text, &index);
+}
+
 /* Whether transformers would drop this tensor of a layer, and so compute something else than the
  * model that was saved. What it does not know outside the layers is another task's head. */
-static bool is_surplus(const cs_model *model, const char *prefix, const char *name) {
-    size_t stack;
-    int64_t layer = cs_layer_number(&stack, name);
-    const cs_rule *rule = model->family->rules;
-    while (rule->name && !strchr(rule->name, '{'))
-        rule++;
-    if (layer < 0 || !rule->name)
-        return false;
-    cs_label layers = cs_label_printf("%s%.*s", prefix, (int)strcspn(rule->name, "{"), rule->name);
-    if (!cs_starts_with(name, layers.text))
-        return false;
-    if (model->layers > 0 && layer >= model->layers)
-        return layer >= model->layers + model->outline.prediction_layers;
+static bool is_surplus(const cs_model *model, const char *name, bool is_in_layer) {
     /* Quantizers add tensors, such as biases of zero, and so may a model's own code. */
     if (model->quantized || model->outline.has_custom_code || model->has_cross_attention)
         return false;
     cs_name_match match = cs_rule_match(model, name);
     if (!match.rule)
-        return cs_ends_with(name, ".weight");
-    return lacks_option(model, match.rule) ||
-           (cs_rule_count(model, match.rule) > 0 && !cs_match_is_in_range(model, &match));
+        return is_in_layer && cs_ends_with(name, ".weight");
+    return (is_in_layer || (match.rule->traits & CS_IN_TOWER)) &&
+           ((match.rule->traits & CS_IS_ABSENT) ||
+            (cs_rule_count(match.rule) > 0 && !match.is_in_range));
 }
 
 static cs_status check_surplus(const cs_catalog *catalog, const cs_model *model, const char *prefix,
                                const char *path) {
+    cs_label layers = cs_label_printf("%s%s", prefix, model->stack.text);
     for (size_t i = 0, stack; i < catalog->count; i++) {
         const char *name = catalog->tensors[i].name;
-        if (!is_surplus(model, prefix, name))
+        if (!cs_starts_with(name, prefix))
             continue;
-        if (cs_layer_number(&stack, name) >= model->layers)
-            return cs_fail(CS_DAMAGED, "%s: %s is beyond the %" PRId64 " layers of config.json",
-                           path, name, model->layers);
-        return cs_fail(CS_DAMAGED, "%s: the %s model of config.json has no place for %s", path,
-                       model->family->model_type, name);
+        int64_t layer = cs_starts_with(name, layers.text) ? cs_layer_number(&stack, name) : -1;
+        if (model->layers > 0 && layer >= model->layers) {
+            if (!is_prediction_layer(catalog, model, layers.text, layer))
+                return cs_fail(CS_DAMAGED, "%s: %s is beyond the %" PRId64 " layers of config.json",
+                               path, name, model->layers);
+        } else if (is_surplus(model, name, layer >= 0)) {
+            return cs_fail(CS_DAMAGED, "%s: the %s model of config.json has no place for %s", path,
+                           model->family->model_type, name);
+        }
+    }
+    return CS_OK;
+}
+
+static cs_status check_rule(const cs_catalog *catalog, const cs_model *model, const cs_rule *rule,
+                            const char *prefix, const char *path, cs_problems *problems) {
+    if (!is_required(model, rule) || (rule->slot == CS_HEAD && !needs_head(model, prefix)))
+        return CS_OK;
+    for (int64_t instance = 0; instance < cs_rule_count(rule); instance++) {
+        cs_label name = stored_name(catalog, model, prefix, rule, instance);
+        CS_TRY(cs_tolerate(problems, check_instance(catalog, model, name.text, rule->shape, path)));
     }
     return CS_OK;
 }
@@ -224,22 +248,19 @@ cs_status cs_inventory_check(const cs_catalog *catalog, const cs_model *model, c
     if (cs_model_check_config(model) != CS_OK)
         return cs_tolerate(problems, cs_blame(CS_DAMAGED, "%s", path));
     cs_label prefix = cs_inventory_prefix(catalog, model).name;
-    for (const cs_rule *rule = model->family->rules; rule->name; rule++) {
-        if ((rule->traits & CS_IS_HEAD) && !needs_head(model, prefix.text))
-            continue;
-        for (int64_t instance = 0; instance < instances(model, rule); instance++) {
-            cs_label name = stored_name(catalog, model, prefix.text, rule, instance);
-            CS_TRY(cs_tolerate(problems, check_instance(catalog, model, name.text,
-                                                        cs_rule_shape(model, rule), path)));
-        }
-    }
+    /* The embedding comes first, since it shows most plainly that a config is another model's. */
+    const cs_rule *embedding = cs_inventory_rule(model, CS_TOKENS);
+    CS_TRY(check_rule(catalog, model, embedding, prefix.text, path, problems));
+    CS_FOR_EACH_RULE (rule, model)
+        if (rule != embedding)
+            CS_TRY(check_rule(catalog, model, rule, prefix.text, path, problems));
     return cs_tolerate(problems, check_surplus(catalog, model, prefix.text, path));
 }
 
 cs_name_match cs_inventory_match(const cs_model *model, const char *name) {
     cs_name_match match = cs_rule_match(model, name);
-    if (match.rule && !(match.rule->traits & CS_IS_HEAD) &&
-        !(is_required(model, match.rule) && cs_match_is_in_range(model, &match)))
+    if (match.rule && match.rule->slot != CS_HEAD &&
+        !(is_required(model, match.rule) && match.is_in_range))
         match.rule = NULL;
     return match;
 }

@@ -22,11 +22,10 @@ cs_prefix cs_inventory_prefix(const cs_catalog *catalog, const cs_model *model);
 /* What is left of the family's prefix in a model that was saved without a head. */
 const char *cs_inventory_bare_prefix(const cs_model *model);
 
-/* The rule for CS_IS_EMBEDDING or CS_IS_HEAD. */
-const cs_rule *cs_inventory_rule(const cs_model *model, unsigned trait);
-/* The name of the tensor with that trait: the catalog's own, or else the name that
- * it would have there. */
-cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, unsigned trait);
+/* The rule for the weight of CS_TOKENS or CS_HEAD. */
+const cs_rule *cs_inventory_rule(const cs_model *model, cs_slot slot);
+/* The name of that weight: the catalog's own, or else the name that it would have there. */
+cs_label cs_inventory_name(const cs_catalog *catalog, const cs_model *model, cs_slot slot);
 
 /* As cs_rule_match, but with no rule unless the model computes with that tensor. A head counts even
  * if the config ties it. */

@@ -3,6 +3,8 @@
  * resume, which nobody would notice: it also fails to reach the ranks. */
 #include "plan/plan.h"
 
+#include "models/families/families.h"
+
 #include <stdlib.h>
 
 static void remember_split(cs_split *split, cs_memo *memo) {

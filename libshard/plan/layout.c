@@ -210,8 +210,9 @@ static cs_status apply_rules(cs_plan *plan, const bool *overridden) {
         const cs_rule *rule = find_rule(&name, plan, tensor);
         if (!rule && unknown++ == 0)
             example = tensor->name;
-        CS_TRY(cs_rule_split(&tensor->split, &plan->source->model, rule, name, &tensor->shape,
-                             target->mesh.tp));
+        CS_TRY(cs_rule_split(&tensor->split, rule, name, &tensor->shape, target->mesh.tp));
+        if (tensor->shape.ndim > 0)
+            cs_split_add(&tensor->split, CS_DP, 0);
     }
     if (unknown > 0 && target->mesh.tp > 1)
         cs_note(&plan->source->context,

@@ -51,10 +51,9 @@ cs_status cs_plan_check_replacing(const cs_plan *plan, const char *path) {
 
 static cs_status check_against(const cs_catalog *target, const char *config_path,
                                const char *path) {
-    CS_SCOPED_JSON config = NULL;
-    cs_model model;
-    CS_TRY(cs_json_load_object(&config, config_path));
-    cs_model_from_config(&model, config);
+    CS_SCOPED(cs_model) model;
+    CS_TRY(cs_model_load(&model, config_path));
+    CS_TRY(cs_model_fit(&model, target));
     CS_TRY(cs_model_check_prefix(target, &model, path));
     if (model.family && !model.tied && target->ties.keys.count > 0)
         return cs_fail(CS_DAMAGED, "%s: would have no %s, which config.json does not tie", path,

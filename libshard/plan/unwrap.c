@@ -26,9 +26,9 @@ static void find_by_rules(unwrapping *self, const cs_catalog *catalog, const cs_
     cs_prefix prefix = cs_inventory_prefix(catalog, model);
     if (*prefix.rival.text)
         return;
-    self->head = cs_inventory_name(catalog, model, CS_IS_HEAD);
-    self->new_head = cs_inventory_rule(model, CS_IS_HEAD)->name;
-    const char *full = model->family->prefix, *bare = cs_inventory_bare_prefix(model);
+    self->head = cs_inventory_name(catalog, model, CS_HEAD);
+    self->new_head = cs_inventory_rule(model, CS_HEAD)->name;
+    const char *full = model->prefix, *bare = cs_inventory_bare_prefix(model);
     const char *name = prefix.name.text;
     bool is_full = cs_ends_with(name, cs_label_printf(".%s", full).text) || strcmp(name, full) == 0;
     const char *own = is_full ? full : cs_ends_with(name, bare) ? bare : "";

@@ -54,15 +54,17 @@ static cs_status strip_wrappers(cs_contents *contents) {
 }
 
 cs_status cs_read_model(cs_checkpoint *checkpoint, const char *config_path) {
-    cJSON *config;
-    CS_TRY(cs_json_load_object(&config, config_path));
-    cs_model_from_config(&checkpoint->model, config);
-    cJSON_Delete(config);
+    CS_TRY(cs_model_load(&checkpoint->model, config_path));
     /* sentence-transformers saves the bare model, often under the config of the whole one. */
     checkpoint->model.may_lack_head =
         cs_names_contain(&checkpoint->side_files.names, "modules.json");
-    const cs_family *family = checkpoint->model.family;
-    checkpoint->contents.catalog.family = family ? family->model_type : NULL;
+    return CS_OK;
+}
+
+static cs_status fit_model(cs_checkpoint *checkpoint) {
+    cs_catalog *catalog = &checkpoint->contents.catalog;
+    CS_TRY(cs_model_fit(&checkpoint->model, catalog));
+    catalog->family = checkpoint->model.family ? checkpoint->model.family->model_type : NULL;
     return CS_OK;
 }
 
@@ -181,6 +183,7 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
     checkpoint->init = options->init;
     if (options->init.enabled) {
         CS_TRY(cs_open_new(checkpoint, path));
+        CS_TRY(fit_model(checkpoint));
         return cs_settle_ties(checkpoint, options->ties);
     }
     if (options->base)
@@ -200,13 +203,16 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
     CS_TRY(cs_blame(cs_catalog_check_limits(&contents->catalog), "%s", contents->path));
 
     /* A manifest has the outcome of the rest. */
-    if (contents->has_manifest)
+    if (contents->has_manifest) {
+        CS_TRY(fit_model(checkpoint));
         return find_lost_side_files(checkpoint, options->ranks.count > 0 ? NULL : problems);
+    }
     if (options->ranks.count > 0)
         return cs_fail(CS_INVALID, "%s: not a sharded checkpoint, so it has no ranks", path);
     CS_TRY(strip_wrappers(contents));
     if (contents->store)
         CS_TRY(cs_dialect_translate(contents, &checkpoint->model));
+    CS_TRY(fit_model(checkpoint));
     mark_buffers(checkpoint);
     bool would_fetch_tensors = checkpoint->hub_mount && options->ties == CS_TIES_COMPARE;
     if (!problems || problems->count == 0) /* otherwise some values may be missing */
@@ -254,6 +260,7 @@ void cs_close(cs_checkpoint *checkpoint) {
     free(contents->side_folder);
     cs_side_files_free(&checkpoint->side_files);
     free(checkpoint->base);
+    cs_model_free(&checkpoint->model);
     cs_hub_mount_close(checkpoint->hub_mount);
     free(checkpoint);
 }

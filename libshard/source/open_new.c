@@ -43,8 +43,9 @@ static cs_status create_store(cs_checkpoint *checkpoint, const char *config) {
     seeded->store = (cs_store){&ops, catalog, .path = checkpoint->contents.path};
     checkpoint->contents.store = &seeded->store;
     CS_TRY(CS_NEW(seeded->initialisers, catalog->count));
-    return cs_initialisers_read(seeded->initialisers, catalog, &checkpoint->model, config,
-                                checkpoint->init.seed);
+    return cs_blame(cs_initialisers_make(seeded->initialisers, catalog, &checkpoint->model,
+                                         checkpoint->init.seed),
+                    "%s", config);
 }
 
 /* A lone config takes nothing with it, since what lies beside it may be anything. */
@@ -74,10 +75,11 @@ cs_status cs_open_new(cs_checkpoint *checkpoint, const char *path) {
                        CS_CONFIG_NAME);
     CS_TRY(cs_read_model(checkpoint, config));
     if (!checkpoint->model.family)
-        return cs_fail(CS_UNSUPPORTED,
-                       "%s: there are no rules for its model_type, so {init} cannot make its "
-                       "tensors; it can for %s",
-                       config, cs_family_names(false).text);
+        return cs_fail(
+            CS_UNSUPPORTED,
+            "%s: there are no rules for its model_type, so {init} cannot make its "
+            "tensors; it can for llama, gpt2, qwen3_moe and the other families with rules",
+            config);
     cs_status listed = cs_inventory_fill(&contents->catalog, &checkpoint->model);
     CS_TRY(cs_blame(listed, "%s", config));
     CS_TRY(create_store(checkpoint, config));

@@ -94,8 +94,8 @@ cs_status cs_settle_ties(cs_checkpoint *checkpoint, cs_tie_check check) {
     cs_catalog *catalog = &checkpoint->contents.catalog;
     if (!model->family || !model->tied || check == CS_TIES_IGNORE)
         return CS_OK;
-    cs_label embedding = cs_inventory_name(catalog, model, CS_IS_EMBEDDING);
-    cs_label head = cs_inventory_name(catalog, model, CS_IS_HEAD);
+    cs_label embedding = cs_inventory_name(catalog, model, CS_TOKENS);
+    cs_label head = cs_inventory_name(catalog, model, CS_HEAD);
     comparison self = {0};
     bool has_embedding = cs_catalog_find(catalog, embedding.text, &self.embedding);
     bool has_head = cs_catalog_find(catalog, head.text, &self.head);

@@ -3,9 +3,28 @@
 
 #include "base/memory.h"
 #include "folder/names.h"
+#include "models/families/families.h"
 #include "train/options.h"
 
+#include <string.h>
 #include <unistd.h>
+
+/* Rank 0's model borrows from the source, which the other ranks may not see. So each rank's gets a
+ * copy of the rules, and does without the config. */
+static cs_status broadcast_rules(cs_trainer *self, const char *family) {
+    cs_group *group = self->group;
+    cs_model *model = &self->network.model;
+    size_t size = model->rules.count * sizeof *self->rules;
+    cs_status allocated = CS_NEW(self->rules, model->rules.count);
+    CS_TRY(cs_group_agree(group, allocated));
+    if (group->rank == 0)
+        memcpy(self->rules, model->rules.items, size);
+    model->rules.items = self->rules;
+    model->family = cs_family_find(family);
+    model->config = NULL;
+    model->prefix = NULL;
+    return cs_group_broadcast(group, self->rules, size, 0);
+}
 
 static cs_status broadcast_model(cs_trainer *self) {
     cs_group *group = self->group;
@@ -77,7 +96,7 @@ static cs_status reserve(cs_shard_hooks *hooks, cs_shard *shard) {
     cs_group *group = self->group;
     const cs_catalog *catalog = cs_shard_catalog(shard);
     CS_TRY(broadcast_model(self));
-    self->network.model.family = cs_family_find(catalog->family);
+    CS_TRY(broadcast_rules(self, catalog->family));
     self->setup.family = catalog->family;
     self->setup.parameters = cs_catalog_summary(catalog).parameters;
     CS_TRY(cs_group_agree(group, cs_network_build(&self->network, catalog, group->rank)));
@@ -196,6 +215,7 @@ void cs_trainer_free(cs_trainer *trainer) {
     cs_zero_free(&trainer->zero);
     cs_state_free(&trainer->state);
     cs_network_free(&trainer->network);
+    free(trainer->rules);
     cs_dataset_close(trainer->data);
     cs_dataset_close(trainer->eval_data);
     if (trainer->run_lock >= 0)

@@ -36,6 +36,7 @@ struct cs_trainer {
     cs_batch batch;
 
     cs_network network;
+    cs_rule *rules; /* of the network's model */
     cs_process_groups groups;
     cs_shard *shard;
     cs_state state;

@@ -275,7 +275,7 @@ static cs_status untie(cs_adapter *self) {
         if (!cs_is_changed(change))
             continue;
         const cs_rule *rule = cs_rule_match(model, change->name).rule;
-        self->unties |= model->tied && rule && (rule->traits & (CS_IS_EMBEDDING | CS_IS_HEAD));
+        self->unties |= model->tied && rule && (rule->slot == CS_TOKENS || rule->slot == CS_HEAD);
         if (may_be_tied(self, change))
             return cs_fail(CS_UNSUPPORTED,
                            "it changes %s, which may be tied to another weight, and there are no "

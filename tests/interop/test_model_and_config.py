@@ -42,6 +42,7 @@ SETTINGS = {
     "t5": {"num_decoder_layers": 3, "d_ff": 48, "d_kv": 8},
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 4},
     "vit": {"image_size": 32},
+    "bitnet": {"tie_word_embeddings": True},  # it has no rules, and nor has stablelm
     "deepseek_v3": {"first_k_dense_replace": 2, "kv_lora_rank": 8, "q_lora_rank": 8},
 }
 TRAINING = "--data tokens.bin --out run --device cpu --steps 1 --seq-len 8"
@@ -122,11 +123,11 @@ def test_every_writer_refuses_missing_and_surplus_layers(llama, line, how, layer
         ("qwen2", {"model_type": "llama"}, "k_proj.bias"),
         ("qwen3", {"model_type": "llama"}, "k_norm"),
         ("gemma2", {"model_type": "llama"}, "feedforward_layernorm"),
-        ("gemma", {"num_hidden_layers": 3}, "3 layers"),
-        ("gemma", {"num_hidden_layers": 1}, "model.layers has 2"),
-        ("gemma", {"vocab_size": 100}, "vocab_size"),
-        ("gemma", {"hidden_size": 40}, "hidden size"),
-        ("gemma", {"tie_word_embeddings": False}, "head"),
+        ("bitnet", {"num_hidden_layers": 3}, "3 layers"),
+        ("bitnet", {"num_hidden_layers": 1}, "model.layers has 2"),
+        ("bitnet", {"vocab_size": 100}, "vocab_size"),
+        ("bitnet", {"hidden_size": 40}, "hidden size"),
+        ("bitnet", {"tie_word_embeddings": False}, "head"),
     ],
 )
 def test_the_config_of_another_model_is_refused(model_type, change, named):
@@ -138,8 +139,8 @@ def test_the_config_of_another_model_is_refused(model_type, change, named):
 @pytest.mark.parametrize(
     ("model_type", "head", "lost", "named"),
     [
-        ("gemma", "ForCausalLM", ".layers.0.", "gaps"),
-        ("gemma", "ForCausalLM", "embed_tokens", "embedding"),
+        ("bitnet", "ForCausalLM", ".layers.0.", "gaps"),
+        ("bitnet", "ForCausalLM", "embed_tokens", "embedding"),
         ("t5", "ForSeq2SeqLM", "decoder.block.2.", "num_decoder_layers"),
         ("bart", "ForSeq2SeqLM", ".decoder.", "no decoder"),
     ],
@@ -152,14 +153,14 @@ def test_lost_parts_show_without_rules(model_type, head, lost, named):
 
 @pytest.mark.parametrize("has_config", [True, False])
 def test_weights_that_were_not_gathered_are_refused(has_config):
-    saved("gemma")
+    saved("bitnet")
     rewrite("model", weights_of("model") | {"model.layers.1.mlp.up_proj.weight": torch.empty(0)})
     if not has_config:
         Path("model/config.json").unlink()
     assert_is_not_the_model("model", "up_proj", "ZeRO-3")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma"])
+@pytest.mark.parametrize("model_type", ["llama", "bitnet"])
 def test_an_adapter_inside_a_state_dict_is_refused(model_type):
     model = get_peft_model(saved(model_type), LoraConfig(r=2, target_modules=["q_proj"]))
     torch.save(model.state_dict(), "last.pt")
@@ -248,7 +249,7 @@ def test_quantized_weights_may_have_any_shape_but_must_be_there(llama, method, p
     ("model_type", "head"),
     [
         *[(model_type, "ForCausalLM") for model_type in ["llama", "gpt2", "opt", "gpt_neox"]],
-        ("gemma", "ForCausalLM"),
+        ("bitnet", "ForCausalLM"),
         ("gpt2", ""),
         ("bert", "ForSequenceClassification"),
         ("t5", "ForSeq2SeqLM"),
@@ -271,7 +272,7 @@ def test_the_bases_own_names_show_a_wrapper_that_looks_like_transformers():
     assert_loads_as("out", model)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "olmo"])
+@pytest.mark.parametrize("model_type", ["llama", "stablelm"])
 def test_a_value_head_beside_the_wrapped_model_keeps_its_name(model_type):
     head = {"v_head.summary.weight": torch.ones(1, 32)}
     torch.save(under("pretrained_model.", saved(model_type).state_dict()) | head, "last.pt")
@@ -300,7 +301,7 @@ def test_ranks_and_the_trainer_drop_the_prefix_too(llama):
     assert weights_of("out").keys() == weights.keys()
 
 
-@pytest.mark.parametrize("model_type", ["llama", "olmo"])
+@pytest.mark.parametrize("model_type", ["llama", "stablelm"])
 def test_of_two_models_the_user_selects_one(model_type):
     policy, reference = saved(model_type), saved(model_type)
     both = under("policy.", policy.state_dict()) | under("ref.", reference.state_dict())
@@ -325,7 +326,7 @@ def test_a_head_that_differs_from_its_tied_embedding_is_untied_in_the_config(gpt
     assert json.loads(Path("out/config.json").read_text())["tie_word_embeddings"] is False
 
 
-@pytest.mark.parametrize("model_type", ["llama", "olmo"])
+@pytest.mark.parametrize("model_type", ["llama", "stablelm"])
 @pytest.mark.parametrize("option", ["--select *[!v]_proj*", "--rename q_proj=query"])
 def test_an_excerpt_never_gets_a_config_beside_it(model_type, option):
     saved(model_type)
@@ -360,7 +361,7 @@ def test_a_selection_or_renaming_that_leaves_the_whole_model_keeps_the_config():
 
 
 def test_a_prefix_that_the_user_removes_leaves_a_model_without_rules_whole():
-    model = saved("olmo")
+    model = saved("stablelm")
     torch.save(under("net.", model.state_dict()), "last.pt")
     run("merge last.pt --base model --rename net.= -o out")
     assert_loads_as("out", model)
@@ -383,7 +384,7 @@ def save_by_ranks(weights, ranks):
 
 
 def test_shapes_that_nothing_records_need_a_config_or_the_number_of_ranks():
-    model = saved("olmo")
+    model = saved("stablelm")
     save_by_ranks(weights_of("model"), 4)
     refused("merge shards -o out", code=COULD_NOT, saying=["--base", "--saved-ranks"])
     assert_mentions(run("inspect shards").stderr, "how many ranks", "there were 4")

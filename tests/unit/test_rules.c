@@ -1,106 +1,140 @@
-/* Rules with several captures and with three dimensions, in a family made up for the purpose. */
-#include "base/memory.h"
-#include "models/families.h"
-#include "models/inventory.h"
 #include "support.h"
 
-static const cs_rule rules[] = {
-    {"embed.weight", {VOCAB, HIDDEN}, 0, CS_IS_EMBEDDING},
-    {"layers.{layer}.experts.{expert}.up.weight", {MLP, HIDDEN}, 0, 0},
-    {"layers.{layer}.stack.gate_up", {EXPERTS, GATE_UP, HIDDEN}, 1, 0},
-    {"layers.{layer}.stack.down", {EXPERTS, HIDDEN, MLP}, 2, 0},
-    {"routers.{expert}.for.{layer}.bias", {HIDDEN}, WHOLE, 0},
-    {"lm_head.weight", {VOCAB, HIDDEN}, 0, CS_IS_HEAD},
-    {0},
-};
+#include "base/memory.h"
+#include "models/inventory.h"
 
-static const cs_family family = {.model_type = "experts", .prefix = "model.", .rules = rules};
-static const cs_model model = {
-    .family = &family, .layers = 2, .experts = 3, .hidden = 4, .mlp = 6, .vocab = 10, .tied = true};
+#include <string.h>
 
-static void assert_match(const char *name, int rule, int64_t layer, int64_t expert) {
+/* The first of its layers is dense. */
+static cs_model make_model(int64_t layers, int64_t experts) {
+    cJSON *config = cJSON_Parse(
+        "{\"model_type\": \"qwen3_moe\", \"hidden_size\": 4, \"num_attention_heads\": 2, "
+        "\"num_key_value_heads\": 1, \"intermediate_size\": 8, \"moe_intermediate_size\": 6, "
+        "\"vocab_size\": 10, \"mlp_only_layers\": [0], \"tie_word_embeddings\": true}");
+    cJSON_AddNumberToObject(config, "num_hidden_layers", (double)layers);
+    if (experts > 0)
+        cJSON_AddNumberToObject(config, "num_experts", (double)experts);
+    cs_model model;
+    assert_ok(cs_model_from_config(&model, config));
+    return model;
+}
+
+static void assert_match(const char *name, const char *rule, int64_t layer, int64_t expert) {
+    CS_SCOPED(cs_model) model = make_model(3, 3);
     cs_name_match match = cs_rule_match(&model, name);
-    cr_assert_eq(match.rule, rule < 0 ? NULL : &rules[rule], "%s", name);
+    cr_assert_str_eq(match.rule ? match.rule->name : "", rule, "%s", name);
     cr_assert_eq(match.numbers[CS_CAPTURE_LAYER], layer, "%s", name);
     cr_assert_eq(match.numbers[CS_CAPTURE_EXPERT], expert, "%s", name);
 }
 
 Test(rules, each_capture_gets_its_own_number) {
-    assert_match("model.layers.1.experts.27.up.weight", 1, 1, 27);
-    assert_match("routers.27.for.1.bias", 4, 1, 27);
-    assert_match("a.b.layers.10.stack.down", 3, 10, -1);
-    assert_match("model.embed.weight", 0, -1, -1);
-    assert_match("model.layers.1.experts.2.up.bias", -1, -1, -1);
-    assert_match("model.layers.1.experts..up.weight", -1, -1, -1);
-    assert_match("model.layers.{layer}.stack.down", -1, -1, -1);
-    assert_match("model.layers.1.embed.weight", -1, -1, -1);
-    cr_assert_eq(cs_rule_match(&model, "a.b.layers.10.stack.down").prefix_length, 4);
+    assert_match("model.layers.1.mlp.experts.27.up_proj.weight",
+                 "layers.#.mlp.experts.#.up_proj.weight", 1, 27);
+    assert_match("wrapper.model.layers.10.mlp.gate.weight", "layers.#.mlp.gate.weight", 10, -1);
+    assert_match("embed_tokens.weight", "embed_tokens.weight", -1, -1);
+    assert_match("model.layers.1.mlp.experts.2.up_proj.scale", "", -1, -1);
+    assert_match("model.layers.1.mlp.experts..up_proj.weight", "", -1, -1);
+    assert_match("model.layers.#.mlp.gate.weight", "", -1, -1);
+    assert_match("model.layers.1.embed_tokens.weight", "", -1, -1);
+    CS_SCOPED(cs_model) model = make_model(3, 3);
+    cr_assert_eq(cs_rule_match(&model, "a.b.layers.10.mlp.gate.weight").prefix_length, 4);
 }
 
-Test(rules, the_inventory_has_every_expert_of_every_layer) {
-    cs_catalog catalog;
+Test(rules, the_inventory_has_every_expert_of_every_sparse_layer) {
+    CS_SCOPED(cs_model) model = make_model(3, 3);
+    CS_SCOPED(cs_catalog) catalog;
     cs_catalog_init(&catalog);
     assert_ok(cs_inventory_fill(&catalog, &model));
-    cr_assert_eq(catalog.count, 1 + 2 * (3 + 2 + 3));
+    cr_assert_eq(catalog.count, 2 + 3 * 8 + 3 + 2 * (1 + 3 * 3));
     size_t index;
-    for (int layer = 0; layer < 3; layer++) {
+    for (int layer = 0; layer < 4; layer++)
         for (int expert = 0; expert < 4; expert++) {
-            cs_label name = cs_label_printf("model.layers.%d.experts.%d.up.weight", layer, expert);
-            bool exists = layer < 2 && expert < 3;
+            cs_label name =
+                cs_label_printf("model.layers.%d.mlp.experts.%d.up_proj.weight", layer, expert);
+            bool exists = layer > 0 && layer < 3 && expert < 3;
             cr_assert_eq(cs_catalog_find(&catalog, name.text, &index), exists, "%s", name.text);
             cr_assert_eq(cs_inventory_match(&model, name.text).rule != NULL, exists);
         }
-    }
-    cr_assert(cs_catalog_find(&catalog, "model.layers.1.stack.gate_up", &index));
-    cr_assert(cs_shape_equal(&catalog.tensors[index].shape, &(cs_shape){3, {3, 12, 4}}));
     assert_ok(cs_inventory_check(&catalog, &model, "here", NULL));
 
-    catalog.tensors[index].shape.dims[2] = 5;
+    cr_assert(cs_catalog_find(&catalog, "model.layers.1.mlp.gate.weight", &index));
+    catalog.tensors[index].shape.dims[0] = 2;
     assert_fails(cs_inventory_check(&catalog, &model, "here", NULL), CS_DAMAGED,
-                 "calls for [3, 12, 4]");
-    catalog.tensors[index].shape.dims[2] = 4;
-    cs_tensor extra = {.shape = {2, {6, 4}}};
-    assert_ok(cs_catalog_add(&catalog, "model.layers.0.experts.3.up.weight", &extra));
+                 "calls for [3, 4]");
+    catalog.tensors[index].shape.dims[0] = 3;
+    cs_tensor extra = {.shape = {2, {6, 4}}, .dtype = {CS_F32}};
+    assert_ok(cs_catalog_add(&catalog, "model.layers.1.mlp.experts.3.up_proj.weight", &extra));
     cs_catalog_sort(&catalog, NULL);
     assert_fails(cs_inventory_check(&catalog, &model, "here", NULL), CS_DAMAGED,
-                 "no place for model.layers.0.experts.3.up.weight");
-    cr_assert(cs_catalog_find(&catalog, "model.layers.1.experts.2.up.weight", &index));
+                 "no place for model.layers.1.mlp.experts.3.up_proj.weight");
+    cr_assert(cs_catalog_find(&catalog, "model.layers.2.mlp.experts.2.up_proj.weight", &index));
     cs_catalog_remove(&catalog, index);
     assert_fails(cs_inventory_check(&catalog, &model, "here", NULL), CS_DAMAGED,
-                 "model.layers.1.experts.2.up.weight is missing");
-    cs_catalog_free(&catalog);
+                 "model.layers.2.mlp.experts.2.up_proj.weight is missing");
 }
 
-Test(rules, sizes_that_are_missing_or_too_large_are_refused) {
-    cs_model changed[] = {model, model, model, model};
-    changed[0].experts = 0;
-    changed[1].experts = 1 << 23;
-    changed[2].experts = changed[2].layers = 1 << 16;
-    changed[3].experts = 1 << 16;
-    changed[3].hidden = changed[3].mlp = 1 << 24;
-    for (size_t i = 0; i < CS_LENGTH(changed); i++) {
-        cs_catalog catalog;
+Test(rules, counts_that_are_missing_or_absurd_are_refused) {
+    static const struct {
+        int64_t layers, experts;
+        const char *saying;
+    } cases[] = {
+        {3, 0, "out of range"},
+        {3, CS_MAX_CAPTURE_VALUES + 1, "out of range"},
+        {CS_MAX_UNLIKE_LAYERS, CS_MAX_CAPTURE_VALUES, "out of range"},
+        {CS_MAX_CAPTURE_VALUES, CS_MAX_CAPTURE_VALUES, "limit of 1024 layers"},
+    };
+    for (size_t i = 0; i < CS_LENGTH(cases); i++) {
+        CS_SCOPED(cs_model) model = make_model(cases[i].layers, cases[i].experts);
+        CS_SCOPED(cs_catalog) catalog;
         cs_catalog_init(&catalog);
-        assert_fails(cs_inventory_fill(&catalog, &changed[i]), CS_DAMAGED, "out of range");
-        cs_catalog_free(&catalog);
+        assert_fails(cs_inventory_fill(&catalog, &model), CS_DAMAGED, cases[i].saying);
     }
 }
 
-Test(rules, tp_divides_any_of_three_dimensions) {
-    const cs_mesh mesh = {.dp = 3, .tp = 2};
-    const cs_shape gate_up = {3, {3, 12, 4}}, down = {3, {3, 4, 6}};
+Test(rules, tp_divides_any_dimension_of_a_stack) {
+    CS_SCOPED(cs_model) saved = make_model(3, 3), model;
+    assert_ok(cs_model_in_form(&model, &saved, saved.memory_form, false));
+    const cs_rule *gate_up = cs_rule_match(&model, "layers.1.mlp.experts.gate_up_proj").rule;
+    const cs_rule *down = cs_rule_match(&model, "layers.1.mlp.experts.down_proj").rule;
+    cr_assert(cs_shape_equal(&gate_up->shape, &(cs_shape){3, {3, 12, 4}}));
+    cs_mesh mesh = {.dp = 1, .tp = 2};
     cs_split split;
     cs_holding holding;
-    assert_ok(cs_rule_split(&split, &model, &rules[2], "gate_up", &gate_up, mesh.tp));
-    cs_split_holding(&holding, &split, &gate_up, mesh, 5);
-    cr_assert_eq(holding.count, 2);
-    cr_assert_arr_eq(&holding.boxes[0].global, (&(cs_box){{2, 3, 0}, {1, 3, 4}}), sizeof(cs_box));
-    cr_assert_arr_eq(&holding.boxes[1].global, (&(cs_box){{2, 9, 0}, {1, 3, 4}}), sizeof(cs_box));
 
-    assert_ok(cs_rule_split(&split, &model, &rules[3], "down", &down, mesh.tp));
-    cs_split_holding(&holding, &split, &down, mesh, 3);
-    cr_assert_eq(holding.count, 1);
-    cr_assert_arr_eq(&holding.boxes[0].global, (&(cs_box){{1, 0, 3}, {1, 4, 3}}), sizeof(cs_box));
-    assert_fails(cs_rule_split(&split, &model, &rules[3], "down", &(cs_shape){2, {4, 6}}, 2),
-                 CS_INVALID, "has the shape [4, 6]");
+    assert_ok(cs_rule_split(&split, gate_up, "gate_up", &gate_up->shape, mesh.tp));
+    cs_split_holding(&holding, &split, &gate_up->shape, mesh, 1);
+    cr_assert(cs_shape_equal(&holding.local, &(cs_shape){3, {3, 6, 4}}));
+    cr_assert(holding.count == 2 && holding.boxes[0].global.offset[1] == 3 &&
+              holding.boxes[1].global.offset[1] == 9);
+
+    assert_ok(cs_rule_split(&split, down, "down", &down->shape, mesh.tp));
+    cs_split_holding(&holding, &split, &down->shape, mesh, 1);
+    cr_assert(cs_shape_equal(&holding.local, &(cs_shape){3, {3, 4, 3}}));
+    cr_assert(holding.count == 1 && holding.boxes[0].global.offset[2] == 3);
+    assert_fails(cs_rule_split(&split, down, "down", &(cs_shape){2, {4, 6}}, 2), CS_INVALID,
+                 "has the shape [4, 6]");
+}
+
+Test(rules, any_tensor_has_a_place) {
+    CS_SCOPED(cs_model) model = make_model(3, 5);
+    static const struct {
+        const char *name;
+        cs_location at;
+    } cases[] = {
+        {"model.embed_tokens.weight", {CS_BEFORE_LAYERS, -1, -1, false}},
+        {"model.layers.2.mlp.experts.4.up_proj.qweight", {CS_IN_LAYER, 2, 4, false}},
+        {"model.layers.2.mlp.experts.down_proj_scale_inv", {CS_IN_LAYER, 2, -1, true}},
+        {"model.layers.2.mlp.shared_experts.up_proj.weight", {CS_IN_LAYER, 2, -1, false}},
+        {"model.layers.3.mlp.experts.1.up_proj.weight", {CS_AFTER_LAYERS, -1, 1, false}},
+        {"mtp.layers.0.self_attn.q_proj.weight", {CS_AFTER_LAYERS, -1, -1, false}},
+        {"model.norm.weight", {CS_AFTER_LAYERS, -1, -1, false}},
+        {"lm_head.weight_scale", {CS_AFTER_LAYERS, -1, -1, false}},
+        {"score.weight", {CS_AFTER_LAYERS, -1, -1, false}},
+    };
+    for (size_t i = 0; i < CS_LENGTH(cases); i++) {
+        cs_location at = cs_model_locate(&model, cases[i].name, &(cs_shape){2, {5, 4}});
+        cr_assert(at.part == cases[i].at.part && at.layer == cases[i].at.layer &&
+                      at.expert == cases[i].at.expert && at.is_stack == cases[i].at.is_stack,
+                  "%s", cases[i].name);
+    }
 }

@@ -92,7 +92,7 @@ static void take_head_scratch(arena *from) {
     cs_activations *self = from->self;
     const cs_network *network = from->network;
     self->final_norm = take_norm(from, 1, network->model.hidden);
-    if (network->model.options & CS_IF_PROJECTED) {
+    if (network->model.embedding != network->model.hidden) {
         self->projected = take(from, network->embedding);
         self->dprojected = take(from, network->embedding);
     }
@@ -131,7 +131,7 @@ size_t cs_activations_lay_out(cs_activations *self, void *memory, cs_tape *tapes
     else
         self->rope_table =
             take_bytes(&from, cs_dtype_bytes(CS_F32, self->length * model->head_size));
-    if (model->options & CS_IF_PROJECTED)
+    if (model->embedding != model->hidden)
         self->embedded = take(&from, network->embedding);
     self->dresidual = take(&from, model->hidden);
     self->branch = take(&from, model->hidden);

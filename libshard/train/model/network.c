@@ -67,7 +67,7 @@ static cs_status place_name(slot_table *tables, const cs_network *self, const cs
     cs_name_match match = cs_inventory_match(&self->model, name);
     if (!match.rule || !cs_catalog_find(catalog, name, &index))
         return CS_OK;
-    cs_slot slot = match.rule->traits >> CS_SLOT_SHIFT;
+    cs_slot slot = match.rule->slot;
     int64_t layer = match.numbers[CS_CAPTURE_LAYER];
     int64_t unit = layer >= 0 ? layer + 1 : slot < CS_FINAL_NORM ? 0 : self->unit_count - 1;
     size_t *entry = &tables[unit][slot][cs_ends_with(name, ".bias")];

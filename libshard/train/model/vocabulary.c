@@ -100,18 +100,13 @@ static cs_status run_slice(const cs_pass *pass, char *dx, const cs_module *head,
     return cs_linear_backward_weights(pass, memory->dlogits, &map);
 }
 
-/* Only OPT can do without it, and there it may have no weights to tell by. */
-static bool has_final_norm(const cs_network *network, const cs_module *modules) {
-    return modules[CS_FINAL_NORM].weight || (network->model.options & CS_IF_FINAL_NORM);
-}
-
 cs_status cs_head_run(const cs_pass *pass, const cs_module *modules) {
     const cs_activations *memory = pass->memory;
     const cs_network *network = pass->network;
     const void *x = memory->tapes[network->model.layers].input;
     cs_norm norm = cs_norm_of(pass, &modules[CS_FINAL_NORM], x, memory->final_norm.statistics, 1,
                               network->model.hidden);
-    if (has_final_norm(network, modules)) {
+    if (!network->architecture.lacks_final_norm) {
         CS_TRY(CS_MATH(pass, norm, memory->final_norm.values, &norm));
         x = memory->final_norm.values;
     }
@@ -132,7 +127,7 @@ cs_status cs_head_run(const cs_pass *pass, const cs_module *modules) {
         CS_TRY(cs_linear_backward_weights(pass, dx, &projection));
         CS_TRY(cs_linear_backward_input(pass, dresidual, false, dx, &projection));
     }
-    if (!has_final_norm(network, modules))
+    if (network->architecture.lacks_final_norm)
         return CS_OK;
     return cs_norm_backward(pass, dresidual, false, dresidual, &modules[CS_FINAL_NORM], &norm);
 }

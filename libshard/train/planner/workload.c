@@ -11,7 +11,7 @@
 #define USUAL_GPUS_A_NODE 8
 
 static bool has_sizes(const cs_model *model) {
-    return model->family && !model->bad_key && model->layers > 0 &&
+    return model->family && !*model->problem.text && model->layers > 0 &&
            model->layers <= CS_MAX_TRAINED_LAYERS && model->hidden > 0 && model->vocab > 0 &&
            model->heads > 0 && model->head_size > 0;
 }
