@@ -73,15 +73,11 @@ static cs_name_match match_any_prefix(const cs_model *model, const char *name) {
 }
 
 /* Layers for multi-token prediction are named as ordinary ones, under a prefix of their own. */
-static bool is_under_mtp(const char *name) {
-    return after(name, "mtp") != NULL;
-}
-
 cs_name_match cs_rule_match(const cs_model *model, const char *name) {
     const char *rest = after(name, "mtp.layers.");
     cs_name_match match = match_any_prefix(
         model, rest ? cs_label_printf("%s%s", model->stack.text, rest).text : name);
-    match.is_in_range &= !is_under_mtp(name);
+    match.is_in_range &= !after(name, "mtp");
     return match;
 }
 
@@ -121,11 +117,6 @@ cs_status cs_rule_split(cs_split *split, const cs_rule *rule, const char *name,
                        "give; name the model's own config with {base}",
                        name, cs_shape_label(shape).text);
     return CS_OK;
-}
-
-bool cs_model_is_prediction(const cs_model *model, const char *name) {
-    return is_under_mtp(name) || (model->family && model->layers > 0 &&
-                                  leading_number(after(name, model->stack.text)) >= model->layers);
 }
 
 cs_location cs_model_locate(const cs_model *model, const char *name, const cs_shape *shape) {

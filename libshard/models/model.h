@@ -98,7 +98,12 @@ typedef struct {
 /* For any tensor of a model that has a family, even one without a rule, as a quantizer's scales
  * are. Towers come before the layers. Prediction layers and the heads of other tasks come after. */
 cs_location cs_model_locate(const cs_model *model, const char *name, const cs_shape *shape);
-/* Whether it is for multi-token prediction: under `mtp`, or in a layer after the config's last. */
+
+/* ---- Multi-token prediction (prediction.c) ---- */
+
+/* Whether the model is known to be published with tensors for it. */
+bool cs_model_may_predict(const cs_model *model);
+/* Whether a tensor is for it: under `mtp`, or in a layer after the config's last. */
 bool cs_model_is_prediction(const cs_model *model, const char *name);
 
 /* ---- Whether a set of tensors is the model, as writers and `verify` ask (check.c) ---- */

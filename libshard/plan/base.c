@@ -5,8 +5,9 @@
 
 #include "base/context.h"
 #include "base/memory.h"
-#include "models/prediction.h"
 #include "storage/file.h"
+
+#include <string.h>
 
 /* Any file of weights is longer than a Git LFS pointer. */
 #define MAX_POINTER_SIZE 1024
@@ -41,12 +42,12 @@ static bool has_weight_files(const char *folder) {
 /* Leaves `store` NULL if the base has no weights. Those of a model that is not known to have
  * prediction tensors are worth no request to the Hub, and no failure. */
 static cs_status find_weights(cs_borrowed *self, const cs_checkpoint *source) {
-    bool is_expected = cs_may_predict(&source->model.outline);
-    bool is_local = cs_path_exists(source->base);
+    bool is_expected = cs_model_may_predict(&source->model);
+    bool is_local = strcmp(source->base_name, source->base) == 0;
     if (!is_expected && !is_local)
         return CS_OK;
     bool has_files = !is_local || has_weight_files(source->base);
-    CS_TRY(cs_copy_string(&self->base, source->base));
+    CS_TRY(cs_copy_string(&self->base, source->base_name));
     cs_status status = open_base(self, &source->context);
     if (status == CS_CANCELLED || (status != CS_OK && is_expected && has_files))
         return status;
@@ -62,18 +63,33 @@ static cs_status find_weights(cs_borrowed *self, const cs_checkpoint *source) {
 
 static bool has_predictions(const cs_catalog *catalog, const cs_model *model) {
     for (size_t i = 0; i < catalog->count; i++)
-        if (cs_is_prediction(&model->outline, catalog->tensors[i].name))
+        if (cs_model_is_prediction(model, catalog->tensors[i].name))
             return true;
     return false;
 }
 
-/* A model without its head, say, has another prefix, under which the base's names mean nothing. */
-static bool is_named_alike(const cs_catalog *target, const cs_catalog *base) {
-    for (size_t i = 0, stack, index; i < base->count; i++)
-        if (cs_layer_number(&stack, base->tensors[i].name) >= 0 &&
-            cs_catalog_find(target, base->tensors[i].name, &index))
-            return true;
-    return false;
+/* Under a config that has been cut short, ordinary layers come after its last. Those for prediction
+ * have a norm for the next token's embedding. */
+static bool is_in_ordinary_layer(const cs_catalog *base, const char *name) {
+    size_t stack, index;
+    if (strstr(name, "mtp") || cs_layer_number(&stack, name) < 0)
+        return false;
+    int layer = (int)(stack + strcspn(name + stack, "."));
+    return !cs_catalog_find(base, cs_label_printf("%.*s.enorm.weight", layer, name).text, &index);
+}
+
+/* Why the base's tensors cannot go beside the target's, or NULL. */
+static const char *find_misfit(const cs_plan *plan) {
+    const cs_catalog *base = plan->borrowed.store->catalog;
+    bool is_named_alike = false; /* a bare model has another prefix */
+    for (size_t i = 0, stack, index; i < base->count; i++) {
+        const char *name = base->tensors[i].name;
+        if (cs_model_is_prediction(&plan->source->model, name) && is_in_ordinary_layer(base, name))
+            return "it has more layers than its config";
+        is_named_alike |=
+            cs_layer_number(&stack, name) >= 0 && cs_catalog_find(&plan->target, name, &index);
+    }
+    return is_named_alike ? NULL : "its layers have other names than the output's";
 }
 
 /* That of the largest tensor of numbers, as the user knows it. */
@@ -98,7 +114,7 @@ static cs_status choose_dequantization(cs_borrowed *self, const cs_model *model)
     wanted->is_whole = true;
     for (size_t i = 0, scale; i < base->count; i++) {
         const cs_tensor *tensor = &base->tensors[i];
-        if (!cs_is_prediction(&model->outline, tensor->name))
+        if (!cs_model_is_prediction(model, tensor->name))
             continue;
         CS_TRY(cs_dequantization_check_tensor(base, i, true));
         if (cs_find_scale(&scale, base, i))
@@ -123,11 +139,10 @@ static cs_status choose(cs_plan *plan) {
     CS_TRY(find_weights(self, source));
     if (!self->store || !has_predictions(self->store->catalog, model))
         return CS_OK;
-    if (!is_named_alike(&plan->target, self->store->catalog)) {
-        cs_note(&source->context,
-                "leaving out the tensors for multi-token prediction that %s has, since its layers "
-                "have other names than those of %s",
-                self->base, source->contents.path);
+    const char *misfit = find_misfit(plan);
+    if (misfit) {
+        cs_note(&source->context, "taking no tensors for multi-token prediction from %s, since %s",
+                self->base, misfit);
         return CS_OK;
     }
     CS_TRY(cs_checkpoint_require_values(self->checkpoint));
@@ -136,7 +151,7 @@ static cs_status choose(cs_plan *plan) {
     CS_TRY(dequantize(plan));
     const cs_catalog *base = self->store->catalog;
     for (size_t i = 0; i < base->count; i++)
-        if (cs_is_prediction(&model->outline, base->tensors[i].name))
+        if (cs_model_is_prediction(model, base->tensors[i].name))
             CS_TRY(cs_names_add(&self->names, base->tensors[i].name));
     return CS_OK;
 }

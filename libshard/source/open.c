@@ -169,6 +169,7 @@ static cs_status check_inferred_shapes(const cs_checkpoint *checkpoint) {
 static cs_status locate_base(cs_checkpoint *checkpoint, const char *base) {
     cs_path folder;
     CS_TRY(cs_hub_locate(&folder, NULL, base, CS_HUB_SIDE_FILES, &checkpoint->context));
+    CS_TRY(cs_copy_string(&checkpoint->base_name, base));
     return cs_copy_string(&checkpoint->base, folder.text);
 }
 
@@ -260,6 +261,7 @@ void cs_close(cs_checkpoint *checkpoint) {
     free(contents->side_folder);
     cs_side_files_free(&checkpoint->side_files);
     free(checkpoint->base);
+    free(checkpoint->base_name);
     cs_model_free(&checkpoint->model);
     cs_hub_mount_close(checkpoint->hub_mount);
     free(checkpoint);

@@ -35,6 +35,7 @@ from support.command import (
 )
 from support.edits import editing_json
 from support.hub_server import COMMIT, SLOW_SECONDS, Hub, entry
+from support.prediction import publish_and_tune
 from support.terminal import on_a_terminal
 
 pytestmark = pytest.mark.skipif(
@@ -243,6 +244,30 @@ def test_base_and_init_take_no_weights(hub):
     run("distribute", f"{NAME}@refs/pr/1", "--init --mesh 2 -o new")
     assert (FOLDER / "refs/refs/pr/1").read_text() == COMMIT
     assert not hub.sent(WEIGHTS)
+
+
+def test_a_base_gives_its_prediction_tensors_without_a_download(hub):
+    publish_and_tune("qwen3_next")
+    save_file(load_file(f"base/{WEIGHTS}") | {"large": torch.ones(10**6)}, f"base/{WEIGHTS}")
+    served = hub.publish("acme/next", "base")
+    run("merge tuned --base base -o expected")
+    assert_mentions(run("merge tuned --base acme/next -o out").stderr, "prediction from acme/next")
+    assert snapshot("out") == snapshot("expected")
+    assert hub.sent(WEIGHTS) < 0.2 * len(served[WEIGHTS])
+    assert not list(CACHE.rglob(WEIGHTS))
+    saying = ["acme/next", "only the config"]
+    refused("merge tuned --base acme/next -o new", code=COULD_NOT, saying=saying, env=OFFLINE)
+    del hub.publish("acme/bare", "base")[WEIGHTS]
+    assert_mentions(run("merge tuned --base acme/bare -o new").stderr, "has no weights")
+
+
+@pytest.mark.mpi
+def test_each_rank_reads_prediction_tensors_from_the_hub(hub):
+    publish_and_tune("deepseek_v3")
+    hub.publish("acme/deep", "base")
+    run("distribute tuned --base base --mesh 2 -o expected")
+    run("distribute tuned --base acme/deep --mesh 2 -o out", under=mpirun(2))
+    assert snapshot("out") == snapshot("expected")
 
 
 def test_an_adapter_by_name(hub):

@@ -105,12 +105,12 @@ def test_without_a_dtype_the_packed_tensors_travel(gpt_oss):
     assert Path("back/config.json").read_text() == Path("oss/config.json").read_text()
 
 
-@pytest.mark.parametrize("layout", ["", "--layout storage"])
+@pytest.mark.parametrize("layout", ["pp=2,dp=2,ep=2,tp=2", "2x2 --layout storage"])
 def test_shards_are_those_of_the_plain_model(gpt_oss, layout):
     run("merge oss --dtype bf16 -o whole")
-    run("distribute whole --mesh 2x2", layout, "-o expected")
-    run("distribute oss --mesh 2x2", layout, "--dtype bf16 -o direct")
-    run("distribute oss --mesh 2x2", layout, "-o packed")
+    run("distribute whole --mesh", layout, "-o expected")
+    run("distribute oss --mesh", layout, "--dtype bf16 -o direct")
+    run("distribute oss --mesh", layout, "-o packed")
     run("convert packed --dtype bf16 -o converted")
     assert snapshot("direct") == snapshot("converted") == snapshot("expected")
 
@@ -122,6 +122,19 @@ def test_ranks_dequantize_as_one_process_does(gpt_oss, source):
     run("distribute oss --mesh 1x2 --dtype bf16 --master -o alone")
     run("distribute", source, "--mesh 1x2 --dtype bf16 --master -o together", under=mpirun(2))
     assert snapshot("together") == snapshot("alone")
+
+
+def test_a_tuned_model_is_not_declared_packed_as_its_base_is(gpt_oss):
+    torch.save(load_file("plain/model.safetensors"), "tuned.pt")
+    run("merge tuned.pt --base oss -o out")
+    assert torch.equal(logits(load("out")), logits(load("plain")))
+    assert "quantization_config" not in Path("out/config.json").read_text()
+
+
+def test_a_dequantized_model_is_checked_against_its_config(gpt_oss):
+    name = "model.layers.1.mlp.experts.down_proj"
+    save_file(gpt_oss | packed(name, 4, 64, 2), "oss/model.safetensors")
+    refused("merge oss --dtype bf16 -o out", code=CHECK_FAILED, saying=[name, "[4, 64, 64]"])
 
 
 def test_an_adapter_merges_as_it_would_into_the_plain_model(gpt_oss):

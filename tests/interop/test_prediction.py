@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from support import tensors
@@ -24,6 +23,7 @@ from support.command import (
 )
 from support.edits import editing_json, flip_bit
 from support.prediction import KINDS, publish_and_tune
+from support.tiny import auto_class
 
 WEIGHTS = "model.safetensors"
 TAKING = "multi-token prediction from"
@@ -45,19 +45,19 @@ def quantize(folder):
     values = dict(weights)
     for name in [name for name in weights if name.endswith("_proj.weight")]:
         weights[name] = codes = (weights[name] * 500).to(torch.float8_e4m3fn)
-        weights[f"{name}_scale_inv"] = scale = torch.rand(len(codes) // 2, codes.shape[1] // 4)
-        spread = scale.repeat_interleave(2, 0).repeat_interleave(4, 1)
+        weights[f"{name}_scale_inv"] = scale = torch.rand(len(codes) // 2, codes.shape[1] // 2)
+        spread = scale.repeat_interleave(2, 0).repeat_interleave(2, 1)
         values[name] = (codes.float() * spread).bfloat16()
     save_file(weights, f"{folder}/{WEIGHTS}")
     with editing_json(Path(folder, "config.json")) as config:
-        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [2, 4]}
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [2, 2]}
     return values
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_they_travel_and_come_back_from_the_base(kind):
     extra = publish_and_tune(kind)
-    run("distribute base --mesh 2x2 -o shards")
+    run("distribute base --mesh pp=2,dp=2,ep=2,tp=2 -o shards")
     assert_verifies("shards")
     run("merge shards -o back")
     assert tensors.load_folder("back") == tensors.load_folder("base")
@@ -66,7 +66,7 @@ def test_they_travel_and_come_back_from_the_base(kind):
     assert_mentions(notes, f"taking {len(extra)} tensors for {TAKING} base")
     assert tensors.load_folder("out") == tuned_with(extra)
     assert_verifies("out")
-    _, info = transformers.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
+    _, info = auto_class(kind).from_pretrained("out", output_loading_info=True)
     assert not info["missing_keys"]
 
 
@@ -82,7 +82,7 @@ def test_every_writer_takes_them(deepseek):
     assert tensors.load_folder("copy") == tuned_with(deepseek)
     run("convert tuned --base base --dtype fp32 --keep-dtype *eh_proj* -o wide")
     narrow = [name for name, t in tensors.load_folder("wide").items() if t.dtype == "BF16"]
-    assert narrow == ["model.layers.2.eh_proj.weight"]
+    assert narrow == ["model.layers.4.eh_proj.weight"]
 
 
 def test_a_wrapped_state_dict_gets_them_under_the_hubs_names(deepseek):
@@ -92,12 +92,26 @@ def test_a_wrapped_state_dict_gets_them_under_the_hubs_names(deepseek):
     assert tensors.load_folder("out") == tuned_with(deepseek)
 
 
-def test_a_sources_own_are_kept(deepseek):
+def test_a_sources_own_are_kept_and_select_may_drop_them(deepseek):
     own = {name: t + 1 for name, t in deepseek.items()}
     shutil.copytree("tuned", "trained")
     save_file(load_file(f"tuned/{WEIGHTS}") | own, f"trained/{WEIGHTS}")
     assert TAKING not in run("merge trained --base base -o out").stderr
     assert tensors.load_folder("out") == tuned_with(own)
+    globs = ["lm_head.*", "model.[en]*", "model.layers.[0-3].*"]
+    run("merge trained --base base -o less", *[f"--select {glob}" for glob in globs])
+    assert tensors.load_folder("less") == tensors.load_folder("tuned")
+
+
+def test_none_are_taken_for_a_model_that_has_lost_its_last_layer(deepseek):
+    weights = load_file(f"tuned/{WEIGHTS}")
+    save_file(
+        {name: t for name, t in weights.items() if "layers.3" not in name}, f"tuned/{WEIGHTS}"
+    )
+    with editing_json(Path("base/config.json")) as config:
+        config["num_hidden_layers"] = 3
+    assert "taking no tensors" in run("merge tuned --base base -o out").stderr
+    assert tensors.load_folder("out") == tensors.load_folder("tuned")
 
 
 def test_those_of_an_fp8_base_get_the_trained_weights_dtype(deepseek):
@@ -118,7 +132,7 @@ def test_beside_fp8_weights_they_stay_in_fp8_unless_all_are_dequantized(deepseek
 
 def test_those_of_another_scheme_are_refused(deepseek):
     weights = load_file(f"base/{WEIGHTS}")
-    weights["model.layers.2.eh_proj.qweight"] = torch.ones(4, 4, dtype=torch.int32)
+    weights["model.layers.4.eh_proj.qweight"] = torch.ones(4, 4, dtype=torch.int32)
     save_file(weights, f"base/{WEIGHTS}")
     saying = ["eh_proj.qweight", "only the config"]
     refused("merge tuned --base base -o out", code=COULD_NOT, saying=saying)
@@ -141,7 +155,7 @@ def test_a_damaged_base_is_refused(deepseek):
     run("merge tuned --base shards -o good")
     assert tensors.load_folder("good") == tuned_with(deepseek)
     shard = Path("shards/rank-00001-part-1.safetensors")
-    flip_bit(shard, "model.layers.2.eh_proj.weight")
+    flip_bit(shard, "model.layers.4.eh_proj.weight")
     saying = [shard.name, "checksum"]
     refused("merge tuned --base shards -o out", code=CHECK_FAILED, saying=saying)
     Path("base", WEIGHTS).write_bytes(Path("base", WEIGHTS).read_bytes()[:-1])
@@ -161,7 +175,7 @@ def test_ranks_take_them_as_one_process_does(deepseek, source):
 def test_a_job_resumes_only_with_the_same_base(deepseek, faulty_storage):
     def write_base(seed):
         torch.manual_seed(seed)
-        large = {"model.layers.2.large.weight": torch.rand(3000, 2000)}
+        large = {"model.layers.4.large.weight": torch.rand(3000, 2000)}
         save_file(load_file(f"base/{WEIGHTS}") | large, f"base/{WEIGHTS}")
         run("distribute base --mesh 2 --overwrite -o shards")
         return tuned_with(deepseek | large)
