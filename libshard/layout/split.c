@@ -54,10 +54,11 @@ void cs_split_remove(cs_split *split, cs_axis axis) {
     *split = rest;
 }
 
-cs_split cs_split_storage(const cs_shape *shape) {
+cs_split cs_split_storage(const cs_shape *shape, cs_mesh mesh) {
     cs_split split = {0};
     if (shape->ndim > 0) {
-        cs_split_add(&split, CS_PP, 0);
+        if (cs_axis_size(mesh, CS_PP) > 1)
+            cs_split_add(&split, CS_PP, 0);
         cs_split_add(&split, CS_DP, 0);
         cs_split_add(&split, CS_TP, 0);
     }

@@ -40,7 +40,7 @@ typedef struct {
 /* ---- Describing a split (split.c) ---- */
 
 /* Dimension 0 by each axis in turn. */
-cs_split cs_split_storage(const cs_shape *shape);
+cs_split cs_split_storage(const cs_shape *shape, cs_mesh mesh);
 /* These three take an axis along which the tensor is still repeated. The first nests it inside the
  * axes that already split `dim`, and the second puts it outside them. */
 void cs_split_add(cs_split *split, cs_axis axis, int dim);

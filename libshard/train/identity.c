@@ -151,10 +151,16 @@ static bool has_recorded_name(const cs_run_record *run, const char *model) {
             strcmp(origin, lasting.text) == 0);
 }
 
+static bool is_same_path(const char *a, const char *b) {
+    cs_path first, second;
+    return cs_path_exists(a) && cs_path_resolve(&first, a) == CS_OK &&
+           cs_path_resolve(&second, b) == CS_OK && strcmp(first.text, second.text) == 0;
+}
+
 cs_status cs_identity_check(const cs_checkpoint *step, const cs_train_options *options,
                             const cs_context *context) {
     const cs_run_record *run = &step->contents.catalog.train.run;
-    if (!options->model || step->base)
+    if (!options->model || step->base || is_same_path(options->model, step->contents.path))
         return CS_OK;
     /* A step needs nothing of its model, which may be on the Hub, or partly or wholly deleted. */
     bool may_be_gone = has_recorded_name(run, options->model);

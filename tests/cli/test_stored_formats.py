@@ -58,9 +58,10 @@ def test_it_resumes_to_the_recorded_losses(record, form, mesh):
         assert found == pytest.approx(expected, rel=TOLERANCES["fp16"]["loss"])
 
 
-def test_the_versions_that_are_written_today_have_a_set():
+@pytest.mark.parametrize("mesh", ["2", "pp=2"])
+def test_the_versions_that_are_written_today_have_a_set(mesh):
     tensors.save("in.safetensors", {"w": tensors.Tensor.random("F32", [4])})
-    run("distribute in.safetensors --mesh 2 --compress -o out")
+    run(f"distribute in.safetensors --mesh {mesh} --layout storage --compress -o out")
     assert stored.versions(Path("out")) in SETS, "add a set; see docs/guarantees.md"
     assert [stored.versions(stored.ROOT / name / "compressed") for name in SETS] == SETS
 

@@ -33,6 +33,13 @@ CONFIG = {
     "tie_word_embeddings": True,
     "initializer_range": 0.3,
 }
+# The step is stored on this mesh. The model is dense, so a layout places its MLP as experts are.
+MESH = "pp=2,dp=2,ep=2"
+LAYOUT = {
+    "*.gate_proj.weight": {"split": ["S10", "R"], "on": {"pp": [0], "ep": [1]}},
+    "*.up_proj.weight": ["Se0", "S1"],
+    "*.down_proj.weight": ["Sp01", "R"],
+}
 # The rate is high, so that a lost moment or a wrong sample shows in the next losses.
 OPTIONS = (
     f"--device cpu --precision fp16 --steps {LAST_STEP} --global-batch 4 --seq-len 8 --seed 7 "
@@ -62,9 +69,10 @@ def make_set(work):
     np.random.default_rng(0).integers(0, 30, 8 * 14 + 1, dtype="<u2").tofile(made / "tokens.bin")
     job = ["--init --model", work / "config.json", "--data", made / "tokens.bin", OPTIONS]
     train(*job, f"--mesh 1x2 --loss-scale 256 --save-every {SAVED_STEP} --out", work / "run")
-    shutil.copytree(step, made / "sharded")
-    run("convert", step, "--compress -o", made / "compressed")
-    run("convert", step, "--format hdf5 -o", made / "archive.h5")
+    (work / "layout.json").write_text(json.dumps(LAYOUT))
+    run("reshard", step, "--mesh", MESH, "--layout", work / "layout.json", "-o", made / "sharded")
+    run("convert", made / "sharded", "--compress -o", made / "compressed")
+    run("convert", made / "sharded", "--format hdf5 -o", made / "archive.h5")
     fields = ["step", "loss", "lr", "loss_scale"]
     record = {
         "options": OPTIONS,
