@@ -76,6 +76,9 @@ cs_status cs_model_check(const cs_catalog *catalog, const cs_model *model, const
     if (!model->family)
         return cs_outline_check(catalog, &model->outline, model->quantized, path, problems);
     CS_TRY(cs_inventory_check(catalog, model, path, problems));
+    /* Towers that the rules do not list still have their depth checked. */
+    if (model->family->text_type && !model->family->towers)
+        CS_TRY(cs_outline_check(catalog, &model->outline, model->quantized, path, problems));
     return cs_tolerate(problems, check_task_head(catalog, model, path));
 }
 

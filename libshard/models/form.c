@@ -5,9 +5,12 @@
  * the hidden size would have to be an expert's width, and twice that. */
 #include "models/inventory.h"
 
+#include <string.h>
+
 typedef struct {
     size_t points;
-    bool has_layers;
+    bool has_layers;   /* it has some tensor of a layer */
+    bool lacks_weight; /* and lacks one that a layer needs */
 } score;
 
 static score score_of(const cs_model *model, const cs_catalog *catalog) {
@@ -15,12 +18,30 @@ static score score_of(const cs_model *model, const cs_catalog *catalog) {
     score total = {.points = prefix.is_loadable};
     CS_FOR_EACH_RULE (rule, model) {
         size_t index;
-        if (!cs_catalog_find(catalog, cs_rule_name(rule, prefix.name.text, 0).text, &index))
+        cs_label name = cs_rule_name(rule, prefix.name.text, 0);
+        if (!cs_catalog_find(catalog, name.text, &index)) {
+            total.lacks_weight |= rule->number_count > 0 &&
+                                  !(rule->traits & (CS_IS_OPTIONAL | CS_IS_ABSENT | CS_IS_BUFFER));
             continue;
+        }
         total.points += 1 + (size_t)cs_shape_equal(&catalog->tensors[index].shape, &rule->shape);
         total.has_layers |= rule->number_count > 0;
     }
     return total;
+}
+
+/* Whether a layer has a weight that is not the family's, nor one that PEFT has wrapped or added. */
+static bool has_foreign_weight(const cs_model *model, const cs_catalog *catalog) {
+    cs_label prefix = cs_inventory_prefix(catalog, model).name;
+    cs_label layers = cs_label_printf("%s%s", prefix.text, model->stack.text);
+    for (size_t i = 0; i < catalog->count; i++) {
+        const char *name = catalog->tensors[i].name;
+        if (cs_starts_with(name, layers.text) && cs_ends_with(name, ".weight") &&
+            !strstr(name, ".base_layer.") && !strstr(name, ".lora_") &&
+            !cs_model_is_prediction(model, name) && !cs_rule_match(model, name).rule)
+            return true;
+    }
+    return false;
 }
 
 cs_status cs_model_fit(cs_model *model, const cs_catalog *catalog) {
@@ -44,7 +65,9 @@ cs_status cs_model_fit(cs_model *model, const cs_catalog *catalog) {
             best = own;
         }
     }
-    if (model->outline.has_custom_code && !best.has_layers)
+    /* A weight that is only missing is damage. One with another in its place is another design. */
+    if (model->outline.has_custom_code &&
+        (!best.has_layers || (best.lacks_weight && has_foreign_weight(model, catalog))))
         model->family = NULL;
     return CS_OK;
 }

@@ -46,6 +46,9 @@ cs_prefix cs_inventory_prefix(const cs_catalog *catalog, const cs_model *model) 
             has_other = true;
         }
     }
+    /* Llama's class for this task, and those made from it, keep the model under another name. */
+    other.is_loadable = strcmp(other.name.text, "transformer.") == 0 && !*other.rival.text &&
+                        cs_ends_with(model->outline.architecture, "ForQuestionAnswering");
     if (has_bare)
         found.name = cs_label_printf("%s", cs_inventory_bare_prefix(model));
     return has_other && !has_bare ? other : found;

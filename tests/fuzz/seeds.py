@@ -21,7 +21,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from support import csz, families
+from support import csz, families, tiny
 from support.command import run
 
 SIZES = {"vocab_size": 4, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -130,6 +130,8 @@ def index_seeds():
         settings = variant.settings | SIZES | {"num_key_value_heads": 2, "pad_token_id": 0}
         config = transformers.AutoConfig.for_model(variant.model_type, **settings)
         yield {"config.json": compact(config.to_diff_dict())}
+    for name in ["deepseek_v3", "gpt_oss", "gemma4_text", "qwen3_5_moe", "llama4"]:
+        yield {"config.json": compact(tiny.tiny_config(name).to_diff_dict())}
     for kind in ["yarn", "llama3", "dynamic"]:
         rope = {"rope_type": kind, "factor": 2.0, "original_max_position_embeddings": 8}
         rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForQuestionAnswering
 
 from support.command import (
     CHECK_FAILED,
@@ -19,8 +20,8 @@ from support.command import (
 )
 from support.tiny import FAMILIES, NAMED, auto_class, build, tiny_config, tiny_model
 
-# Their linear attention starts from distributions that we do not have.
-WITHOUT_INIT = ["kimi_linear", "olmo_hybrid"]
+# Each has a tensor that starts from values that we cannot make.
+WITHOUT_INIT = {"kimi_linear": "A_log", "olmo_hybrid": "A_log", "hy_v4": "_base"}
 
 
 def weights(folder):
@@ -68,11 +69,22 @@ def renamed(old, new):
     return lambda tensors: {name.replace(old, new): it for name, it in tensors.items()}
 
 
+def as_hy_v4_is_published(tensors):
+    for old, new in [
+        *[("hc_pre.", ""), ("_layer.hc_", "_layer.hc_pre.hc_")],
+        *[("mlp.linear_gate", "mlp.gate_proj"), ("experts.linear_gate", "experts.gate_proj")],
+    ]:
+        tensors = renamed(old, new)(tensors)
+    return tensors
+
+
 @pytest.mark.parametrize(
     ("model_type", "change", "settings"),
     [
         ("gemma3", renamed("vision_tower.", "vision_tower.vision_model."), {}),
         ("qwen3_5_text", renamed("model.", "model.language_model."), {}),
+        ("gemma3n_text", renamed("model.", "model.language_model."), {}),
+        ("hy_v4", as_hy_v4_is_published, {}),
         ("qwen3_vl_moe", transposed, {}),
         ("qwen3_vl_moe", transposed, {"moe_intermediate_size": 24}),  # gate_up_proj is square
     ],
@@ -85,7 +97,7 @@ def test_a_form_that_only_published_checkpoints_have(model_type, change, setting
     assert_has_rules("model")
     after = listed("plan model --mesh 1x2")
     assert after.keys() == weights("model").keys()
-    for name in (name for name in before if ".experts." in name):
+    for name in (name for name in before if ".experts." in name and change is transposed):
         assert after[name]["split"][1:] == before[name]["split"][:0:-1]
 
 
@@ -108,6 +120,28 @@ def test_custom_code_with_other_layers_has_no_rules():
     Path("model/config.json").write_text(json.dumps(config | {"auto_map": {}}))
     assert report("inspect model")["family"] is None
     run("merge model -o out")
+
+
+def test_custom_code_that_shares_only_some_names_has_no_rules():
+    """The first GLM has the norms of transformers' `glm`, and nothing else."""
+    tiny_model("glm").save_pretrained("model")
+    config = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(json.dumps(config | {"auto_map": {}}))
+    tensors = weights("model")
+    rewrite("model", {name: it for name, it in tensors.items() if ".o_proj." not in name})
+    refused("merge model -o out", code=CHECK_FAILED, saying=["o_proj", "missing"])
+    rewrite("model", renamed("self_attn.o_proj", "attention.dense")(tensors))
+    assert report("inspect model")["family"] is None
+    run("merge model -o out")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "smollm3"])
+def test_a_model_that_answers_questions_has_its_own_prefix(model_type):
+    AutoModelForQuestionAnswering.from_config(tiny_config(model_type)).save_pretrained("model")
+    assert_verifies("model")
+    run("merge model -o out")
+    _, loading = AutoModelForQuestionAnswering.from_pretrained("out", output_loading_info=True)
+    assert not any(loading.values()), loading
 
 
 def test_a_tower_is_checked_too():
@@ -163,4 +197,5 @@ def test_a_new_model_is_distributed_as_transformers(model_type):
 @pytest.mark.parametrize("model_type", WITHOUT_INIT)
 def test_unknown_initial_values_are_refused(model_type):
     tiny_config(model_type).save_pretrained("model")
-    refused("distribute model --init --mesh 2", code=COULD_NOT, saying=["A_log", "initial values"])
+    saying = [WITHOUT_INIT[model_type], "initial values"]
+    refused("distribute model --init --mesh 2", code=COULD_NOT, saying=saying)

@@ -18,6 +18,7 @@ from support.tiny import (
     NEEDS,
     NOT_COVERED,
     WITH_A_PLAN,
+    WITHOUT_TOWERS,
     build,
     tiny_config,
     tiny_settings,
@@ -84,7 +85,7 @@ def planned_splits(model):
 def test_nearly_all_are_covered_and_the_docs_list_them():
     assert len(WITH_A_PLAN) - len(NOT_COVERED) - len(NEEDS) >= 70
     covered, missing = (DOCS / "families.md").read_text().split("## Without rules")
-    assert [name for name in FAMILIES if f"`{name}`" not in covered] == []
+    assert [name for name in FAMILIES + WITHOUT_TOWERS if f"`{name}`" not in covered] == []
     assert [name for name in NOT_COVERED if f"`{name}`" not in missing] == []
 
 
@@ -191,3 +192,39 @@ def test_other_settings_give_transformers_tensors(model_type):
     lists = [edit for edit in edits if edit[1] is ... and by_layer.fullmatch(edit[0][-1])]
     singles = [[edit] for edit in random.Random(model_type).sample(edits, 3)]
     assert sum(compare(edited(settings, chosen)) for chosen in [flags, lists, *singles]) >= 2
+
+
+def aliases_of(model_type):
+    names = type(tiny_config(model_type).get_text_config()).attribute_map
+    return [alias for alias in names if re.search("experts$|kernel|window", alias)]
+
+
+@pytest.mark.parametrize("model_type", [*filter(aliases_of, FAMILIES)])
+def test_a_size_under_two_names(model_type):
+    config = tiny_config(model_type)
+    settings = json.loads(config.to_json_string(use_diff=False))
+    text = ("text_config",) if "text_config" in settings else ()
+    sizes = {alias: getattr(config.get_text_config(), alias) for alias in aliases_of(model_type)}
+    assert compare(edited(settings, [((*text, key), size + 2) for key, size in sizes.items()]))
+
+
+def test_the_keys_that_minimax_m3_is_published_with():
+    settings = json.loads(tiny_config("minimax_m3_vl_text").to_json_string(use_diff=False))
+    del settings["layer_types"], settings["mlp_layer_types"]
+    sparse = {"sparse_attention_freq": [0, 0, 1, 1], "sparse_index_dim": 12}
+    assert compare(settings | {"moe_layer_freq": [0, 1, 0, 1], "sparse_attention_config": sparse})
+    assert report("plan config.json --mesh 1")["tensors"]
+
+
+@pytest.mark.parametrize(
+    "forged",
+    [
+        {f"key{i}": 0 for i in range(100_000)},
+        {"mlp_only_layers": [-1] * 100_000},
+    ],
+    ids=["keys", "items"],
+)
+def test_a_config_cannot_make_each_layer_search_for_long(forged):
+    settings = {"model_type": "qwen3_moe"} | tiny_settings("qwen3_moe", num_hidden_layers=100)
+    Path("config.json").write_text(json.dumps(settings | forged))
+    refused("plan config.json --mesh 1", code=CHECK_FAILED, saying=["limit of 1024"])

@@ -19,12 +19,20 @@ MULTIMODAL = [
 WITH_A_PLAN = [
     name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if CONFIG_MAPPING[name].base_model_tp_plan
 ]
-NOT_COVERED = [
-    *["cohere_compass_text", "hrm_text", "hy_v4", "inkling_text", "longcat_flash"],
-    *["phi4_multimodal", "qwen4_exp_text"],
+NOT_COVERED = ["hrm_text", "longcat_flash", "phi4_multimodal", "qwen4_exp_text"]
+# Multimodal families whose rules list only the language model.
+WITHOUT_TOWERS = [
+    *["gemma3n", "gemma4", "gemma4_unified", "paligemma", "internvl", "glm4v", "glm4v_moe"],
+    "kimi_k25",
 ]
 # transformers cannot build these from their default configs.
-NEEDS = {"dots1": {"n_routed_experts": 8, "n_shared_experts": 1}, "ministral": {"head_dim": 128}}
+NEEDS = {
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1},
+    "ministral": {"head_dim": 128},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+}
 FAMILIES = sorted({*WITH_A_PLAN, *MULTIMODAL, "gpt_oss"} - {*NOT_COVERED})
 # The families that people ask for by name, which get every kind of test.
 NAMED = [
@@ -87,6 +95,14 @@ _OWN = {
         "gemma4_text gemma4_unified_text",
     ),
     "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
+    "inkling_text": {
+        "layer_types": ["hybrid_sliding", "hybrid"] * 2,
+        "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+        **{"swa_num_attention_heads": 8, "swa_num_key_value_heads": 4, "swa_head_dim": 10},
+        **{"d_rel": 3, "rel_extent": 30, "sliding_window_size": 9},
+    },
+    **_each(_rope(mrope_section=[2, 2, 2]), "glm4v_text"),
     "glm4_moe": {"head_dim": 16},
     "helium": {"head_dim": 12},
     "mimo_v2_flash": {"head_dim": 24},
@@ -112,6 +128,17 @@ def tiny_settings(model_type, **changes):
     if "tie_word_embeddings" in changes:
         whole["tie_word_embeddings"] = changes["tie_word_embeddings"]
     return copy.deepcopy(whole | ({"mm_tokens_per_image": 4} if model_type == "gemma3" else {}))
+
+
+def with_towers(model_type):
+    """The arguments of the config of a family in WITHOUT_TOWERS."""
+    default = AutoConfig.for_model(model_type)
+    text = default.text_config.model_type
+    vision = default.vision_config or default.sub_configs["vision_config"]()
+    return {
+        "text_config": tiny_settings(text) | {"model_type": text},
+        "vision_config": _shrunk(vision, _VISION | {"num_key_value_heads": 4, "mm_embed_dim": 24}),
+    }
 
 
 def tiny_config(model_type, **changes):

@@ -84,6 +84,12 @@
 #define SAVES_EACH_EXPERT .memory_form = CS_STACKED_EXPERTS
 #define SAVES_STACKS(bits) \
     .saved_form = CS_STACKED_EXPERTS | (bits), .memory_form = CS_STACKED_EXPERTS | (bits)
+/* The language model of a multimodal one may be saved alone, under the prefix that it had there. */
+#define ALONE_OR_NESTED \
+    .prefixes = {{.text = "model."}, {.text = "model.language_model."}}, \
+    .other_forms = CS_OTHER_PREFIXES
+/* Where a config has two names for a size, the one that wins in transformers comes first. */
+#define ROUTED_EXPERTS "experts = num_local_experts or n_routed_experts"
 /* A setting's formula, for configs that may list each layer's kind of MLP. */
 #define SPARSE_OR(otherwise) \
     "is_sparse = given(mlp_layer_types) ? is(mlp_layer_types, sparse) : " otherwise

@@ -84,6 +84,7 @@ const cs_family cs_dense_families[] = {
                 NORM_OF("self_attn.k_norm", "[kv_heads of 1 repeat], head"))),
      .settings = SET(TIED, "default_padding = 0")},
     {"cohere2", DECODER(NORM("input_layernorm"), ATTENTION, GATED_MLP), .like = "cohere"},
+    {"cohere_compass_text", .like = "cohere2"},
 
     /* With no gate in the MLP. */
     {"arcee", DECODER(PRE_NORMS, ATTENTION, PLAIN_MLP("mlp.up_proj", "mlp.down_proj")),

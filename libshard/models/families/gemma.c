@@ -91,7 +91,7 @@ const cs_family cs_gemma_families[] = {
      SET(SHARED_KV, "num_kv_shared_layers ?= 15", "keys_are_values = 0",
          "mlp = each(intermediate_size)", "blocks = altup_num_inputs - 1", "altup_num_inputs ?= 4",
          "laurel_rank ?= 64", "num_key_value_heads ?= 2"),
-     .like = "gemma"},
+     .like = "gemma", ALONE_OR_NESTED},
     /* Its layers of full attention have larger heads. */
     {"gemma4_text", gemma4,
      SET(SHARED_KV,

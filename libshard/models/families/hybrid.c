@@ -114,15 +114,11 @@ static const cs_node lightning_attention[] = {
     {0},
 };
 
-/* Qwen3.5's language model is also saved alone, under the prefix that it has beside its tower. */
-#define ALONE_OR_NESTED                                                                            \
-    .prefixes = {{.text = "model."}, {.text = "model.language_model."}},                           \
-    .other_forms = CS_OTHER_PREFIXES
-
 const cs_family cs_hybrid_families[] = {
     {"qwen3_next", DECODER(USE("", qwen3_next)),
      SET(DELTA_NET_SIZES, IS_LINEAR_OR("(layer + 1) % (full_attention_interval or 4)"),
-         "query_head = 2 * head", "head_dim ?= 256", "num_key_value_heads ?= 2", "norm_start = 0"),
+         "experts = num_experts", "query_head = 2 * head", "head_dim ?= 256",
+         "num_key_value_heads ?= 2", "norm_start = 0"),
      .like = "qwen3_moe", SAVES_EACH_EXPERT},
     {"qwen3_5_moe_text", DECODER(USE("", qwen3_5)), SET("is_sparse = 1"), .like = "qwen3_next",
      ALONE_OR_NESTED, SAVES_EACH_EXPERT},
@@ -148,9 +144,12 @@ const cs_family cs_hybrid_families[] = {
          "key_head = linear_attn_config.head_dim or linear_head_dim", "group = 1",
          "linear_value_head = key_head",
          "linear_conv_kernel_dim ?= linear_attn_config.short_conv_kernel_size or 4",
-         "experts = num_experts", "active_experts = num_experts_per_token",
-         "shared_mlp = expert_mlp * count(num_shared_experts)", "q_lora_rank ?= 0", "tied = 0",
-         SPARSE_OR("layer >= count(first_k_dense_replace)"), "first_k_dense_replace ?= 1"),
+         "experts = num_experts or num_local_experts",
+         "active_experts = num_experts_per_token or num_experts_per_tok",
+         "shared_mlp = expert_mlp * (given(num_shared_experts) ? count(num_shared_experts) : "
+         "count(n_shared_experts))",
+         "q_lora_rank ?= 0", "tied = 0", SPARSE_OR("layer >= count(first_k_dense_replace)"),
+         "first_k_dense_replace ?= 1"),
      .like = "deepseek_v3", .saved_names = RENAME(MIXTRAL_NAMES, {"forget_gate.", ""}),
      SAVES_EACH_EXPERT},
     {"minimax",

@@ -1,7 +1,8 @@
 /* Mixtures of experts with ordinary attention. */
 #include "models/families/blocks.h"
 
-#define LOCAL_EXPERTS "experts = num_local_experts or num_experts"
+#define LOCAL_EXPERTS "experts = num_experts or num_local_experts"
+#define NUM_EXPERTS "experts = num_local_experts or num_experts"
 #define WIDE_EXPERTS "expert_mlp = intermediate_size"
 
 /* Each expert's gate and up projections alternate, column by column. MXFP4 packs a stack the other
@@ -63,13 +64,38 @@ static const cs_node minimax_m3[] = {
     PRE_NORMS,
     ATTENTION,
     HEAD_NORMS,
-    IF("is(layer_types, minimax_m3_sparse)",
-       IN("self_attn.indexer", MATRIX("q_proj", "index_n_heads * index_head_dim", "hidden"),
-          MATRIX("k_proj", "index_head_dim", "hidden"), NORM_OF("q_norm", "index_head_dim"),
-          NORM_OF("k_norm", "index_head_dim"))),
+    IF("has_indexer",
+       IN("self_attn.indexer", MATRIX("q_proj", "index_heads * index_head", "hidden"),
+          MATRIX("k_proj", "index_head", "hidden"), NORM_OF("q_norm", "index_head"),
+          NORM_OF("k_norm", "index_head"))),
     IF("is_sparse", IN("mlp", ROUTER("gate"), ROUTER_BIAS("gate."), EXPERTS,
                        USE("shared_experts", cs_fused_mlp, .settings = SET("mlp = shared_mlp")))),
     IF("not is_sparse", FUSED_MLP),
+    {0},
+};
+
+/* Each channel of a short convolution is independent. Its router also weighs the shared experts,
+ * which are a stack that ep does not divide. */
+#define SHORT_CONVOLUTION(path, channels)                                                          \
+    TENSOR(path ".conv1d.weight", channels ", 1, sconv_kernel_size or conv_kernel_size")
+#define GLOBAL_SCALE(path) TENSOR(path ".global_scale", "1", .start = "1")
+
+static const cs_node inkling[] = {
+    PRE_NORMS,
+    ATTENTION,
+    HEAD_NORMS,
+    IN("self_attn", SHORT_CONVOLUTION("k_sconv", KEYS), SHORT_CONVOLUTION("v_sconv", KEYS),
+       MATRIX("r_proj", "[heads of d_rel]", "hidden"),
+       TENSOR("rel_logits_proj.proj",
+              "d_rel, is_sliding ? sliding_window or sliding_window_size : rel_extent")),
+    SHORT_CONVOLUTION("attn_sconv", "hidden"),
+    SHORT_CONVOLUTION("mlp_sconv", "hidden"),
+    MOE(MATRIX("gate", "experts + shared", "hidden"), ROUTER_BIAS("gate."), GLOBAL_SCALE("gate"),
+        EXPERTS,
+        IN("shared_experts", TENSOR("gate_proj", "shared, [expert_mlp], hidden"),
+           TENSOR("up_proj", "shared, [expert_mlp], hidden"),
+           TENSOR("down_proj", "shared, hidden, [expert_mlp]"))),
+    IF("not is_sparse", GLOBAL_SCALE("mlp")),
     {0},
 };
 
@@ -82,12 +108,17 @@ const cs_family cs_moe_families[] = {
      SET("head_dim ?= 128"), .like = "mixtral", .saved_names = RENAME(MIXTRAL_NAMES),
      SAVES_EACH_EXPERT},
     {"minimax_m3_vl_text", DECODER(USE("", minimax_m3)),
-     SET(SPARSE_OR("1"), "mlp = dense_intermediate_size", "shared_mlp = shared_intermediate_size",
+     SET(SPARSE_OR("not given(moe_layer_freq) or each(moe_layer_freq)"),
+         "has_indexer = given(layer_types) ? is(layer_types, minimax_m3_sparse) : "
+         "each(sparse_attention_config.sparse_attention_freq)",
+         "index_heads = sparse_attention_config.sparse_num_index_heads or index_n_heads",
+         "index_head = sparse_attention_config.sparse_index_dim or index_head_dim",
+         "mlp = dense_intermediate_size", "shared_mlp = shared_intermediate_size",
          "head_dim ?= 128", "num_key_value_heads ?= 4", "norm_start = 0"),
      .like = "mixtral", SAVES_STACKS(0)},
 
     {"qwen2_moe", DECODER(PRE_NORMS, ATTENTION, QWEN_MOE),
-     SET(LOCAL_EXPERTS, "shared_mlp = count(shared_expert_intermediate_size)",
+     SET(NUM_EXPERTS, "shared_mlp = count(shared_expert_intermediate_size)",
          "is_sparse = not has(mlp_only_layers, layer) and (layer + 1) % decoder_sparse_step == 0",
          "decoder_sparse_step ?= 1", "qkv_bias = flag(qkv_bias)", "qkv_bias ?= 1", "out_bias = 0",
          "num_key_value_heads ?= 16"),
@@ -98,13 +129,13 @@ const cs_family cs_moe_families[] = {
     {"mellum", LIKE("qwen3_moe", SPARSE_OR("1"), "head_dim ?= 128")},
 
     {"olmoe", DECODER(PRE_NORMS, ATTENTION, WIDE_NORMS, MOE(ROUTER("gate"), EXPERTS)),
-     SET(LOCAL_EXPERTS, WIDE_EXPERTS, "default_padding = 1"), SAVES_EACH_EXPERT},
+     SET(NUM_EXPERTS, WIDE_EXPERTS, "default_padding = 1"), SAVES_EACH_EXPERT},
     {"flex_olmo", DECODER(ATTENTION, WIDE_NORMS, MOE(ROUTER("gate"), EXPERTS), POST_NORMS),
      SET("default_padding = 100277"), .like = "olmoe", SAVES_EACH_EXPERT},
 
     /* With DeepSeek's router and shared experts. */
     {"glm4_moe", DECODER(PRE_NORMS, ATTENTION, IF("has_head_norms", HEAD_NORMS), DEEPSEEK_MOE),
-     SET("experts = n_routed_experts", "shared_mlp = expert_mlp * count(n_shared_experts)",
+     SET(ROUTED_EXPERTS, "shared_mlp = expert_mlp * count(n_shared_experts)",
          "is_sparse = layer >= count(first_k_dense_replace)", "first_k_dense_replace ?= 1",
          "has_head_norms = flag(use_qk_norm)", "out_bias = 0", "num_key_value_heads ?= 8"),
      SAVES_EACH_EXPERT},
@@ -119,7 +150,7 @@ const cs_family cs_moe_families[] = {
     {"hy_v3",
      DECODER(PRE_NORMS, ATTENTION, HEAD_NORMS,
              MOE(ROUTER("gate"), ROUTER_BIAS(""), EXPERTS, SHARED_EXPERTS("shared_experts"))),
-     SET(LOCAL_EXPERTS, "shared_mlp = expert_mlp * num_shared_experts", SPARSE_OR("layer > 0"),
+     SET(NUM_EXPERTS, "shared_mlp = expert_mlp * num_shared_experts", SPARSE_OR("layer > 0"),
          "mlp_bias = flag(mlp_bias)", "head_dim ?= 128", "num_key_value_heads ?= 8",
          "initializer_range ?= 0.006"),
      .saved_names = RENAME({"e_score_correction_bias", "expert_bias"},
@@ -132,11 +163,12 @@ const cs_family cs_moe_families[] = {
                       TENSOR("gate.moe_statics.e_score_correction_bias", "1, experts"), EXPERTS,
                       SHARED_EXPERTS("shared_experts"))),
            FINAL_NORM("norm"), HEAD, IF("qkv_bias", HEAD_BIAS)),
-     SET("experts = moe_num_experts", "active_experts = moe_k",
+     SET("experts = num_experts or moe_num_experts",
+         "active_experts = num_experts_per_tok or moe_k",
          "shared_mlp = expert_mlp * count(moe_num_shared_experts)",
-         "is_sparse = (layer + 1) % moe_layer_interval == 0 and layer >= "
-         "count(moe_layer_start_index) "
-         "and not (number(moe_layer_end_index) >= 0 and layer > number(moe_layer_end_index))",
+         "first_sparse = count(moe_layer_start_index)", "last_sparse = number(moe_layer_end_index)",
+         "is_sparse = (layer + 1) % moe_layer_interval == 0 and layer >= first_sparse and "
+         "not (last_sparse >= 0 and layer > last_sparse)",
          "moe_layer_interval ?= 1", "moe_layer_start_index ?= 1", "qkv_bias = flag(use_bias)",
          "mlp_bias = qkv_bias", TIED, "num_key_value_heads ?= 4", "default_padding = 0"),
      .saved_names = RENAME({"gate.moe_statics", "moe_statics"}), SAVES_EACH_EXPERT},
@@ -157,7 +189,7 @@ const cs_family cs_moe_families[] = {
     {"mimo_v2_flash",
      DECODER(PRE_NORMS, ATTENTION, IF("is_sliding", SINKS("normal(deviation)")),
              MOE(ROUTER("gate"), ROUTER_BIAS("gate."), EXPERTS)),
-     SET("experts = n_routed_experts", SPARSE_OR("layer > 0"),
+     SET(ROUTED_EXPERTS, SPARSE_OR("layer > 0"),
          "is_sliding = given(layer_types) ? is(layer_types, sliding_attention) : "
          "layer > 0 and (layer + 1) % 6",
          "kv_heads = num_key_value_heads * (is_sliding ? 2 : 1)", "num_key_value_heads ?= 4",
@@ -191,6 +223,19 @@ const cs_family cs_moe_families[] = {
      SAVES_STACKS(CS_TRANSPOSED_EXPERTS)},
     {"granitemoe_swa", DECODER(USE("", granite)),
      SET(LOCAL_EXPERTS, WIDE_EXPERTS, "shared_mlp = count(shared_intermediate_size)"),
+     SAVES_STACKS(0)},
+    {"inkling_text",
+     BLOCK(EMBEDDING("embed_tokens"), NORM("embed_norm"), LAYERS(USE("", inkling)),
+           FINAL_NORM("norm"), HEAD),
+     SET(ROUTED_EXPERTS, "shared = count(n_shared_experts)",
+         SPARSE_OR("layer >= (count(dense_mlp_idx) or 0)"),
+         "mlp = dense_intermediate_size or intermediate_size",
+         "is_sliding = given(layer_types) ? is(layer_types, hybrid_sliding) : "
+         "given(local_layer_ids) ? has(local_layer_ids, layer) : (layer + 1) % 6",
+         "heads = is_sliding ? swa_num_attention_heads : num_attention_heads",
+         "kv_heads = is_sliding ? swa_num_key_value_heads : num_key_value_heads",
+         "head = is_sliding ? swa_head_dim : head_dim", "conv_kernel_size ?= 4", "qkv_bias = 0",
+         "tied = 0"),
      SAVES_STACKS(0)},
     {0},
 };

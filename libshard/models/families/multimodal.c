@@ -195,6 +195,7 @@ static const cs_node llama4_towers[] = {
 
 #define TIED_BY_EITHER "tied = flag(tie_word_embeddings) or flag(text_config.tie_word_embeddings)"
 #define TIED_AT_TOP "tied = flag(tie_word_embeddings)"
+#define USUALLY_TIED .settings = SET(TIED_AT_TOP, TIED)
 #define DEEP_STACK                                                                                 \
     "deep_mergers = length(vision_config.deepstack_visual_indexes)",                               \
         "vision_config.deepstack_visual_indexes ?= 3"
@@ -206,6 +207,9 @@ const cs_family cs_multimodal_families[] = {
     /* It is published with its stacks transposed. */
     {"qwen3_vl_moe_text", LIKE("qwen3_moe", "num_key_value_heads ?= 16"), SAVES_STACKS(0),
      .other_forms = CS_TRANSPOSED_EXPERTS},
+    {"glm4v_text",
+     LIKE("glm4", "qkv_bias = 1", "head = hidden // heads", "default_padding = unknown")},
+    {"glm4v_moe_text", LIKE("glm4_moe", "attention_bias ?= 1", "has_head_norms = 0")},
 
     {"qwen2_vl", .text_type = "qwen2_vl_text", .towers = qwen2_towers,
      .settings = SET(TIED_BY_EITHER), MOVES_IN_MEMORY(FLAT)},
@@ -231,5 +235,18 @@ const cs_family cs_multimodal_families[] = {
              "merge = spatial_merge_size or 2", "projector_bias = flag(multimodal_projector_bias)"),
      MOVES_IN_MEMORY(LLAVA)},
     {"llama4", .text_type = "llama4_text", .towers = llama4_towers, .prefixes = {LLAVA}},
+
+    /* Only the language models of these are listed. */
+    {"gemma3n", .text_type = "gemma3n_text", USUALLY_TIED, .prefixes = {NESTED}},
+    {"gemma4", .text_type = "gemma4_text", USUALLY_TIED, .prefixes = {NESTED}},
+    {"gemma4_unified", .text_type = "gemma4_unified_text", USUALLY_TIED, .prefixes = {NESTED}},
+    {"paligemma", .text_type = "gemma", USUALLY_TIED, MOVES_IN_MEMORY(LLAVA)},
+    {"internvl", .text_type = "qwen2", USUALLY_TIED, MOVES_IN_MEMORY(LLAVA)},
+    {"glm4v", .text_type = "glm4v_text", .settings = SET(TIED_BY_EITHER), .prefixes = {NESTED}},
+    {"glm4v_moe", .text_type = "glm4v_moe_text", .settings = SET(TIED_BY_EITHER),
+     .prefixes = {NESTED}},
+    /* It is published with `layers`, but save_pretrained renames them as it does the tower's. */
+    {"kimi_k25", .text_type = "deepseek_v3", USUALLY_TIED, MOVES_IN_MEMORY(LLAVA),
+     .older_names = RENAME({".layers.", ".blocks."}), .other_forms = CS_OLDER_FORM},
     {0},
 };

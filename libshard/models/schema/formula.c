@@ -1,6 +1,7 @@
 /* Evaluates a formula as it parses it, by recursive descent. */
 #include "models/schema/formula.h"
 
+#include "base/input_limits.h"
 #include "base/memory.h"
 
 #include <assert.h>
@@ -9,6 +10,8 @@
 
 /* Small enough that the product of two sizes is a valid element count. */
 #define MAX_CONFIG_SIZE ((int64_t)1 << 23)
+/* Of an object or a list that is searched. Each layer searches again, so this bounds the time. */
+#define MAX_MEMBERS 1024
 
 typedef struct {
     const char *at;
@@ -80,13 +83,38 @@ static bool find_setting(double *value, cs_scope *used_in, cs_str name, const ch
 
 /* ---- Keys of the config ---- */
 
-static const cJSON *find_key(const cJSON *object, cs_str key) {
+static double complain(const parser *self, cs_str key, const char *what) {
+    if (!*self->scope->problem->text)
+        *self->scope->problem =
+            cs_label_printf("%.*s in config.json is %s", (int)key.length, key.data, what);
+    return NAN;
+}
+
+/* Whether a search goes on to `member`, which is at `position` in its object or list. */
+static bool reaches(const parser *self, const cJSON *member, int position) {
+    if (member && position == MAX_MEMBERS)
+        *self->scope->problem = cs_label_printf(
+            "config.json: " CS_PAST_LIMIT("keys in an object, or items in a list", MAX_MEMBERS));
+    return member && position < MAX_MEMBERS;
+}
+
+static const cJSON *find_in(const parser *self, const cJSON *object, cs_str key) {
     const char *dot = memchr(key.data, '.', key.length);
     cs_str first = {key.data, dot ? (size_t)(dot - key.data) : key.length};
     const cJSON *item = cJSON_IsObject(object) ? object->child : NULL;
-    while (item && !equals(first, item->string))
-        item = item->next;
-    return dot ? find_key(item, (cs_str){dot + 1, key.length - first.length - 1}) : item;
+    for (int i = 0; reaches(self, item, i); i++, item = item->next)
+        if (equals(first, item->string))
+            return dot ? find_in(self, item, (cs_str){dot + 1, key.length - first.length - 1})
+                       : item;
+    return NULL;
+}
+
+static const cJSON *find_key(const parser *self, cs_str key) {
+    return find_in(self, self->config, key);
+}
+
+static const cJSON *first_member(const cJSON *container) {
+    return container ? container->child : NULL;
 }
 
 static bool is_given(const cJSON *item) {
@@ -96,13 +124,6 @@ static bool is_given(const cJSON *item) {
 static double default_of(const parser *self, cs_str key) {
     double value;
     return find_setting(&value, self->scope, key, " ?= ") ? value : NAN;
-}
-
-static double complain(const parser *self, cs_str key, const char *what) {
-    if (!*self->scope->problem->text)
-        *self->scope->problem =
-            cs_label_printf("%.*s in config.json is %s", (int)key.length, key.data, what);
-    return NAN;
 }
 
 static double read_size(const parser *self, cs_str key, const cJSON *item, int least) {
@@ -129,37 +150,41 @@ static const cJSON *for_layer(const parser *self, cs_str key, const cJSON *item)
 
 static double read_own(const parser *self, cs_str key) {
     int layer = this_layer(self);
-    const cJSON *own, *all = cs_json_get(self->config, "per_layer_config");
-    cJSON_ArrayForEach (own, all)
-        if (own->string && strtol(own->string, NULL, 10) == layer && find_key(own, key))
-            return read_size(self, key, find_key(own, key), 1);
+    static const char all[] = "per_layer_config";
+    const cJSON *own = first_member(find_key(self, (cs_str){all, sizeof all - 1}));
+    for (int i = 0; reaches(self, own, i); i++, own = own->next)
+        if (own->string && strnlen(own->string, 8) < 8 && strtol(own->string, NULL, 10) == layer) {
+            const cJSON *item = find_in(self, own, key);
+            return item ? read_size(self, key, item, 1) : NAN;
+        }
     return NAN;
 }
 
 /* A word of one letter may be this layer's in a string that has one for each layer. */
 static bool read_is(const parser *self, cs_str key, const cJSON *item, cs_str word) {
     const char *text = cs_json_string(for_layer(self, key, item));
-    if (text && word.length == 1 && strlen(text) > 1)
-        return (size_t)this_layer(self) < strlen(text) && text[this_layer(self)] == *word.data;
+    size_t length = text ? strnlen(text, MAX_MEMBERS) : 0;
+    if (word.length == 1 && length > 1)
+        return (size_t)this_layer(self) < length && text[this_layer(self)] == *word.data;
     return equals(word, text);
 }
 
-static bool read_has(const cJSON *list, double wanted) {
-    const cJSON *item;
-    cJSON_ArrayForEach (item, list)
+static bool read_has(const parser *self, const cJSON *list, double wanted) {
+    const cJSON *item = first_member(list);
+    for (int i = 0; reaches(self, item, i); i++, item = item->next)
         if (cJSON_IsNumber(item) && item->valuedouble == wanted)
             return true;
     return false;
 }
 
 static double read_key(const parser *self, cs_str function, cs_str key) {
-    const cJSON *item = find_key(self->config, key);
+    const cJSON *item = find_key(self, key);
     if (equals(function, "given"))
         return is_given(item);
     if (equals(function, "count"))
         return read_size(self, key, item, 0);
     if (equals(function, "each"))
-        return read_size(self, key, for_layer(self, key, item), 1);
+        return read_size(self, key, for_layer(self, key, item), 0);
     if (equals(function, "own"))
         return read_own(self, key);
     if (!is_given(item))
@@ -180,11 +205,13 @@ static double call(parser *self, cs_str function) {
     cs_str key = take_name(self);
     if (!cs_accept(&self->at, ","))
         return self->skips ? NAN : read_key(self, function, key);
-    if (equals(function, "has"))
-        return read_has(find_key(self->config, key), expression(self));
+    if (equals(function, "has")) {
+        double wanted = expression(self);
+        return !self->skips && read_has(self, find_key(self, key), wanted);
+    }
     assert(equals(function, "is"));
     cs_str word = take_name(self);
-    return !self->skips && read_is(self, key, find_key(self->config, key), word);
+    return !self->skips && read_is(self, key, find_key(self, key), word);
 }
 
 /* strtod would take its decimal point from the locale of the program that we are linked into. */
@@ -215,7 +242,7 @@ static double operand(parser *self) {
                 return NAN;
             return find_setting(&value, self->scope, name, " = ")
                        ? value
-                       : read_size(self, name, find_key(self->config, name), 1);
+                       : read_size(self, name, find_key(self, name), 1);
         }
         value = call(self, name);
     }

@@ -17,7 +17,7 @@
  *     length(key)      of a list; 1 for anything else
  *     has(key, x)      whether a list has the number x
  *     is(key, word)    whether it is that string; of a list, whether this layer's item is
- *     each(key)        a size, or this layer's in a list of them
+ *     each(key)        a count, or this layer's in a list of them
  *     own(key)         this layer's size in per_layer_config
  *
  * There is also sqrt(x). Formulas are the project's own text, so a wrong one fails an assertion. */
