@@ -23,7 +23,7 @@ PLAN_RUNS = 5
 PLAN_MESH = "pp=4,dp=8,ep=32,tp=2"
 MAX_PLAN_SECONDS = 1
 
-DEEPSEEK_V3_PARAMETERS = 671_026_419_200  # as transformers counts them, and the routers' biases
+DEEPSEEK_V3_PARAMETERS = 671_026_404_352  # as transformers counts them
 DEEPSEEK_V3 = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",

@@ -1,6 +1,7 @@
 """The pp and ep axes, against slices that are worked out here."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -116,6 +117,27 @@ def test_a_tied_head_is_on_the_first_and_the_last_stage(tiny_model):
         assert np.array_equal(checkpoint["lm_head.weight"][...], expected)
 
 
+@pytest.mark.parametrize(
+    ("variant", "first", "last"),
+    [
+        ("gpt2-untied", "wte wpe", "ln_f lm_head"),
+        ("opt", "embed_tokens embed_positions", "final_layer_norm embed_tokens"),
+        ("opt-350m", "embed_tokens embed_positions project_in", "project_out embed_tokens"),
+        ("neox", "embed_in", "final_layer_norm embed_out"),
+        ("bloom", "word_embeddings word_embeddings_layernorm", "ln_f word_embeddings"),
+    ],
+)
+def test_what_is_outside_the_layers_is_at_its_own_end(tiny_model, variant, first, last):
+    modules = [set(), set(), set()]
+    for name, tensor in listed("plan", tiny_model(variant), "--mesh pp=3").items():
+        if layer := re.search(r"\.(\d+)\.", name):
+            assert tensor["on"] == {"pp": [int(layer[1])]}
+            continue
+        for stage in tensor["on"]["pp"]:
+            modules[stage].add(name.split(".")[-2])
+    assert modules == [set(first.split()), set(), set(last.split())]
+
+
 def test_to_a_dense_model_ep_is_more_dp(llama):
     assert "no experts" in run("distribute llama --mesh dp=2,ep=3,tp=2 -o with-ep").stderr
     run("distribute llama --mesh 6x2 -o without")
@@ -153,6 +175,15 @@ def test_packed_values_go_with_their_layer_and_their_expert(mixture):
     rewrite(mixture, whole, quantization_config={"quant_method": "gptq", "bits": 4})
     run(f"distribute mixture --mesh {EVEN} -o out")
     assert_sliced("out", mixture, EVEN)
+    assert_merges_back("out", mixture)
+
+
+def test_values_that_cannot_be_cut_inside_a_byte_stay_with_their_expert(mixture):
+    name = "model.layers.3.mlp.experts.4.up_proj.codes"
+    whole = tensors.load_folder(mixture) | {name: Tensor.random("F4", [2, 3])}
+    rewrite(mixture, whole, quantization_config={"quant_method": "other"})
+    assert f"replicating {name}" in run(f"distribute mixture --mesh {EVEN} -o out").stderr
+    assert [rank for rank in range(16) if name in shards.boxes_of("out", rank)] == [10, 11, 14, 15]
     assert_merges_back("out", mixture)
 
 
@@ -239,7 +270,8 @@ def test_only_a_mesh_with_pp_or_ep_has_the_second_version(saved):
     assert (old["version"], [axis["name"] for axis in old["mesh"]]) == (1, ["dp", "tp"])
     for layout in (tensor["layout"] for tensor in old["tensors"].values()):
         assert "on" not in layout
-        assert set(layout["split"] if "split" in layout else layout) <= {"R", "S0", "S1", "S10"}
+        tokens = layout["split"] if isinstance(layout, dict) else layout
+        assert set(tokens) <= {"R", "S0", "S1", "S10"}
     assert (new["version"], [axis["name"] for axis in new["mesh"]]) == (2, list(Mesh._fields))
 
     with editing_json("new/coloshard.json") as manifest:
@@ -322,6 +354,16 @@ def test_ranks_load_their_local_tensors_and_save_what_one_process_writes(saved, 
             map(np.ndarray.tobytes, local + masters)
         )
     assert snapshot("out") == snapshot("alone")
+
+
+@pytest.mark.mpi
+def test_ranks_make_the_same_new_and_compressed_weights_as_one_process(mixture):
+    job = "distribute mixture/config.json --init --mesh pp=2,ep=2 --compress -o"
+    run(job, "alone")
+    run(job, "ranks", under=mpirun(4))
+    assert snapshot("ranks") == snapshot("alone")
+    run("distribute mixture/config.json --init --mesh 1 -o whole")
+    run("diff ranks whole")
 
 
 @pytest.mark.mpi
