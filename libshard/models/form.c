@@ -19,13 +19,16 @@ static score score_of(const cs_model *model, const cs_catalog *catalog) {
     CS_FOR_EACH_RULE (rule, model) {
         size_t index;
         cs_label name = cs_rule_name(rule, prefix.name.text, 0);
-        if (!cs_catalog_find(catalog, name.text, &index)) {
-            total.lacks_weight |= rule->number_count > 0 &&
-                                  !(rule->traits & (CS_IS_OPTIONAL | CS_IS_ABSENT | CS_IS_BUFFER));
+        bool is_plain = cs_catalog_find(catalog, name.text, &index);
+        bool is_there = is_plain || (model->quantized && rule->shape.ndim >= 2 &&
+                                     cs_inventory_is_encoded(catalog, name.text));
+        total.points += is_there;
+        total.points += is_plain && cs_shape_equal(&catalog->tensors[index].shape, &rule->shape);
+        if (rule->number_count == 0)
             continue;
-        }
-        total.points += 1 + (size_t)cs_shape_equal(&catalog->tensors[index].shape, &rule->shape);
-        total.has_layers |= rule->number_count > 0;
+        total.has_layers |= is_there;
+        total.lacks_weight |=
+            !is_there && !(rule->traits & (CS_IS_OPTIONAL | CS_IS_ABSENT | CS_IS_BUFFER));
     }
     return total;
 }

@@ -132,10 +132,9 @@ cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model) {
     return CS_OK;
 }
 
-/* Whether the weight `name` comes with tensors besides itself and a bias, as it does in every
- * scheme of quantization. They are in its module; a stack has none of its own, so they extend its
- * name. */
-static bool is_encoded(const cs_catalog *catalog, const char *name) {
+/* Those tensors are in the weight's module. A stack has none of its own, so they extend its name.
+ */
+bool cs_inventory_is_encoded(const cs_catalog *catalog, const char *name) {
     size_t length = strlen(name) - (cs_ends_with(name, ".weight") ? strlen("weight") : 0), low = 0;
     cs_label stem = cs_label_printf("%.*s", (int)length, name);
     for (size_t high = catalog->count; low < high;) {
@@ -155,7 +154,7 @@ static bool is_encoded(const cs_catalog *catalog, const char *name) {
 static cs_status check_instance(const cs_catalog *catalog, const cs_model *model, const char *name,
                                 cs_shape expected, const char *path) {
     bool may_be_packed = model->quantized && expected.ndim >= 2 && strchr(name, '.');
-    if (may_be_packed && is_encoded(catalog, name))
+    if (may_be_packed && cs_inventory_is_encoded(catalog, name))
         return CS_OK;
     size_t index;
     if (!cs_catalog_find(catalog, name, &index))
@@ -239,7 +238,9 @@ static cs_status check_rule(const cs_catalog *catalog, const cs_model *model, co
                             const char *prefix, const char *path, cs_problems *problems) {
     if (!is_required(model, rule) || (rule->slot == CS_HEAD && !needs_head(model, prefix)))
         return CS_OK;
-    for (int64_t instance = 0; instance < cs_rule_count(rule); instance++) {
+    /* A config can claim any number of layers. Past the catalog's size, some are surely missing. */
+    int64_t count = CS_MIN(cs_rule_count(rule), (int64_t)catalog->count + 1);
+    for (int64_t instance = 0; instance < count; instance++) {
         cs_label name = stored_name(catalog, model, prefix, rule, instance);
         CS_TRY(cs_tolerate(problems, check_instance(catalog, model, name.text, rule->shape, path)));
     }

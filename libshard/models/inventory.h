@@ -11,6 +11,10 @@ cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model);
 cs_status cs_inventory_check(const cs_catalog *catalog, const cs_model *model, const char *path,
                              cs_problems *problems);
 
+/* Whether the weight `name` comes with tensors besides itself and a bias, as it does in every
+ * scheme of quantization. The weight itself may be absent. */
+bool cs_inventory_is_encoded(const cs_catalog *catalog, const char *name);
+
 /* What a checkpoint puts before the family's names. */
 typedef struct {
     cs_label name;

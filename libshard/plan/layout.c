@@ -3,6 +3,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "models/unsplittable.h"
 
 #include <string.h>
 
@@ -126,20 +127,22 @@ static cs_status replicate_scales(cs_plan *plan, cs_override *overrides) {
     return CS_OK;
 }
 
-static cs_status apply_rules(cs_plan *plan, const cs_override *overrides) {
+static cs_status split_by_rules(cs_plan *plan, const cs_override *overrides, const bool *is_whole) {
     cs_catalog *target = &plan->target;
-    if (cs_model_check_config(&plan->source->model) != CS_OK)
-        return cs_blame(CS_DAMAGED, "%s", plan->source->contents.path);
-    size_t unknown = 0;
-    const char *example = NULL;
+    size_t unknown = 0, whole = 0;
+    const char *example = NULL, *whole_example = NULL;
     for (size_t i = 0; i < target->count; i++) {
         cs_tensor *tensor = &target->tensors[i];
         if (overrides[i].has_split)
             continue;
         const char *name;
         const cs_rule *rule = find_rule(&name, plan, tensor);
-        if (!rule && unknown++ == 0)
+        if (is_whole[i]) {
+            rule = NULL;
+            whole_example = whole++ == 0 ? tensor->name : whole_example;
+        } else if (!rule && unknown++ == 0) {
             example = tensor->name;
+        }
         CS_TRY(cs_rule_split(&tensor->split, rule, name, &tensor->shape, target->mesh.tp));
         if (tensor->shape.ndim > 0)
             cs_split_add(&tensor->split, CS_DP, 0);
@@ -148,7 +151,23 @@ static cs_status apply_rules(cs_plan *plan, const cs_override *overrides) {
         cs_note(&plan->source->context,
                 "%zu tensors that the %s rules do not know, such as %s, are replicated over tp",
                 unknown, target->family, example);
+    if (whole > 0 && target->mesh.tp > 1)
+        cs_note(&plan->source->context,
+                "%zu tensors, such as %s, are replicated over tp, since their modules have packed "
+                "or unknown weights that it cannot divide",
+                whole, whole_example);
     return CS_OK;
+}
+
+static cs_status apply_rules(cs_plan *plan, const cs_override *overrides) {
+    if (cs_model_check_config(&plan->source->model) != CS_OK)
+        return cs_blame(CS_DAMAGED, "%s", plan->source->contents.path);
+    bool *is_whole;
+    CS_TRY(CS_NEW(is_whole, plan->target.count));
+    cs_mark_unsplittable(is_whole, &plan->target, &plan->source->model);
+    cs_status status = split_by_rules(plan, overrides, is_whole);
+    free(is_whole);
+    return status;
 }
 
 static cs_status apply_places(cs_plan *plan, const cs_override *overrides) {

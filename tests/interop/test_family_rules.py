@@ -159,7 +159,7 @@ def edited(settings, edits):
 
 
 def compare(settings):
-    """False if transformers refuses the config. We may refuse it too, but never list other tensors."""
+    """False if transformers refuses the config. We may refuse, but never list other tensors."""
     Path("config.json").write_text(json.dumps(settings))
     try:
         theirs = saved_shapes(on_meta(AutoConfig.from_pretrained("config.json")))

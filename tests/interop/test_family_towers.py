@@ -45,6 +45,9 @@ def test_the_language_model_is_split_and_checked(model_type, as_saved):
     projections = [n for n in splits if is_language(n) and ("o_proj" in n or "down_proj" in n)]
     assert len(projections) >= 8
     assert [name for name in projections if "1" not in splits[name]] == []
+    stages = {name: it["on"]["pp"] for name, it in listed("plan model --mesh pp=4").items()}
+    assert {stage for name in towers for stage in stages[name]} == {0}
+    assert {stage for name in projections for stage in stages[name]} == {0, 1, 2, 3}
 
     refused("plan model/config.json --mesh 2", code=COULD_NOT, saying=["towers", "weights"])
     tensors = load_file("model/model.safetensors")

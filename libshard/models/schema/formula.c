@@ -1,17 +1,11 @@
 /* Evaluates a formula as it parses it, by recursive descent. */
 #include "models/schema/formula.h"
 
-#include "base/input_limits.h"
-#include "base/memory.h"
+#include "models/schema/keys.h"
 
 #include <assert.h>
 #include <ctype.h>
 #include <string.h>
-
-/* Small enough that the product of two sizes is a valid element count. */
-#define MAX_CONFIG_SIZE ((int64_t)1 << 23)
-/* Of an object or a list that is searched. Each layer searches again, so this bounds the time. */
-#define MAX_MEMBERS 1024
 
 typedef struct {
     const char *at;
@@ -51,11 +45,6 @@ static cs_str take_name(parser *self) {
     return name;
 }
 
-static bool equals(cs_str name, const char *text) {
-    return text && *text == *name.data && strncmp(text, name.data, name.length) == 0 &&
-           text[name.length] == '\0';
-}
-
 static double expression(parser *self);
 
 /* ---- Settings ---- */
@@ -63,7 +52,7 @@ static double expression(parser *self);
 /* Finds what `name` is set to by `sign`, which is " = " or " ?= ". */
 static bool find_setting(double *value, cs_scope *used_in, cs_str name, const char *sign) {
     for (cs_scope *scope = used_in; scope; scope = scope->outer) {
-        if (equals(name, scope->variable)) {
+        if (cs_name_is(name, scope->variable)) {
             scope->was_read = true;
             *value = scope->value;
             return true;
@@ -81,137 +70,26 @@ static bool find_setting(double *value, cs_scope *used_in, cs_str name, const ch
     return false;
 }
 
-/* ---- Keys of the config ---- */
-
-static double complain(const parser *self, cs_str key, const char *what) {
-    if (!*self->scope->problem->text)
-        *self->scope->problem =
-            cs_label_printf("%.*s in config.json is %s", (int)key.length, key.data, what);
-    return NAN;
-}
-
-/* Whether a search goes on to `member`, which is at `position` in its object or list. */
-static bool reaches(const parser *self, const cJSON *member, int position) {
-    if (member && position == MAX_MEMBERS)
-        *self->scope->problem = cs_label_printf(
-            "config.json: " CS_PAST_LIMIT("keys in an object, or items in a list", MAX_MEMBERS));
-    return member && position < MAX_MEMBERS;
-}
-
-static const cJSON *find_in(const parser *self, const cJSON *object, cs_str key) {
-    const char *dot = memchr(key.data, '.', key.length);
-    cs_str first = {key.data, dot ? (size_t)(dot - key.data) : key.length};
-    const cJSON *item = cJSON_IsObject(object) ? object->child : NULL;
-    for (int i = 0; reaches(self, item, i); i++, item = item->next)
-        if (equals(first, item->string))
-            return dot ? find_in(self, item, (cs_str){dot + 1, key.length - first.length - 1})
-                       : item;
-    return NULL;
-}
-
-static const cJSON *find_key(const parser *self, cs_str key) {
-    return find_in(self, self->config, key);
-}
-
-static const cJSON *first_member(const cJSON *container) {
-    return container ? container->child : NULL;
-}
-
-static bool is_given(const cJSON *item) {
-    return item && !cJSON_IsNull(item);
-}
-
-static double default_of(const parser *self, cs_str key) {
+double cs_key_default(const cs_key *key) {
     double value;
-    return find_setting(&value, self->scope, key, " ?= ") ? value : NAN;
-}
-
-static double read_size(const parser *self, cs_str key, const cJSON *item, int least) {
-    int64_t size;
-    if (!is_given(item))
-        return item ? NAN : default_of(self, key);
-    if (cs_json_count(item, &size) && size >= least && size <= MAX_CONFIG_SIZE)
-        return (double)size;
-    cs_label most = cs_count_label(MAX_CONFIG_SIZE);
-    return complain(self, key,
-                    cs_label_printf("not a whole number from %d to %s", least, most.text).text);
-}
-
-static int this_layer(const parser *self) {
-    return (int)cs_evaluate(self->scope, "layer");
-}
-
-/* The item for this layer, if `item` is a list. */
-static const cJSON *for_layer(const parser *self, cs_str key, const cJSON *item) {
-    if (cJSON_IsArray(item) && !(item = cJSON_GetArrayItem(item, this_layer(self))))
-        complain(self, key, "too short for the number of layers");
-    return item;
-}
-
-static double read_own(const parser *self, cs_str key) {
-    int layer = this_layer(self);
-    static const char all[] = "per_layer_config";
-    const cJSON *own = first_member(find_key(self, (cs_str){all, sizeof all - 1}));
-    for (int i = 0; reaches(self, own, i); i++, own = own->next)
-        if (own->string && strnlen(own->string, 8) < 8 && strtol(own->string, NULL, 10) == layer) {
-            const cJSON *item = find_in(self, own, key);
-            return item ? read_size(self, key, item, 1) : NAN;
-        }
-    return NAN;
-}
-
-/* A word of one letter may be this layer's in a string that has one for each layer. */
-static bool read_is(const parser *self, cs_str key, const cJSON *item, cs_str word) {
-    const char *text = cs_json_string(for_layer(self, key, item));
-    size_t length = text ? strnlen(text, MAX_MEMBERS) : 0;
-    if (word.length == 1 && length > 1)
-        return (size_t)this_layer(self) < length && text[this_layer(self)] == *word.data;
-    return equals(word, text);
-}
-
-static bool read_has(const parser *self, const cJSON *list, double wanted) {
-    const cJSON *item = first_member(list);
-    for (int i = 0; reaches(self, item, i); i++, item = item->next)
-        if (cJSON_IsNumber(item) && item->valuedouble == wanted)
-            return true;
-    return false;
-}
-
-static double read_key(const parser *self, cs_str function, cs_str key) {
-    const cJSON *item = find_key(self, key);
-    if (equals(function, "given"))
-        return is_given(item);
-    if (equals(function, "count"))
-        return read_size(self, key, item, 0);
-    if (equals(function, "each"))
-        return read_size(self, key, for_layer(self, key, item), 0);
-    if (equals(function, "own"))
-        return read_own(self, key);
-    if (!is_given(item))
-        return default_of(self, key);
-    if (equals(function, "length"))
-        return cJSON_IsArray(item) ? cJSON_GetArraySize(item) : 1;
-    if (equals(function, "number"))
-        return cJSON_IsNumber(item) ? item->valuedouble : complain(self, key, "not a number");
-    assert(equals(function, "flag"));
-    return cJSON_IsBool(item) ? cJSON_IsTrue(item) : complain(self, key, "neither true nor false");
+    return find_setting(&value, key->scope, key->name, " ?= ") ? value : NAN;
 }
 
 /* ---- The grammar, from what binds most tightly ---- */
 
 static double call(parser *self, cs_str function) {
-    if (equals(function, "sqrt"))
+    if (cs_name_is(function, "sqrt"))
         return sqrt(expression(self));
-    cs_str key = take_name(self);
+    cs_key key = {take_name(self), self->config, self->scope};
     if (!cs_accept(&self->at, ","))
-        return self->skips ? NAN : read_key(self, function, key);
-    if (equals(function, "has")) {
-        double wanted = expression(self);
-        return !self->skips && read_has(self, find_key(self, key), wanted);
+        return self->skips ? NAN : cs_key_read(&key, function);
+    if (cs_name_is(function, "has")) {
+        double number = expression(self);
+        return !self->skips && cs_key_has(&key, number);
     }
-    assert(equals(function, "is"));
+    assert(cs_name_is(function, "is"));
     cs_str word = take_name(self);
-    return !self->skips && read_is(self, key, find_key(self, key), word);
+    return !self->skips && cs_key_is(&key, word);
 }
 
 /* strtod would take its decimal point from the locale of the program that we are linked into. */
@@ -242,7 +120,7 @@ static double operand(parser *self) {
                 return NAN;
             return find_setting(&value, self->scope, name, " = ")
                        ? value
-                       : read_size(self, name, find_key(self, name), 1);
+                       : cs_key_size(&(cs_key){name, self->config, self->scope});
         }
         value = call(self, name);
     }
