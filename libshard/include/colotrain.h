@@ -34,7 +34,7 @@ typedef struct {
     cs_mesh mesh;         /* zeroed: the checkpoint's, or one rank */
     int zero_stage;       /* 0 to 3 */
     cs_dtype precision;   /* F32, BF16 or F16; CS_NO_DTYPE: the best that the device has */
-    int64_t global_batch; /* samples a step; 0: one micro-batch for each dp rank */
+    int64_t global_batch; /* samples a step; 0: one micro-batch for each rank of pp, dp and ep */
     int64_t micro_batch;  /* samples a pass on each rank */
     int64_t seq_len;      /* 0: 512, or the model's limit if that is lower */
     bool recompute;       /* keep only each layer's input for backward */
@@ -114,6 +114,9 @@ typedef struct {
 /* "each device's memory is 3.1 GB short (needs 35.1 GB, has 32.0 GB)", for every tier that is. */
 cs_label cs_shortfall_label(const cs_footprint *footprint);
 
+/* Whether a tenth of each budget is left free, as it is in every remedy. */
+bool cs_has_headroom(const cs_footprint *footprint);
+
 /* ---- Estimates: what a trainer would take, from headers or a config alone ---- */
 
 #define CS_MAX_TENANTS 8
@@ -129,7 +132,7 @@ typedef struct {
     int tenant_count;
     cs_device_kind device; /* this machine need not have one */
     int ranks_per_node;    /* 0: all ranks on a CPU, and up to 8 on GPUs */
-    int search_ranks; /* if set, the mesh is the one of this size with the least tp that fits */
+    int search_ranks;      /* if set, the mesh is the least costly one of this size that fits */
 } cs_estimate_options;
 
 typedef enum { CS_EXACT = 0, CS_ESTIMATED = 1, CS_UNKNOWN = 2 } cs_certainty;
@@ -141,11 +144,12 @@ typedef enum {
     CS_REMEDY_COUNT
 } cs_remedy_kind;
 
-/* The least costly set-up of its kind that fits. */
+/* The least costly set-up of its kind that fits with headroom. */
 typedef struct {
     char flags[256]; /* the options that change, named as in messages; empty if none would do */
     cs_strategy strategy;
     uint64_t peak[CS_TIER_COUNT];
+    uint64_t job_disk; /* as in cs_estimate */
 } cs_remedy;
 
 /* What it takes: "in the same memory", "on 8 GPUs" or "in more memory". */
@@ -162,10 +166,23 @@ typedef struct {
     /* What could be counted fits, but the certainty is CS_UNKNOWN, so `footprint.fits` is false. At
      * that certainty, a remedy too only fits what could be counted. */
     bool is_undecided;
+
+    uint64_t job_disk;    /* the most that all machines have on disk together */
+    int64_t checkpoints;  /* that are on disk at once */
+    bool has_other_model; /* than those that a trainer would run on a mesh of dp and tp */
+    /* The device's figures are those of this stage of the pipeline, which takes the most. It holds
+     * the activations of `in_flight` micro-batches at once. */
+    int stage;
+    int64_t in_flight;
+    /* Of the first model that has experts, or else 0: those of a layer, those that a token visits,
+     * and how many times its even share of the visits the busiest rank is taken to get. */
+    int64_t experts, active_experts;
+    double imbalance;
 } cs_estimate;
 
 /* Of `train`, only the strategy and the saving count. A budget of 0 is unlimited here, and the
- * default precision on GPUs is BF16. Not fitting is a result, not an error. */
+ * default precision on GPUs is BF16. The mesh may have pp and ep. Not fitting is a result, not an
+ * error. */
 cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *train,
                                const cs_estimate_options *options, const cs_context *context);
 

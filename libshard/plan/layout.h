@@ -13,6 +13,9 @@ typedef struct {
 /* Sets the split, and `overrides[i]`, of each tensor that the file has a pattern for. */
 cs_status cs_layout_file_apply(cs_catalog *catalog, cs_override *overrides, const char *path);
 
+/* The stage of a pipeline that gets what is at that location. */
+int cs_stage_of(cs_location location, int64_t layers, int stages);
+
 /* These two are for a model with rules. The first fails if its config cannot say where layers go,
  * and notes the ranks that will go without. The second adds pp and ep to the tensor's split, unless
  * that names them already. */

@@ -13,7 +13,7 @@ static int64_t first_layer_of(int stage, int64_t layers, int stages) {
     return stage * (layers / stages) + CS_MIN(stage, layers % stages);
 }
 
-static int stage_of(cs_location location, int64_t layers, int stages) {
+int cs_stage_of(cs_location location, int64_t layers, int stages) {
     if (location.part != CS_IN_LAYER)
         return location.part == CS_BEFORE_LAYERS ? 0 : stages - 1;
     int64_t each = layers / stages, longer = layers % stages;
@@ -68,13 +68,13 @@ static void confine_to_stages(const cs_plan *plan, cs_tensor *tensor, cs_locatio
     const cs_model *model = &plan->source->model;
     const cs_pairs *ties = &plan->target.ties;
     int stages = plan->target.mesh.pp;
-    int first = stage_of(location, model->layers, stages), last = first;
+    int first = cs_stage_of(location, model->layers, stages), last = first;
     for (size_t i = 0; i < ties->keys.count; i++) {
         if (strcmp(ties->values.items[i], tensor->name) != 0)
             continue;
         const char *alias = ties->keys.items[i];
         location = locate(model, alias, source_alias(plan, tensor, alias), &tensor->shape);
-        int stage = stage_of(location, model->layers, stages);
+        int stage = cs_stage_of(location, model->layers, stages);
         if (first != last && stage != first && stage != last)
             return;
         first = CS_MIN(first, stage);

@@ -150,8 +150,9 @@ cs_status cs_trainer_place(cs_trainer *trainer, const cs_shard *shard) {
     cs_placement *placement = &trainer->placement;
     cs_status status = CS_OK;
     if (group->rank == 0) {
-        *placement =
-            cs_place(&trainer->network, cs_shard_catalog(shard), strategy, &trainer->cluster);
+        cs_demand demand =
+            cs_demand_of(&trainer->network, cs_shard_catalog(shard), strategy, group->kind);
+        *placement = cs_place(&demand, strategy, &trainer->cluster);
         if (!placement->footprint.fits)
             status = cs_refuse_footprint(&placement->footprint, shard->source, strategy,
                                          &trainer->cluster);

@@ -76,6 +76,9 @@ def remedies(*args):
         pasted = report(*map(Path, words))
         assert (program, pasted["fits"]) == ("coloshard", True)
         assert pasted["peak_bytes"] == remedy["peak_bytes"]
+        assert pasted["job_disk_bytes"] == remedy["job_disk_bytes"]
+        for tier, budget in pasted["budget_bytes"].items():
+            assert budget is None or pasted["peak_bytes"][tier] <= 0.9 * budget + 1
     return {remedy["kind"]: remedy["flags"] for remedy in plan["remedies"]}
 
 
@@ -95,7 +98,7 @@ def test_opt_6_7b_does_not_fit_one_gpu_and_32_gb_of_host_memory(opt, device):
         assert offered["options"] == "--offload disk"
         assert offered["ranks"].startswith("--mesh 4 ")
         host = float(re.search(r"--host-memory ([\d.]+)GB", offered["memory"])[1])
-        assert 14 * 6.658 - 32 < host < 100
+        assert 14 * 6.658 - 32 < 0.9 * host < 100
     plan = report("plan", line, code=CHECK_FAILED)
     short = plan["peak_bytes"]["device"] - 32 * GB
     assert plan["shortfall_bytes"] == {"device": short, "host": 0, "disk": 0}
@@ -135,11 +138,13 @@ def test_nccls_buffers_are_planned(opt, mesh, in_training, in_loading):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--mesh 8 --zero 0 --device-memory 32GB", "--zero 2"),
-        ("--mesh 8 --micro-batch 8 --device-memory 28GB", "--global-batch 64 --micro-batch 4"),
-        ("--mesh 8 --seq-len 2048 --device-memory 18GB", "--recompute"),
+        ("--mesh 8 --zero 0 --device-memory 35GB", "--zero 2"),
+        ("--mesh 8 --zero 0 --device-memory 32GB", "--zero 3"),  # stage 2 would only just fit
+        ("--mesh 8 --micro-batch 8 --device-memory 29GB", "--global-batch 64 --micro-batch 4"),
+        ("--mesh 8 --seq-len 2048 --device-memory 19GB", "--recompute"),
+        ("--mesh 1 --micro-batch 8 --device-memory 125GB", "--offload cpu"),
         (
-            "--mesh 8 --precision fp32 --recompute --device-memory 16GB",
+            "--mesh 8 --precision fp32 --recompute --device-memory 17.3GB",
             "--mesh 1x8 --global-batch 8",
         ),
         ("--mesh 4 --recompute --device-memory 16GB", "--offload auto"),
@@ -183,6 +188,20 @@ def test_host_and_disk_are_counted_by_machine(opt):
     assert usual["peak_bytes"]["host"] == 2 * half["peak_bytes"]["host"]
     assert usual["peak_bytes"]["disk"] == 2 * half["peak_bytes"]["disk"] > 0
     assert report(line, "cuda --no-save")["peak_bytes"]["disk"] == 0
+
+
+def test_the_whole_jobs_disk_has_every_checkpoint_and_all_that_is_offloaded(opt):
+    line, checkpoint = "plan opt --mesh 32 --device cuda", 14 * 6_658_473_984
+    assert report(line)["job_disk_bytes"] == checkpoint
+    line += " --save-every 2 --keep-last 2 --offload disk"
+    assert report(line)["job_disk_bytes"] == pytest.approx(4 * checkpoint, rel=0.01)
+    assert_mentions(run(line).stdout, "for the whole job, on 4 machines: 3 checkpoints and")
+
+
+def test_a_plan_that_only_just_fits_says_so(opt):
+    line = "plan opt --mesh 8 --device cuda --device-memory"
+    assert "yes, but with less than a tenth" in run(line, "18GB").stdout
+    assert "fits      yes\n" in run(line, "20GB").stdout
 
 
 def test_models_that_share_the_devices_are_summed(opt):

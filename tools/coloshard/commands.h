@@ -104,5 +104,13 @@ void training_plan_free(training_plan *plan);
 /* Its memory, and what would fit. */
 void show_training(const training_plan *plan, const arguments *parsed);
 void put_training(cs_json_writer *json, const training_plan *plan, const arguments *parsed);
+/* "19.2 GB device, 13.0 GB host, 93.2 GB disk", and then the job's disk if that is more. */
+cs_label peaks_label(const uint64_t bytes[CS_TIER_COUNT], uint64_t job_disk);
+
+/* The parts of those that are in plan_advice.c. */
+void show_assumptions(const cs_estimate *estimate);
+void put_assumptions(cs_json_writer *json, const cs_estimate *estimate);
+void show_remedies(const training_plan *plan, const arguments *parsed);
+void put_remedies(cs_json_writer *json, const training_plan *plan, const arguments *parsed);
 
 #endif

@@ -1,4 +1,4 @@
-/* plan, for a training run: its estimate, and what would fit, as text and as JSON. */
+/* plan, for a training run: its estimate, as text and as JSON. */
 #include "base/memory.h"
 #include "commands.h"
 #include "common/processes.h"
@@ -107,6 +107,13 @@ static cs_label tiers_label(const uint64_t bytes[CS_TIER_COUNT]) {
                            cs_size_label(bytes[CS_DISK_TIER]).text);
 }
 
+cs_label peaks_label(const uint64_t bytes[CS_TIER_COUNT], uint64_t job_disk) {
+    if (job_disk <= bytes[CS_DISK_TIER])
+        return tiers_label(bytes);
+    return cs_label_printf("%s a machine and %s in all", tiers_label(bytes).text,
+                           cs_size_label(job_disk).text);
+}
+
 static void show_models(const training_plan *plan) {
     bool is_alone = plan->options.tenant_count == 1;
     for (int i = 0; i < plan->options.tenant_count; i++) {
@@ -165,15 +172,28 @@ static void show_tier(const cs_estimate *estimate, cs_tier tier) {
                                     : cs_label_printf("of %s", cs_size_label(budget).text).text);
 }
 
-static void show_memory(const training_plan *plan) {
+/* A run's folder is usually on a file system that all machines share, and must hold all of this. */
+static void show_job_disk(const cs_estimate *estimate) {
+    int machines = CS_CEIL_DIV(cs_mesh_size(estimate->strategy.mesh), estimate->ranks_per_node);
+    if (estimate->job_disk > 0)
+        print_line("disk      %s for the whole job, on %d machine%s: %" PRId64 " checkpoint%s%s",
+                   cs_size_label(estimate->job_disk).text, machines, machines == 1 ? "" : "s",
+                   estimate->checkpoints, estimate->checkpoints == 1 ? "" : "s",
+                   estimate->footprint.offload == CS_OFFLOAD_DISK ? " and the offloaded state"
+                                                                  : "");
+}
+
+void show_training(const training_plan *plan, const arguments *parsed) {
     const cs_footprint *footprint = &plan->estimate.footprint;
     show_models(plan);
     show_setup(plan);
+    show_assumptions(&plan->estimate);
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
         if (footprint->peak[tier] > 0)
             show_tier(&plan->estimate, tier);
     print_line("%s", "");
     print_line("peak      %s", tiers_label(footprint->peak).text);
+    show_job_disk(&plan->estimate);
     if (plan->estimate.is_undecided)
         print_line(
             "fits      unknown: the activations of this model cannot be counted, and come on "
@@ -184,8 +204,11 @@ static void show_memory(const training_plan *plan) {
              footprint->budget[CS_HOST_TIER] == CS_UNLIMITED)
         print_line("fits      yes, without budgets; give them with --device-memory and "
                    "--host-memory");
+    else if (!cs_has_headroom(footprint))
+        print_line("fits      yes, but with less than a tenth of a budget to spare");
     else
         print_line("fits      yes");
+    show_remedies(plan, parsed);
 }
 
 static void put_items(cs_json_writer *json, const cs_estimate *estimate) {
@@ -212,7 +235,7 @@ static void put_models(cs_json_writer *json, const training_plan *plan) {
     cs_json_end_array(json);
 }
 
-static void put_memory(cs_json_writer *json, const training_plan *plan) {
+void put_training(cs_json_writer *json, const training_plan *plan, const arguments *parsed) {
     const cs_footprint *footprint = &plan->estimate.footprint;
     uint64_t shortfall[CS_TIER_COUNT];
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
@@ -223,87 +246,14 @@ static void put_memory(cs_json_writer *json, const training_plan *plan) {
     else
         cs_json_put_bool(json, "fits", footprint->fits);
     put_tiers(json, "peak_bytes", footprint->peak);
+    cs_json_put_count(json, "job_disk_bytes", plan->estimate.job_disk);
     put_tiers(json, "budget_bytes", footprint->budget);
     put_tiers(json, "shortfall_bytes", shortfall);
     put_strategy(json, &plan->estimate.strategy, plan->options.device);
     cs_json_put_count(json, "ranks_per_node", (uint64_t)plan->estimate.ranks_per_node);
     put_offload(json, footprint);
     put_items(json, &plan->estimate);
+    put_assumptions(json, &plan->estimate);
     put_models(json, plan);
-}
-
-/* ---- What would fit ---- */
-
-#define PLAIN_IN_A_SHELL CS_WORD_CHARACTERS "-+=.,/:@%"
-
-static void add_word(cs_text *line, const char *word) {
-    bool is_plain = word[strspn(word, PLAIN_IN_A_SHELL)] == '\0';
-    cs_text_add(line, is_plain ? " " : " '");
-    for (; *word; word++)
-        cs_text_append(line, *word == '\'' ? "'\\''" : word, *word == '\'' ? 4 : 1);
-    cs_text_add(line, is_plain ? "" : "'");
-}
-
-/* Whether `word` is an option that `flags` gives a value to. */
-static bool is_replaced(const char *word, const char *flags) {
-    return cs_starts_with(word, "--") &&
-           strstr(flags, cs_label_printf("%.*s ", (int)strcspn(word, "="), word).text);
-}
-
-/* The user's own command, with the remedy's flags in place of those that they replace. */
-static cs_text command_for(const cs_remedy *remedy, const arguments *parsed) {
-    int ranks = cs_mesh_size(remedy->strategy.mesh), gpus = parsed->training.gpus;
-    cs_label flags = gpus > 0 && gpus != ranks
-                         ? cs_label_printf("--gpus %d %s", ranks, remedy->flags)
-                         : cs_label_printf("%s", remedy->flags);
-    cs_text line = {0};
-    cs_text_add(&line, "coloshard plan");
-    char *const *word = parsed->words;
-    for (; *word && strcmp(*word, "--") != 0; word++) {
-        if (is_replaced(*word, flags.text))
-            word += !strchr(*word, '=');
-        else if (strcmp(*word, "--json") != 0)
-            add_word(&line, *word);
-    }
-    cs_text_printf(&line, " %s", flags.text);
-    for (; *word; word++)
-        add_word(&line, *word);
-    return line;
-}
-
-void show_training(const training_plan *plan, const arguments *parsed) {
-    show_memory(plan);
-    for (cs_remedy_kind kind = 0; kind < CS_REMEDY_COUNT; kind++) {
-        const cs_remedy *remedy = &plan->estimate.remedies[kind];
-        if (!remedy->flags[0])
-            continue;
-        CS_SCOPED(cs_text) command = command_for(remedy, parsed);
-        print_line("%s", "");
-        print_line("%s %s with `%s` (%s):",
-                   plan->estimate.certainty == CS_UNKNOWN
-                       ? "Without its unknown activations, it would fit"
-                       : "It fits",
-                   cs_remedy_label(remedy, kind, plan->options.device).text, remedy->flags,
-                   tiers_label(remedy->peak).text);
-        print_line("  %s", command.failed ? remedy->flags : command.data);
-    }
-}
-
-void put_training(cs_json_writer *json, const training_plan *plan, const arguments *parsed) {
-    static const char *const kinds[] = {"options", "ranks", "memory"};
-    put_memory(json, plan);
-    cs_json_begin_array(json, "remedies");
-    for (cs_remedy_kind kind = 0; kind < CS_REMEDY_COUNT; kind++) {
-        const cs_remedy *remedy = &plan->estimate.remedies[kind];
-        if (!remedy->flags[0])
-            continue;
-        CS_SCOPED(cs_text) command = command_for(remedy, parsed);
-        cs_json_begin_object(json, NULL);
-        cs_json_put_string(json, "kind", kinds[kind]);
-        cs_json_put_string(json, "flags", remedy->flags);
-        cs_json_put_string(json, "command", command.failed ? NULL : command.data);
-        put_tiers(json, "peak_bytes", remedy->peak);
-        cs_json_end_object(json);
-    }
-    cs_json_end_array(json);
+    put_remedies(json, plan, parsed);
 }

@@ -3,8 +3,6 @@
 #include "base/memory.h"
 #include "models/inventory.h"
 
-#include <string.h>
-
 /* Every parameter starts on a boundary that suits any device's widest access. */
 static int64_t aligned(int64_t elements) {
     const int64_t grain = 64;
@@ -137,39 +135,6 @@ cs_status cs_network_build(cs_network *network, const cs_catalog *catalog, int r
     CS_TRY(allocate(network, catalog, rank, network->unit_count));
     CS_TRY(fill_units(network, catalog));
     return measure(network, catalog);
-}
-
-/* The length of "model.layers.7." in a name that starts so; 0 outside the layers. */
-static size_t layer_prefix(const char *name) {
-    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.')) {
-        size_t digits = strspn(dot + 1, "0123456789");
-        if (digits > 0 && dot[digits + 1] == '.')
-            return (size_t)(dot - name) + digits + 2;
-    }
-    return 0;
-}
-
-cs_status cs_network_approximate(cs_network *network, const cs_catalog *catalog) {
-    CS_TRY(allocate(network, catalog, 0, (int64_t)catalog->count + 2));
-    const char *previous = "";
-    int layers = 0;
-    for (size_t i = 0; i < catalog->count; i++) {
-        const char *name = catalog->tensors[i].name;
-        size_t prefix = layer_prefix(name);
-        if (catalog->tensors[i].is_buffer)
-            continue;
-        layers += strncmp(name, previous, prefix) != 0;
-        previous = name;
-        int64_t shard = add_parameter(network, catalog, i, CS_NO_SLOT)->shard;
-        network->units[prefix > 0 ? layers : 0].size += aligned(shard * network->mesh.dp);
-    }
-    network->unit_count = layers + 2;
-    const cs_model *model = &network->model;
-    bool is_gated = model->mlp != 4 * model->hidden;
-    network->mlp = CS_CEIL_DIV(model->mlp, network->mesh.tp) * (is_gated ? 2 : 1);
-    network->embedding = model->embedding;
-    divide_heads(network);
-    return network->shard_size > 0 ? CS_OK : cs_fail(CS_UNSUPPORTED, "it has no weights to train");
 }
 
 void cs_network_free(cs_network *network) {

@@ -51,7 +51,6 @@ typedef struct {
     cs_unit *units;
     int unit_count;
     bool tied;
-    bool is_frozen; /* in an estimate: it has no state but its working weights */
 
     int64_t heads, kv_heads, mlp, vocab; /* on this rank */
     int64_t first_id;
@@ -63,9 +62,6 @@ typedef struct {
 cs_status cs_network_read_model(cs_network *network, const cs_checkpoint *source);
 /* `network` starts zeroed but for its model and architecture. Free it even after a failure. */
 cs_status cs_network_build(cs_network *network, const cs_catalog *catalog, int rank);
-/* For a model that the trainer does not implement: rank 0's units by size alone, as the numbers in
- * the names group them, and the widths of a usual transformer. It can be planned, but not run. */
-cs_status cs_network_approximate(cs_network *network, const cs_catalog *catalog);
 void cs_network_free(cs_network *network);
 
 /* The weight in that slot, or NULL. */

@@ -26,10 +26,11 @@ static cs_label size_flag(const char *name, uint64_t old, uint64_t bytes) {
 
 static void write_flags(cs_remedy *remedy, const cs_strategy *old, bool always_mesh) {
     const cs_strategy *new = &remedy->strategy;
-    bool new_mesh = new->mesh.dp != old->mesh.dp || new->mesh.tp != old->mesh.tp;
+    bool new_mesh = !cs_mesh_equal(new->mesh, old->mesh);
     bool new_micro_batch = new->micro_batch != old->micro_batch;
-    cs_label mesh = new->mesh.tp > 1 ? cs_label_printf("%dx%d", new->mesh.dp, new->mesh.tp)
-                                     : cs_label_printf("%d", new->mesh.dp);
+    cs_label mesh = cs_mesh_has_pp_or_ep(new->mesh) ? cs_mesh_label(new->mesh)
+                    : new->mesh.tp > 1 ? cs_label_printf("%dx%d", new->mesh.dp, new->mesh.tp)
+                                       : cs_label_printf("%d", new->mesh.dp);
     const cs_label flags[] = {
         flag(new_mesh || always_mesh, "{mesh}", mesh),
         count_flag(new->zero_stage != old->zero_stage, "{zero_stage}", new->zero_stage),

@@ -4,7 +4,8 @@
 
 #include "train/planner/workload.h"
 
-/* Finds the least costly set-up of each kind that fits. `asked` has been estimated. */
+/* Finds the least costly set-up of each kind that fits with headroom. `asked` has been estimated.
+ */
 cs_status cs_find_remedies(cs_remedy remedies[CS_REMEDY_COUNT], cs_workload *workload,
                            const cs_candidate *asked);
 

@@ -19,16 +19,17 @@ static cs_cluster assume_cluster(const cs_train_options *train, cs_device_kind k
                         .saves_in_background = train->save_every > 0};
 }
 
-/* Leaves the candidate at the first mesh that fits, or else at the first that can be run at all. */
+/* Leaves the candidate at the first mesh that fits, or else at the first that can be run at all.
+ * Where there is no pipeline to try instead, tp may span machines. */
 static cs_status search_meshes(cs_workload *workload, cs_candidate *candidate) {
     const cs_candidate blank = *candidate;
-    int ranks = cs_mesh_size(blank.strategy.mesh);
+    cs_mesh given = blank.strategy.mesh;
+    int most_tp = cs_workload_is_trainable(workload, given) ? given.dp : blank.cluster.local_ranks;
     bool has_result = false;
-    for (int tp = 1; tp <= ranks && !(has_result && candidate->footprint.fits); tp++) {
-        if (ranks % tp != 0)
-            continue;
+    for (cs_mesh_walk walk = {workload, given, .most_tp = most_tp};
+         !(has_result && candidate->footprint.fits) && cs_mesh_walk_next(&walk);) {
         cs_candidate next = blank;
-        next.strategy.mesh = (cs_mesh){.dp = ranks / tp, .tp = tp};
+        next.strategy.mesh = walk.mesh;
         cs_status status = cs_workload_estimate(workload, &next);
         if (status != CS_OK && !cs_is_ruled_out(status))
             return status;
@@ -39,6 +40,38 @@ static cs_status search_meshes(cs_workload *workload, cs_candidate *candidate) {
     return has_result ? CS_OK : cs_workload_estimate(workload, candidate); /* to say why */
 }
 
+/* The checkpoint's. To a trainer, the ranks of the axes that it lacks are more dp. */
+static cs_mesh default_mesh(const cs_workload *workload) {
+    cs_mesh saved = workload->models[0].tenant.source->contents.catalog.mesh;
+    cs_mesh plain = {.dp = cs_mesh_size(saved) / saved.tp, .tp = saved.tp};
+    return cs_workload_is_trainable(workload, plain) ? plain : saved;
+}
+
+static void describe(cs_estimate *estimate, const cs_workload *workload,
+                     const cs_candidate *candidate) {
+    cs_mesh mesh = candidate->strategy.mesh;
+    estimate->strategy = candidate->strategy;
+    estimate->footprint = candidate->footprint;
+    memcpy(estimate->tenant_peaks, candidate->tenant_peaks, sizeof candidate->tenant_peaks);
+    estimate->job_disk = candidate->job_disk;
+    estimate->checkpoints = candidate->cluster.checkpoints;
+    estimate->stage = candidate->stage;
+    estimate->in_flight = cs_in_flight(&candidate->strategy, candidate->stage);
+    estimate->has_other_model = !cs_workload_is_trainable(workload, (cs_mesh){.dp = 1, .tp = 1});
+    for (int i = 0; i < workload->count; i++) {
+        const cs_workload_model *self = &workload->models[i];
+        const cs_model *model = &self->tenant.source->model;
+        estimate->certainty = CS_MAX(estimate->certainty, self->certainty);
+        if (self->tenant.is_frozen || cs_mesh_has_pp_or_ep(mesh))
+            estimate->certainty = CS_MAX(estimate->certainty, CS_ESTIMATED);
+        if (estimate->experts == 0 && model->experts > 0) {
+            estimate->experts = model->experts;
+            estimate->active_experts = model->active_experts;
+            estimate->imbalance = cs_routing_imbalance(model, cs_axis_size(mesh, CS_EP));
+        }
+    }
+}
+
 cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *train,
                                const cs_estimate_options *options, const cs_context *context) {
     *estimate = (cs_estimate){0};
@@ -47,19 +80,15 @@ cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *tr
     CS_SCOPED(cs_workload)
     workload = {.ranks_per_node = options->ranks_per_node,
                 .threads = context ? context->threads : 0};
-    for (int i = 0; i < options->tenant_count; i++) {
+    for (int i = 0; i < options->tenant_count; i++)
         CS_TRY(cs_workload_add(&workload, options->tenants[i]));
-        estimate->certainty = CS_MAX(estimate->certainty, workload.models[i].certainty);
-        if (options->tenants[i].is_frozen)
-            estimate->certainty = CS_MAX(estimate->certainty, CS_ESTIMATED);
-    }
     cs_candidate candidate = {.strategy = train->strategy};
     cs_strategy *strategy = &candidate.strategy;
-    CS_TRY(cs_mesh_check_axes(strategy->mesh));
     cs_mesh mesh = options->search_ranks ? (cs_mesh){.dp = options->search_ranks, .tp = 1}
                    : strategy->mesh.dp   ? strategy->mesh
-                                         : options->tenants[0].source->contents.catalog.mesh;
-    CS_TRY(cs_mesh_make(&strategy->mesh, mesh.dp, mesh.tp));
+                                         : default_mesh(&workload);
+    CS_TRY(cs_mesh_check(mesh));
+    strategy->mesh = mesh;
     if (train->resume)
         cs_strategy_yield_batch(strategy, &options->tenants[0].source->contents.catalog.train);
     if (strategy->precision == CS_NO_DTYPE)
@@ -70,9 +99,7 @@ cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *tr
     CS_TRY(options->search_ranks ? search_meshes(&workload, &candidate)
                                  : cs_workload_estimate(&workload, &candidate));
 
-    estimate->strategy = *strategy;
-    estimate->footprint = candidate.footprint;
-    memcpy(estimate->tenant_peaks, candidate.tenant_peaks, sizeof candidate.tenant_peaks);
+    describe(estimate, &workload, &candidate);
     estimate->is_undecided = candidate.footprint.fits && estimate->certainty == CS_UNKNOWN;
     estimate->footprint.fits &= !estimate->is_undecided;
     if (candidate.footprint.fits)

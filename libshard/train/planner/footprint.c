@@ -44,6 +44,14 @@ void cs_memory_add(cs_train_memory *sum, cs_train_memory more, uint64_t times) {
     sum->runtime += times * more.runtime;
 }
 
+cs_train_memory cs_memory_share(cs_train_memory memory, int sharers) {
+    uint64_t count = (uint64_t)sharers;
+    return (cs_train_memory){memory.working / count,     memory.master / count,
+                             memory.moments / count,     memory.gradients / count,
+                             memory.activations / count, memory.buffers / count,
+                             memory.runtime / count};
+}
+
 static uint64_t *item_of(cs_train_memory *memory, cs_part part) {
     return part == CS_WORKING    ? &memory->working
            : part == CS_MASTER   ? &memory->master
@@ -69,6 +77,18 @@ static cs_train_memory stored_bytes(const cs_catalog *catalog) {
     return stored;
 }
 
+cs_demand cs_demand_of(const cs_network *network, const cs_catalog *catalog,
+                       const cs_strategy *strategy, cs_device_kind kind) {
+    cs_activations unused;
+    return (cs_demand){.state = cs_state_size_of(network),
+                       .stored = stored_bytes(catalog),
+                       .activations =
+                           cs_activations_lay_out(&unused, NULL, NULL, network, strategy, kind),
+                       .tensors = catalog->count,
+                       .parameters = network->parameter_count,
+                       .kv_sharers = network->kv_sharers};
+}
+
 static void add_state(by_tier memory, const cs_policy *policy, const cs_paging *paging) {
     uint64_t size = paging->chunk_size;
     for (cs_part part = 0; part < CS_PART_COUNT; part++) {
@@ -90,23 +110,26 @@ uint64_t cs_started_gpu_bytes(int ranks) {
 
 /* Each communicator has a ring, and a subgroup of all ranks uses the job's. Those of tp and of the
  * ranks that share a KV head also sum in place, for which NCCL may add a tree of the same size. */
-static uint64_t nccl_collective_bytes(const cs_network *network) {
-    cs_mesh mesh = network->mesh;
-    int kv_groups = network->kv_sharers > 1 && network->kv_sharers < mesh.tp;
-    int rings = (cs_mesh_size(mesh) > 1) + (mesh.dp > 1 && mesh.tp > 1 ? 2 : 0) + kv_groups;
+static uint64_t nccl_collective_bytes(cs_mesh mesh, int kv_sharers) {
+    int ranks = cs_mesh_size(mesh), kv_groups = kv_sharers > 1 && kv_sharers < mesh.tp;
+    int rings = (ranks > 1) + kv_groups;
+    CS_FOR_EACH_AXIS (axis)
+        rings += cs_axis_size(mesh, axis) > 1 && cs_axis_size(mesh, axis) < ranks;
+    rings += mesh.dp > 1 && mesh.ep > 1 && cs_batch_ranks(mesh) < ranks;
     int trees = (mesh.tp > 1) + kv_groups;
     return NCCL_RING_BYTES * (uint64_t)(rings + trees);
 }
 
-/* Loading connects a rank to each other on its machine. Those elsewhere share their buffers. */
-static uint64_t nccl_exchange_bytes(const cs_network *network, const cs_cluster *cluster) {
-    int peers = cluster->local_ranks - 1 + (cs_mesh_size(network->mesh) > cluster->local_ranks);
+/* Loading connects a rank to each other on its machine, as sending tokens to their experts does.
+ * Those elsewhere share their buffers. */
+static uint64_t nccl_exchange_bytes(cs_mesh mesh, const cs_cluster *cluster) {
+    int peers = cluster->local_ranks - 1 + (cs_mesh_size(mesh) > cluster->local_ranks);
     return cluster->kind == CS_CUDA ? CS_EXCHANGE_CHANNELS * CS_CHANNEL_BYTES * (uint64_t)peers : 0;
 }
 
-static void add_back_ends(by_tier memory, const cs_network *network, const cs_strategy *strategy,
+static void add_back_ends(by_tier memory, const cs_demand *demand, const cs_strategy *strategy,
                           const cs_cluster *cluster, bool is_paged) {
-    cs_mesh mesh = network->mesh;
+    cs_mesh mesh = strategy->mesh;
     cs_train_memory *device = &memory[CS_DEVICE_TIER], *host = &memory[CS_HOST_TIER];
     bool has_peers = cs_mesh_size(mesh) > 1;
     device->buffers += CS_GROUP_SCRATCH_SIZE;
@@ -119,23 +142,22 @@ static void add_back_ends(by_tier memory, const cs_network *network, const cs_st
         return;
     }
     device->buffers += CS_CUDA_MATH_SCRATCH;
-    device->runtime += CUDA_CONTEXT_BYTES + nccl_collective_bytes(network);
+    device->runtime += CUDA_CONTEXT_BYTES + nccl_collective_bytes(mesh, demand->kv_sharers);
     host->runtime += CUDA_HOST_BYTES + (is_paged ? cs_cpu_math_bytes(cluster->threads, 0) : 0);
 }
 
-static void add_passes(by_tier memory, const cs_network *network, const cs_strategy *strategy,
+static void add_passes(by_tier memory, const cs_demand *demand, const cs_strategy *strategy,
                        const cs_cluster *cluster, const cs_policy *policy,
                        const cs_paging *paging) {
-    cs_activations unused;
     cs_train_memory *device = &memory[CS_DEVICE_TIER], *host = &memory[CS_HOST_TIER];
-    device->activations +=
-        cs_activations_lay_out(&unused, NULL, NULL, network, strategy, cluster->kind);
+    device->activations += demand->activations;
+    device->runtime += strategy->mesh.ep > 1 ? nccl_exchange_bytes(strategy->mesh, cluster) : 0;
     device->buffers +=
-        policy->weight_buffer + policy->gradient_buffer +
+        demand->scratch + policy->weight_buffer + policy->gradient_buffer +
         paging->chunk_size * (uint64_t)(paging->cache[CS_DEVICE_TIER] - cs_warm_up_cache(paging));
     host->buffers += cs_batch_bytes(strategy);
     if (paging->chunk_size > 0) { /* the trace: three uses a pass, and five in the update */
-        uint64_t spans = network->parameter_count + (uint64_t)paging->chunks[CS_EXP_AVG];
+        uint64_t spans = demand->parameters + (uint64_t)paging->chunks[CS_EXP_AVG];
         host->runtime += (3 * (uint64_t)cs_passes_per_step(strategy) + 5) * spans * sizeof(cs_use);
     }
 }
@@ -149,6 +171,13 @@ void cs_footprint_check_fit(cs_footprint *footprint, const cs_strategy *strategy
     footprint->fits = true;
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
         footprint->fits &= footprint->peak[tier] <= footprint->budget[tier];
+}
+
+bool cs_has_headroom(const cs_footprint *footprint) {
+    for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
+        if (footprint->peak[tier] > cs_usable(footprint->budget[tier]))
+            return false;
+    return true;
 }
 
 static void sum_up(cs_footprint *footprint, by_tier *by_rank, const cs_strategy *strategy,
@@ -168,15 +197,12 @@ static void sum_up(cs_footprint *footprint, by_tier *by_rank, const cs_strategy 
     cs_footprint_check_fit(footprint, strategy, cluster);
 }
 
-void cs_placement_estimate(cs_placement *placement, const cs_network *network,
-                           const cs_catalog *catalog, const cs_strategy *strategy,
-                           const cs_cluster *cluster) {
+void cs_placement_estimate(cs_placement *placement, const cs_demand *demand,
+                           const cs_strategy *strategy, const cs_cluster *cluster) {
     const cs_paging *paging = &placement->paging;
     bool is_paged = paging->chunk_size > 0;
-    cs_policy policy = cs_policy_choose(network, strategy, is_paged);
-    if (placement->stored.working == 0)
-        placement->stored = stored_bytes(catalog);
-    cs_train_memory stored = placement->stored;
+    cs_policy policy = cs_policy_choose(demand->state, strategy, is_paged);
+    cs_train_memory stored = demand->stored;
     uint64_t shard = cs_memory_total(&stored);
     cs_context streaming = cluster->streaming;
     uint64_t wanted = shard / STREAMED_SHARE;
@@ -187,21 +213,21 @@ void cs_placement_estimate(cs_placement *placement, const cs_network *network,
     uint64_t streamed = (uint64_t)tiles.threads * CS_TILE_BUFFERS * tiles.tile_size;
 
     by_tier always = {[CS_DEVICE_TIER].buffers = stored.buffers + CS_SHARD_ALIGNMENT +
-                                                 DEVICE_BYTES_A_TENSOR * catalog->count,
-                      [CS_HOST_TIER].runtime = HOST_BYTES_A_TENSOR * catalog->count};
+                                                 DEVICE_BYTES_A_TENSOR * demand->tensors,
+                      [CS_HOST_TIER].runtime = HOST_BYTES_A_TENSOR * demand->tensors};
     add_state(always, &policy, paging);
-    add_back_ends(always, network, strategy, cluster, is_paged);
+    add_back_ends(always, demand, strategy, cluster, is_paged);
     by_tier by_rank[CS_PHASE_COUNT];
     for (cs_phase phase = 0; phase < CS_PHASE_COUNT; phase++) {
         for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
             by_rank[phase][tier] = always[tier];
         if (phase != CS_LOADING)
-            add_passes(by_rank[phase], network, strategy, cluster, &policy, paging);
+            add_passes(by_rank[phase], demand, strategy, cluster, &policy, paging);
     }
     cs_load_buffers load =
-        cs_load_buffers_of(tiles, cluster->kind, cs_mesh_size(catalog->mesh), is_paged);
+        cs_load_buffers_of(tiles, cluster->kind, cs_mesh_size(strategy->mesh), is_paged);
     by_rank[CS_LOADING][CS_DEVICE_TIER].buffers += load.outbox_size + load.inbox_size;
-    by_rank[CS_LOADING][CS_DEVICE_TIER].runtime += nccl_exchange_bytes(network, cluster);
+    by_rank[CS_LOADING][CS_DEVICE_TIER].runtime += nccl_exchange_bytes(strategy->mesh, cluster);
     by_rank[CS_LOADING][CS_HOST_TIER].buffers += load.host_size;
     if (cluster->checkpoints > 0) {
         by_rank[CS_SAVING][CS_HOST_TIER].buffers += streamed;
@@ -215,7 +241,10 @@ void cs_placement_estimate(cs_placement *placement, const cs_network *network,
                                                         : CS_OFFLOAD_DISK;
     by_rank[CS_SAVING][CS_HOST_TIER].buffers += shard;
     sum_up(footprint, by_rank, strategy, cluster);
-    placement->has_room_for_copy = footprint->fits && footprint->offload != CS_OFFLOAD_DISK;
+    uint64_t room =
+        cluster->spares_nothing ? cluster->host_budget : cs_usable(cluster->host_budget);
+    placement->has_room_for_copy = footprint->fits && footprint->peak[CS_HOST_TIER] <= room &&
+                                   footprint->offload != CS_OFFLOAD_DISK;
     if (cluster->saves_in_background && placement->has_room_for_copy)
         return;
     by_rank[CS_SAVING][CS_HOST_TIER].buffers -= shard;

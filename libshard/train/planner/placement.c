@@ -12,8 +12,7 @@
 #define LEAST_HOST_CACHE 12
 
 typedef struct {
-    const cs_network *network;
-    const cs_catalog *catalog;
+    const cs_demand *demand;
     const cs_strategy *strategy;
     const cs_cluster *cluster;
     cs_policy policy;
@@ -21,8 +20,7 @@ typedef struct {
 } search;
 
 static bool fits(search *self) {
-    cs_placement_estimate(&self->placement, self->network, self->catalog, self->strategy,
-                          self->cluster);
+    cs_placement_estimate(&self->placement, self->demand, self->strategy, self->cluster);
     return self->placement.footprint.fits;
 }
 
@@ -75,8 +73,7 @@ static void grow(search *self, cs_tier tier, bool pins, int least, int most) {
 }
 
 static size_t layer_bytes(const search *self, cs_part part) {
-    return cs_dtype_bytes(self->policy.dtype[part],
-                          self->network->units[1].size / self->network->mesh.dp);
+    return cs_dtype_bytes(self->policy.dtype[part], self->demand->state.layer);
 }
 
 /* Chunks of at most `limit` that leave the least padding, with the smallest caches. */
@@ -159,10 +156,10 @@ static bool search_size(search *self, cs_tier home) {
     return true;
 }
 
-cs_placement cs_place(const cs_network *network, const cs_catalog *catalog,
-                      const cs_strategy *strategy, const cs_cluster *cluster) {
-    search self = {network, catalog, strategy, cluster,
-                   .policy = cs_policy_choose(network, strategy, true)};
+static cs_placement fill_budgets(const cs_demand *demand, const cs_strategy *strategy,
+                                 const cs_cluster *cluster) {
+    search self = {demand, strategy, cluster,
+                   .policy = cs_policy_choose(demand->state, strategy, true)};
     cs_offload offload = strategy->offload;
     bool resident_fits = fits(&self);
     if (offload == CS_OFFLOAD_CPU || offload == CS_OFFLOAD_DISK) {
@@ -173,6 +170,28 @@ cs_placement cs_place(const cs_network *network, const cs_catalog *catalog,
             search_size(&self, CS_DISK_TIER);
     }
     return self.placement;
+}
+
+cs_cluster cs_less_headroom(cs_cluster cluster) {
+    cluster.device_budget = cs_usable(cluster.device_budget);
+    cluster.host_budget = cs_usable(cluster.host_budget);
+    cluster.spares_nothing = true;
+    return cluster;
+}
+
+cs_placement cs_place(const cs_demand *demand, const cs_strategy *strategy,
+                      const cs_cluster *cluster) {
+    cs_placement full = fill_budgets(demand, strategy, cluster);
+    const cs_footprint *footprint = &full.footprint;
+    if (cluster->spares_nothing || !footprint->fits || footprint->offload == CS_OFFLOAD_NONE ||
+        cs_has_headroom(footprint))
+        return full;
+    cs_cluster smaller = cs_less_headroom(*cluster);
+    cs_placement roomy = fill_budgets(demand, strategy, &smaller);
+    if (!roomy.footprint.fits || roomy.footprint.offload != footprint->offload)
+        return full;
+    cs_footprint_check_fit(&roomy.footprint, strategy, cluster);
+    return roomy;
 }
 
 int64_t cs_checkpoints_at_once(const cs_train_options *options) {

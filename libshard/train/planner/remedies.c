@@ -1,9 +1,9 @@
 /* Searching for a set-up that fits. The changes, from the least costly to the most, are: a higher
  * ZeRO stage, another micro-batch, recomputation, another mesh, 16 bits, host offload, disk
  * offload. Each try_ function varies one of them, and for each value calls the function for the
- * next cheaper change. The first candidate that fits ends the search, so a costlier change is made
- * only if no combination of the cheaper ones fits. The search runs up to three times: on the same
- * machines, on more ranks, and with larger budgets. */
+ * next cheaper change. The first candidate that fits with headroom ends the search, so a costlier
+ * change is made only if no combination of the cheaper ones fits. The search runs up to three
+ * times: on the same machines, on more ranks, and with larger budgets. */
 #include "train/planner/advice.h"
 
 #include "base/memory.h"
@@ -22,7 +22,7 @@ static cs_status try_one(search *self, cs_candidate candidate) {
     if (self->is_found)
         return CS_OK;
     cs_status status = cs_workload_estimate(self->workload, &candidate);
-    self->is_found = status == CS_OK && candidate.footprint.fits;
+    self->is_found = status == CS_OK && cs_has_headroom(&candidate.footprint);
     self->found = candidate;
     return cs_is_ruled_out(status) ? CS_OK : status;
 }
@@ -49,7 +49,7 @@ static cs_status try_micro_batches(search *self, cs_candidate candidate) {
         *micro /= least_factor(*micro);
         CS_TRY(try_stages(self, candidate));
     }
-    *micro = candidate.strategy.global_batch / candidate.strategy.mesh.dp;
+    *micro = candidate.strategy.global_batch / cs_batch_ranks(candidate.strategy.mesh);
     return *micro > first ? try_stages(self, candidate) : CS_OK;
 }
 
@@ -73,12 +73,17 @@ static cs_status try_recomputing(search *self, cs_candidate candidate) {
 }
 
 /* Tensor parallelism stays within a machine. */
+static cs_mesh_walk meshes_like(const search *self, const cs_candidate *candidate) {
+    return (cs_mesh_walk){self->workload, candidate->strategy.mesh,
+                          .most_tp = candidate->cluster.local_ranks};
+}
+
 static cs_status try_meshes(search *self, cs_candidate candidate) {
     CS_TRY(try_recomputing(self, candidate));
-    int ranks = cs_mesh_size(candidate.strategy.mesh), first = candidate.strategy.mesh.tp;
-    for (int tp = 1; tp <= candidate.cluster.local_ranks; tp++) {
-        candidate.strategy.mesh = (cs_mesh){.dp = ranks / tp, .tp = tp};
-        if (ranks % tp == 0 && tp != first)
+    for (cs_mesh_walk walk = meshes_like(self, &candidate);
+         !self->is_found && cs_mesh_walk_next(&walk);) {
+        candidate.strategy.mesh = walk.mesh;
+        if (!cs_mesh_equal(walk.mesh, walk.given))
             CS_TRY(try_recomputing(self, candidate));
     }
     return CS_OK;
@@ -100,6 +105,10 @@ static cs_status try_offloads(search *self, cs_candidate candidate) {
     candidate.strategy.offload = CS_OFFLOAD_AUTO;
     if (first != CS_OFFLOAD_AUTO)
         CS_TRY(try_precisions(self, candidate));
+    /* Automatic offload moves nothing if the state only just fits the device. */
+    candidate.strategy.offload = CS_OFFLOAD_CPU;
+    if (first != CS_OFFLOAD_CPU && !cs_device_is_host(&candidate.strategy, &candidate.cluster))
+        CS_TRY(try_precisions(self, candidate));
     candidate.strategy.offload = CS_OFFLOAD_DISK;
     if (first != CS_OFFLOAD_DISK && self->may_use_disk)
         CS_TRY(try_precisions(self, candidate));
@@ -113,7 +122,8 @@ static cs_status try_more_ranks(search *self, cs_candidate candidate) {
         return CS_OK; /* they would all share one machine's memory */
     strategy->offload = CS_OFFLOAD_NONE;
     while (!self->is_found && 2 * cs_mesh_size(strategy->mesh) <= MOST_RANKS) {
-        int dp = strategy->mesh.dp *= 2;
+        strategy->mesh.dp *= 2;
+        int dp = cs_batch_ranks(strategy->mesh);
         strategy->global_batch = CS_CEIL_DIV(strategy->global_batch, dp) * dp;
         cs_workload_size_cluster(self->workload, &candidate.cluster, cs_mesh_size(strategy->mesh));
         CS_TRY(try_precisions(self, candidate));
@@ -121,9 +131,9 @@ static cs_status try_more_ranks(search *self, cs_candidate candidate) {
     return CS_OK;
 }
 
-/* The next size up that has three significant digits. */
-static uint64_t round_above(uint64_t bytes) {
-    uint64_t unit = 1000;
+/* The next size of three significant digits that holds `peak` with headroom. */
+static uint64_t budget_for(uint64_t peak) {
+    uint64_t bytes = peak + peak / (CS_HEADROOM_SHARE - 1), unit = 1000;
     while (bytes / unit >= 1000)
         unit *= 10;
     return (bytes / unit + 1) * unit;
@@ -139,12 +149,12 @@ static cs_status name_budgets(search *self, const cs_candidate *asked) {
     for (int raises = 0; raises < MOST_RAISES && !self->is_found; raises++) {
         const uint64_t *peak = self->found.footprint.peak;
         if (!cs_device_is_host(&candidate.strategy, &candidate.cluster) &&
-            peak[CS_DEVICE_TIER] > candidate.cluster.device_budget)
+            peak[CS_DEVICE_TIER] > cs_usable(candidate.cluster.device_budget))
             candidate.cluster.device_budget = candidate.strategy.device_memory =
-                round_above(peak[CS_DEVICE_TIER]);
-        if (peak[CS_HOST_TIER] > candidate.cluster.host_budget)
+                budget_for(peak[CS_DEVICE_TIER]);
+        if (peak[CS_HOST_TIER] > cs_usable(candidate.cluster.host_budget))
             candidate.cluster.host_budget = candidate.strategy.host_memory =
-                round_above(peak[CS_HOST_TIER]);
+                budget_for(peak[CS_HOST_TIER]);
         CS_TRY(try_one(self, candidate));
     }
     return CS_OK;
@@ -152,13 +162,11 @@ static cs_status name_budgets(search *self, const cs_candidate *asked) {
 
 /* Without a limit every set-up fits, so this takes the one that asks least of the device. */
 static cs_status find_leanest_mesh(search *self, cs_candidate candidate) {
-    int ranks = cs_mesh_size(candidate.strategy.mesh);
     CS_TRY(try_one(self, candidate));
-    for (int tp = 1; tp <= candidate.cluster.local_ranks; tp++) {
+    for (cs_mesh_walk walk = meshes_like(self, &candidate); cs_mesh_walk_next(&walk);) {
         search probe = {.workload = self->workload};
-        candidate.strategy.mesh = (cs_mesh){.dp = ranks / tp, .tp = tp};
-        if (ranks % tp == 0)
-            CS_TRY(try_leanest(&probe, candidate));
+        candidate.strategy.mesh = walk.mesh;
+        CS_TRY(try_leanest(&probe, candidate));
         if (probe.is_found &&
             probe.found.footprint.peak[CS_DEVICE_TIER] < self->found.footprint.peak[CS_DEVICE_TIER])
             *self = probe;
@@ -184,6 +192,7 @@ static void record(cs_remedy *remedy, const search *self) {
     if (!self->is_found)
         return;
     remedy->strategy = self->found.strategy;
+    remedy->job_disk = self->found.job_disk;
     for (cs_tier tier = 0; tier < CS_TIER_COUNT; tier++)
         remedy->peak[tier] = self->found.footprint.peak[tier];
 }

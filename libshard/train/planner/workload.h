@@ -3,15 +3,7 @@
 #ifndef CS_TRAIN_PLANNER_WORKLOAD_H
 #define CS_TRAIN_PLANNER_WORKLOAD_H
 
-#include "train/planner/placement.h"
-
-typedef struct {
-    cs_tenant tenant;
-    cs_certainty certainty;
-    cs_network described; /* its model and architecture alone */
-    cs_plan *plan;        /* for the mesh and precision that were tried last, or NULL */
-    cs_network network;   /* likewise */
-} cs_workload_model;
+#include "train/planner/tenant.h"
 
 typedef struct {
     cs_workload_model models[CS_MAX_TENANTS];
@@ -26,6 +18,8 @@ typedef struct {
     cs_cluster cluster;
     cs_footprint footprint;
     uint64_t tenant_peaks[CS_MAX_TENANTS][CS_TIER_COUNT];
+    uint64_t job_disk;
+    int stage; /* that takes the most of a device, in the first model */
 } cs_candidate;
 
 /* `workload` starts zeroed. Free it even after a failure. */
@@ -36,6 +30,20 @@ void cs_workload_free(cs_workload *workload);
 cs_status cs_workload_estimate(cs_workload *workload, cs_candidate *candidate);
 /* Sets the ranks and the threads of a cluster that has its kind, for a mesh of that size. */
 void cs_workload_size_cluster(const cs_workload *workload, cs_cluster *cluster, int ranks);
+
+/* Whether the trainer would run every model on this mesh. */
+bool cs_workload_is_trainable(const cs_workload *workload, cs_mesh mesh);
+
+/* The meshes of as many ranks as `given` that a search should try, from the least costly on: ep
+ * grows first, then tp, and then pp. It leaves out pp and ep if the trainer would run `given`. */
+typedef struct {
+    const cs_workload *workload;
+    cs_mesh given;
+    int most_tp;
+    cs_mesh mesh; /* starts zeroed */
+} cs_mesh_walk;
+
+bool cs_mesh_walk_next(cs_mesh_walk *walk);
 
 /* Whether a failure only rules one candidate out, as a tp that does not divide the heads does. */
 static inline bool cs_is_ruled_out(cs_status status) {

@@ -41,8 +41,9 @@ static cs_status create_chunks(cs_state *state, const char *folder, double timeo
 cs_status cs_state_allocate(cs_state *state, cs_device *device, const cs_network *network,
                             const cs_strategy *strategy, const cs_paging *paging, double timeout) {
     bool offloads = paging->chunk_size > 0;
-    *state = (cs_state){device, network, cs_policy_choose(network, strategy, offloads),
-                        .paging = *paging};
+    *state =
+        (cs_state){device, network, cs_policy_choose(cs_state_size_of(network), strategy, offloads),
+                   .paging = *paging};
     for (cs_part part = 0; part < CS_PART_COUNT; part++) {
         CS_TRY(allocate_zeroed(device, &state->whole[part], state->policy.whole[part]));
         if (!offloads)

@@ -21,7 +21,7 @@ cs_status cs_strategy_check(const cs_strategy *strategy) {
 }
 
 bool cs_strategy_yield_batch(cs_strategy *strategy, const cs_train_state *saved) {
-    int64_t batch = strategy->global_batch, dp = strategy->mesh.dp;
+    int64_t batch = strategy->global_batch, dp = cs_batch_ranks(strategy->mesh);
     if (!saved || batch != saved->global_batch || !cs_run_record_get(&saved->run, CS_DEFAULT_BATCH))
         return batch == 0;
     if (batch % dp != 0 || batch / dp % CS_MAX(strategy->micro_batch, 1) != 0)
@@ -39,12 +39,13 @@ cs_status cs_strategy_settle(cs_strategy *strategy, const cs_network *network) {
                        "{seq_len} %" PRId64 " is more than the model's %" PRId64 " positions",
                        strategy->seq_len, architecture->length);
     int64_t most = MAX_BATCH_TOKENS / strategy->seq_len;
-    if (strategy->global_batch > most || strategy->micro_batch > most / strategy->mesh.dp)
+    int ranks = cs_batch_ranks(strategy->mesh), stages = cs_axis_size(strategy->mesh, CS_PP);
+    if (strategy->global_batch > most || strategy->micro_batch > most / ranks / stages)
         return cs_fail(CS_INVALID, "a batch can have at most %s tokens",
                        cs_count_label(MAX_BATCH_TOKENS).text);
-    int64_t grain = strategy->micro_batch * strategy->mesh.dp;
+    int64_t grain = strategy->micro_batch * ranks;
     if (strategy->global_batch == 0)
-        strategy->global_batch = grain;
+        strategy->global_batch = grain * stages; /* enough to fill a pipeline */
     if (strategy->global_batch % grain != 0)
         return cs_fail(CS_INVALID,
                        "{global_batch} %" PRId64 " does not divide over the mesh %s with "
@@ -60,14 +61,22 @@ static int sharding_stage(cs_part part) {
     return part == CS_WORKING ? 3 : part == CS_GRADIENT ? 2 : 1;
 }
 
-cs_policy cs_policy_choose(const cs_network *network, const cs_strategy *strategy, bool offloads) {
-    cs_policy policy = {0};
+cs_state_size cs_state_size_of(const cs_network *network) {
     int dp = network->mesh.dp;
+    return (cs_state_size){.shard = network->shard_size,
+                           .whole = network->shard_size * dp,
+                           .layer = network->units[1].size / dp,
+                           .pair = cs_network_largest_pair(network),
+                           .sharers = dp};
+}
+
+cs_policy cs_policy_choose(cs_state_size size, const cs_strategy *strategy, bool offloads) {
+    cs_policy policy = {0};
     for (cs_part part = 0; part < CS_PART_COUNT; part++) {
         policy.dtype[part] = part == CS_WORKING ? strategy->precision : CS_F32;
         policy.storage[part] = part;
         policy.is_whole[part] =
-            strategy->zero_stage < sharding_stage(part) || (dp == 1 && !offloads);
+            strategy->zero_stage < sharding_stage(part) || (size.sharers == 1 && !offloads);
     }
     if (strategy->precision == CS_F32) {
         policy.storage[CS_MASTER] = CS_WORKING;
@@ -80,16 +89,16 @@ cs_policy cs_policy_choose(const cs_network *network, const cs_strategy *strateg
     }
 
     for (cs_part part = 0; part < CS_PART_COUNT; part++) {
-        size_t shard = cs_dtype_bytes(policy.dtype[part], network->shard_size);
-        if (policy.storage[part] != part || (network->is_frozen && part != CS_WORKING))
+        size_t shard = cs_dtype_bytes(policy.dtype[part], size.shard);
+        if (policy.storage[part] != part || (size.is_frozen && part != CS_WORKING))
             continue;
-        policy.whole[part] = policy.is_whole[part] ? shard * (size_t)dp : 0;
+        policy.whole[part] =
+            policy.is_whole[part] ? cs_dtype_bytes(policy.dtype[part], size.whole) : 0;
         policy.shards[part] = policy.is_whole[part] && !offloads ? 0 : shard;
     }
-    int64_t pair = cs_network_largest_pair(network);
     if (!policy.is_whole[CS_WORKING])
-        policy.weight_buffer = cs_dtype_bytes(strategy->precision, pair);
-    if (!policy.is_whole[CS_GRADIENT] && !network->is_frozen)
-        policy.gradient_buffer = cs_dtype_bytes(CS_F32, pair);
+        policy.weight_buffer = cs_dtype_bytes(strategy->precision, size.pair);
+    if (!policy.is_whole[CS_GRADIENT] && !size.is_frozen)
+        policy.gradient_buffer = cs_dtype_bytes(CS_F32, size.pair);
     return policy;
 }

@@ -38,11 +38,26 @@ typedef struct {
     bool is_whole[CS_PART_COUNT];
 } cs_policy;
 
+/* How many parameters a rank has. */
+typedef struct {
+    int64_t shard, whole; /* its own shards, and all that it computes with */
+    int64_t layer;        /* its shards of one layer */
+    int64_t pair;         /* the most that two neighbouring units have when they are gathered */
+    int sharers;          /* the ranks that divide a parameter */
+    bool is_frozen;       /* in an estimate: it has no state but its working weights */
+} cs_state_size;
+
+cs_state_size cs_state_size_of(const cs_network *network);
 /* `strategy` has its defaults filled in. */
-cs_policy cs_policy_choose(const cs_network *network, const cs_strategy *strategy, bool offloads);
+cs_policy cs_policy_choose(cs_state_size size, const cs_strategy *strategy, bool offloads);
+
+/* The ranks that divide a batch. Each index of ep has samples of its own, as those of dp have. */
+static inline int cs_batch_ranks(cs_mesh mesh) {
+    return mesh.dp * cs_axis_size(mesh, CS_EP);
+}
 
 static inline int64_t cs_passes_per_step(const cs_strategy *strategy) {
-    return strategy->global_batch / strategy->micro_batch / strategy->mesh.dp;
+    return strategy->global_batch / strategy->micro_batch / cs_batch_ranks(strategy->mesh);
 }
 
 /* The shards of each part, cut into chunks. The first `pinned` of them live on the device. */
