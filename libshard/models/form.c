@@ -68,9 +68,11 @@ cs_status cs_model_fit(cs_model *model, const cs_catalog *catalog) {
             best = own;
         }
     }
-    /* A weight that is only missing is damage. One with another in its place is another design. */
-    if (model->outline.has_custom_code &&
-        (!best.has_layers || (best.lacks_weight && has_foreign_weight(model, catalog))))
+    /* A weight that is only missing is damage. One with another in its place is another design,
+     * which custom code may have, and a quantizer with a loader of its own, such as MLX. */
+    bool is_other_design = best.lacks_weight && has_foreign_weight(model, catalog);
+    if (model->outline.has_custom_code ? !best.has_layers || is_other_design
+                                       : model->quantized && model->experts > 0 && is_other_design)
         model->family = NULL;
     return CS_OK;
 }

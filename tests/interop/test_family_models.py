@@ -1,5 +1,6 @@
 """Tiny models of every family, as transformers makes, saves and loads them."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -133,6 +134,22 @@ def test_custom_code_that_shares_only_some_names_has_no_rules():
     rewrite("model", renamed("self_attn.o_proj", "attention.dense")(tensors))
     assert report("inspect model")["family"] is None
     run("merge model -o out")
+
+
+def test_experts_that_a_quantizer_has_rearranged_still_travel():
+    """MLX stacks each projection, under a name of its own."""
+    tiny_model("qwen3_moe").save_pretrained("model")
+    tensors = {name: it for name, it in weights("model").items() if ".experts." not in name}
+    for layer, projection in itertools.product(range(4), ["gate", "up", "down"]):
+        module = f"model.layers.{layer}.mlp.switch_mlp.{projection}_proj"
+        tensors[f"{module}.weight"] = torch.ones(6, 20, 6, dtype=torch.int32)
+        tensors[f"{module}.scales"] = torch.ones(6, 20, 1)
+    rewrite("model", tensors)
+    refused("merge model -o out", code=CHECK_FAILED, saying=["missing"])
+    config = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(json.dumps(config | {"quantization": {"bits": 4}}))
+    run("merge model -o out")
+    run("diff model out")
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "smollm3"])
