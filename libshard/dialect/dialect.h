@@ -28,4 +28,10 @@ cs_status cs_dialect_translate(cs_contents *contents, const cs_model *model);
 
 cs_status cs_translate_keras(cs_view *view, const cs_model *model);
 
+/* Wraps `*store`, which has the tensors of `from`, in a view that has those of `to`: the same model
+ * in another of transformers' forms, or its language model. Ties follow. It fails with
+ * CS_UNSUPPORTED for quantized weights that would be rearranged, and a failure leaves `*store` as
+ * it was. (transformers.c) */
+cs_status cs_change_form(cs_store **store, const cs_model *from, const cs_model *to);
+
 #endif

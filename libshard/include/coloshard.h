@@ -271,6 +271,20 @@ cs_status cs_checkpoint_require_values(const cs_checkpoint *checkpoint);
 
 /* ---- Reading ---- */
 
+/* A model in memory, which is to be filled. */
+typedef struct {
+    const char *config;            /* the text of its config.json; NULL for the checkpoint's */
+    const cs_tensor_info *tensors; /* their names, shapes and working dtypes */
+    size_t count;
+} cs_model_tensors;
+
+/* Gives the checkpoint's catalog, and reads from it, the form that the model has: its names, and
+ * its experts stacked or single. FP8 and MXFP4 are dequantized unless the model takes their scales.
+ * Names without a rule may stay as they are; `*has_rules` says that the whole family has them.
+ * Plans and cs_diff are not affected. */
+cs_status cs_checkpoint_fit(bool *has_rules, cs_checkpoint *checkpoint,
+                            const cs_model_tensors *model);
+
 typedef struct {
     uint64_t bytes;           /* of tensor data, replicas included */
     uint64_t flushed_to_zero; /* non-zero values that a cast rounded to zero */
@@ -302,7 +316,7 @@ typedef struct cs_plan cs_plan;
 typedef enum {
     CS_DISTRIBUTE = 0, /* shard every role over `mesh` */
     CS_CONVERT = 1,    /* keep the source's mesh and layout, or its division into files */
-    CS_MERGE = 2,      /* whole working weights, as a Hugging Face folder */
+    CS_MERGE = 2,      /* whole working weights, as a folder in the Hub's form */
 } cs_goal;
 
 typedef struct {

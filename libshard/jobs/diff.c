@@ -1,5 +1,7 @@
 /* Comparing two checkpoints: their names and shapes first, then the values of each pair. */
+#include "base/context.h"
 #include "base/memory.h"
+#include "dialect/dialect.h"
 #include "source/checkpoint.h"
 #include "stream/reader.h"
 
@@ -16,6 +18,7 @@ typedef struct {
     cs_diff_result *result;
     const cs_diff_options *options;
     const cs_catalog *a, *b;
+    cs_store *b_store; /* in the form that `a` has */
     cs_reader a_reader, b_reader;
     pair *pairs;
     size_t pair_count;
@@ -103,7 +106,7 @@ static cs_status run_pass(diffing *self, cs_checkpoint *a, cs_checkpoint *b, siz
                                  cs_room_for(dtype, right->dtype[both->role])));
     }
     cs_reader_free(&self->b_reader);
-    CS_TRY(cs_reader_begin(&self->b_reader, b->contents.store, &b->context, NULL));
+    CS_TRY(cs_reader_begin(&self->b_reader, self->b_store, &b->context, NULL));
     cs_job job = {"comparing", &tiling, .state = self, .work = compare_tile};
     CS_TRY(cs_read_pass(&self->a_reader, a->contents.store, NULL, &job, &a->context));
     return cs_reader_end(&self->b_reader);
@@ -122,9 +125,35 @@ static cs_status choose_roles(diffing *self, const cs_checkpoint *a, const cs_ch
     return CS_OK;
 }
 
+/* A trainer's checkpoint may have no config, and then the other side's serves for both. */
+static cs_status match_forms(diffing *self, const cs_checkpoint *a, const cs_checkpoint *b) {
+    const cs_model *model = a->model.family ? &a->model : &b->model;
+    if (!model->family || !model->varying_forms)
+        return CS_OK;
+    CS_SCOPED(cs_model) to = {0};
+    CS_SCOPED(cs_model) from = {0};
+    CS_TRY(cs_model_in_form(&to, model, model->form, false));
+    CS_TRY(cs_model_in_form(&from, model, model->form, false));
+    CS_TRY(cs_model_fit(&to, self->a));
+    CS_TRY(cs_model_fit(&from, self->b));
+    if (!to.family || !from.family || to.form == from.form)
+        return CS_OK;
+    cs_status status = cs_change_form(&self->b_store, &from, &to);
+    self->b = self->b_store->catalog;
+    if (status == CS_OK)
+        cs_note(&a->context, "%s has another form of the model; comparing it in that of %s",
+                b->contents.path, a->contents.path);
+    else if (status == CS_DAMAGED || status == CS_UNSUPPORTED)
+        cs_note(&a->context, "%s, so the two are compared by name", cs_last_error());
+    else
+        return status;
+    return CS_OK;
+}
+
 static cs_status run(diffing *self, cs_checkpoint *a, cs_checkpoint *b) {
     CS_TRY(cs_checkpoint_require_values(a));
     CS_TRY(cs_checkpoint_require_values(b));
+    CS_TRY(match_forms(self, a, b));
     CS_TRY(choose_roles(self, a, b));
     CS_FOR_EACH_ROLE (role)
         if (self->result->roles[role])
@@ -148,10 +177,15 @@ cs_status cs_diff(cs_diff_result *result, cs_checkpoint *a, cs_checkpoint *b,
     *result = (cs_diff_result){0};
     if (a == b)
         return cs_fail(CS_INVALID, "comparing a checkpoint with itself needs two handles");
-    diffing self = {result, options, &a->contents.catalog, &b->contents.catalog,
+    diffing self = {result,
+                    options,
+                    &a->contents.catalog,
+                    &b->contents.catalog,
+                    b->contents.store,
                     .lock = PTHREAD_MUTEX_INITIALIZER};
     cs_status status = run(&self, a, b);
     cs_reader_free(&self.b_reader);
+    cs_store_free(self.b_store, b->contents.store);
     free(self.pairs);
     return status;
 }

@@ -23,7 +23,7 @@ typedef struct {
 } reading;
 
 static const cs_tensor *tensor_of(const reading *self, const cs_read_request *request) {
-    return &self->checkpoint->contents.catalog.tensors[request->index];
+    return &cs_checkpoint_catalog(self->checkpoint)->tensors[request->index];
 }
 
 static cs_status cast_into(void *to, reading *self, const box_read *read, const void *from,
@@ -78,15 +78,17 @@ static cs_status run_pass(reading *self, int pass) {
             CS_TRY(cs_tiling_add(&tiling, i, cs_box_span(box, &read->array), read->stored,
                                  cs_room_for(read->stored, read->stored)));
     }
-    CS_TRY(
-        cs_reader_begin(&self->reader, self->checkpoint->contents.store, context, &self->tensors));
+    const cs_store *fitted = self->checkpoint->fitted;
+    CS_TRY(cs_reader_begin(&self->reader, fitted ? fitted : self->checkpoint->contents.store,
+                           context, &self->tensors));
     CS_TRY(cs_stream(&(cs_job){"reading", &tiling, .state = self, .work = read_tile}, context));
     return cs_reader_end(&self->reader);
 }
 
 static cs_status describe(box_read *read, const reading *self, const cs_read_request *request) {
     const cs_contents *contents = &self->checkpoint->contents;
-    if (request->index >= contents->catalog.count || request->role >= CS_ROLE_COUNT ||
+    if (request->index >= cs_checkpoint_catalog(self->checkpoint)->count ||
+        request->role >= CS_ROLE_COUNT ||
         tensor_of(self, request)->dtype[request->role] == CS_NO_DTYPE)
         return cs_fail(CS_INVALID, "%s: has no tensor %zu in that role", contents->path,
                        request->index);
@@ -154,7 +156,7 @@ cs_status cs_read_many(cs_report *report, cs_checkpoint *checkpoint,
 
 cs_status cs_read(void *out, cs_checkpoint *checkpoint, size_t index, cs_role role,
                   const cs_box *box) {
-    const cs_catalog *catalog = &checkpoint->contents.catalog;
+    const cs_catalog *catalog = cs_checkpoint_catalog(checkpoint);
     cs_read_request request = {index, role, .out = out};
     if (box)
         request.box = *box;

@@ -127,6 +127,7 @@ static void read_settings(cs_model *model) {
     model->default_padding = isnan(padding) ? CS_NO_PADDING : (int64_t)padding;
     model->form = model->saved_form = self.saved_form;
     model->memory_form = self.memory_form;
+    model->is_published_as_in_memory = self.base->is_published_as_in_memory;
     model->varying_forms = (self.saved_form ^ self.memory_form) | self.other_forms;
 }
 

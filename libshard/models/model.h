@@ -36,6 +36,7 @@ typedef struct {
     /* The form that the rules are for; then those of save_pretrained and of a model in memory, and
      * the bits that may differ from the first of those in what from_pretrained loads. */
     cs_form form, saved_form, memory_form, varying_forms;
+    bool is_published_as_in_memory;
     cs_rules rules;
     const char *prefix; /* what that form puts before the rules' names, but for the head's */
     cs_label stack;     /* what their names have before a layer's number: "layers." */

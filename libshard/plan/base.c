@@ -14,12 +14,15 @@
 
 /* ---- Opening the base ---- */
 
-/* A base on the Hub is read by range, since the borrowed tensors are a small part of its files. */
-static cs_status open_base(cs_borrowed *self, const cs_context *context) {
+cs_status cs_open_base(cs_checkpoint **base, const char *name, const cs_context *context) {
     cs_open_options options = {.ties = CS_TIES_IGNORE, .allow_config = true, .no_download = true};
     cs_context quiet = *context;
     quiet.note = NULL;
-    CS_TRY(cs_open(&self->checkpoint, self->base, &options, &quiet));
+    return cs_open(base, name, &options, &quiet);
+}
+
+static cs_status open_base(cs_borrowed *self, const cs_context *context) {
+    CS_TRY(cs_open_base(&self->checkpoint, self->base, context));
     self->store = self->checkpoint->contents.store;
     return CS_OK;
 }
@@ -84,7 +87,7 @@ static const char *find_misfit(const cs_plan *plan) {
     bool is_named_alike = false; /* a bare model has another prefix */
     for (size_t i = 0, stack, index; i < base->count; i++) {
         const char *name = base->tensors[i].name;
-        if (cs_model_is_prediction(&plan->source->model, name) && is_in_ordinary_layer(base, name))
+        if (cs_model_is_prediction(cs_plan_model(plan), name) && is_in_ordinary_layer(base, name))
             return "it has more layers than its config";
         is_named_alike |=
             cs_layer_number(&stack, name) >= 0 && cs_catalog_find(&plan->target, name, &index);
@@ -134,7 +137,7 @@ static cs_status dequantize(cs_plan *plan) {
 /* Leaves `names` empty if there is nothing to borrow. */
 static cs_status choose(cs_plan *plan) {
     const cs_checkpoint *source = plan->source;
-    const cs_model *model = &source->model;
+    const cs_model *model = cs_plan_model(plan);
     cs_borrowed *self = &plan->borrowed;
     CS_TRY(find_weights(self, source));
     if (!self->store || !has_predictions(self->store->catalog, model))
@@ -193,8 +196,8 @@ cs_status cs_plan_borrow(cs_plan *plan) {
     const cs_catalog *before = plan->input;
     /* Whatever the source has of these is the trainer's, or was left out by {select}. */
     if (!source->base || !plan->store || plan->training != CS_NO_TRAINING ||
-        has_predictions(before, &source->model) || has_predictions(&plan->target, &source->model) ||
-        !cs_plan_is_whole_model(plan))
+        has_predictions(before, cs_plan_model(plan)) ||
+        has_predictions(&plan->target, cs_plan_model(plan)) || !cs_plan_is_whole_model(plan))
         return CS_OK;
     cs_status status = choose(plan);
     if (status != CS_OK && status != CS_CANCELLED)

@@ -8,7 +8,7 @@
 
 static cs_status check_target(const cs_plan *plan) {
     const char *path = plan->source->contents.path;
-    cs_model model = plan->source->model;
+    cs_model model = *cs_plan_model(plan);
     model.quantized &= !plan->config_edits.drops_quantization;
     model.tied &= !plan->config_edits.unties;
     CS_TRY(cs_plan_check_one_model(plan));
@@ -102,11 +102,15 @@ cs_status cs_plan_check_model(const cs_plan *plan, bool may_be_part) {
     if (target->is_excerpt && !(source->base && target->layout == CS_UNSHARDED))
         return CS_OK;
     cs_status status = check_target(plan);
+    /* After a change of form, a fault of the source's is told in the source's own names. */
+    if (status != CS_OK && plan->hub_model.family && !target->is_excerpt &&
+        cs_model_check(&source->contents.catalog, &source->model, path, NULL) == CS_OK)
+        status = check_target(plan);
     if (status == CS_OK && target->is_excerpt)
         status =
             cs_fail(CS_DAMAGED, "%s: nothing confirms that the tensors make up the model", path);
     return status == CS_OK
-               ? CS_OK
+               ? cs_plan_check_towers(plan)
                : cs_fail(status, "%s%s", cs_last_error(), CS_NAME_OPTIONS(remedy(plan)));
 }
 
@@ -115,11 +119,11 @@ cs_status cs_plan_check_model(const cs_plan *plan, bool may_be_part) {
  * A trainer's state dict is read whatever its names are, so it can be inspected, verified and
  * compared. It becomes a model only if its tensors are those that transformers saves. */
 
-/* transformers 5 stacks every model's experts in memory, but saves only these that way. */
+/* transformers 5 stacks every model's experts in memory. Of those without rules, it saves only
+ * these that way. */
 static bool saves_experts_stacked(const char *type) {
-    return cs_starts_with_any(type, CS_WORDS("gpt_oss", "inkling", "mistral4", "zaya",
-                                             "qwen3_5_moe", "openai_privacy_filter", "llama4",
-                                             "granitemoe_swa", "hy_v4"));
+    return cs_starts_with_any(
+        type, CS_WORDS("inkling", "mistral4", "zaya", "openai_privacy_filter", "hy_v4"));
 }
 
 static cs_status check_names(const cs_checkpoint *source) {
@@ -130,7 +134,7 @@ static cs_status check_names(const cs_checkpoint *source) {
         return cs_fail(CS_UNSUPPORTED,
                        "%s: it has %s, such as %s, which are not translated to transformers'; %s",
                        contents->path, dialect->form, name, dialect->remedy);
-    name = contents->has_trainers_names
+    name = contents->has_trainers_names && !source->model.family
                ? cs_catalog_match(&contents->catalog, "*.experts.gate_up_proj")
                : NULL;
     const char *config = cs_side_files_config(&source->side_files);
@@ -138,12 +142,12 @@ static cs_status check_names(const cs_checkpoint *source) {
         return CS_OK;
     return cs_fail(CS_UNSUPPORTED,
                    "%s: its experts are stacked as transformers 5 has them in memory, in %s, and "
-                   "are not translated to the Hub's form; load it into the model and call "
-                   "save_pretrained%s",
+                   "%s",
                    contents->path, name,
-                   config ? ""
-                          : CS_NAME_OPTIONS(
-                                ", or pass {base} if the model is published with stacked experts"));
+                   config ? "there are no rules to give this model_type the Hub's form; load it "
+                            "into the model and call save_pretrained"
+                          : CS_NAME_OPTIONS("no config tells how the Hub has them; name the model "
+                                            "with {base}"));
 }
 
 static cs_status check_frozen(const cs_checkpoint *source) {

@@ -92,6 +92,7 @@ static cs_status build(cs_plan *plan) {
         CS_TRY(cs_adapter_open(&plan->adapter, plan->options.lora, plan->source));
     CS_TRY(cs_plan_side_files(plan));
     CS_TRY(cs_plan_transforms(plan));
+    CS_TRY(cs_plan_form(plan));
     CS_TRY(cs_plan_names(plan));
     cs_plan_settle_config(plan);
     CS_TRY(cs_plan_borrow(plan));
@@ -129,6 +130,7 @@ void cs_plan_free(cs_plan *plan) {
     cs_dequantization_free(&plan->dequantization);
     cs_borrowed_free(&plan->borrowed);
     cs_adapter_free(plan->adapter);
+    cs_model_free(&plan->hub_model);
     cs_side_files_free(&plan->side_files);
     cs_names_free(&plan->left_out);
     free(plan->layout_file);
@@ -176,8 +178,10 @@ static cs_status estimate(cs_traffic *traffic, const cs_plan *plan, int *read_bi
     uint64_t borrowed = 0;
     for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++) {
         cs_stored read = cs_plan_stored(plan, cs_flow_origin(plan, flow));
+        int bits = cs_dtype_bits(read.tensor->dtype[flow->source_role]);
+        /* A change of form may make many tensors of one, which is still read once. */
         if (read.contents == &plan->source->contents)
-            read_bits[read.index] += cs_dtype_bits(read.tensor->dtype[flow->source_role]);
+            read_bits[read.index] = bits + (plan->hub_model.family ? 0 : read_bits[read.index]);
         else
             borrowed += cs_tensor_bytes(read.tensor, flow->source_role);
         sent_bits[flow->tensor] += cs_dtype_bits(cs_flow_dtype(plan, flow));

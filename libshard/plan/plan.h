@@ -45,6 +45,7 @@ struct cs_plan {
     cs_plan_options options;
     cs_dequantization dequantization;
     cs_adapter *adapter; /* or NULL */
+    cs_model hub_model;  /* in the form that a merge changes to; zeroed if the source's stays */
     cs_borrowed borrowed;
     cs_stash stash;            /* of those transforms; a job fills it before it reads */
     const cs_store *unwrapped; /* the source's own store; NULL for a config alone */
@@ -61,6 +62,11 @@ struct cs_plan {
     cs_output_access access;
     char *layout_file; /* that was read, or NULL */
 };
+
+/* The model in the form that the target has. */
+static inline const cs_model *cs_plan_model(const cs_plan *plan) {
+    return plan->hub_model.family ? &plan->hub_model : &plan->source->model;
+}
 
 static inline size_t cs_flow_origin(const cs_plan *plan, const cs_flow *flow) {
     return plan->target.tensors[flow->tensor].origin;
@@ -82,6 +88,7 @@ cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_pla
 cs_status cs_plan_check_dialect(const cs_plan *plan);
 cs_status cs_plan_side_files(cs_plan *plan);
 cs_status cs_plan_transforms(cs_plan *plan);
+cs_status cs_plan_form(cs_plan *plan);
 cs_status cs_plan_names(cs_plan *plan);
 void cs_plan_settle_config(cs_plan *plan);
 cs_status cs_plan_borrow(cs_plan *plan);
@@ -105,6 +112,8 @@ void cs_plan_note_left_out(const cs_plan *plan);
 cs_status cs_plan_unwrap(cs_plan *plan);
 /* Fails if the target has several models side by side, as a policy and its reference. */
 cs_status cs_plan_check_one_model(const cs_plan *plan);
+/* Fails if a merge would write a tower without rules as transformers has it in memory. */
+cs_status cs_plan_check_towers(const cs_plan *plan);
 /* Whether the target is known to be all of the model that its config describes. */
 bool cs_plan_is_whole_model(const cs_plan *plan);
 /* What every writer asks first: fails unless the target is the model that its config describes, or
@@ -127,6 +136,8 @@ cs_stored cs_plan_stored(const cs_plan *plan, size_t index);
 cs_status cs_plan_wrap_source(cs_plan *plan);
 /* Then, for a plan that came from another rank, adds the tensors that it has borrowed. */
 cs_status cs_plan_borrow_again(cs_plan *plan);
+/* Opens the weights of {base} quietly. One on the Hub is read by range, and not downloaded. */
+cs_status cs_open_base(cs_checkpoint **base, const char *name, const cs_context *context);
 void cs_borrowed_free(cs_borrowed *self);
 /* The checkpoint that the plan borrows from, or NULL. */
 static inline cs_checkpoint *cs_plan_lender(const cs_plan *plan) {

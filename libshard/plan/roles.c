@@ -49,12 +49,13 @@ static cs_dtype dtype_of_numbers(const cs_model *model, const cs_tensor *tensor,
 }
 
 cs_dtype cs_cast_dtype(const cs_checkpoint *checkpoint, size_t index, cs_dtype wanted) {
-    const cs_catalog *catalog = &checkpoint->contents.catalog;
+    const cs_catalog *catalog = cs_checkpoint_catalog(checkpoint);
     if (index >= catalog->count || wanted >= CS_DTYPE_COUNT || !cs_dtype_is_castable(wanted))
         return CS_NO_DTYPE;
     const cs_tensor *tensor = &catalog->tensors[index];
     cs_dtype stored = tensor->dtype[CS_WORKING];
-    return cs_dtype_is_castable(stored) && !is_quantization_state(checkpoint, tensor)
+    return cs_dtype_is_castable(stored) &&
+                   (checkpoint->is_dequantized || !is_quantization_state(checkpoint, tensor))
                ? dtype_of_numbers(&checkpoint->model, tensor, wanted)
                : stored;
 }

@@ -3,6 +3,7 @@
 #include "plan/plan.h"
 
 #include "base/context.h"
+#include "tensor/view.h"
 
 /* Lists the weights to dequantize, and gives one that stays quantized, or NULL. */
 static cs_status choose_weights(const cs_tensor **kept, cs_plan *plan) {
@@ -65,6 +66,17 @@ static void drop_declarations(cs_plan *plan) {
             cs_side_files_remove(&plan->side_files, names->items[i]);
 }
 
+static cs_status merge_adapter(cs_plan *plan) {
+    CS_TRY(cs_adapter_match(plan->adapter, plan->store->catalog));
+    /* A weight that is not selected stays in FP8, and would be refused if it had to be merged. */
+    for (size_t i = 0; i < plan->adapter->change_count; i++) {
+        cs_change *change = &plan->adapter->changes[i];
+        if (!cs_plan_selects(plan, cs_plan_stored(plan, change->base).index))
+            change->replacement = change->a = change->b = NULL;
+    }
+    return cs_lora_wrap(&plan->store, plan->adapter, &plan->stash);
+}
+
 cs_status cs_plan_wrap_source(cs_plan *plan) {
     plan->unwrapped = plan->store = plan->source->contents.store;
     plan->input = &plan->source->contents.catalog;
@@ -74,7 +86,7 @@ cs_status cs_plan_wrap_source(cs_plan *plan) {
         return cs_checkpoint_require_values(plan->source);
     CS_TRY(cs_dequantize(&plan->store, &plan->dequantization, &plan->stash));
     if (plan->adapter)
-        CS_TRY(cs_lora_wrap(&plan->store, plan->adapter, &plan->stash));
+        CS_TRY(merge_adapter(plan));
     plan->input = plan->store->catalog;
     return CS_OK;
 }
@@ -85,12 +97,6 @@ cs_status cs_plan_transforms(cs_plan *plan) {
     if (plan->options.dtype != CS_NO_DTYPE && plan->training == CS_NO_TRAINING &&
         !cs_has_other_scheme(&source->contents.catalog, &source->model.quantization))
         CS_TRY(cs_blame(choose_dequantization(plan), "%s", source->contents.path));
-    /* A weight that is not selected stays in FP8, and would be refused if it had to be merged. */
-    for (size_t i = 0; plan->adapter && i < plan->adapter->change_count; i++) {
-        cs_change *change = &plan->adapter->changes[i];
-        if (!cs_plan_selects(plan, change->base))
-            change->replacement = change->a = change->b = NULL;
-    }
     CS_TRY(cs_plan_wrap_source(plan));
     bool is_plain = plan->training == CS_NO_TRAINING && has_outgrown_declaration(source);
     if (is_plain)
@@ -113,7 +119,9 @@ cs_stored cs_plan_stored(const cs_plan *plan, size_t index) {
     const cs_contents *contents = &plan->source->contents;
     cs_ref tensor = {plan->store, index, CS_WORKING};
     while (tensor.store != contents->store) {
-        cs_ref source = cs_transform_source(tensor);
+        cs_ref source;
+        if (!cs_view_find_source(&source, tensor))
+            source = cs_transform_source(tensor);
         if (source.store == tensor.store->other)
             contents = &plan->borrowed.checkpoint->contents;
         tensor = source;

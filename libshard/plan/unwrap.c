@@ -162,7 +162,7 @@ static cs_status unwrap_name(char **name, const unwrapping *self) {
 
 cs_status cs_plan_unwrap(cs_plan *plan) {
     const cs_checkpoint *source = plan->source;
-    const cs_model *model = &source->model;
+    const cs_model *model = cs_plan_model(plan);
     cs_catalog *target = &plan->target;
     if (target->count == 0 || cs_catalog_is_adapter(target))
         return CS_OK;
@@ -209,7 +209,7 @@ static cs_prefix find_twins(const cs_plan *plan) {
 }
 
 cs_status cs_plan_check_one_model(const cs_plan *plan) {
-    const cs_model *model = &plan->source->model;
+    const cs_model *model = cs_plan_model(plan);
     cs_prefix prefix = model->family ? cs_inventory_prefix(&plan->target, model) : find_twins(plan);
     if (!*prefix.rival.text)
         return CS_OK;

@@ -14,6 +14,8 @@ struct cs_checkpoint {
     cs_init init;
     char *base;              /* the folder whose side files take precedence, or NULL */
     char *base_name;         /* what the user called it, which may be a name on the Hub */
+    cs_store *fitted;        /* what cs_checkpoint_fit has wrapped the store in, or NULL */
+    bool is_dequantized;     /* there */
     cs_hub_mount *hub_mount; /* of a Hub model that was not downloaded, or NULL */
     bool has_broken_tie; /* the config ties the embedding and the head, but their values differ */
 };

@@ -253,7 +253,7 @@ void cs_close(cs_checkpoint *checkpoint) {
     if (!checkpoint)
         return;
     cs_contents *contents = &checkpoint->contents;
-    cs_store_free(contents->store, NULL);
+    cs_store_free(checkpoint->fitted ? checkpoint->fitted : contents->store, NULL);
     cs_catalog_free(&contents->catalog);
     cs_names_free(&contents->absent);
     cs_unpacked_free(&contents->unpacked);
@@ -272,7 +272,7 @@ const char *cs_checkpoint_format(const cs_checkpoint *checkpoint) {
 }
 
 const cs_catalog *cs_checkpoint_catalog(const cs_checkpoint *checkpoint) {
-    return &checkpoint->contents.catalog;
+    return checkpoint->fitted ? checkpoint->fitted->catalog : &checkpoint->contents.catalog;
 }
 
 bool cs_is_hub_folder(const cs_checkpoint *checkpoint) {

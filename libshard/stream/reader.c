@@ -76,6 +76,7 @@ typedef struct {
     const assembly *assembly;
     const cs_piece *piece;
     cs_check check;
+    const cs_box *wanted; /* of the piece's source, or NULL */
 } supply;
 
 static cs_status read_file(const supply *self, char *to, cs_rows rows) {
@@ -99,7 +100,7 @@ static cs_status read_supply(void *user, void *to, cs_rows rows, cs_scratch scra
     cs_reader *reader = self->assembly->reader;
     if (reader && reader->other && reader->other->store == self->piece->source.store)
         reader = reader->other;
-    return assemble(&(assembly){reader, self->piece->source, self->check, .rows = rows, .to = to,
+    return assemble(&(assembly){reader, self->piece->source, self->check, self->wanted, rows, to,
                                 .scratch = scratch});
 }
 
@@ -129,6 +130,23 @@ static bool is_here(const cs_piece *piece) {
     return piece->file || piece->source.store || piece->compute || piece->derive;
 }
 
+/* The box of a piece's source that a box of its tensor needs, found from two opposite corners. */
+static cs_box box_in_source(const cs_piece *piece, const cs_box *wanted) {
+    int64_t first = piece->first, last = piece->first;
+    for (int d = 0; d < piece->shape->ndim; d++) {
+        int64_t begin = wanted->offset[d] - piece->box.offset[d];
+        first += CS_MAX(begin, 0) * piece->strides[d];
+        last += (CS_MIN(begin + wanted->size[d], piece->box.size[d]) - 1) * piece->strides[d];
+    }
+    const cs_shape *shape = &cs_ref_tensor(piece->source)->shape;
+    cs_box box = {0};
+    for (int d = shape->ndim; d-- > 0; first /= shape->dims[d], last /= shape->dims[d]) {
+        box.offset[d] = first % shape->dims[d];
+        box.size[d] = last % shape->dims[d] - box.offset[d] + 1;
+    }
+    return box;
+}
+
 static cs_status place_in_slab(assembly *self, const cs_piece *piece, const cs_slab *slab) {
     cs_slice slice;
     if (!cs_slab_slice(&slice, slab, &piece->box))
@@ -142,7 +160,8 @@ static cs_status place_in_slab(assembly *self, const cs_piece *piece, const cs_s
 
     bool is_read_once = piece->file ? !piece->strides : piece->is_exclusive;
     supply from = {self, piece,
-                   self->check == CS_CHECK_NOW && !is_read_once ? CS_CHECK_LATER : self->check};
+                   .check =
+                       self->check == CS_CHECK_NOW && !is_read_once ? CS_CHECK_LATER : self->check};
     if (piece->compute || piece->derive)
         return compute(&from, slab, self->scratch);
     if (piece->file && !piece->strides) {
@@ -150,6 +169,12 @@ static cs_status place_in_slab(assembly *self, const cs_piece *piece, const cs_s
         CS_TRY(read_file(&from, packed, cs_one_row(slice.part)));
         cs_slice_unpack(&slice, slab, packed);
         return CS_OK;
+    }
+    cs_box needed;
+    if (self->wanted && piece->is_box_of_source &&
+        piece->shape == &cs_ref_tensor(self->tensor)->shape) {
+        needed = box_in_source(piece, self->wanted);
+        from.wanted = &needed;
     }
     /* A compressed block is decoded whole, however little of it is read. */
     bool is_compressed = cs_store_base(self->tensor.store)->catalog->is_compressed;

@@ -49,6 +49,7 @@ typedef struct {
     const int64_t *strides;
     /* No other piece takes these elements of `source`, so they can be checked as they pass. */
     bool is_exclusive;
+    bool is_box_of_source;  /* with its dimensions in any order, so each box of it is one too */
     cs_compute_fn *compute; /* only for a piece that is the whole tensor */
     cs_derive_fn *derive;   /* likewise, and it has no source */
 

@@ -18,11 +18,13 @@ typedef struct {
 struct cs_view {
     cs_store store;
     cs_catalog *catalog; /* the store's, while it is being made; a tensor's origin is its number */
-    cs_catalog source;
+    const cs_catalog *source;
+    cs_catalog owned; /* whichever of those two is not the caller's */
     fate *fates;
     cs_link *links; /* at the end, in the order of the new tensors' numbers */
     size_t link_count;
-    size_t *first_links; /* by number, and one more */
+    size_t *first_sources; /* by number: the old tensor of its first link, even an empty one */
+    size_t *first_links;   /* by number, and one more */
 };
 
 cs_region cs_region_of(size_t tensor, const cs_shape *shape) {
@@ -31,6 +33,13 @@ cs_region cs_region_of(size_t tensor, const cs_shape *shape) {
 
 cs_link cs_link_of(cs_region to, cs_region from) {
     return (cs_link){to, from, {0, 1, 2, 3, 4, 5, 6, 7}};
+}
+
+/* Whether the region is a box of the tensor itself, apart from a leading dimension of 1. */
+static bool is_own_box(const cs_region *region, const cs_shape *own) {
+    int extra = region->shape.ndim - own->ndim;
+    return (extra == 0 || extra == 1) && memcmp(region->shape.dims + extra, own->dims,
+                                                (size_t)own->ndim * sizeof *own->dims) == 0;
 }
 
 static cs_status list(cs_ref tensor, const cs_piece_query *query) {
@@ -47,6 +56,9 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
                           .first = cs_box_span(&link->from.box, &link->from.shape).begin,
                           .strides = strides,
                           .is_exclusive = !self->fates[link->from.tensor].is_scattered};
+        if (cs_shape_equal(piece.shape, &cs_ref_tensor(tensor)->shape))
+            piece.shape = &cs_ref_tensor(tensor)->shape;
+        piece.is_box_of_source = is_own_box(&link->from, &cs_ref_tensor(piece.source)->shape);
         CS_TRY(query->visit(query->user, &piece));
     }
     return CS_OK;
@@ -54,38 +66,54 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
 
 static void free_view(cs_store *store) {
     cs_view *self = (cs_view *)store;
-    cs_catalog_free(&self->source);
+    cs_catalog_free(&self->owned);
     free(self->fates);
     free(self->links);
+    free(self->first_sources);
     free(self->first_links);
     free(self);
 }
 
-cs_status cs_view_begin(cs_view **view, cs_store **store, cs_catalog *catalog) {
-    static const cs_store_ops ops = {.list = list, .free = free_view};
-    assert((*store)->catalog == catalog && catalog->ties.keys.count == 0);
+static const cs_store_ops ops = {.list = list, .free = free_view};
+
+cs_status cs_view_wrap(cs_view **view, cs_store **store) {
     CS_TRY(CS_NEW(*view, 1));
     cs_view *self = *view;
-    *self = (cs_view){cs_store_around(*store, &ops, catalog), catalog,
-                      .source = {catalog->tensors, catalog->count, .mesh = catalog->mesh,
-                                 .layout = catalog->layout, .is_compressed = catalog->is_compressed,
-                                 .has_fingerprints = catalog->has_fingerprints}};
-    (*store)->catalog = &self->source;
+    *self = (cs_view){cs_store_around(*store, &ops, &self->owned), &self->owned,
+                      .source = (*store)->catalog};
+    cs_catalog_init(&self->owned);
     *store = &self->store;
+    return CS_NEW(self->fates, self->source->count);
+}
+
+cs_status cs_view_begin(cs_view **view, cs_store **store, cs_catalog *catalog) {
+    assert((*store)->catalog == catalog && catalog->ties.keys.count == 0);
+    CS_TRY(cs_view_wrap(view, store));
+    cs_view *self = *view;
+    self->owned = (cs_catalog){catalog->tensors,
+                               catalog->count,
+                               .mesh = catalog->mesh,
+                               .layout = catalog->layout,
+                               .is_compressed = catalog->is_compressed,
+                               .has_fingerprints = catalog->has_fingerprints};
+    self->store.inner->catalog = self->source = &self->owned;
+    self->store.catalog = self->catalog = catalog;
     catalog->tensors = NULL;
     catalog->count = 0;
     catalog->mesh = (cs_mesh){.dp = 1, .tp = 1};
     catalog->layout = CS_UNSHARDED;
     catalog->has_fingerprints = false;
-    return CS_NEW(self->fates, self->source.count);
+    return CS_OK;
 }
 
 const cs_catalog *cs_view_source(const cs_view *view) {
-    return &view->source;
+    return view->source;
 }
 
 cs_status cs_view_add(size_t *tensor, cs_view *view, const char *name, const cs_shape *shape) {
     *tensor = view->catalog->count;
+    CS_TRY(CS_GROW(view->first_sources, *tensor));
+    view->first_sources[*tensor] = 0;
     return cs_catalog_add(view->catalog, name, &(cs_tensor){.shape = *shape, .origin = *tensor});
 }
 
@@ -107,9 +135,9 @@ static int64_t run_length(const cs_link *link) {
 }
 
 cs_status cs_view_link(cs_view *view, const cs_link *link) {
-    assert(link->to.tensor < view->catalog->count && link->from.tensor < view->source.count);
+    assert(link->to.tensor < view->catalog->count && link->from.tensor < view->source->count);
     cs_tensor *to = &view->catalog->tensors[link->to.tensor];
-    const cs_tensor *from = &view->source.tensors[link->from.tensor];
+    const cs_tensor *from = &view->source->tensors[link->from.tensor];
     cs_dtype dtype = from->dtype[CS_WORKING];
     int ndim = link->to.shape.ndim;
     int64_t count = cs_box_count(&link->to.box, ndim), run = run_length(link);
@@ -125,8 +153,11 @@ cs_status cs_view_link(cs_view *view, const cs_link *link) {
         memcmp(to->dtype, from->dtype, sizeof to->dtype) != 0)
         return cs_fail(CS_DAMAGED, "%s has other dtypes or roles than the rest of %s", from->name,
                        to->name);
+    if (to->dtype[CS_WORKING] == CS_NO_DTYPE)
+        view->first_sources[link->to.tensor] = link->from.tensor;
     memcpy(to->dtype, from->dtype, sizeof to->dtype);
     to->is_buffer = from->is_buffer;
+    to->rounds_to = from->rounds_to;
     view->fates[link->from.tensor].is_linked = true;
     view->fates[link->from.tensor].is_scattered |= run < CS_MIN(count, LONG_RUN);
     if (count == 0)
@@ -134,6 +165,10 @@ cs_status cs_view_link(cs_view *view, const cs_link *link) {
     CS_TRY(CS_GROW(view->links, view->link_count));
     view->links[view->link_count++] = *link;
     return CS_OK;
+}
+
+cs_status cs_view_tie(cs_view *view, const char *alias, const char *name) {
+    return cs_pairs_add(&view->catalog->ties, alias, name);
 }
 
 void cs_view_drop(cs_view *view, size_t tensor) {
@@ -168,8 +203,8 @@ static cs_status check_sources(cs_view *self) {
         self->fates[from->tensor].is_scattered |= repeats;
         self->fates[from->tensor].taken += repeats ? 0 : cs_box_count(&from->box, from->shape.ndim);
     }
-    for (size_t i = 0; i < self->source.count; i++) {
-        const cs_tensor *old = &self->source.tensors[i];
+    for (size_t i = 0; i < self->source->count; i++) {
+        const cs_tensor *old = &self->source->tensors[i];
         const fate *its = &self->fates[i];
         if (!its->is_dropped && (!its->is_linked || its->taken < cs_shape_count(&old->shape)))
             return cs_fail(CS_UNSUPPORTED, "it is not known what becomes of %s%s %s",
@@ -199,7 +234,7 @@ static cs_status check_coverage(cs_view *self, size_t number) {
 
 static const char *source_name(const cs_view *self, const cs_tensor *tensor) {
     const size_t *first = &self->first_links[tensor->origin];
-    return first[0] < first[1] ? self->source.tensors[self->links[*first].from.tensor].name
+    return first[0] < first[1] ? self->source->tensors[self->links[*first].from.tensor].name
                                : "an empty tensor";
 }
 
@@ -218,10 +253,19 @@ cs_status cs_view_end(cs_view *view) {
                    source_name(view, pair), source_name(view, pair + 1), pair->name);
 }
 
+bool cs_view_find_source(cs_ref *source, cs_ref tensor) {
+    if (tensor.store->ops != &ops)
+        return false;
+    const cs_view *self = (const cs_view *)tensor.store;
+    *source = (cs_ref){self->store.inner, self->first_sources[cs_ref_tensor(tensor)->origin],
+                       tensor.role};
+    return true;
+}
+
 static cs_status link_back(cs_view *inverse, const cs_view *view, const cs_tensor *made) {
     size_t index;
-    if (!cs_catalog_find(&inverse->source, made->name, &index) ||
-        !cs_shape_equal(&inverse->source.tensors[index].shape, &made->shape))
+    if (!cs_catalog_find(inverse->source, made->name, &index) ||
+        !cs_shape_equal(&inverse->source->tensors[index].shape, &made->shape))
         return cs_fail(CS_DAMAGED, "it has no %s of the shape %s", made->name,
                        cs_shape_label(&made->shape).text);
     cs_view_drop(inverse, index); /* which matters only if it is empty, and so has no links */
@@ -239,8 +283,8 @@ static cs_status link_back(cs_view *inverse, const cs_view *view, const cs_tenso
 cs_status cs_view_invert(const cs_view *view, cs_store **store, cs_catalog *catalog) {
     cs_view *inverse;
     CS_TRY(cs_view_begin(&inverse, store, catalog));
-    for (size_t i = 0, number; i < view->source.count; i++) {
-        const cs_tensor *old = &view->source.tensors[i];
+    for (size_t i = 0, number; i < view->source->count; i++) {
+        const cs_tensor *old = &view->source->tensors[i];
         CS_TRY(cs_view_add(&number, inverse, old->name, &old->shape));
         if (cs_shape_count(&old->shape) == 0)
             memcpy(catalog->tensors[number].dtype, old->dtype, sizeof old->dtype);

@@ -11,96 +11,13 @@
 #include <math.h>
 #include <string.h>
 
-#define PEFT_PREFIX "base_model.model."
-#define WRAPPED ".base_layer."
-
-static const struct {
-    const char *suffix;
-    bool is_b, is_embedding;
-} factors[] = {
-    {".lora_A.weight", false, false},
-    {".lora_B.weight", true, false},
-    {".lora_embedding_A", false, true},
-    {".lora_embedding_B", true, true},
-};
-
 cs_change *cs_adapter_find(const cs_adapter *adapter, const char *name) {
-    const cs_catalog *catalog = &adapter->base->contents.catalog;
+    const cs_catalog *catalog = adapter->catalog;
     for (size_t t = 0; t < catalog->ties.keys.count; t++)
         if (strcmp(catalog->ties.keys.items[t], name) == 0)
             return &adapter->changes[catalog->count + t];
     size_t index;
     return cs_catalog_find(catalog, name, &index) ? &adapter->changes[index] : NULL;
-}
-
-/* A model with a head has a prefix that a bare one lacks, and transformers loads either's files. */
-static cs_change *find_by_prefix(const cs_adapter *self, const char *name) {
-    const char *const prefixes[] = {"model", "transformer", self->base->model.outline.model_type};
-    cs_change *found = cs_adapter_find(self, name);
-    for (size_t i = 0; !found && i < CS_LENGTH(prefixes); i++) {
-        size_t length = strlen(prefixes[i]);
-        cs_path longer;
-        if (cs_starts_with(name, prefixes[i]) && name[length] == '.')
-            found = cs_adapter_find(self, name + length + 1);
-        if (!found && cs_path_printf(&longer, "%s.%s", prefixes[i], name) == CS_OK)
-            found = cs_adapter_find(self, longer.text);
-    }
-    return found;
-}
-
-/* PEFT saves the names that transformers has in memory, and some models' files have older ones. */
-static cs_change *find(const cs_adapter *self, const char *name) {
-    static const struct {
-        const char *in_memory, *in_files;
-    } renamings[] = {
-        {"model.language_model.", "language_model.model."}, /* LLaVA, Gemma 3, Mistral 3 */
-        {"lm_head.", "language_model.lm_head."},
-        {"model.vision_tower.", "vision_tower.vision_model."},
-        {"model.language_model.", "model."}, /* Qwen2-VL and Qwen2.5-VL */
-        {"lm_head.", "embed_out."},          /* GPT-NeoX */
-    };
-    cs_change *found = find_by_prefix(self, name);
-    for (size_t i = 0; !found && i < CS_LENGTH(renamings); i++) {
-        cs_path renamed;
-        if (cs_starts_with(name, renamings[i].in_memory) &&
-            cs_path_printf(&renamed, "%s%s", renamings[i].in_files,
-                           name + strlen(renamings[i].in_memory)) == CS_OK)
-            found = cs_adapter_find(self, renamed.text);
-    }
-    return found;
-}
-
-static cs_status take(cs_adapter *self, const char *key, const cs_tensor *tensor) {
-    const char *name = cs_starts_with(key, PEFT_PREFIX) ? key + strlen(PEFT_PREFIX) : key;
-    size_t kind = 0;
-    while (kind < CS_LENGTH(factors) && !cs_ends_with(name, factors[kind].suffix))
-        kind++;
-    bool is_factor = kind < CS_LENGTH(factors);
-    const char *wrapped = is_factor ? NULL : strstr(name, WRAPPED);
-    const char *cut = is_factor ? name + strlen(name) - strlen(factors[kind].suffix) : wrapped;
-    cs_path target;
-    CS_TRY(cut ? cs_path_printf(&target, "%.*s.%s", (int)(cut - name), name,
-                                wrapped ? wrapped + strlen(WRAPPED) : "weight")
-               : cs_path_printf(&target, "%s", name));
-
-    cs_change *change = find(self, target.text);
-    if (!change)
-        return cs_fail(CS_REFUSED,
-                       "%s matches nothing: %s has no %s. Name the base that the adapter was "
-                       "trained on",
-                       key, self->base->contents.path, target.text);
-    const cs_tensor **slot = !is_factor           ? &change->replacement
-                             : factors[kind].is_b ? &change->b
-                                                  : &change->a;
-    if (*slot)
-        return cs_fail(CS_DAMAGED, "%s and %s are both for %s", (*slot)->name, key, change->name);
-    *slot = tensor;
-    change->wraps_replacement |= wrapped != NULL;
-    if (!is_factor || change->module)
-        return CS_OK;
-    change->is_embedding = factors[kind].is_embedding;
-    target.text[cut - name] = '\0';
-    return cs_copy_string(&change->module, target.text);
 }
 
 /* As in PEFT, the kind of module counts for more than fan_in_fan_out. */
@@ -123,10 +40,15 @@ static cs_status settle_factors(const cs_adapter *self, cs_change *change, const
     if (!change->a || !change->b)
         return cs_fail(CS_REFUSED, "%s has only one of lora_A and lora_B", change->module);
     const cs_shape *a = &change->a->shape, *b = &change->b->shape;
-    change->is_transposed = is_transposed(self, change, shape);
-    if (a->ndim != 2 || b->ndim != 2 || shape->ndim != 2 || a->dims[0] != b->dims[1] ||
-        b->dims[0] != shape->dims[change->is_transposed] ||
-        a->dims[1] != shape->dims[!change->is_transposed])
+    bool is_stack = shape->ndim == 3 && cs_lora_targets_parameter(&self->config, change->module);
+    bool is_turned = is_transposed(self, change, shape);
+    if (is_stack)
+        CS_TRY(cs_stack_is_transposed(&is_turned, self, change));
+    change->is_transposed = is_turned != change->place.is_transposed;
+    const int64_t *matrix = shape->dims + is_stack, experts = cs_change_experts(change);
+    if (a->ndim != 2 || b->ndim != 2 || shape->ndim != 2 + is_stack || a->dims[0] != b->dims[1] ||
+        experts < 1 || a->dims[0] % experts != 0 || b->dims[0] != matrix[is_turned] ||
+        a->dims[1] != matrix[!is_turned])
         return cs_fail(CS_REFUSED,
                        "A %s and B %s of %s do not make a matrix of the base's shape %s; name "
                        "the base that the adapter was trained on",
@@ -138,9 +60,10 @@ static cs_status settle_factors(const cs_adapter *self, cs_change *change, const
     double rank, alpha;
     CS_TRY(cs_lora_setting_for(&rank, &self->config.rank, change->module));
     CS_TRY(cs_lora_setting_for(&alpha, &self->config.alpha, change->module));
-    if (rank != (double)a->dims[0])
+    int64_t own_rank = a->dims[0] / experts;
+    if (rank != (double)own_rank)
         return cs_fail(CS_DAMAGED, "%s has rank %" PRId64 ", but " CS_LORA_CONFIG_NAME " says %g",
-                       change->module, a->dims[0], rank);
+                       change->module, own_rank, rank);
     if (rank < 1 || rank > CS_MAX_LORA_RANK)
         return cs_fail(CS_UNSUPPORTED, "the rank of %s is not from 1 to %d", change->module,
                        CS_MAX_LORA_RANK);
@@ -149,7 +72,12 @@ static cs_status settle_factors(const cs_adapter *self, cs_change *change, const
 }
 
 static cs_status settle(const cs_adapter *self, cs_change *change) {
-    const cs_shape *shape = &self->base->contents.catalog.tensors[change->base].shape;
+    const cs_shape *shape = &change->in_memory;
+    if (change->replacement && change->place.is_transposed)
+        return cs_fail(CS_UNSUPPORTED,
+                       "%s replaces a stack that the base has transposed; use a base that "
+                       "save_pretrained wrote",
+                       change->replacement->name);
     if (change->replacement && !cs_shape_equal(&change->replacement->shape, shape))
         return cs_fail(CS_REFUSED,
                        "%s has the shape %s, but the base's has %s; if tokens were added, resize "
@@ -181,7 +109,7 @@ static cs_status check_stack(const cs_adapter *self, const cs_change *example) {
         if (change->a || change->replacement || length != stack ||
             strncmp(change->name, example->name, stack) != 0 ||
             !cs_ends_with(change->name, ".weight") ||
-            self->base->contents.catalog.tensors[change->base].shape.ndim != 2 ||
+            self->catalog->tensors[change->base].shape.ndim != 2 ||
             !is_module_in_memory(self, change->name, layer))
             continue;
         cs_path module;
@@ -215,10 +143,10 @@ static cs_status check_coverage(const cs_adapter *self) {
 static cs_status match_all(cs_adapter *self) {
     const cs_catalog *own = &self->checkpoint->contents.catalog;
     for (size_t i = 0; i < own->count; i++)
-        CS_TRY(take(self, own->tensors[i].name, &own->tensors[i]));
+        CS_TRY(cs_adapter_take(self, own->tensors[i].name, &own->tensors[i]));
     for (size_t t = 0, index; t < own->ties.keys.count; t++)
         if (cs_catalog_find(own, own->ties.keys.items[t], &index))
-            CS_TRY(take(self, own->ties.keys.items[t], &own->tensors[index]));
+            CS_TRY(cs_adapter_take(self, own->ties.keys.items[t], &own->tensors[index]));
     bool has_factors = false;
     for (size_t i = 0; i < self->change_count; i++) {
         CS_TRY(settle(self, &self->changes[i]));
@@ -227,13 +155,15 @@ static cs_status match_all(cs_adapter *self) {
     if (!has_factors)
         return cs_fail(CS_REFUSED, "the adapter is empty: it has no lora_A and lora_B. Save it "
                                    "again, with its weights gathered");
-    return check_coverage(self);
+    CS_TRY(check_coverage(self));
+    CS_TRY(cs_stacks_check_coverage(self));
+    return cs_stacks_separate_factors(self);
 }
 
 /* ---- Ties ---- */
 
 bool cs_adapter_unties(const cs_adapter *adapter, size_t tie) {
-    const cs_change *alias = &adapter->changes[adapter->base->contents.catalog.count + tie];
+    const cs_change *alias = &adapter->changes[adapter->catalog->count + tie];
     return cs_is_changed(alias) || cs_is_changed(&adapter->changes[alias->base]);
 }
 
@@ -242,8 +172,7 @@ static bool may_be_tied(const cs_adapter *self, const cs_change *change) {
     bool seems_so = change->is_embedding;
     for (size_t i = 0; i < CS_LENGTH(words); i++)
         seems_so |= strstr(change->name, words[i]) != NULL;
-    return self->may_hide_tie && seems_so &&
-           self->base->contents.catalog.tensors[change->base].shape.ndim == 2;
+    return self->may_hide_tie && seems_so && self->catalog->tensors[change->base].shape.ndim == 2;
 }
 
 static void share_wrapped(cs_change *to, const cs_change *from) {
@@ -253,7 +182,7 @@ static void share_wrapped(cs_change *to, const cs_change *from) {
 
 /* While it is not merged, an adapter on one of two tied modules leaves the other as it was. */
 static cs_status untie(cs_adapter *self) {
-    const cs_catalog *catalog = &self->base->contents.catalog;
+    const cs_catalog *catalog = self->catalog;
     const cs_model *model = &self->base->model;
     for (size_t t = 0; t < catalog->ties.keys.count; t++) {
         cs_change *alias = &self->changes[catalog->count + t], *own = &self->changes[alias->base];
@@ -301,7 +230,7 @@ static cs_status read_base_config(cs_adapter *self) {
 }
 
 static cs_status list_unchanged(cs_adapter *self) {
-    const cs_catalog *catalog = &self->base->contents.catalog;
+    const cs_catalog *catalog = self->catalog;
     CS_TRY(CS_NEW(self->changes, catalog->count + catalog->ties.keys.count));
     self->change_count = catalog->count + catalog->ties.keys.count;
     for (size_t i = 0; i < catalog->count; i++)
@@ -345,7 +274,14 @@ cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_che
                 base->contents.path);
     CS_TRY(open_weights(self, folder.text));
     CS_TRY(cs_side_files_add(&self->side_files, folder.text, NULL));
-    CS_TRY(read_base_config(self));
+    self->store = self->checkpoint->contents.store;
+    if (base->model.family)
+        CS_TRY(cs_model_in_form(&self->in_memory, &base->model, base->model.memory_form, false));
+    return read_base_config(self);
+}
+
+cs_status cs_adapter_match(cs_adapter *self, const cs_catalog *catalog) {
+    self->catalog = catalog;
     CS_TRY(list_unchanged(self));
     CS_TRY(cs_blame(match_all(self), "%s", self->checkpoint->contents.path));
     return cs_blame(untie(self), "%s", self->checkpoint->contents.path);
@@ -359,6 +295,9 @@ void cs_adapter_free(cs_adapter *adapter) {
     free(adapter->changes);
     cs_lora_config_free(&adapter->config);
     cs_side_files_free(&adapter->side_files);
+    cs_model_free(&adapter->in_memory);
+    if (adapter->store)
+        cs_store_free(adapter->store, adapter->checkpoint->contents.store);
     cs_close(adapter->checkpoint);
     free(adapter);
 }

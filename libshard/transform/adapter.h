@@ -4,6 +4,7 @@
 
 #include "base/json_read.h"
 #include "source/checkpoint.h"
+#include "tensor/view.h"
 
 #define CS_LORA_CONFIG_NAME "adapter_config.json"
 #define CS_MAX_LORA_RANK 4096
@@ -28,6 +29,8 @@ void cs_lora_config_free(cs_lora_config *config);
 cs_status cs_lora_setting_for(double *value, const cs_lora_setting *setting, const char *module);
 /* Whether PEFT would put LoRA on a module of this name. */
 cs_status cs_lora_targets(bool *is_target, const cs_lora_config *config, const char *module);
+/* Likewise for a parameter, by target_parameters. */
+bool cs_lora_targets_parameter(const cs_lora_config *config, const char *parameter);
 
 /* A tensor becomes (its replacement, or else itself) + scale * B A. */
 typedef struct {
@@ -39,7 +42,15 @@ typedef struct {
     bool wraps_replacement; /* it is the weight under a LoRA layer, which a tied one shares */
     bool is_embedding, is_transposed;
     float scale;
+    /* The tensor in memory that the adapter's are for, and where in it this one lies. */
+    cs_shape in_memory;
+    cs_part_place place;
 } cs_change;
+
+/* How many experts have their factors in `a` and `b`. */
+static inline int64_t cs_change_experts(const cs_change *change) {
+    return change->in_memory.ndim == 3 ? change->in_memory.dims[0] : 1;
+}
 
 static inline bool cs_is_changed(const cs_change *change) {
     return change->replacement || change->a;
@@ -47,11 +58,14 @@ static inline bool cs_is_changed(const cs_change *change) {
 
 typedef struct {
     cs_checkpoint *checkpoint;
+    cs_store *store; /* the checkpoint's, but with a stack's B as [experts, outputs, rank] */
     cs_path config_path;
     cs_lora_config config;
     cs_side_files side_files; /* those in its folder */
     const cs_checkpoint *base;
-    bool may_hide_tie;  /* the base has no rules, and its config does not rule a tie out */
+    const cs_catalog *catalog; /* the base's, once it is dequantized */
+    cs_model in_memory;        /* the base's model in that form, if it has a family */
+    bool may_hide_tie;         /* the base has no rules, and its config does not rule a tie out */
     cs_change *changes; /* one for each of the base's tensors, then one for each of its aliases */
     size_t change_count;
     bool unties; /* the embedding and the head no longer agree */
@@ -59,10 +73,24 @@ typedef struct {
 
 /* Reads headers only. Free `*adapter` even after a failure. `base` must outlive it. */
 cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_checkpoint *base);
+/* Lists the changes to these tensors of the base, which must outlive it too. */
+cs_status cs_adapter_match(cs_adapter *self, const cs_catalog *catalog);
 void cs_adapter_free(cs_adapter *adapter);
 /* The change of a tensor or an alias of the base; NULL if it has neither of that name. */
 cs_change *cs_adapter_find(const cs_adapter *adapter, const char *name);
 /* Whether the adapter changes either name of that tie of the base. */
 bool cs_adapter_unties(const cs_adapter *adapter, size_t tie);
+
+/* ---- The steps of cs_adapter_match, in adapter_match.c and adapter_stacks.c ---- */
+
+/* Puts one of the adapter's tensors in the changes that it is for. */
+cs_status cs_adapter_take(cs_adapter *adapter, const char *key, const cs_tensor *tensor);
+/* Whether each matrix of the stack in memory gets the transpose of B A. */
+cs_status cs_stack_is_transposed(bool *is_transposed, const cs_adapter *adapter,
+                                 const cs_change *change);
+/* Fails if the base has experts that the config targets, and the adapter has nothing for. */
+cs_status cs_stacks_check_coverage(const cs_adapter *adapter);
+/* Wraps `store`, so that each expert's B lies in one piece. */
+cs_status cs_stacks_separate_factors(cs_adapter *adapter);
 
 #endif

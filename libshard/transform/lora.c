@@ -4,12 +4,14 @@
 #include "base/memory.h"
 #include "cpu/low_rank.h"
 
-#define LINE 16 /* floats in a cache line */
+#define LINE 16  /* floats in a cache line */
+#define RECENT 6 /* the adapter's tensors for one layer's experts, at most */
 
 /* How one tensor is made. */
 typedef struct {
     const cs_change *change;
-    size_t replacement, a, b; /* in the stash. A is [rank, inputs], and B [outputs, rank] */
+    size_t replacement, a,
+        b; /* in the stash. A is [rank, inputs], and B [outputs, rank], for each expert */
 } recipe;
 
 /* The product B A is added a block at a time, from the parts of the factors that fit in two panels.
@@ -20,19 +22,20 @@ typedef struct {
     int64_t rank, inputs;
     int64_t span; /* the rows or columns whose factors fit in a panel */
     float *left, *right;
+    int64_t a_start, b_start; /* of this expert's factors */
 } product;
 
 /* Columns `part` of A, as `rank` rows that are `stride` apart. */
 static cs_status load_a(float *to, int64_t stride, const product *self, cs_range part) {
     for (int64_t k = 0; k < self->rank; k++)
         CS_TRY(cs_stash_read(to + k * stride, self->stash, self->factors->a,
-                             cs_range_shift(part, k * self->inputs)));
+                             cs_range_shift(part, self->a_start + k * self->inputs)));
     return CS_OK;
 }
 
 static cs_status load_b(float *to, const product *self, cs_range part) {
-    return cs_stash_read(to, self->stash, self->factors->b,
-                         (cs_range){part.begin * self->rank, part.end * self->rank});
+    cs_range rows = {part.begin * self->rank, part.end * self->rank};
+    return cs_stash_read(to, self->stash, self->factors->b, cs_range_shift(rows, self->b_start));
 }
 
 static cs_status load_right(cs_low_rank *job, const product *self, cs_range columns) {
@@ -72,21 +75,26 @@ static cs_status add_block(float *values, const product *self, cs_range rows, cs
     return CS_OK;
 }
 
+/* `range` is of the experts' products, one after another. */
 static cs_status add_product(float *values, cs_range range, const recipe *factors, cs_stash *stash,
                              cs_scratch scratch) {
     const cs_change *change = factors->change;
-    const int64_t *a = change->a->shape.dims;
-    int64_t width = change->is_transposed ? change->b->shape.dims[0] : a[1];
+    int64_t rank = change->a->shape.dims[0] / cs_change_experts(change);
+    int64_t inputs = change->a->shape.dims[1], outputs = change->b->shape.dims[0];
+    int64_t width = change->is_transposed ? outputs : inputs, size = inputs * outputs;
     int64_t panel = (int64_t)(scratch.size / 2 / sizeof(float)) / LINE * LINE;
-    int64_t span = (panel / a[0] / LINE - 1) * LINE;
+    int64_t span = (panel / rank / LINE - 1) * LINE;
     if (span < LINE)
         return cs_fail(CS_INVALID, "the memory budget is too small for an adapter of this rank");
     float *panels = (float *)scratch.memory;
-    product self = {factors, stash, a[0], a[1], span, panels, panels + panel};
+    product self = {factors, stash, rank, inputs, span, panels, .right = panels + panel};
 
-    /* A range is up to three blocks: the end of a row, whole rows, and the start of a row. */
+    /* An expert has up to three blocks: the end of a row, whole rows, and the start of a row. */
     for (int64_t at = range.begin; at < range.end;) {
-        int64_t row = at / width, column = at % width, left = range.end - at;
+        int64_t row = at % size / width, column = at % width;
+        int64_t left = CS_MIN(range.end - at, size - at % size);
+        self.a_start = at / size * rank * inputs;
+        self.b_start = at / size * rank * outputs;
         cs_range rows = {row, row + (column == 0 ? CS_MAX(left / width, 1) : 1)};
         cs_range columns = {column, CS_MIN(width, column + left)};
         CS_TRY(add_block(values + (at - range.begin), &self, rows, columns));
@@ -102,10 +110,19 @@ static cs_ref base_of(cs_ref tensor) {
                                                : (cs_ref){master.store, master.index, CS_WORKING};
 }
 
+/* Where a tensor starts in the one that transformers has in memory. */
+static int64_t start_in_memory(const cs_change *change, const cs_shape *own) {
+    int64_t strides[CS_MAX_DIMS] = {0};
+    cs_shape_strides(strides, &change->in_memory);
+    return change->place.index * strides[0] +
+           change->place.row * strides[change->in_memory.ndim > own->ndim];
+}
+
 static cs_status merge(void *to, cs_ref tensor, cs_range range, const void *base,
                        cs_scratch scratch) {
     const cs_transform *self = (const cs_transform *)tensor.store;
     const recipe *steps = (const recipe *)self->recipes + tensor.index;
+    range = cs_range_shift(range, start_in_memory(steps->change, &cs_ref_tensor(tensor)->shape));
     if (steps->change->replacement)
         CS_TRY(cs_stash_read(to, self->stash, steps->replacement, range));
     else
@@ -127,8 +144,16 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
 
 static cs_status stash_from(size_t *item, cs_transform *self, const cs_adapter *adapter,
                             const cs_tensor *tensor, cs_dtype dtype) {
-    const cs_store *store = adapter->checkpoint->contents.store;
-    cs_ref ref = {store, (size_t)(tensor - store->catalog->tensors), CS_WORKING};
+    cs_ref ref = {adapter->store, (size_t)(tensor - adapter->checkpoint->contents.catalog.tensors),
+                  CS_WORKING};
+    /* The parts of a stack follow each other, and share its factors and its replacement. */
+    const cs_stash *stash = self->stash;
+    for (*item = stash->count; *item > 0 && stash->count - *item < RECENT;) {
+        const cs_stashed *known = &stash->items[--*item];
+        if (known->tensor.store == ref.store && known->tensor.index == ref.index &&
+            known->dtype == dtype)
+            return CS_OK;
+    }
     return cs_stash_add(item, self->stash, ref, dtype);
 }
 

@@ -22,7 +22,7 @@ static const char *const known_keys[] = {
     /* read here */
     "peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out",
     "ensure_weight_tying", "init_lora_weights", "target_modules", "exclude_modules",
-    "layers_to_transform", "layers_pattern",
+    "layers_to_transform", "layers_pattern", "target_parameters",
     /* which other tensors there are, as the adapter's file shows */
     "bias", "modules_to_save", "modules_to_tie", "target_modules_to_tie",
     /* for training or for the record, or of use only with a variant */
@@ -154,7 +154,24 @@ cs_status cs_lora_setting_for(double *value, const cs_lora_setting *setting, con
     return CS_OK;
 }
 
-/* `modules` is one regular expression, or a list of names and of their last segments. */
+/* The list has whole names, and the last segments of names. */
+static bool is_listed(const cJSON *list, const char *name) {
+    for (const cJSON *item = list ? list->child : NULL; item; item = item->next) {
+        const char *end = cs_json_string(item);
+        if (!end || !cs_ends_with(name, end))
+            continue;
+        size_t start = strlen(name) - strlen(end);
+        if (start == 0 || name[start - 1] == '.')
+            return true;
+    }
+    return false;
+}
+
+bool cs_lora_targets_parameter(const cs_lora_config *config, const char *parameter) {
+    return is_listed(cs_json_get(config->json, "target_parameters"), parameter);
+}
+
+/* `modules` is one regular expression, or such a list. */
 static cs_status is_named(bool *named, const cJSON *modules, const char *module) {
     *named = false;
     if (cJSON_IsString(modules)) {
@@ -164,13 +181,7 @@ static cs_status is_named(bool *named, const cJSON *modules, const char *module)
         pcre2_code_free(pattern);
         return status;
     }
-    for (const cJSON *item = modules ? modules->child : NULL; item && !*named; item = item->next) {
-        const char *end = cs_json_string(item);
-        if (end && cs_ends_with(module, end)) {
-            size_t start = strlen(module) - strlen(end);
-            *named = start == 0 || module[start - 1] == '.';
-        }
-    }
+    *named = is_listed(modules, module);
     return CS_OK;
 }
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -26,6 +27,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from transformers.initialization import no_init_weights
 
 import coloshard
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support import forms, tiny  # noqa: E402
 
 TOKENS = torch.tensor([[1, 5, 100, 42, 7, 3, 64]])
 ODD_SHAPES = {"gain": (), "one": (1,), "few": (3, 5), "odd": (13, 7), "cube": (5, 6, 7)}
@@ -111,6 +115,39 @@ def same_loss(strategy, source):
     with torch.no_grad():
         ours, theirs = (it(TOKENS, labels=TOKENS).loss for it in [model, expected])
     torch.testing.assert_close(ours, theirs, rtol=1e-6 if "tp" in strategy else 0, atol=0)
+
+
+def any_family(kind):
+    """Each layer, of the towers too, is a unit of FSDP2."""
+    with torch.device("meta"):
+        model = tiny.build(transformers.AutoConfig.from_pretrained(f"hub/{kind}"))
+    lists = [it for it in model.modules() if isinstance(it, torch.nn.ModuleList)]
+    for module in [*(layer for layers in lists for layer in layers), model]:
+        fully_shard(module, mesh=mesh(dp=dist.get_world_size()))
+    return model.eval()
+
+
+def same_logits(kind, source=None):
+    model, expected = any_family(kind), tiny.auto_class(kind).from_pretrained(f"hub/{kind}")
+    result = coloshard.materialize(model, (source or f"hub/{kind}").format(dist.get_rank()))
+    assert result.bytes < 0.6 * sum(it.nbytes for it in expected.parameters())
+    assert torch.equal(forms.logits(model), forms.logits(expected))
+
+
+def saves_with_dcp(kind):
+    coloshard.materialize(model := any_family(kind), f"hub/{kind}")
+    dcp.save({"model": model.state_dict()}, checkpoint_id=f"dcp/{kind}")
+
+
+def saves_with_zero3(kind):
+    with deepspeed().zero.Init(config_dict_or_path=ZERO3), no_init_weights():
+        model = tiny.build(transformers.AutoConfig.from_pretrained(f"hub/{kind}"))
+    model.tie_weights()
+    coloshard.materialize(model, f"hub/{kind}")
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine = deepspeed().initialize(model=model, optimizer=optimizer, config=ZERO3)[0]
+    engine.save_checkpoint(f"zero3/{kind}")
+    engine.destroy()
 
 
 def trains_as_if_loaded_whole(state):

@@ -106,7 +106,7 @@ def test_a_published_model_keeps_its_own_names():
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "gpt_oss"])
-def test_stacked_experts_pass_only_where_transformers_saves_them_so(kind):
+def test_stacked_experts_need_a_config(kind):
     sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], 16)
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
     sizes |= {"moe_intermediate_size": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
@@ -115,11 +115,9 @@ def test_stacked_experts_pass_only_where_transformers_saves_them_so(kind):
     model.save_pretrained("base")
     torch.save({"model": model.state_dict()}, "last.pt")
     assert_refused_safely("merge last.pt", saying=["stacked", "--base"])
-    if load_file("base/model.safetensors").keys() == model.state_dict().keys():
-        run("merge last.pt --base base -o out")
-        run("diff out base")
-    else:
-        assert_refused_safely("merge last.pt --base base", saying=["stacked", "transformers 5"])
+    run("merge last.pt --base base -o out")
+    assert load_file("out/model.safetensors").keys() == load_file("base/model.safetensors").keys()
+    run("diff out base")
 
 
 @pytest.mark.parametrize("prefix", ["model.", "_forward_module.net."])

@@ -69,12 +69,17 @@ def test_with_and_without_the_base_models_prefix(tiny_model, name):
     assert_as_pretrained(model, tiny_model(name))
 
 
-def test_tensors_that_transformers_rearranges_are_refused():
-    families.Variant(
-        "mixtral", {"intermediate_size": 8, "num_key_value_heads": 2}
-    ).build().save_pretrained("moe")
-    with pytest.raises(coloshard.MismatchError, match="missing from the source: .*experts"):
-        coloshard.materialize(hollow("moe"), "moe")
+@pytest.mark.parametrize("kind", ["mixtral", "phimoe"])
+def test_experts_are_stacked_where_there_are_rules(kind):
+    sizes = {"intermediate_size": 8, "num_key_value_heads": 2}
+    families.Variant(kind, sizes).build().save_pretrained("moe")
+    model = hollow("moe")
+    if kind == "mixtral":
+        coloshard.materialize(model, "moe")
+        assert_as_pretrained(model, "moe")
+    else:
+        with pytest.raises(coloshard.MismatchError, match="missing from the source: .*experts"):
+            coloshard.materialize(model, "moe")
 
 
 def test_wrappers_and_renamed_tensors(llama):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import coloshard
 from sharded_models import ODD_SHAPES
+from support import forms, tiny
 from support.command import run
 from support.edits import flip_bit
 
@@ -20,11 +21,17 @@ TORCHRUN = (
     "-m torch.distributed.run --nproc-per-node 2"
     " --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
 )
+SAVED = {"dcp": ["mixtral", "gemma3", "qwen3_vl_moe"], "zero3": ["qwen3_moe", "qwen2_5_vl"]}
 CASES = {
     2: [
         *(f"same_loss fsdp2 {it}" for it in ["llama", "llama@3x2", "gpt2", "gpt2@3x2"]),
         *(f"same_loss tp {it}" for it in ["llama", "llama@3x2", "qwen2"]),
         *(f"trains_as_if_loaded_whole {it}" for it in ["meta", "empty", "evaluated"]),
+        *(f"same_logits {it}" for it in tiny.NAMED),
+        "same_logits deepseek_v3 kimi_k2",
+        "same_logits mixtral mixtral-rank-{}",
+        "same_logits gemma3 gemma3-rank-{}",
+        *(f"saves_with_dcp {it}" for it in SAVED["dcp"]),
         "odd_dtensors",
         "partial_sums",
         "renamed_by_transformers",
@@ -34,6 +41,7 @@ CASES = {
         "one_rank_reads_damage",
         "one_rank_sees_a_broken_tie",
         *(f"same_loss zero3 {it}" for it in ["llama", "llama@3x2", "gpt2", "gpt2@3x2"]),
+        *(f"saves_with_zero3 {it}" for it in SAVED["zero3"]),
         "odd_zero3",
         "zero3_after_its_optimizer",
     ],
@@ -57,6 +65,16 @@ def make_vision_language_model():
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained("vl")
 
 
+def make_families():
+    for kind in tiny.NAMED:
+        forms.publish(tiny.tiny_model(kind, vision=forms.RUNNING_TOWER), f"hub/{kind}")
+    forms.call_it_kimi_k2(shutil.copytree("hub/deepseek_v3", "kimi_k2"))
+    # Each rank's folder has only the files with its own rows, and its own experts.
+    for rank in [0, 1]:
+        run(f"distribute hub/gemma3 --mesh 2 --ranks {rank}-{rank} -o gemma3-rank-{rank}")
+        run(f"distribute hub/mixtral --mesh ep=2 --ranks {rank}-{rank} -o mixtral-rank-{rank}")
+
+
 def make_sources(tiny_model):
     make_vision_language_model()
     for name in ["llama", "gpt2", "qwen2"]:
@@ -76,14 +94,16 @@ def make_sources(tiny_model):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory, tiny_model):
-    """Each rank's results, from one launch for each number of ranks."""
+def launched(tmp_path_factory, tiny_model):
+    """The folder with each rank's results, from one launch for each number of ranks."""
 
     @functools.cache
     def launch(ranks):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(tmp_path_factory.mktemp("ranks"))
             make_sources(tiny_model)
+            if ranks == 2:
+                make_families()
             run(
                 TORCHRUN if ranks == 2 else "",
                 Path(__file__).with_name("sharded_models.py"),
@@ -96,12 +116,20 @@ def outcomes(tmp_path_factory, tiny_model):
                     "TORCHDYNAMO_DISABLE": "1",
                 },
             )
-            return [json.loads(Path(f"rank-{it}.json").read_text()) for it in range(ranks)]
+            return Path.cwd()
 
     return launch
 
 
 @pytest.mark.parametrize(("ranks", "case"), [(n, case) for n in CASES for case in CASES[n]])
-def test_on_every_rank(outcomes, ranks, case):
-    for rank, outcome in enumerate(outcomes(ranks)):
+def test_on_every_rank(launched, ranks, case):
+    for rank in range(ranks):
+        outcome = json.loads((launched(ranks) / f"rank-{rank}.json").read_text())
         assert outcome[case] is None, f"rank {rank}: {outcome[case]}"
+
+
+@pytest.mark.parametrize(("trainer", "kind"), [(it, kind) for it in SAVED for kind in SAVED[it]])
+def test_what_the_ranks_save_merges_to_the_hubs_form(launched, trainer, kind):
+    hub = launched(2) / "hub" / kind
+    run("merge", launched(2) / trainer / kind, "--base", hub, "-o out")
+    forms.assert_same_weights("out", hub)

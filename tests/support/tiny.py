@@ -118,13 +118,15 @@ def _shrunk(default, sizes):
     return settings
 
 
-def tiny_settings(model_type, **changes):
-    """The arguments of the family's config. `changes` are to the language model's."""
+def tiny_settings(model_type, vision=None, **changes):
+    """The arguments of the family's config. `changes` are to the language model's, and `vision`
+    has those to the tower's."""
     default = AutoConfig.for_model(model_type)
     text = _shrunk(default.get_text_config(), _TEXT) | _OWN.get(model_type, {}) | changes
     if model_type not in MULTIMODAL:
         return copy.deepcopy(text)
-    whole = {"text_config": text, "vision_config": _shrunk(default.vision_config, _VISION)}
+    tower = _shrunk(default.vision_config, _VISION | (vision or {}))
+    whole = {"text_config": text, "vision_config": tower}
     if "tie_word_embeddings" in changes:
         whole["tie_word_embeddings"] = changes["tie_word_embeddings"]
     return copy.deepcopy(whole | ({"mm_tokens_per_image": 4} if model_type == "gemma3" else {}))

@@ -121,7 +121,7 @@ const cs_family cs_hybrid_families[] = {
          "num_key_value_heads ?= 2", "norm_start = 0"),
      .like = "qwen3_moe", SAVES_EACH_EXPERT},
     {"qwen3_5_moe_text", DECODER(USE("", qwen3_5)), SET("is_sparse = 1"), .like = "qwen3_next",
-     ALONE_OR_NESTED, SAVES_EACH_EXPERT},
+     ALONE_OR_NESTED, SAVES_EACH_EXPERT, .is_published_as_in_memory = true},
     {"qwen3_5_text", DECODER(USE("", qwen3_5)),
      SET("is_sparse = 0", "experts = 0", "num_key_value_heads ?= 4"), .like = "qwen3_next",
      ALONE_OR_NESTED},

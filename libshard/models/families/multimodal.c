@@ -239,7 +239,8 @@ const cs_family cs_multimodal_families[] = {
     /* Only the language models of these are listed. */
     {"gemma3n", .text_type = "gemma3n_text", USUALLY_TIED, .prefixes = {NESTED}},
     {"gemma4", .text_type = "gemma4_text", USUALLY_TIED, .prefixes = {NESTED}},
-    {"gemma4_unified", .text_type = "gemma4_unified_text", USUALLY_TIED, .prefixes = {NESTED}},
+    {"gemma4_unified", .text_type = "gemma4_unified_text", USUALLY_TIED, .prefixes = {NESTED},
+     .towers_in_memory = "*embed_vision.patch_dense.*"},
     {"paligemma", .text_type = "gemma", USUALLY_TIED, MOVES_IN_MEMORY(LLAVA)},
     {"internvl", .text_type = "qwen2", USUALLY_TIED, MOVES_IN_MEMORY(LLAVA)},
     {"glm4v", .text_type = "glm4v_text", .settings = SET(TIED_BY_EITHER), .prefixes = {NESTED}},
@@ -247,6 +248,7 @@ const cs_family cs_multimodal_families[] = {
      .prefixes = {NESTED}},
     /* It is published with `layers`, but save_pretrained renames them as it does the tower's. */
     {"kimi_k25", .text_type = "deepseek_v3", USUALLY_TIED, MOVES_IN_MEMORY(LLAVA),
-     .older_names = RENAME({".layers.", ".blocks."}), .other_forms = CS_OLDER_FORM},
+     .older_names = RENAME({".layers.", ".blocks."}), .other_forms = CS_OLDER_FORM,
+     .towers_in_memory = "*vision_tower.layers.*"},
     {0},
 };

@@ -108,12 +108,15 @@ typedef struct {
     /* What save_pretrained writes, what a model has in memory, and further bits that may vary in
      * what from_pretrained loads. The second has CS_MEMORY_NAMES if there are `saved_names`. */
     cs_form saved_form, memory_form, other_forms;
+    bool is_published_as_in_memory; /* though save_pretrained writes another form */
 
     /* A multimodal family has these in place of nodes. Its language model is of the family that
      * text_config names, or else of `text_type`. Its own settings and towers read the whole config.
      */
     const char *text_type;
     const cs_node *towers; /* NULL if they are not listed */
+    /* If such towers have names of their own in memory, a glob for one of those. */
+    const char *towers_in_memory;
 
     bool stores_inputs_first; /* its layers' matrices are [inputs, outputs] */
 } cs_family;

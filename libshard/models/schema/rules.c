@@ -87,6 +87,7 @@ static void set_name(cs_rule *rule, const char *name) {
 static cs_status add_tensor(expander *self, cs_rule rule, const cs_node *node, cs_scope *scope) {
     const cs_expansion *options = self->options;
     const char *prefix = rule.slot == CS_HEAD ? options->head_prefix : options->prefix;
+    memcpy(rule.node, rule.name, sizeof rule.node);
     set_name(&rule, cs_label_printf("%s%s", prefix, rule.name).text);
     if (node->shape)
         read_shape(&rule, node->shape, scope);

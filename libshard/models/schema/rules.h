@@ -27,6 +27,7 @@ typedef struct {
 typedef struct {
     char name[CS_MAX_RULE_NAME]; /* with # for each number: "layers.#.mlp.experts.#.up_proj.weight"
                                   */
+    char node[CS_MAX_RULE_NAME]; /* that name as the tree has it: the same in every form */
     int number_count;
     cs_capture captures[CS_MAX_RULE_NUMBERS];
     cs_range numbers[CS_MAX_RULE_NUMBERS];
@@ -35,8 +36,7 @@ typedef struct {
     cs_slot slot;
     unsigned traits;
     cs_start start;
-    /* Its place in the family's order, which is the same in forms that differ only in names. */
-    size_t order;
+    size_t order; /* its place in the family's tree */
 } cs_rule;
 
 typedef struct {

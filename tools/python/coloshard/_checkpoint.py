@@ -59,6 +59,20 @@ class Handle:
         with self._lock:
             self._free()
 
+    def fit(self, config: str | None, tensors: Mapping[str, tuple[str, Sequence[int]]]) -> bool:
+        """Gives the checkpoint the form of a model that has these dtypes and shapes. Returns
+        whether the library has rules for that."""
+        infos = (_abi.cs_tensor_info * len(tensors))()
+        for info, (name, (dtype, shape)) in zip(infos, tensors.items(), strict=True):
+            info.name = name.encode()
+            info.shape = _abi.cs_shape(len(shape), tuple(shape))
+            info.dtype[Role.WORKING] = _abi.DTYPES.index(dtype)
+        text = config.encode() if config else None
+        model = _abi.cs_model_tensors(text, ctypes.addressof(infos), len(infos))
+        has_rules = ctypes.c_bool()
+        interruptibly(lambda: check(library().cs_checkpoint_fit(has_rules, self.pointer, model)))
+        return has_rules.value
+
     def cast_dtype(self, tensor: "Tensor", wanted: str) -> str:
         """The dtype that the tensor needs in a model of the float dtype `wanted`."""
         number = library().cs_cast_dtype(self.pointer, tensor._index, _abi.DTYPES.index(wanted))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ._abi import DTYPES, MAX_DIMS
 from ._arrays import dtype_of, torch_dtype
 from ._buffers import unstored
 from ._checkpoint import Checkpoint, Handle, Tensor
@@ -53,11 +54,27 @@ def _with_own_classes(model: nn.Module) -> Iterator[None]:
             module.__class__ = subclass
 
 
+def _fit(model: nn.Module, handle: Handle, rename: Rename | None) -> bool:
+    """Has the library arrange the stored tensors as the model's. False if it has no rules for that.
+    With `rename` the names are the source's, and so is the config that explains them."""
+    tensors = {}
+    for tensor, names in tensors_of(model).items():
+        dtype, shape, name = dtype_of(tensor), whole_shape(tensor), _WRAPPERS.sub("", names[0])
+        if dtype in DTYPES and len(shape) <= MAX_DIMS:
+            tensors[rename(name) if rename else name] = (dtype, shape)
+    found = None if rename else outermost(model)
+    config = getattr(found[1], "config", None) if found else None
+    describe = getattr(config, "to_json_string", None)
+    return handle.fit(describe(use_diff=False) if describe else None, tensors)
+
+
 class _Names:
     """Finds the stored tensor for a name in the model."""
 
-    def __init__(self, model: nn.Module, checkpoint: Checkpoint, rename: Rename | None) -> None:
-        self.stored, self.rename = dict(checkpoint), rename
+    def __init__(self, model: nn.Module, handle: Handle, rename: Rename | None) -> None:
+        self.is_arranged = _fit(model, handle, rename)
+        self.checkpoint = Checkpoint(handle, "torch")
+        self.stored, self.rename = dict(self.checkpoint), rename
         self.prefix = ""
         self.ignored = list(_OBSOLETE)
         self.declared_ties: dict[str, str] = {}
@@ -75,7 +92,7 @@ class _Names:
 
     def _follow_conversions(self, model: nn.Module) -> None:
         """Applies the renamings of transformers 5. A tensor whose values it would rearrange is no
-        match for anything, even under the right name and shape."""
+        match for anything, even under the right name and shape, unless the library has done so."""
         try:
             from transformers import conversion_mapping, core_model_loading
         except ImportError:
@@ -86,10 +103,10 @@ class _Names:
         converters = [it for it in steps if it not in renamings]
         for name, stored in list(self.stored.items()):
             renamed, converter = core_model_loading.rename_source_key(name, renamings, converters)
-            if converter:
-                del self.stored[name]
-            else:
+            if not converter:
                 self.stored.setdefault(renamed, stored)
+            elif not self.is_arranged:
+                del self.stored[name]
 
     def find(self, name: str) -> Tensor | None:
         bare = _WRAPPERS.sub("", name)
@@ -125,11 +142,11 @@ def _misfit(name: str, target: torch.Tensor, stored: Tensor) -> str | None:
 
 def match(
     model: nn.Module,
-    checkpoint: Checkpoint,
+    handle: Handle,
     rename: Rename | None,
     computed: Container[torch.Tensor],
 ) -> tuple[list[Match], Result]:
-    finder = _Names(model, checkpoint, rename)
+    finder = _Names(model, handle, rename)
     optional = {buffer for module in model.modules() for buffer in unstored(module).values()}
     matches, missing, mismatched, restored, untouched, used = [], [], [], [], [], set()
     for target, names in tensors_of(model).items():
@@ -147,7 +164,7 @@ def match(
             mismatched.append(misfits[0])
         else:
             matches.append(Match(names[0], target, found[0], found[1:]))
-    unused = (it for it in dict.fromkeys(checkpoint.values()) if it not in used)
+    unused = (it for it in dict.fromkeys(finder.checkpoint.values()) if it not in used)
     unexpected = tuple(it.name for it in unused if not finder.is_ignored(it))
     return matches, Result(
         tuple(missing),

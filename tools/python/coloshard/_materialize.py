@@ -12,7 +12,7 @@ from torch import nn
 from . import _buffers, _matching, _shares, _staging, _ties, _versions
 from ._abi import TieCheck
 from ._arrays import dtype_of, empty_torch
-from ._checkpoint import Checkpoint, Handle, Source, Tensor
+from ._checkpoint import Handle, Source, Tensor
 from ._errors import MismatchError, RankError, Result, listed
 from ._library import log
 from ._matching import Match, Rename
@@ -65,9 +65,9 @@ def materialize(
             _versions.check_transformers(model)
             # Each rank compares its own share of tied tensors, so the library need not.
             handle = Handle(source, TieCheck.TIES_IGNORE, threads or _default_threads())
-            checkpoint = cleanup.enter_context(Checkpoint(handle, "torch"))
+            cleanup.callback(handle.close)
             computed = _buffers.compute(model)
-            matches, result = _matching.match(model, checkpoint, rename, computed)
+            matches, result = _matching.match(model, handle, rename, computed)
             conflicting += [name for match in matches for name in _conflicts(handle, match)]
         result = dataclasses.replace(result, conflicting=tuple(sorted(set(conflicting))))
         with _together(group):
