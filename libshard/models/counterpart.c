@@ -88,7 +88,7 @@ static cs_counterpart by_rule(const cs_forms *forms, const char *name, const cs_
                                 .name = name_by(forms, other, name, match)};
     }
     if (own->traits & CS_IS_ABSENT || !(other = rearranged(forms, parts_of(own->slot).begin)))
-        return (cs_counterpart){CS_UNCHANGED};
+        return (cs_counterpart){.kind = CS_UNCHANGED};
     if (is_whole(own))
         return (cs_counterpart){CS_DIVIDED, .shape = own->shape};
     return (cs_counterpart){CS_JOINED, name_by(forms, other, name, match),
@@ -113,7 +113,7 @@ static cs_counterpart by_prefix(const cs_forms *forms, const char *name) {
         return (cs_counterpart){
             CS_RENAMED,
             .name = cs_label_printf("%s%s", prefix.text, name + strlen(forms->prefix.text))};
-    return (cs_counterpart){CS_UNCHANGED};
+    return (cs_counterpart){.kind = CS_UNCHANGED};
 }
 
 /* A quantizer's tensors are in their weight's module, or extend the name of a stack. */
@@ -138,7 +138,7 @@ static cs_counterpart by_module(const cs_forms *forms, const char *name) {
 
 cs_counterpart cs_counterpart_of(const cs_forms *forms, const char *name) {
     if (strlen(name) > LONGEST_NAME)
-        return (cs_counterpart){CS_UNCHANGED};
+        return (cs_counterpart){.kind = CS_UNCHANGED};
     cs_name_match match = cs_rule_match(forms->from, name);
     return match.rule ? by_rule(forms, name, &match) : by_module(forms, name);
 }

@@ -117,7 +117,7 @@ static cs_status give_to_all(entry *self) {
         !find(self->adapter, name) && cs_rule_match(in_memory, nested.text).rule)
         name = nested.text;
     self->in_base = cs_rule_match(in_memory, name).rule ? cs_counterpart_of(&forms, name)
-                                                        : (cs_counterpart){CS_UNCHANGED};
+                                                        : (cs_counterpart){.kind = CS_UNCHANGED};
     if (self->in_base.kind == CS_DIVIDED)
         return cs_for_each_part(&forms, name, give, self);
     cs_part_place place = {.is_transposed = self->in_base.kind == CS_TRANSPOSED};

@@ -134,6 +134,23 @@ def same_logits(kind, source=None):
     assert torch.equal(forms.logits(model), forms.logits(expected))
 
 
+def stacks_split_within_each_expert(kind):
+    """As tensor parallelism splits them, from shards that are split in other ways."""
+    expected = tiny.auto_class(kind).from_pretrained(f"hub/{kind}")
+    for dim in 1, 2:
+        with torch.device("meta"):
+            model = tiny.build(expected.config)
+        stacks = [name for name, _ in model.named_parameters() if ".experts." in name]
+        for name in stacks:
+            module, _, leaf = name.rpartition(".")
+            split = distribute_tensor(model.get_parameter(name), mesh(tp=2), [Shard(dim)])
+            setattr(model.get_submodule(module), leaf, torch.nn.Parameter(split))
+        coloshard.materialize(model, f"{kind}@3x2")
+        for name in stacks:
+            whole = model.get_parameter(name).full_tensor()
+            assert torch.equal(whole, expected.get_parameter(name)), name
+
+
 def saves_with_dcp(kind):
     coloshard.materialize(model := any_family(kind), f"hub/{kind}")
     dcp.save({"model": model.state_dict()}, checkpoint_id=f"dcp/{kind}")

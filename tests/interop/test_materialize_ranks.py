@@ -31,6 +31,7 @@ CASES = {
         "same_logits deepseek_v3 kimi_k2",
         "same_logits mixtral mixtral-rank-{}",
         "same_logits gemma3 gemma3-rank-{}",
+        *(f"stacks_split_within_each_expert {it}" for it in ["mixtral", "qwen3_vl_moe"]),
         *(f"saves_with_dcp {it}" for it in SAVED["dcp"]),
         "odd_dtensors",
         "partial_sums",
@@ -69,6 +70,8 @@ def make_families():
     for kind in tiny.NAMED:
         forms.publish(tiny.tiny_model(kind, vision=forms.RUNNING_TOWER), f"hub/{kind}")
     forms.call_it_kimi_k2(shutil.copytree("hub/deepseek_v3", "kimi_k2"))
+    for kind in "mixtral", "qwen3_vl_moe":
+        run(f"distribute hub/{kind} --mesh 3x2 -o {kind}@3x2")
     # Each rank's folder has only the files with its own rows, and its own experts.
     for rank in [0, 1]:
         run(f"distribute hub/gemma3 --mesh 2 --ranks {rank}-{rank} -o gemma3-rank-{rank}")
