@@ -20,6 +20,12 @@ python_packages=('transformers==5.17.*' 'safetensors==0.8.*' 'numpy==2.*' 'pytes
     'pytest-xdist==3.*' 'ruff==0.16.*' 'mypy==1.20.*' 'h5py==3.*')
 # Always from pip: conda-forge's DeepSpeed is built for CUDA, and its PEFT is old.
 pip_packages=('deepspeed==0.20.*' 'peft==0.22.*')
+# The trainers whose checkpoints the tests make and load, with what they import to do that. Their
+# other dependencies are for GPUs, data and logging.
+trainer_packages=('megatron-core==0.21.*' 'torchtitan==0.2.2' 'torchdata==0.11.*' 'tabulate==0.10.*'
+    'tyro==1.*' docstring-parser typeguard)
+# Each of these goes in a folder of its own, releases/NAME, in the environment's prefix.
+other_releases=('megatron-core==0.12.3' 'torchtitan==0.4.0')
 
 say() {
     printf '\n==> %s\n' "$*" >&2
@@ -88,6 +94,12 @@ create_python_environment() {
     fi
     say "Installing with pip: ${pip_packages[*]}"
     DS_ACCELERATOR=cpu DS_BUILD_OPS=0 "$folder/bin/python" -m pip install --quiet "${pip_packages[@]}"
+    say "Installing with pip, without their dependencies: ${trainer_packages[*]} ${other_releases[*]}"
+    local release install=("$folder/bin/python" -m pip install --quiet --no-deps)
+    "${install[@]}" "${trainer_packages[@]}"
+    for release in "${other_releases[@]}"; do
+        "${install[@]}" --target "$folder/releases/${release%%==*}" "$release"
+    done
     "$folder/bin/python" -c 'import mypy, numpy, pytest, ruff, safetensors, torch, transformers'
     touch "$folder/complete"
 }
@@ -100,7 +112,8 @@ prepare_python() {
         return
     fi
     local cache=${XDG_CACHE_HOME:-$HOME/.cache}/coloshard pins lock
-    pins=$(cksum <<<"$torch_version ${python_packages[*]} ${pip_packages[*]}")
+    pins="$torch_version ${python_packages[*]} ${pip_packages[*]}"
+    pins=$(cksum <<<"$pins ${trainer_packages[*]} ${other_releases[*]}")
     local folder=$cache/python-${pins%% *}
     mkdir -p "$cache"
     exec {lock}>"$folder.lock"
