@@ -15,14 +15,22 @@ typedef struct {
     /* Adds the Hub's tensors to the view, and links or drops each of the dialect's. Which way a
      * matrix lies must follow from its name, since its shape can be square. */
     cs_status (*translate)(cs_view *view, const cs_model *model);
-    /* For a dialect without `translate`: what sets it apart, and what its user can do. */
+    /* If it needs a config, the model types that it is sure of, and then NULL. Without such a
+     * config the tensors stay as they are stored. */
+    const char *const *families;
+    /* Optional, and called first: holds what else the checkpoint records against the config. */
+    cs_status (*prepare)(cs_contents *contents, const cs_model *model, const cs_context *context);
+    /* What sets it apart, for refusals; and without `translate`, what its user can do. */
     const char *form, *remedy;
 } cs_dialect;
 
 /* NULL if there is no sign of any. `*sign` is the tensor that showed it, or NULL. */
 const cs_dialect *cs_dialect_find(const char **sign, const cs_contents *contents);
 /* Puts the contents in the Hub's form, if they are in a dialect that is translated. */
-cs_status cs_dialect_translate(cs_contents *contents, const cs_model *model);
+cs_status cs_dialect_translate(bool *used_config, cs_contents *contents, const cs_model *model,
+                               const cs_context *context);
+/* Fails, and says why, if the contents have stayed in a dialect. */
+cs_status cs_dialect_check_translated(const cs_contents *contents, const cs_model *model);
 
 /* ---- The translations, a file for each ---- */
 

@@ -29,13 +29,45 @@ const cs_dialect *cs_dialect_find(const char **sign, const cs_contents *contents
     return NULL;
 }
 
-cs_status cs_dialect_translate(cs_contents *contents, const cs_model *model) {
+static bool translates(const cs_dialect *dialect, const cs_model *model) {
+    return dialect->translate &&
+           (!dialect->families ||
+            (model->family && cs_is_among(model->family->model_type, dialect->families)));
+}
+
+cs_status cs_dialect_translate(bool *used_config, cs_contents *contents, const cs_model *model,
+                               const cs_context *context) {
     const char *sign;
     const cs_dialect *dialect = cs_dialect_find(&sign, contents);
-    if (!dialect || !dialect->translate)
+    if (!dialect || !translates(dialect, model))
         return CS_OK;
+    *used_config = dialect->families != NULL;
+    if (dialect->prepare)
+        CS_TRY(cs_blame(dialect->prepare(contents, model, context), "%s", contents->path));
     cs_view *view;
     CS_TRY(cs_view_begin(&view, &contents->store, &contents->catalog));
     CS_TRY(cs_blame(dialect->translate(view, model), "%s", contents->path));
     return cs_blame(cs_view_end(view), "%s", contents->path);
+}
+
+cs_status cs_dialect_check_translated(const cs_contents *contents, const cs_model *model) {
+    const char *sign;
+    const cs_dialect *dialect = cs_dialect_find(&sign, contents);
+    if (!dialect || translates(dialect, model))
+        return CS_OK;
+    CS_SCOPED(cs_text) reason = {0};
+    if (!dialect->translate) {
+        cs_text_printf(&reason, "which are not translated to transformers'; %s", dialect->remedy);
+    } else if (!model->config) {
+        cs_text_add(&reason, CS_NAME_OPTIONS("and no config.json to translate them by; name the "
+                                             "model with {base}"));
+    } else {
+        cs_text_printf(&reason, "which are not translated for the model_type '%s', but only for",
+                       model->outline.model_type);
+        for (const char *const *type = dialect->families; *type; type++)
+            cs_text_printf(&reason, "%s %s", type == dialect->families ? "" : ",", *type);
+    }
+    CS_TRY(cs_text_status(&reason));
+    return cs_fail(CS_UNSUPPORTED, "%s: it has %s%s%s, %s", contents->path, dialect->form,
+                   sign ? ", such as " : "", sign ? sign : "", reason.data);
 }

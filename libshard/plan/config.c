@@ -128,15 +128,10 @@ static bool saves_experts_stacked(const char *type) {
 
 static cs_status check_names(const cs_checkpoint *source) {
     const cs_contents *contents = &source->contents;
-    const char *name;
-    const cs_dialect *dialect = cs_dialect_find(&name, contents);
-    if (dialect && !dialect->translate)
-        return cs_fail(CS_UNSUPPORTED,
-                       "%s: it has %s, such as %s, which are not translated to transformers'; %s",
-                       contents->path, dialect->form, name, dialect->remedy);
-    name = contents->has_trainers_names && !source->model.family
-               ? cs_catalog_match(&contents->catalog, "*.experts.gate_up_proj")
-               : NULL;
+    CS_TRY(cs_dialect_check_translated(contents, &source->model));
+    const char *name = contents->has_trainers_names && !source->model.family
+                           ? cs_catalog_match(&contents->catalog, "*.experts.gate_up_proj")
+                           : NULL;
     const char *config = cs_side_files_config(&source->side_files);
     if (!name || saves_experts_stacked(source->model.outline.model_type))
         return CS_OK;

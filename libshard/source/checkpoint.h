@@ -18,6 +18,7 @@ struct cs_checkpoint {
     bool is_dequantized;     /* there */
     cs_hub_mount *hub_mount; /* of a Hub model that was not downloaded, or NULL */
     bool has_broken_tie; /* the config ties the embedding and the head, but their values differ */
+    bool is_translated_by_config; /* from a dialect, so it has other names without the config */
 };
 
 /* Whether it is a folder that transformers would load as it is, with its own config. */

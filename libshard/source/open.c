@@ -212,7 +212,8 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
         return cs_fail(CS_INVALID, "%s: not a sharded checkpoint, so it has no ranks", path);
     CS_TRY(strip_wrappers(contents));
     if (contents->store)
-        CS_TRY(cs_dialect_translate(contents, &checkpoint->model));
+        CS_TRY(cs_dialect_translate(&checkpoint->is_translated_by_config, contents,
+                                    &checkpoint->model, &checkpoint->context));
     CS_TRY(fit_model(checkpoint));
     mark_buffers(checkpoint);
     bool would_fetch_tensors = checkpoint->hub_mount && options->ties == CS_TIES_COMPARE;

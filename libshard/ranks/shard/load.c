@@ -168,7 +168,7 @@ static cs_status load(cs_shard *shard, cs_report *report, const char *source,
     cs_group *group = shard->group;
     CS_TRY(cs_group_agree_with_root(group, group->rank == 0 ? plan_on_root(shard, source, options)
                                                             : CS_OK));
-    CS_TRY(cs_shard_share_plan(shard, source, options->entry));
+    CS_TRY(cs_shard_share_plan(shard, source, options));
     CS_TRY(cs_group_agree(
         group, options->save_to ? cs_shard_check_output(shard, options->save_to, options->overwrite)
                                 : CS_OK));

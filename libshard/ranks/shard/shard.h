@@ -58,7 +58,7 @@ cs_status cs_shard_load_for(cs_shard_hooks *hooks, cs_shard **shard, cs_report *
 
 /* Gives every rank rank 0's plan, mode and budget. The others then open the source if they are to
  * read it, and check that it is the same. Sets `readers`. */
-cs_status cs_shard_share_plan(cs_shard *shard, const char *source, const char *entry);
+cs_status cs_shard_share_plan(cs_shard *shard, const char *source, const cs_load_options *options);
 /* Brings the first role of each flow to its ranks, and checks it there. If paged, both roles. */
 cs_status cs_shard_fill(cs_shard *shard, cs_report *report);
 

@@ -11,6 +11,7 @@ typedef struct {
     size_t size; /* of the plan */
     uint32_t source_digest, files_digest;
     cs_init init;
+    bool needs_base; /* to translate the source's dialect */
     cs_read_mode mode;
     cs_budget budget;
 } preamble;
@@ -94,8 +95,10 @@ static cs_status encode(preamble *head, cs_memo *memo, const cs_shard *shard) {
     cs_plan_remember(plan, memo);
     for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++)
         cs_memo_string(memo, &plan->input->tensors[cs_flow_origin(plan, flow)].name);
-    *head = (preamble){memo->bytes.length, .files_digest = digest_files(shard),
-                       .init = shard->source->init, .mode = shard->mode, .budget = shard->budget};
+    *head = (preamble){
+        memo->bytes.length,          .files_digest = digest_files(shard),
+        .init = shard->source->init, .needs_base = shard->source->is_translated_by_config,
+        .mode = shard->mode,         .budget = shard->budget};
     CS_TRY(digest_source(&head->source_digest, shard));
     return cs_text_status(&memo->bytes);
 }
@@ -114,8 +117,12 @@ static bool find_sources(cs_plan *plan, cs_memo *memo) {
 }
 
 /* Rank 0 has settled the ties and made the notes. */
-static cs_status open_source(cs_shard *shard, const char *source, const char *entry, cs_init init) {
-    cs_open_options options = {.ties = CS_TIES_IGNORE, .init = init, .entry = entry};
+static cs_status open_source(cs_shard *shard, const char *source, const cs_load_options *loading,
+                             const preamble *head) {
+    cs_open_options options = {.base = head->needs_base ? loading->base : NULL,
+                               .ties = CS_TIES_IGNORE,
+                               .init = head->init,
+                               .entry = loading->entry};
     if (shard->mode == CS_OWN_READ)
         options.ranks = (cs_ranks){shard->group->rank, 1};
     cs_context quiet = shard->group->context;
@@ -125,11 +132,11 @@ static cs_status open_source(cs_shard *shard, const char *source, const char *en
 }
 
 static cs_status decode(cs_shard *shard, const preamble *head, cs_memo *memo, const char *source,
-                        const char *entry) {
+                        const cs_load_options *options) {
     shard->mode = head->mode;
     shard->budget = head->budget;
     cs_status status =
-        shard->mode == CS_ROOT_READ ? CS_OK : open_source(shard, source, entry, head->init);
+        shard->mode == CS_ROOT_READ ? CS_OK : open_source(shard, source, options, head);
     if (status != CS_OK)
         return cs_fail(status, "%s (if only rank 0 sees the source, pass {root_reads})",
                        cs_last_error());
@@ -161,7 +168,8 @@ static cs_status decode(cs_shard *shard, const preamble *head, cs_memo *memo, co
     return CS_OK;
 }
 
-static cs_status share(cs_shard *shard, cs_memo *memo, const char *source, const char *entry) {
+static cs_status share(cs_shard *shard, cs_memo *memo, const char *source,
+                       const cs_load_options *options) {
     cs_group *group = shard->group;
     bool is_root = group->rank == 0;
     cs_text *bytes = &memo->bytes;
@@ -170,13 +178,13 @@ static cs_status share(cs_shard *shard, cs_memo *memo, const char *source, const
     CS_TRY(cs_group_broadcast(group, &head, sizeof head, 0));
     CS_TRY(cs_group_agree(group, is_root ? CS_OK : cs_text_allocate(bytes, head.size)));
     CS_TRY(cs_group_broadcast(group, bytes->data, head.size, 0));
-    CS_TRY(cs_group_agree(group, is_root ? CS_OK : decode(shard, &head, memo, source, entry)));
+    CS_TRY(cs_group_agree(group, is_root ? CS_OK : decode(shard, &head, memo, source, options)));
     return choose_readers(shard, &head, source);
 }
 
-cs_status cs_shard_share_plan(cs_shard *shard, const char *source, const char *entry) {
+cs_status cs_shard_share_plan(cs_shard *shard, const char *source, const cs_load_options *options) {
     cs_memo memo = {.recalls = shard->group->rank != 0};
-    cs_status status = share(shard, &memo, source, entry);
+    cs_status status = share(shard, &memo, source, options);
     cs_text_free(&memo.bytes);
     return status;
 }
