@@ -1,6 +1,7 @@
 #include "torch/torch.h"
 
 #include "base/input_limits.h"
+#include "torch/copies.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -32,6 +33,7 @@ static void free_state(cs_store *store) {
     for (size_t i = 0; i < state->count; i++) {
         free(state->leaves[i].name);
         free(state->leaves[i].parts);
+        free(state->leaves[i].copies);
         free(state->leaves[i].fault);
     }
     free(state->leaves);
@@ -40,7 +42,10 @@ static void free_state(cs_store *store) {
 }
 
 cs_status cs_state_create(cs_contents *contents) {
-    static const cs_store_ops ops = {.list = list, .audit = audit, .free = free_state};
+    static const cs_store_ops ops = {.list = list,
+                                     .audit = audit,
+                                     .compare_copies = cs_state_compare_copies,
+                                     .free = free_state};
     contents->has_trainers_names = contents->has_entries = true;
     return cs_store_create(&contents->store, sizeof(cs_state_dict), &ops, &contents->catalog, 0);
 }

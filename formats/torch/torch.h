@@ -83,6 +83,8 @@ typedef struct {
     cs_shape shape;
     cs_leaf_part *parts;
     size_t part_count;
+    struct cs_copy *copies; /* of some of its values, which must agree with them: see copies.h */
+    size_t copy_count;
     double number; /* the value of a leaf that cs_leaf_is_step, or NaN */
     /* Why it cannot be read, which matters only if it turns out to be needed. */
     cs_status status;

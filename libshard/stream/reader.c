@@ -252,6 +252,12 @@ static void add_to_tally(const assembly *self, cs_range span) {
     pthread_mutex_unlock(&self->reader->lock);
 }
 
+static cs_status compare_copies(const cs_reader *reader, cs_ref tensor, cs_range range) {
+    const cs_store_ops *ops = tensor.store->ops;
+    return reader && ops->compare_copies ? ops->compare_copies(tensor, range, reader->problems)
+                                         : CS_OK;
+}
+
 static cs_status assemble(assembly *self) {
     cs_rows rows = self->rows;
     assert(rows.count == 1 || self->check != CS_CHECK_NOW);
@@ -263,6 +269,7 @@ static cs_status assemble(assembly *self) {
         .skips_absent = is_tolerant, /* they have been reported */
         .borrows_replicas = self->wanted != NULL,
     };
+    CS_TRY(compare_copies(self->reader, self->tensor, query.range));
     CS_TRY(cs_list_pieces(self->tensor, &query));
     assert(self->covered == rows.count * cs_range_length(rows.first) || is_tolerant ||
            self->wanted);
@@ -294,6 +301,8 @@ cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t inde
 cs_status cs_reader_fill_piece(const cs_slab *slab, cs_reader *reader, cs_ref tensor,
                                const cs_piece *piece, cs_scratch scratch) {
     cs_check check = reader ? CS_CHECK_NOW : CS_CHECK_NEVER;
+    if (piece->file)
+        CS_TRY(compare_copies(reader, tensor, cs_ref_range(tensor)));
     return place_in_slab(&(assembly){reader, tensor, check, .scratch = scratch}, piece, slab);
 }
 

@@ -80,6 +80,9 @@ typedef struct {
     cs_status (*seal)(cs_store *store, const char *folder, bool is_owner);
     /* Optional: the checks of structure that are too slow for every open. */
     cs_status (*audit)(cs_store *store, cs_problems *problems);
+    /* Optional, for a format whose files repeat values that it lists once: fails if those of this
+     * range differ. Any thread of a pass calls it, before it reads the range. */
+    cs_status (*compare_copies)(cs_ref tensor, cs_range range, cs_problems *problems);
     void (*free)(cs_store *store);
 } cs_store_ops;
 
