@@ -119,6 +119,23 @@ static cs_status take_piece(const listing *self, cs_leaf *leaf, const cs_py *ind
     return cs_state_add_part(self->state, leaf, &view, &offsets);
 }
 
+/* An entry of bytes is opened only on demand, so its place is kept as a part. Megatron has an
+ * _extra_state for each module of each expert, and nothing needs those. */
+static cs_status locate_entry(cs_state_dict *state, cs_leaf *leaf, cs_data_file *file,
+                              int64_t offset, int64_t length) {
+    cs_torch_view bytes = {file, (uint64_t)offset, CS_U8, {1, {length}}, {1}};
+    return strstr(leaf->name, "._extra_state") ? CS_OK
+                                               : cs_state_add_part(state, leaf, &bytes, NULL);
+}
+
+cs_status cs_dcp_open_entry(cs_torch_archive *archive, cs_state_dict *state, const cs_leaf *leaf) {
+    if (leaf->part_count != 1)
+        return cs_fail(CS_DAMAGED, "its metadata does not say where %s is", leaf->name);
+    const cs_torch_view *bytes = &leaf->parts->view;
+    return cs_torch_archive_open(archive, &state->store.files[leaf->parts->file], bytes->offset,
+                                 (uint64_t)bytes->shape.dims[0]);
+}
+
 static cs_status read_piece(listing *self, const cs_py *index, const cs_py *place) {
     cs_leaf *leaf = find_leaf(self, cs_py_get(index, "fqn"));
     const char *name = cs_py_string(cs_py_get(place, "relative_path"));
@@ -130,8 +147,11 @@ static cs_status read_piece(listing *self, const cs_py *index, const cs_py *plac
     size_t number;
     CS_TRY(find_file(&number, self, name));
     leaf->is_incomplete |= self->is_bad[number];
-    if (self->is_bad[number] || (!leaf->is_tensor && !cs_leaf_is_step(leaf->name)))
+    if (self->is_bad[number])
         return CS_OK;
+    cs_data_file *file = &self->state->store.files[self->first_file + number];
+    if (!leaf->is_tensor && !cs_leaf_is_step(leaf->name))
+        return locate_entry(self->state, leaf, file, offset, length);
     const char *transform = cs_py_string(cs_py_item(cs_py_get(place, "transform_descriptors"), 0));
     if (transform)
         return cs_fail(CS_UNSUPPORTED,
@@ -140,9 +160,7 @@ static cs_status read_piece(listing *self, const cs_py *index, const cs_py *plac
                        self->folder, name, transform);
 
     CS_SCOPED(cs_torch_archive) archive = {0};
-    cs_status status =
-        cs_torch_archive_open(&archive, &self->state->store.files[self->first_file + number],
-                              (uint64_t)offset, (uint64_t)length);
+    cs_status status = cs_torch_archive_open(&archive, file, (uint64_t)offset, (uint64_t)length);
     if (status == CS_OK)
         status = cs_leaf_defer(leaf, take_piece(self, leaf, index, &archive));
     if (status != CS_OK)
@@ -187,7 +205,7 @@ static cs_status read_metadata(listing *self) {
     return CS_OK;
 }
 
-static cs_status read_folder(cs_state_dict *state, const char *folder, cs_problems *problems) {
+cs_status cs_dcp_read_folder(cs_state_dict *state, const char *folder, cs_problems *problems) {
     listing self = {state, folder, problems, state->count, .first_file = state->store.file_count};
     cs_status status = read_metadata(&self);
     cs_names_free(&self.files);
@@ -215,8 +233,8 @@ cs_status cs_dcp_open(cs_contents *contents, const cs_probed *probed, const cs_r
     CS_TRY(cs_state_create(contents));
     cs_state_dict *state = (cs_state_dict *)contents->store;
     bool is_accelerate = cs_path_is_folder(model.text);
-    CS_TRY(read_folder(state, is_accelerate ? model.text : folder, reading->problems));
+    CS_TRY(cs_dcp_read_folder(state, is_accelerate ? model.text : folder, reading->problems));
     if (is_accelerate && cs_path_is_folder(optimizer.text))
-        CS_TRY(read_folder(state, optimizer.text, reading->problems));
+        CS_TRY(cs_dcp_read_folder(state, optimizer.text, reading->problems));
     return cs_state_catalog(contents, reading);
 }

@@ -2,6 +2,7 @@
 #include "dialect/dialect.h"
 
 #include "base/memory.h"
+#include "dialect/megatron.h"
 
 #include <string.h>
 
@@ -10,8 +11,9 @@ static const cs_dialect dialects[] = {
     {.signs = {"embedding.word_embeddings.weight",
                "*decoder.layers.*self_attention.linear_proj.weight",
                "language_model.embedding.word_embeddings.weight"},
-     .form = "Megatron's names and fused tensors",
-     .remedy = "export it with Megatron Bridge"},
+     .translate = cs_megatron_read,
+     .families = cs_megatron_families,
+     .form = "Megatron's names and fused tensors"},
     {.signs = {"tok_embeddings.weight"},
      .form = "the names and row order of torchtitan, torchtune and Meta",
      .remedy = "export it with its trainer's converter to Hugging Face"},

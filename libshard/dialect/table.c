@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#define PREDICTION "{prediction}"
 #define NAME_THE_CONFIG "if that is another model's config, name this one's with {base}"
 
 static const char *const captures[] = {
@@ -15,25 +16,34 @@ static const char *const captures[] = {
 
 /* ---- From a tensor of the Hub's to its place in the dialect ---- */
 
-static cs_label name_in(const cs_row *row, const cs_name_match *match) {
+static void put_number(cs_label *name, const char *capture, int64_t number) {
+    const char *at = strstr(name->text, capture);
+    if (at)
+        *name = cs_label_printf("%.*s%" PRId64 "%s", (int)(at - name->text), name->text, number,
+                                at + strlen(capture));
+}
+
+static cs_label name_in(const cs_row *row, const cs_name_match *match, const cs_model *model) {
     cs_label name = cs_label_printf("%s", row->name);
-    for (size_t c = 0; c < CS_LENGTH(captures); c++) {
-        const char *at = strstr(name.text, captures[c]);
-        if (at)
-            name = cs_label_printf("%.*s%" PRId64 "%s", (int)(at - name.text), name.text,
-                                   match->numbers[c], at + strlen(captures[c]));
-    }
+    for (size_t c = 0; c < CS_LENGTH(captures); c++)
+        put_number(&name, captures[c], match->numbers[c]);
+    put_number(&name, PREDICTION, match->numbers[CS_CAPTURE_LAYER] - model->layers);
     return name;
 }
 
+static bool is_for_prediction(const cs_row *row) {
+    return strstr(row->name, PREDICTION) != NULL;
+}
+
 /* The first row for the tensor, or NULL. If `stored` is given, the row's tensor must be in it. */
-static const cs_row *find_row(cs_table table, const cs_name_match *match,
+static const cs_row *find_row(cs_table table, const cs_name_match *match, const cs_model *model,
                               const cs_catalog *stored) {
     size_t index;
     for (; *table; table++)
         for (const cs_row *row = *table; row->name; row++)
             if (row->node && strcmp(row->node, match->rule->node) == 0 &&
-                (!stored || cs_catalog_find(stored, name_in(row, match).text, &index)))
+                is_for_prediction(row) == (match->numbers[CS_CAPTURE_LAYER] >= model->layers) &&
+                (!stored || cs_catalog_find(stored, name_in(row, match, model).text, &index)))
                 return row;
     return NULL;
 }
@@ -70,7 +80,8 @@ static cs_arrangement arrange(const cs_row *row, const cs_name_match *match,
     const int64_t counts[] = {
         [CS_CAPTURE_LAYER] = model->layers, [CS_CAPTURE_EXPERT] = model->experts};
     for (size_t c = CS_LENGTH(captures); c-- > 0;)
-        if (match->numbers[c] >= 0 && !strstr(row->name, captures[c]))
+        if (match->numbers[c] >= 0 && !strstr(row->name, captures[c]) &&
+            !(c == CS_CAPTURE_LAYER && is_for_prediction(row)))
             stack(&self, match->numbers[c], counts[c]);
     return self;
 }
@@ -95,12 +106,12 @@ typedef struct {
 static cs_status read_tensor(const reading *self, const char *name) {
     const cs_catalog *stored = cs_view_source(self->view);
     cs_name_match match = cs_rule_match(self->model, name);
-    const cs_row *row = match.rule ? find_row(self->table, &match, stored) : NULL;
+    const cs_row *row = match.rule ? find_row(self->table, &match, self->model, stored) : NULL;
     if (!row)
         return CS_OK;
     cs_arrangement place = arrange(row, &match, self->model);
     cs_region *from = &place.link.from;
-    cs_catalog_find(stored, name_in(row, &match).text, &from->tensor);
+    cs_catalog_find(stored, name_in(row, &match, self->model).text, &from->tensor);
     const cs_tensor *tensor = &stored->tensors[from->tensor];
     if (row->may_be_padded && tensor->shape.dims[0] > place.shape.dims[0]) {
         from->shape.dims[0] = place.shape.dims[0] = tensor->shape.dims[0];
@@ -164,11 +175,13 @@ static cs_status list_parts(cs_catalog *parts, cs_view *view, const cs_model *mo
     for (size_t i = 0; i < source->count; i++) {
         const cs_tensor *tensor = &source->tensors[i];
         cs_name_match match = cs_rule_match(model, tensor->name);
-        const cs_row *row = match.rule && match.is_in_range ? find_row(table, &match, NULL) : NULL;
+        const cs_row *row =
+            match.rule && match.is_in_range ? find_row(table, &match, model, NULL) : NULL;
         unsigned stale = CS_IS_BUFFER | CS_IS_OPTIONAL;
         if (row) {
             CS_TRY(check_shape(tensor, &match.rule->shape));
-            CS_TRY(cs_catalog_add(parts, name_in(row, &match).text, &(cs_tensor){.origin = i}));
+            CS_TRY(
+                cs_catalog_add(parts, name_in(row, &match, model).text, &(cs_tensor){.origin = i}));
         } else if (match.rule && (match.rule->traits & stale) == stale) {
             cs_view_drop(view, i);
         } else {
@@ -189,7 +202,7 @@ cs_status cs_table_write(cs_view *view, const cs_model *model, cs_table table,
         const cs_tensor *part = &parts.tensors[i];
         cs_name_match match =
             cs_rule_match(model, cs_view_source(view)->tensors[part->origin].name);
-        cs_arrangement place = arrange(find_row(table, &match, NULL), &match, model);
+        cs_arrangement place = arrange(find_row(table, &match, model, NULL), &match, model);
         if (i == 0 || strcmp(part->name, part[-1].name) != 0)
             CS_TRY(cs_view_add(&whole, view, part->name, &place.shape));
         place.link.to.tensor = part->origin;

@@ -5,7 +5,9 @@
  *     {"layers.#.mlp.experts.#.up_proj.weight", "layers.{layer}.fc1", cs_gate_then_up}
  *
  * A number that the dialect's name lacks, as the expert's above, becomes a leading dimension of a
- * stack. The layer's comes before the expert's. */
+ * stack. The layer's comes before the expert's. Only a row with {prediction} is for the layers
+ * after the config's last, which it counts from 0, if the caller has given the model rules there.
+ */
 #ifndef CS_DIALECT_TABLE_H
 #define CS_DIALECT_TABLE_H
 

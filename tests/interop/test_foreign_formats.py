@@ -87,7 +87,6 @@ def test_an_optimizers_file_is_not_suggested():
 @pytest.mark.parametrize(
     ("trainer", "name"),
     [
-        ("Megatron", "decoder.layers.self_attention.linear_proj.weight"),
         ("torchtitan", "tok_embeddings.weight"),
     ],
 )
