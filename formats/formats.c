@@ -4,6 +4,7 @@
 
 #include "base/context.h"
 #include "dcp/dcp.h"
+#include "dcp/state_dict.h"
 #include "deepspeed/deepspeed.h"
 #include "folder/names.h"
 #include "hdf5/format.h"
@@ -156,6 +157,8 @@ static const cs_writer writers[] = {
      .side_files = CS_SIDE_FILES_BESIDE},
     {CS_AS_HDF5, .check = cs_archive_check, .create = cs_archive_create, .has_roles = true,
      .is_one_file = true, .has_manifest = true, .side_files = CS_SIDE_FILES_INSIDE},
+    {CS_AS_DCP, .check = cs_dcp_check, .create_export = cs_dcp_create, .has_roles = true,
+     .side_files = CS_SIDE_FILES_BESIDE},
 };
 
 const cs_writer *cs_format_writer(cs_output_format format, const cs_catalog *catalog,

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "folder/side_files.h"
+#include "models/model.h"
 #include "tensor/store.h"
 
 /* What a format's reader finds. */
@@ -64,6 +65,11 @@ typedef struct {
     const cs_side_files *side_files;
     const char *path;
     const cs_write_options *options;
+    const cs_context *context;
+    /* For another trainer's format, whose `catalog` is in its dialect and has the train state: the
+     * model, and its tensors as they were planned in transformers' names. */
+    const cs_model *model;
+    const cs_catalog *planned;
 } cs_output;
 
 typedef struct {
@@ -79,6 +85,8 @@ typedef struct {
      * The caller frees `*store` even after a failure. */
     cs_status (*create)(cs_store **store, const cs_catalog *catalog, const char *folder,
                         cs_ranks ranks);
+    /* Instead, for another trainer's format (dialect/export.h). */
+    cs_status (*create_export)(cs_store **store, const cs_output *output, const char *folder);
 
     bool has_roles;   /* besides the working weights */
     bool compresses;  /* it makes its files by cs_data_file_create_compressed if the catalog says so

@@ -48,42 +48,6 @@ cs_status cs_torch_view_number(double *number, const cs_torch_view *view) {
 #define REBUILD "torch._utils._rebuild_"
 #define REBUILD_SUBCLASS "torch._tensor._rebuild_from_type"
 
-static const struct {
-    const char *name, *storage;
-} dtypes[CS_DTYPE_COUNT] = {
-    [CS_BOOL] = {"bool", "BoolStorage"},
-    [CS_F4] = {"float4_e2m1fn_x2", NULL},
-    [CS_U8] = {"uint8", "ByteStorage"},
-    [CS_I8] = {"int8", "CharStorage"},
-    [CS_F8_E5M2] = {"float8_e5m2", NULL},
-    [CS_F8_E4M3] = {"float8_e4m3fn", NULL},
-    [CS_F8_E8M0] = {"float8_e8m0fnu", NULL},
-    [CS_F8_E4M3FNUZ] = {"float8_e4m3fnuz", NULL},
-    [CS_F8_E5M2FNUZ] = {"float8_e5m2fnuz", NULL},
-    [CS_I16] = {"int16", "ShortStorage"},
-    [CS_U16] = {"uint16", NULL},
-    [CS_F16] = {"float16", "HalfStorage"},
-    [CS_BF16] = {"bfloat16", "BFloat16Storage"},
-    [CS_I32] = {"int32", "IntStorage"},
-    [CS_U32] = {"uint32", NULL},
-    [CS_F32] = {"float32", "FloatStorage"},
-    [CS_C64] = {"complex64", "ComplexFloatStorage"},
-    [CS_F64] = {"float64", "DoubleStorage"},
-    [CS_I64] = {"int64", "LongStorage"},
-    [CS_U64] = {"uint64", NULL},
-};
-
-cs_dtype cs_torch_dtype(const cs_py *global) {
-    if (!global || global->kind != CS_PY_GLOBAL || !cs_starts_with(global->text, "torch."))
-        return CS_NO_DTYPE;
-    const char *name = strrchr(global->text, '.') + 1;
-    for (cs_dtype dtype = CS_BOOL; dtype < CS_DTYPE_COUNT; dtype++)
-        if ((dtypes[dtype].name && strcmp(name, dtypes[dtype].name) == 0) ||
-            (dtypes[dtype].storage && strcmp(name, dtypes[dtype].storage) == 0))
-            return dtype;
-    return strcmp(name, "UntypedStorage") == 0 ? CS_U8 : CS_NO_DTYPE;
-}
-
 static bool calls_any(const cs_py *value, const char *prefix) {
     return cs_py_callee(value) && cs_starts_with(cs_py_callee(value), prefix);
 }

@@ -369,6 +369,11 @@ cs_status cs_plan_write_layout(const cs_plan *plan, const char *path, bool overw
 typedef enum {
     CS_AS_SAFETENSORS = 0,
     CS_AS_HDF5 = 1, /* one file of whole tensors, with the side files and the layout inside */
+    /* Folders from which other trainers resume, in their own names and with every role. */
+    CS_AS_DCP = 2, /* PyTorch Distributed Checkpoint of the transformers model, as for FSDP2 */
+    CS_AS_TORCHTITAN = 3,
+    CS_AS_MEGATRON = 4,  /* torch_dist */
+    CS_AS_DEEPSPEED = 5, /* a universal checkpoint */
 } cs_output_format;
 
 typedef struct {

@@ -4,6 +4,7 @@
 #include "base/crc32c.h"
 #include "base/memory.h"
 #include "jobs/journal.h"
+#include "plan/export.h"
 #include "storage/staging.h"
 #include "stream/transpose.h"
 
@@ -18,6 +19,7 @@ typedef struct {
     const cs_writer *writer;
     cs_report *report;
     cs_ranks ranks;
+    cs_output output; /* only for another trainer's format */
     cs_staging staging;
     cs_journal journal;
     struct {
@@ -124,7 +126,10 @@ static cs_status record(void *state, int64_t next) {
 static cs_status open_output(writing *self) {
     const cs_plan *plan = self->plan;
     const cs_writer *writer = self->writer;
-    CS_TRY(writer->create(&self->store, &plan->target, self->staging.folder.text, self->ranks));
+    const char *folder = self->staging.folder.text;
+    CS_TRY(writer->create_export
+               ? writer->create_export(&self->store, &self->output, folder)
+               : writer->create(&self->store, &plan->target, folder, self->ranks));
     self->journal.output = self->store;
     /* A file is as private as the most private file in it. */
     mode_t allowed = plan->access.weights;
@@ -208,7 +213,6 @@ static cs_status prepare(writing *self, const char *path, const cs_write_options
     cs_plan *plan = self->plan;
     const char *folder = self->staging.folder.text;
     CS_TRY(CS_NEW(self->remainders, plan->target.count));
-    CS_TRY(cs_journal_name(&self->journal, plan, options));
     CS_TRY(cs_staging_resume(&self->staging, path, options->overwrite, self->journal.name.text));
     CS_TRY(cs_path_restrict(folder, plan->access.folder));
     CS_TRY(begin_reading(self, path));
@@ -288,6 +292,18 @@ static cs_status check_space(writing *self, const char *path) {
     return status == CS_OK ? cs_staging_check_space(path, needed) : status;
 }
 
+static cs_status begin_export(cs_export *export, writing *self, const char *path,
+                              const cs_write_options *options) {
+    cs_plan *plan = self->plan;
+    CS_TRY(cs_export_begin(export, plan, cs_exporter_of(options->format), self->report));
+    self->input = plan->store;
+    self->ranks = (cs_ranks){0, 1};
+    self->output =
+        (cs_output){&plan->target,  &plan->side_files,        path, options, &plan->source->context,
+                    &export->model, &export->original->target};
+    return self->writer->check ? self->writer->check(&self->output) : CS_OK;
+}
+
 cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
                    const cs_write_options *options) {
     *report = (cs_report){0};
@@ -296,6 +312,10 @@ cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
     if (!job.writer)
         return cs_fail(CS_INVALID, "%s: there is no output format %u", path, options->format);
     CS_TRY(cs_plan_fit_output(plan, job.writer, path, options));
+    CS_TRY(cs_journal_name(&job.journal, plan, options));
+    CS_SCOPED(cs_export) export = {0};
+    if (job.writer->create_export)
+        CS_TRY(begin_export(&export, &job, path, options));
     CS_TRY(check_space(&job, path));
     if (options->dry_run)
         return CS_OK;

@@ -120,6 +120,23 @@ static void withhold_config(cs_plan *plan, const char *path) {
             "%s gets no config.json, since {select} or {rename} has made it an excerpt", path);
 }
 
+static cs_status check_export(const cs_plan *plan, const char *path,
+                              const cs_write_options *options) {
+    const cs_catalog *target = &plan->target;
+    if (target->is_compressed)
+        return cs_fail(CS_INVALID,
+                       "%s: its trainer could not read what {compress} writes; leave it out", path);
+    if (options->ranks.count > 0)
+        return cs_fail(CS_INVALID, "%s: this format holds whole tensors, not some ranks'", path);
+    if (cs_catalog_has_role(target, CS_EXP_AVG) && !target->train.present)
+        return cs_fail(CS_REFUSED,
+                       "%s has Adam's moments but not its step, without which a trainer would "
+                       "scale them wrongly; convert the run's own checkpoint, or `coloshard merge` "
+                       "this one first for its weights alone",
+                       plan->source->contents.path);
+    return CS_OK;
+}
+
 cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char *path,
                              const cs_write_options *options) {
     bool is_bare = writer->side_files == CS_NO_SIDE_FILES;
@@ -134,8 +151,11 @@ cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char 
         CS_TRY(cs_checkpoint_check_output(cs_plan_lender(plan), path, options->overwrite));
     if (!is_bare)
         CS_TRY(cs_plan_check_side_files(plan));
-    if (writer->check)
-        CS_TRY(writer->check(&(cs_output){&plan->target, &plan->side_files, path, options}));
+    if (writer->create_export)
+        CS_TRY(check_export(plan, path, options));
+    else if (writer->check)
+        CS_TRY(writer->check(&(cs_output){&plan->target, &plan->side_files, path, options,
+                                          .context = &plan->source->context}));
     assert(writer->compresses || !plan->target.is_compressed); /* or its check has said why not */
     CS_FOR_EACH_ROLE (role)
         if (!writer->has_roles && role != CS_WORKING && cs_catalog_has_role(&plan->target, role))
@@ -153,7 +173,7 @@ cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char 
     }
     if (!writer->is_one_file)
         CS_TRY(cs_plan_check_replacing(plan, path));
-    if (writer->has_manifest)
+    if (writer->has_manifest || writer->create_export)
         return CS_OK;
     CS_TRY(check_ties(plan, is_bare));
     if (plan->target.train.present)

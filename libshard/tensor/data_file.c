@@ -110,6 +110,7 @@ cs_status cs_data_file_read(cs_data_file *file, uint64_t offset, void *data, siz
 
 cs_status cs_data_file_write(cs_data_file *file, uint64_t offset, const void *data, size_t size) {
     tally(file, offset, data, size);
+    cs_members_tally_written(&file->members, file->header_size + offset, data, size);
     return cs_file_write(&file->file, file->header_size + offset, data, size);
 }
 
@@ -125,11 +126,11 @@ static void remember_writing(cs_data_file *file, cs_memo *memo) {
 void cs_data_file_remember(cs_data_file *file, cs_memo *memo) {
     if (file->tallies)
         CS_MEMO_ARRAY(memo, file->tallies, cs_data_file_blocks(file));
+    cs_members_remember(&file->members, memo);
     if (file->file.writable) {
         remember_writing(file, memo);
         return;
     }
-    cs_members_remember(&file->members, memo);
     CS_MEMO(memo, file->was_read);
     CS_MEMO(memo, file->bad_blocks);
     CS_MEMO(memo, file->a_bad_block);

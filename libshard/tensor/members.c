@@ -48,6 +48,10 @@ static void add_share(member *self, stretch part, const void *data) {
     self->remainder ^= shift(remainder, self->extent.end - part.end);
 }
 
+static uint32_t crc_of(const member *self) {
+    return ~(self->remainder ^ shift(~0u, self->extent.end - self->extent.begin));
+}
+
 /* The index of the first member that ends after `offset`. */
 static size_t first_after(const cs_members *members, uint64_t offset) {
     size_t low = 0;
@@ -65,8 +69,13 @@ cs_status cs_members_add(cs_members *members, uint64_t offset, uint64_t size, ui
     if (size == 0)
         return CS_OK;
     size_t at = first_after(members, offset);
-    if (at < members->count && members->items[at].extent.begin < offset + size)
+    if (at < members->count && members->items[at].extent.begin < offset + size) {
+        const member *other = &members->items[at];
+        if (other->extent.begin == offset && other->extent.end == offset + size &&
+            other->crc == crc)
+            return CS_OK;
         return cs_fail(CS_DAMAGED, "two members overlap at byte %" PRIu64, offset);
+    }
     CS_TRY(CS_GROW(members->items, members->count));
     member *place = &members->items[at];
     memmove(place + 1, place, (members->count++ - at) * sizeof *place);
@@ -121,6 +130,16 @@ void cs_members_tally(cs_members *members, uint64_t offset, const void *data, si
     }
 }
 
+void cs_members_tally_written(cs_members *members, uint64_t offset, const void *data, size_t size) {
+    size_t at = first_after(members, offset);
+    if (at < members->count)
+        add_share(&members->items[at], (stretch){offset, offset + size}, data);
+}
+
+uint32_t cs_members_written(const cs_members *members, uint64_t offset) {
+    return crc_of(&members->items[first_after(members, offset)]);
+}
+
 void cs_members_remember(cs_members *members, cs_memo *memo) {
     for (member *self = members->items; self != members->items + members->count; self++) {
         for (size_t i = 0; CS_MEMO_HAS(memo, self->seen, self->seen_count, i); i++)
@@ -154,7 +173,7 @@ static cs_status complete(member *self, cs_file *file) {
         status = read_gap(self, file,
                           (stretch){i > 0 ? self->seen[i - 1].end : self->extent.begin,
                                     i < self->seen_count ? self->seen[i].begin : self->extent.end});
-    uint32_t crc = ~(self->remainder ^ shift(~0u, self->extent.end - self->extent.begin));
+    uint32_t crc = crc_of(self);
     free(self->seen);
     *self = (member){self->extent, self->crc, .is_sound = status == CS_OK && crc == self->crc};
     return status;

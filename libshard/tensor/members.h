@@ -14,12 +14,16 @@ typedef struct {
     size_t count;
 } cs_members;
 
-/* Offsets count from the start of the file. Members may not overlap. */
+/* Offsets count from the start of the file. Members may not overlap, but one may be added again. */
 cs_status cs_members_add(cs_members *members, uint64_t offset, uint64_t size, uint32_t crc);
 void cs_members_free(cs_members *members);
 
 /* Any thread may call it, with any bytes, any number of times. */
 void cs_members_tally(cs_members *members, uint64_t offset, const void *data, size_t size);
+/* For a file that is being written: each byte passes once, and each call is within one member. */
+void cs_members_tally_written(cs_members *members, uint64_t offset, const void *data, size_t size);
+/* The CRC-32 of the member at `offset`, once all of it has been written. */
+uint32_t cs_members_written(const cs_members *members, uint64_t offset);
 void cs_members_remember(cs_members *members, cs_memo *memo);
 /* Makes the next check take in every member. */
 void cs_members_touch_all(cs_members *members);

@@ -61,7 +61,8 @@ static cs_status parse_init_seed(void *field, const char *text) {
 }
 
 static cs_status parse_format(void *field, const char *text) {
-    return parse_choice(field, text, CS_WORDS("safetensors", "hdf5"));
+    return parse_choice(
+        field, text, CS_WORDS("safetensors", "hdf5", "dcp", "torchtitan", "megatron", "deepspeed"));
 }
 
 static const option options[] = {
@@ -97,7 +98,7 @@ static const option options[] = {
     {"--device", "KIND", DISTRIBUTE, parse_device, FIELD(device),
      "cpu (default), or cuda to load into GPU memory"},
     {"--format", "NAME", CONVERT, parse_format, FIELD(write.format),
-     "safetensors (default), or hdf5 for one file with everything"},
+     "safetensors (default), hdf5, dcp, torchtitan, megatron or deepspeed"},
     {"--max-shard-size", "SIZE", MERGE, parse_size, FIELD(plan.max_shard_size),
      "the largest file to write (default 5GB)"},
     {"--base", "DIR", WRITERS, parse_text, FIELD(base), "take the config and tokenizer from here"},
@@ -181,12 +182,16 @@ static cs_status check_complete(const arguments *parsed, command_id command) {
         parsed->output && cs_ends_with_any(parsed->output, CS_WORDS(".h5", ".hdf5"));
     if (is_named_hdf5 && parsed->write.format != CS_AS_HDF5)
         return cs_fail(
-            CS_INVALID,
-            "%s would be a folder of safetensors; for an HDF5 file, use convert --format hdf5",
-            parsed->output);
+            CS_INVALID, "%s would be a folder%s; for an HDF5 file, use convert --format hdf5",
+            parsed->output, parsed->write.format == CS_AS_SAFETENSORS ? " of safetensors" : "");
     if (parsed->output && parsed->write.format == CS_AS_HDF5 &&
         cs_ends_with(parsed->output, ".safetensors"))
         return cs_fail(CS_INVALID, "%s would be an HDF5 file; name it .h5", parsed->output);
+    if (parsed->output && parsed->write.format > CS_AS_HDF5 &&
+        cs_is_tensor_file_name(parsed->output))
+        return cs_fail(CS_INVALID,
+                       "%s would be a folder in another trainer's format; name it as one",
+                       parsed->output);
     return CS_OK;
 }
 

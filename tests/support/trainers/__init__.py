@@ -1,0 +1,1 @@
+"""Each module drives one real trainer on the CPU."""
