@@ -92,10 +92,17 @@ static bool is_valid_shape(const cs_shape *shape) {
     return true;
 }
 
+static cs_status refuse_size(const char *what, const char *name) {
+    return cs_fail(CS_DAMAGED,
+                   "%s%s is missing or out of range; give the config all of the model's sizes, as "
+                   "transformers' config.save_pretrained does",
+                   what, name);
+}
+
 static cs_status add_tensors(cs_catalog *catalog, const cs_model *model, const cs_rule *rule) {
     cs_label first = cs_rule_name(rule, model->prefix, 0);
     if (!is_valid_shape(&rule->shape))
-        return cs_fail(CS_DAMAGED, "a size of %s is missing or out of range", first.text);
+        return refuse_size("a size of ", first.text);
     bool is_fp32 = cs_dtype_bits(model->dtype) == 16 &&
                    cs_stays_in_fp32(model->fp32_rules, first.text, model->dtype);
     cs_tensor tensor = {.shape = rule->shape,
@@ -115,7 +122,7 @@ cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model) {
                                        "model_type, and not its towers; give the weights too");
     CS_TRY(cs_model_check_config(model));
     if (model->layers < 1 || model->layers > CS_MAX_CAPTURE_VALUES)
-        return cs_fail(CS_DAMAGED, "the number of layers is missing or out of range");
+        return refuse_size("the number of ", "layers");
     if (model->experts > CS_MAX_CAPTURE_VALUES)
         return cs_fail(CS_DAMAGED, "the number of experts is out of range");
     int64_t total = 0;
@@ -124,8 +131,7 @@ cs_status cs_inventory_fill(cs_catalog *catalog, const cs_model *model) {
             continue;
         total += cs_rule_count(rule);
         if (cs_rule_count(rule) == 0 || total > CS_MAX_TENSORS)
-            return cs_fail(CS_DAMAGED, "the number of tensors like %s is missing or out of range",
-                           rule->name);
+            return refuse_size("the number of tensors like ", rule->name);
         CS_TRY(add_tensors(catalog, model, rule));
     }
     cs_catalog_sort(catalog, NULL);

@@ -15,8 +15,9 @@ typedef struct {
     const cs_family *base;    /* the one that has the language model's nodes */
     const cs_family *wrapper; /* the multimodal family around it, or NULL */
     cs_form saved_form, memory_form, other_forms;
-    /* The usual settings, the form's, each family's from the most general on, and the wrapper's. */
-    cs_scope scopes[MAX_LIKENESS + 3];
+    /* The usual settings, the form's, the default sizes, each family's settings from the most
+     * general on, and the wrapper's. */
+    cs_scope scopes[MAX_LIKENESS + 4];
     cs_scope *text, *whole;
     const char *form_settings[5];
 } description;
@@ -54,6 +55,14 @@ static void add_family(description *self, const cs_family *family) {
     self->whole = ++self->text;
 }
 
+/* Without a text_config, a multimodal family may have other sizes than its language model's own. */
+static const char *const *default_sizes(const cs_model *model) {
+    const char *const *own = cs_family_default_sizes(model->family);
+    return own && cs_model_text_config(model) == model->config
+               ? own
+               : cs_family_default_sizes(text_family(model, model->family));
+}
+
 static void describe(description *self, cs_model *model) {
     *self = (description){
         .form_settings = {model->form & CS_OLDER_FORM ? "older = 1" : "older = 0",
@@ -65,7 +74,8 @@ static void describe(description *self, cs_model *model) {
                                  .config = cs_model_text_config(model),
                                  .problem = &model->problem};
     self->scopes[1] = cs_scope_in(self->scopes, self->form_settings);
-    self->text = self->scopes + 1;
+    self->scopes[2] = cs_scope_in(self->scopes + 1, default_sizes(model));
+    self->text = self->scopes + 2;
     add_family(self, text_family(model, model->family));
     if (!model->family->text_type)
         return;

@@ -5,8 +5,10 @@ import math
 from pathlib import Path
 
 import pytest
+from transformers import AutoConfig
 
-from support.command import report
+from support.command import CHECK_FAILED, refused, report
+from support.tiny import NAMED
 
 
 def sizes(vocab, hidden, layers, heads, kv_heads, mlp, **others):
@@ -93,3 +95,28 @@ def test_a_config_gives_the_published_number_of_values(name):
     Path("config.json").write_text(json.dumps(config))
     tensors = report("plan config.json --mesh tp=2")["tensors"]
     assert sum(math.prod(tensor["shape"]) for tensor in tensors) == count
+
+
+def plans():
+    """What training takes also depends on how many experts a token visits."""
+    jobs = ["--mesh 1", "--mesh 8 --device cuda --precision bf16 --seq-len 512"]
+    return [report("plan config.json", job) for job in jobs]
+
+
+@pytest.mark.parametrize(
+    "bare",
+    [{"model_type": name, "final_logit_softcapping": None} for name in NAMED]
+    + [{"model_type": "mistral3", "text_config": {"head_dim": 64}, "vision_config": {}}],
+    ids=lambda bare: bare["model_type"],
+)
+def test_sizes_that_are_left_out_are_transformers_defaults(bare):
+    Path("config.json").write_text(json.dumps(bare))
+    ours = plans()
+    AutoConfig.from_pretrained("config.json").to_json_file("config.json", use_diff=False)
+    assert ours == plans()
+
+
+@pytest.mark.parametrize("model_type", ["mellum", "kimi_k2"])
+def test_a_family_does_not_borrow_the_sizes_of_the_one_that_it_is_like(model_type):
+    Path("config.json").write_text(json.dumps({"model_type": model_type}))
+    refused("plan config.json --mesh 1", code=CHECK_FAILED, saying=["missing", "save_pretrained"])

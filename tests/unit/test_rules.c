@@ -14,6 +14,8 @@ static cs_model make_model(int64_t layers, int64_t experts) {
     cJSON_AddNumberToObject(config, "num_hidden_layers", (double)layers);
     if (experts > 0)
         cJSON_AddNumberToObject(config, "num_experts", (double)experts);
+    else /* An absent key would have its default. */
+        cJSON_AddNullToObject(config, "num_experts");
     cs_model model;
     assert_ok(cs_model_from_config(&model, config));
     return model;

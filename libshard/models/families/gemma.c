@@ -82,11 +82,7 @@ const cs_family cs_gemma_families[] = {
     {"vaultgemma",
      DECODER(NORM("input_layernorm"), NORM("pre_feedforward_layernorm"), ATTENTION, GATED_MLP),
      .like = "gemma2"},
-    /* The published text_config leaves out whatever has its default. */
-    {"gemma3_text", DECODER(SANDWICH_NORMS, ATTENTION, HEAD_NORMS, GATED_MLP),
-     SET("vocab_size ?= 262208", "hidden_size ?= 2304", "intermediate_size ?= 9216",
-         "num_hidden_layers ?= 26", "num_attention_heads ?= 8"),
-     .like = "gemma2"},
+    {"gemma3_text", DECODER(SANDWICH_NORMS, ATTENTION, HEAD_NORMS, GATED_MLP), .like = "gemma2"},
     {"gemma3n_text", gemma3n,
      SET(SHARED_KV, "num_kv_shared_layers ?= 15", "keys_are_values = 0",
          "mlp = each(intermediate_size)", "blocks = altup_num_inputs - 1", "altup_num_inputs ?= 4",

@@ -150,7 +150,7 @@ static const cs_node pixtral[] = {
 static const cs_node mistral3_towers[] = {
     TOWER("vision_tower", pixtral, "inner = vision_config.intermediate_size or 4096",
           "blocks = vision_config.num_hidden_layers or 24",
-          "patch = vision_config.patch_size or 16"),
+          "patch = vision_config.patch_size or (given(vision_config) ? 16 : 14)"),
     IN("multi_modal_projector", NORM_OF("norm", "width"),
        MATRIX("patch_merger.merging_layer", "width", "width * merge * merge"),
        LINEAR("linear_1", "hidden", "width * (length(vision_feature_layer) or 1)",
