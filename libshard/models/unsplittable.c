@@ -20,12 +20,12 @@ static bool is_prediction_weight(const cs_model *model, const cs_tensor *tensor)
            cs_model_is_prediction(model, tensor->name);
 }
 
-static bool is_unsplittable(const cs_model *model, const cs_tensor *tensor) {
+static bool is_unsplittable(const cs_model *model, const cs_tensor *tensor, cs_mesh mesh) {
     if (!cs_is_packed_weight(tensor) && !is_prediction_weight(model, tensor))
         return false;
     const cs_rule *own = cs_rule_match(model, tensor->name).rule;
     if (own && cs_shape_equal(&own->shape, &tensor->shape))
-        return false;
+        return (own->traits & CS_IS_EXPERT) && cs_split_check_heads(&own->split, mesh) != CS_OK;
     const cs_rule *weight = own ? own : weight_rule(model, tensor->name);
     return !weight || weight->split.count > 0;
 }
@@ -47,7 +47,7 @@ static size_t block_length(const cs_model *model, const char *name) {
 void cs_mark_unsplittable(bool *is_whole, const cs_catalog *catalog, const cs_model *model) {
     const cs_tensor *tensors = catalog->tensors;
     for (size_t i = 0; i < catalog->count; i++) {
-        if (is_whole[i] || !is_unsplittable(model, &tensors[i]))
+        if (is_whole[i] || !is_unsplittable(model, &tensors[i], catalog->mesh))
             continue;
         const char *name = tensors[i].name;
         size_t length = block_length(model, name), first = i;

@@ -17,6 +17,7 @@ from support.command import (
     COULD_NOT,
     WRONG_USAGE,
     assert_verifies,
+    listed,
     mpirun,
     refused,
     report,
@@ -103,6 +104,25 @@ def test_without_a_dtype_the_packed_tensors_travel(gpt_oss):
     run("merge shards -o back")
     assert tensors.load_folder("back") == tensors.load_folder("oss")
     assert Path("back/config.json").read_text() == Path("oss/config.json").read_text()
+
+
+def test_experts_whose_groups_tp_cannot_share_are_replicated(gpt_oss):
+    """The published models have 90 groups, and are run at tp=4 or 8. This one has 2."""
+    with editing_json("oss/config.json") as config:
+        config["intermediate_size"] = 64
+    for experts in (f"model.layers.{layer}.mlp.experts" for layer in range(2)):
+        gpt_oss |= packed(f"{experts}.gate_up_proj", 4, 128, 2)
+        gpt_oss |= packed(f"{experts}.down_proj", 4, 64, 2)
+        gpt_oss[f"{experts}.gate_up_proj_bias"] = torch.rand(4, 128).bfloat16()
+    save_file(gpt_oss, "oss/model.safetensors")
+    for options, is_whole in [("tp=2", False), ("tp=4", True), ("tp=4 --dtype bf16", False)]:
+        for name, tensor in listed("plan oss --mesh", options).items():
+            if "gate_up_proj" in name or "down_proj_blocks" in name:
+                assert tensor["replicated_over_tp"] == is_whole, name
+            assert not ("q_proj" in name and tensor["replicated_over_tp"])
+    assert "replicated over tp" in run("distribute oss --mesh ep=2,tp=4 -o shards").stderr
+    run("merge shards --dtype bf16 -o back")
+    assert tensors.load_folder("back") == unpacked(gpt_oss)
 
 
 @pytest.mark.parametrize("layout", ["pp=2,dp=2,ep=2,tp=2", "2x2 --layout storage"])
