@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import coloshard
 from support import tensors
 from support.command import (
     CHECK_FAILED,
@@ -23,7 +24,7 @@ from support.command import (
 )
 from support.edits import editing_json, flip_bit
 from support.prediction import KINDS, publish_and_tune
-from support.tiny import auto_class
+from support.tiny import auto_class, build, tiny_config
 
 WEIGHTS = "model.safetensors"
 TAKING = "multi-token prediction from"
@@ -193,3 +194,13 @@ def test_a_job_resumes_only_with_the_same_base(deepseek, faulty_storage):
     expected = write_base(1)
     assert "carrying on" not in run(*job, "again").stderr
     assert tensors.load_folder("again") == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_materialize_passes_over_them_but_not_over_an_ordinary_layer(kind):
+    publish_and_tune(kind)
+    with torch.device("meta"):
+        model, shorter = (build(tiny_config(kind, num_hidden_layers=it)) for it in (4, 3))
+    assert coloshard.materialize(model, "base").unexpected == ()
+    with pytest.raises(coloshard.MismatchError, match=r"layers\.3\."):
+        coloshard.materialize(shorter, "tuned")

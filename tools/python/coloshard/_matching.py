@@ -87,6 +87,10 @@ class _Names:
     def _follow_transformers(self, model: nn.Module) -> None:
         self.prefix = f"{model.base_model_prefix}."
         self.ignored += getattr(model, "_keys_to_ignore_on_load_unexpected", None) or []
+        # transformers drops a layer for multi-token prediction, but expects it only at the depth
+        # of the published models. DeepSeek's and GLM's are the layers that have this norm.
+        norms = (it for it in self.stored if it.endswith(".enorm.weight"))
+        self.ignored += ["^" + re.escape(it.removesuffix("enorm.weight")) for it in norms]
         if not self.rename:
             self._follow_conversions(model)
 
