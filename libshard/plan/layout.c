@@ -185,8 +185,9 @@ static cs_status lay_out(cs_plan *plan, cs_override *overrides) {
     bool has_file = plan->options.layout && strcmp(plan->options.layout, "storage") != 0;
     target->layout = has_file ? CS_BY_FILE : kind;
     if (!plan->options.layout && plan->source->contents.catalog.layout == CS_BY_FILE)
-        cs_note(&plan->source->context,
-                "the source's custom layout is not carried over; pass {layout} to keep it");
+        cs_note(&plan->source->context, "the source's custom layout is not carried over%s",
+                plan->training == CS_NO_TRAINING ? CS_NAME_OPTIONS("; pass {layout} to keep it")
+                                                 : "");
 
     for (size_t i = 0; i < target->count; i++)
         target->tensors[i].split = cs_split_storage(&target->tensors[i].shape, target->mesh);

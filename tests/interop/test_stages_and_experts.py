@@ -230,7 +230,7 @@ def test_other_commands_read_such_shards(mixture):
     assert_mentions(" ".join(problems("out")), "rank-00011")
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "gemma2"])
 def test_materialize_fills_a_model_from_them(saved, family):
     run("distribute", saved(family), f"--mesh {EVEN} -o out")
     expected = transformers.AutoModelForCausalLM.from_pretrained(saved(family))
@@ -370,9 +370,12 @@ def test_ranks_make_the_same_new_and_compressed_weights_as_one_process(mixture):
 def test_colotrain_loads_them_and_refuses_to_train_on_those_axes(llama):
     np.random.default_rng(0).integers(0, 101, 200, dtype="<u2").tofile("tokens.bin")
     job = "--data tokens.bin --device cpu --seq-len 8 --steps 2 --global-batch 2 --no-save"
-    run("distribute llama --mesh pp=2 -o staged")
+    run("distribute llama --mesh pp=2 -o staged", write_layout({"*.norm.weight": ["R"]}))
+    assert "pass --layout" in run("plan staged --mesh 2").stderr
     assert report("--model staged --out a", job, program=COLOTRAIN)["mesh"] == Mesh(dp=2)._asdict()
     train("--model llama --mesh 2 --out b", job)
+    notes = train("--model staged --mesh 1 --out one", job).stderr
+    assert "custom layout is not carried over\n" in notes
     assert [line["loss"] for line in metrics("a")] == [line["loss"] for line in metrics("b")]
     for axis in ["pp=2", "ep=2"]:
         line = f"--model staged --mesh {axis} --out c {job}"
