@@ -43,7 +43,7 @@ typedef struct {
 } cs_model;
 
 #define CS_FOR_EACH_RULE(rule, model)                                                              \
-    for (const cs_rule *rule = (model)->rules.items;                                               \
+    for (const cs_rule *(rule) = (model)->rules.items;                                             \
          (rule) < (model)->rules.items + (model)->rules.count; (rule)++)
 
 /* Makes it in the form that save_pretrained writes. Free the model even after a failure. */

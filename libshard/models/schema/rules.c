@@ -106,7 +106,7 @@ static cs_status add_tensor(expander *self, cs_rule rule, const cs_node *node, c
 /* ---- Modules ---- */
 
 static cs_status add_nodes(expander *self, const cs_rule *parent, const cs_node *nodes,
-                           cs_scope *scope);
+                           cs_scope *outer);
 
 /* Whether two rules that come from one node, for other numbers, say the same. */
 static bool are_alike(const cs_rule *a, const cs_rule *b, int position) {
