@@ -7,6 +7,7 @@
 #include "dcp/state_dict.h"
 #include "deepspeed/deepspeed.h"
 #include "folder/names.h"
+#include "fsdp/fsdp.h"
 #include "hdf5/format.h"
 #include "huggingface/huggingface.h"
 #include "sharded/sharded.h"
@@ -118,6 +119,8 @@ static const struct reader {
     {"deepspeed", cs_deepspeed_probe, cs_deepspeed_open, CS_DEEPSPEED_FILES},
     {"dcp", cs_dcp_probe, cs_dcp_open, "*.distcp"},
     {"dcp-safetensors", cs_dcp_safetensors_probe, cs_dcp_safetensors_open, NULL},
+    {"fsdp-ranks", cs_fsdp_probe, cs_fsdp_open, NULL},
+    {"torchtune", cs_torch_parts_probe, cs_torch_parts_open, NULL},
     {"pytorch", cs_torch_probe, open_torch, CS_TORCH_FILES},
     {NULL, probe_other_trainers_run, open_run, NULL},
     {NULL, probe_colossalai, open_colossalai, NULL},

@@ -118,6 +118,9 @@ cs_status cs_weight_files_note_others(const cs_weight_files *weights, const char
         if (name[0] == '.' || !reading->claims(name) || cs_is_json_name(name) ||
             cs_sorted_names_contain(&weights->files, name))
             continue;
+        if (weights->files.count > 0 && strcmp(name, CS_TRAINER_OPTIMIZER) == 0 &&
+            cs_names_contain(entries, CS_TRAINER_STATE))
+            continue; /* it is read once the config is known */
         if (weights->files.count == 0)
             return cs_fail(CS_UNSUPPORTED,
                            "%s: has no weights under a known name, only files such as %s", folder,

@@ -27,6 +27,13 @@ cs_status cs_contents_locate(cs_contents *contents, const char *path, const char
     return side_folder ? cs_copy_string(&contents->side_folder, side_folder) : CS_OK;
 }
 
+cs_status cs_contents_forgo_optimizer(cs_contents *contents, cs_status status) {
+    if (status == CS_OK || status == CS_CANCELLED)
+        return status;
+    contents->forgone.status = status;
+    return cs_copy_string(&contents->forgone.reason, cs_last_error());
+}
+
 int cs_by_name(const void *a, const void *b) {
     return strcmp(*(char *const *)a, *(char *const *)b);
 }

@@ -29,6 +29,10 @@ typedef struct {
     bool has_rank_files;   /* its files are split so; otherwise the splits are only remembered */
     bool holds_side_files; /* they are inside its one file, and have been copied to `unpacked` */
     cs_unpacked unpacked;
+    struct {
+        cs_status status;
+        char *reason;
+    } forgone; /* why an optimizer that was saved with the weights is not in the catalog, if so */
     uint64_t memory; /* the part of the budget that the store keeps for decoding */
 } cs_contents;
 
@@ -114,6 +118,10 @@ cs_status cs_store_add_file(cs_data_file **file, cs_store *store, const char *fo
 
 /* Records where the checkpoint is and, unless that is NULL, where its side files are. */
 cs_status cs_contents_locate(cs_contents *contents, const char *path, const char *side_folder);
+
+/* Keeps a failure to read the optimizer for the jobs that need it, since the weights can do
+ * without. */
+cs_status cs_contents_forgo_optimizer(cs_contents *contents, cs_status status);
 
 /* For qsort and bsearch, over structs whose first field is their name. */
 int cs_by_name(const void *a, const void *b);

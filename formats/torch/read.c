@@ -196,8 +196,8 @@ static cs_status flatten(cs_state_dict *state, const cs_torch_archive *archive) 
 
 /* ---- Opening ---- */
 
-static cs_status read_file(cs_contents *contents, const char *folder, const char *name,
-                           cs_torch_check *check) {
+cs_status cs_torch_read_file(cs_contents *contents, const char *folder, const char *name,
+                             cs_torch_check *check) {
     cs_data_file *file;
     CS_TRY(cs_store_add_file(&file, contents->store, folder, name));
     bool is_torch;
@@ -209,7 +209,8 @@ static cs_status read_file(cs_contents *contents, const char *folder, const char
     }
     CS_SCOPED(cs_torch_archive) archive = {0};
     CS_TRY(cs_torch_archive_open(&archive, file, 0, file->file.size));
-    CS_TRY(check(contents, &archive));
+    if (check)
+        CS_TRY(check(contents, &archive));
     return flatten((cs_state_dict *)contents->store, &archive);
 }
 
@@ -224,7 +225,7 @@ cs_status cs_torch_open(cs_contents *contents, const cs_probed *probed, const cs
 
     bool is_incomplete = false;
     for (size_t i = 0; i < weights.files.count; i++) {
-        cs_status status = read_file(contents, folder, weights.files.items[i], check);
+        cs_status status = cs_torch_read_file(contents, folder, weights.files.items[i], check);
         is_incomplete |= status != CS_OK;
         CS_TRY(cs_tolerate(reading->problems, status));
     }

@@ -11,6 +11,8 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
     const cs_state_dict *state = (const cs_state_dict *)tensor.store;
     const cs_leaf *leaf = state->roles[cs_ref_tensor(tensor)->origin][tensor.role];
     cs_piece piece = cs_piece_whole(tensor);
+    if (leaf->is_flat)
+        piece.shape = &leaf->shape;
     for (size_t i = 0; i < leaf->part_count; i++) {
         const cs_leaf_part *part = &leaf->parts[i];
         piece.box = part->box;

@@ -81,6 +81,7 @@ typedef struct {
     bool is_tensor;
     cs_dtype dtype;
     cs_shape shape;
+    bool is_flat; /* that is one dimension, whatever shape its tensor has */
     cs_leaf_part *parts;
     size_t part_count;
     struct cs_copy *copies; /* of some of its values, which must agree with them: see copies.h */
@@ -126,5 +127,12 @@ cs_probe cs_torch_probe;
 typedef cs_status cs_torch_check(cs_contents *contents, const cs_torch_archive *archive);
 cs_status cs_torch_open(cs_contents *contents, const cs_probed *probed, const cs_reading *reading,
                         cs_torch_check *check);
+/* Adds one file's leaves to the state dict of `contents`. `check` may be NULL. */
+cs_status cs_torch_read_file(cs_contents *contents, const char *folder, const char *name,
+                             cs_torch_check *check);
+
+/* torchtune's parts without an index: their folder, or one of them. (parts.c) */
+cs_probe cs_torch_parts_probe;
+cs_opener cs_torch_parts_open;
 
 #endif

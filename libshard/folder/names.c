@@ -63,6 +63,13 @@ bool cs_is_tensor_file_name(const char *name) {
     return cs_ends_with(name, CS_SAFETENSORS) || cs_ends_with(name, CS_COMPRESSED_SUFFIX);
 }
 
+bool cs_is_export_name(const char *name) {
+    return cs_name_matches(
+               "@(model.*|model-[0-9]*|*pytorch_model*|adapter_model.*|" CS_MANIFEST_NAME ")",
+               name) &&
+           !cs_ends_with(name, ".index.json");
+}
+
 bool cs_is_sharded_name(const char *name) {
     return cs_name_matches(CS_SHARDED_RECORDS, name);
 }

@@ -8,6 +8,8 @@
 #define CS_CONFIG_NAME "config.json"
 #define CS_MISTRAL_CONFIG_NAME "params.json"
 #define CS_MANIFEST_NAME "coloshard.json"
+#define CS_TRAINER_STATE "trainer_state.json"
+#define CS_TRAINER_OPTIMIZER "optimizer.pt"
 #define CS_SAFETENSORS ".safetensors"
 
 /* Globs here are glibc's extended ones, in which @(a|b) is a choice and ?(a) is optional. */
@@ -32,6 +34,9 @@ cs_file_kind cs_file_kind_of(const char *name);
 
 /* Whether a file of this name stays inside an output, and cannot be taken for its weights. */
 bool cs_is_side_file_name(const char *name);
+/* Whether a file of weights has a name of transformers' or of ours, and so is preferred to a
+ * trainer's own files beside it. An index does not count, since trainers copy the original's. */
+bool cs_is_export_name(const char *name);
 /* Whether it matches CS_SHARDED_RECORDS. */
 bool cs_is_sharded_name(const char *name);
 /* How a file of tensors ends: ".safetensors", or ".csz" if compressed. */

@@ -137,11 +137,28 @@ static cs_status check_export(const cs_plan *plan, const char *path,
     return CS_OK;
 }
 
+/* An optimizer that can never be read is only noted, unless the output is for a trainer to resume.
+ */
+static cs_status check_optimizer(const cs_plan *plan, const cs_writer *writer) {
+    const cs_contents *source = &plan->source->contents;
+    if (!source->forgone.reason || plan->options.goal == CS_MERGE)
+        return CS_OK;
+    if (source->forgone.status != CS_UNSUPPORTED || writer->create_export)
+        return cs_fail(
+            source->forgone.status,
+            "the optimizer cannot be read: %s. `coloshard merge` takes the weights alone",
+            source->forgone.reason);
+    cs_note(&plan->source->context, "the optimizer is left out: %s", source->forgone.reason);
+    return CS_OK;
+}
+
 cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char *path,
                              const cs_write_options *options) {
     bool is_bare = writer->side_files == CS_NO_SIDE_FILES;
     CS_TRY(cs_checkpoint_require_values(plan->source));
     CS_TRY(cs_plan_check_model(plan, is_bare)); /* a model may be cast one file at a time */
+    if (plan->training == CS_NO_TRAINING)
+        CS_TRY(check_optimizer(plan, writer));
     CS_TRY(cs_mesh_check_ranks(plan->target.mesh, options->ranks));
     CS_TRY(cs_checkpoint_check_output(plan->source, path, options->overwrite));
     CS_TRY(cs_plan_check_apart(plan, path));

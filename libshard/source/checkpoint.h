@@ -56,6 +56,10 @@ cs_status cs_read_model(cs_checkpoint *checkpoint, const char *config_path);
 /* Fills in a checkpoint as its `init` says. */
 cs_status cs_open_new(cs_checkpoint *checkpoint, const char *path);
 
+/* Gives the weights the moments and the step of an optimizer that was saved beside them, if there
+ * is one. `source` is the path that was opened. (optimizer.c) */
+cs_status cs_join_optimizer(cs_checkpoint *checkpoint, const char *source);
+
 /* Makes one tensor of the embedding and the head, if the config ties them and they are equal. */
 cs_status cs_settle_ties(cs_checkpoint *checkpoint, cs_tie_check check);
 

@@ -216,6 +216,10 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
                                     &checkpoint->model, &checkpoint->context));
     CS_TRY(fit_model(checkpoint));
     mark_buffers(checkpoint);
+    if (!options->entry)
+        CS_TRY(cs_join_optimizer(checkpoint, path));
+    if (problems && contents->forgone.status == CS_DAMAGED)
+        CS_TRY(cs_tolerate(problems, cs_fail(CS_DAMAGED, "%s", contents->forgone.reason)));
     bool would_fetch_tensors = checkpoint->hub_mount && options->ties == CS_TIES_COMPARE;
     if (!problems || problems->count == 0) /* otherwise some values may be missing */
         CS_TRY(cs_settle_ties(checkpoint, would_fetch_tensors ? CS_TIES_SAMPLE : options->ties));
@@ -260,6 +264,7 @@ void cs_close(cs_checkpoint *checkpoint) {
     cs_unpacked_free(&contents->unpacked);
     free(contents->path);
     free(contents->side_folder);
+    free(contents->forgone.reason);
     cs_side_files_free(&checkpoint->side_files);
     free(checkpoint->base);
     free(checkpoint->base_name);

@@ -44,6 +44,11 @@ static cs_status read_progress(cs_trainer *self, const cs_checkpoint *source) {
                     source->contents.path);
         return CS_OK;
     }
+    if (source->contents.forgone.reason)
+        return cs_fail(CS_INVALID,
+                       "the optimizer cannot be resumed: %s. To start from the weights, pass %s to "
+                       "{model}",
+                       source->contents.forgone.reason, source->contents.path);
     if (!has_moments || !catalog->train.present)
         return cs_fail(
             CS_INVALID, "%s has no %s to resume; to start from its weights, pass it to {model}",
