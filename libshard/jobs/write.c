@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "jobs/journal.h"
 #include "plan/export.h"
+#include "source/export_record.h"
 #include "storage/staging.h"
 #include "stream/transpose.h"
 
@@ -233,6 +234,8 @@ static cs_status finish(writing *self) {
     if (self->writer->side_files == CS_SIDE_FILES_INSIDE)
         CS_TRY(cs_journal_discard(&self->journal));
     CS_TRY(self->store->ops->seal(self->store, self->staging.folder.text, true));
+    if (self->writer->create_export)
+        CS_TRY(cs_export_record_write(self->store, self->staging.folder.text));
     CS_TRY(cs_journal_discard(&self->journal));
     for (size_t i = 0; plan->target.is_compressed && i < self->store->file_count; i++)
         self->report->compressed_bytes += self->store->files[i].file.size;

@@ -3,6 +3,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "source/export_record.h"
 #include "storage/file.h"
 
 #include <fnmatch.h>
@@ -54,7 +55,7 @@ static bool is_worth_listing(const choice *self, const char *name) {
 static bool goes_without_saying(const char *name) {
     return (!strchr(name, '/') && cs_format_claims(name)) || cs_starts_with(name, ".git") ||
            cs_role_parse(name) != CS_ROLE_COUNT || strcmp(name, ".cache") == 0 ||
-           strcmp(name, ".metadata") == 0;
+           strcmp(name, ".metadata") == 0 || strcmp(name, CS_EXPORT_RECORD) == 0;
 }
 
 static cs_status sift_folder(const choice *self, const char *root, const char *prefix);

@@ -1,12 +1,16 @@
 #include "source/checkpoint.h"
 
 #include "folder/names.h"
+#include "source/export_record.h"
 #include "storage/staging.h"
 
 #define SHARDED_FILES "@(" CS_SHARDED_RECORDS "|rank-+([0-9])-part-+([0-9]).@(safetensors|csz))"
 /* A reader would take these, and not the weights that are written beside them. */
 #define OTHER_TRAINERS_FILES                                                                       \
     "@(.metadata|*.distcp|shard-+([0-9])-*.safetensors|*_@(model|optim)_states.pt)"
+
+/* What a trainer adds to the folder that it has resumed from. */
+#define SAVED_STEPS "@(iter_|global_step|step-|checkpoint-)+([0-9])"
 
 static bool is_weights(const char *name) {
     return cs_file_kind_of(name) == CS_WEIGHTS_FILE || cs_name_matches(SHARDED_FILES, name);
@@ -24,6 +28,13 @@ static bool are_of_one_checkpoint(const char *a, const char *b) {
            cs_starts_with(a, "adapter_") == cs_starts_with(b, "adapter_");
 }
 
+static bool holds_any(const char *entry, const cs_names *names) {
+    for (size_t i = 0; i < names->count; i++)
+        if (cs_path_within(names->items[i], entry))
+            return true;
+    return false;
+}
+
 /* Fails unless the folder is empty, or holds a checkpoint that a new one can take the place of. */
 static cs_status check_replaceable(const char *folder) {
     if (cs_run_latest(folder, INT64_MAX) != CS_NO_STEP)
@@ -31,12 +42,17 @@ static cs_status check_replaceable(const char *folder) {
                        "%s is a training run and not a checkpoint, so it stands for its last step; "
                        "name a new folder",
                        folder);
-    CS_SCOPED(cs_names) entries = {0};
+    CS_SCOPED(cs_names) entries = {0}, exported = {0};
     CS_TRY(cs_folder_list(&entries, folder));
+    CS_TRY(cs_export_record_list(&exported, folder));
+    bool is_export = exported.count > 0;
     const char *weights = NULL;
     for (size_t i = 0; i < entries.count; i++) {
         const char *name = entries.items[i];
-        if (cs_name_matches(OTHER_TRAINERS_FILES, name))
+        if (holds_any(name, &exported))
+            continue;
+        if (cs_name_matches(OTHER_TRAINERS_FILES, name) ||
+            (is_export && (is_weights(name) || cs_name_matches(SAVED_STEPS, name))))
             return cs_fail(CS_REFUSED,
                            "%s holds %s, of another trainer's checkpoint, which {overwrite} does "
                            "not replace; name a new folder",
@@ -51,7 +67,7 @@ static cs_status check_replaceable(const char *folder) {
                            folder, weights, name);
         weights = name;
     }
-    if (entries.count > 0 && !weights)
+    if (entries.count > 0 && !weights && !is_export)
         return cs_fail(CS_REFUSED,
                        "%s is not a checkpoint, so {overwrite} has nothing to replace; name a new "
                        "folder",
@@ -174,6 +190,7 @@ cs_status cs_output_list_checkpoint(cs_names *names, const char *folder) {
         has_others |= !is_shard;
     }
     cs_names_free(&entries);
+    CS_TRY(cs_export_record_list(names, folder));
     CS_FOR_EACH_ROLE (role)
         CS_TRY(list_role(names, folder, role, has_shards));
     return has_others ? list_side_files(names, folder) : CS_OK;

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import shutil
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
 from support import parity
 from support.command import (
     COULD_NOT,
@@ -20,14 +23,14 @@ from support.command import (
     refused,
     report,
     run,
+    snapshot,
     train,
 )
 from support.reference import Recipe
 from support.tiny import tiny_model
 from support.trainers.fsdp2 import Job, run_jobs
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an exist")
 
 # No setting is PyTorch's default, so the losses show whether the checkpoint has brought them.
 RECIPE = Recipe(steps=6, lr=3e-3, betas=(0.8, 0.9), eps=1e-5, weight_decay=0.5)
@@ -186,3 +189,22 @@ def test_what_a_trainer_could_not_use_is_refused(made):
     refused("convert", step, "--format dcp -o a.safetensors", code=WRONG_USAGE, saying=["folder"])
     run("convert", made.folder / "fp32-dcp", "-o stepless")
     refused("convert stepless --format dcp -o out", code=COULD_NOT, saying=["not its step"])
+
+
+def test_overwrite_replaces_a_conversion_and_keeps_the_users_files(made):
+    run("convert", made.folder / "mixtral", "--format dcp -o out")
+    Path("out/notes.txt").write_text("mine")
+    for options in ["--format dcp", "--format safetensors", "--format dcp"]:
+        run("convert", made.folder / "model", options, "-o out --overwrite")
+        run("convert", made.folder / "model", options, "-o fresh")
+        Path("fresh/notes.txt").write_text("mine")
+        assert snapshot("out") == snapshot("fresh")
+        shutil.rmtree("fresh")
+
+
+@pytest.mark.parametrize("saved", ["out", "out/step-7"])
+def test_overwrite_spares_what_a_trainer_has_saved_there_since(made, saved):
+    line = ["convert", made.folder / "model", "--format dcp -o out --overwrite"]
+    run(*line)
+    dcp.save({"model": {"w": torch.ones(3)}}, storage_writer=dcp.FileSystemWriter(saved))
+    refused(*line, code=COULD_NOT, saying=["trainer", "name a new folder"])
