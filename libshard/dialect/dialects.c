@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "dialect/megatron.h"
+#include "dialect/torchtitan.h"
 
 #include <string.h>
 
@@ -14,9 +15,14 @@ static const cs_dialect dialects[] = {
      .translate = cs_megatron_read,
      .families = cs_megatron_families,
      .form = "Megatron's names and fused tensors"},
+    {.signs = {"layers.*.sa_norm.scale"},
+     .form = "torchtune's own names",
+     .remedy = "save it with torchtune's FullModelHFCheckpointer"},
     {.signs = {"tok_embeddings.weight"},
-     .form = "the names and row order of torchtitan, torchtune and Meta",
-     .remedy = "export it with its trainer's converter to Hugging Face"},
+     .translate = cs_titan_translate,
+     .families = cs_titan_families,
+     .prepare = cs_titan_prepare,
+     .form = "the names and row order of torchtitan, Meta and Mistral"},
 };
 
 const cs_dialect *cs_dialect_find(const char **sign, const cs_contents *contents) {

@@ -39,6 +39,8 @@ static bool is_for_prediction(const cs_row *row) {
 static const cs_row *find_row(cs_table table, const cs_name_match *match, const cs_model *model,
                               const cs_catalog *stored) {
     size_t index;
+    if (!match->rule || match->rule->traits & CS_IN_TOWER)
+        return NULL;
     for (; *table; table++)
         for (const cs_row *row = *table; row->name; row++)
             if (row->node && strcmp(row->node, match->rule->node) == 0 &&
@@ -103,15 +105,13 @@ typedef struct {
     bool *is_mapped; /* by stored tensor */
 } reading;
 
-static cs_status read_tensor(const reading *self, const char *name) {
+static cs_status read_part(const reading *self, size_t made, const cs_row *row,
+                           const cs_name_match *match) {
     const cs_catalog *stored = cs_view_source(self->view);
-    cs_name_match match = cs_rule_match(self->model, name);
-    const cs_row *row = match.rule ? find_row(self->table, &match, self->model, stored) : NULL;
-    if (!row)
-        return CS_OK;
-    cs_arrangement place = arrange(row, &match, self->model);
+    cs_arrangement place = arrange(row, match, self->model);
     cs_region *from = &place.link.from;
-    cs_catalog_find(stored, name_in(row, &match, self->model).text, &from->tensor);
+    if (!cs_catalog_find(stored, name_in(row, match, self->model).text, &from->tensor))
+        return cs_fail(CS_DAMAGED, "%s is missing", name_in(row, match, self->model).text);
     const cs_tensor *tensor = &stored->tensors[from->tensor];
     if (row->may_be_padded && tensor->shape.dims[0] > place.shape.dims[0]) {
         from->shape.dims[0] = place.shape.dims[0] = tensor->shape.dims[0];
@@ -119,8 +119,21 @@ static cs_status read_tensor(const reading *self, const char *name) {
     }
     CS_TRY(check_shape(tensor, &place.shape));
     self->is_mapped[from->tensor] = true;
-    CS_TRY(cs_view_add(&place.link.to.tensor, self->view, name, &match.rule->shape));
+    place.link.to.tensor = made;
     return cs_view_link(self->view, &place.link);
+}
+
+static cs_status read_tensor(const reading *self, const char *name) {
+    cs_name_match match = cs_rule_match(self->model, name);
+    const cs_row *row = find_row(self->table, &match, self->model, cs_view_source(self->view));
+    if (!row)
+        return CS_OK;
+    size_t made;
+    CS_TRY(cs_view_add(&made, self->view, name, &match.rule->shape));
+    do
+        CS_TRY(read_part(self, made, row, &match));
+    while (row++->goes_on);
+    return CS_OK;
 }
 
 static bool is_no_weight(cs_table table, const char *name) {
@@ -168,20 +181,20 @@ static cs_link swap_sides(const cs_link *link) {
 }
 
 /* Lists the source's tensors under the names of those that they go into, so that the parts of one
- * are neighbours. */
+ * are neighbours. A part's `file` counts the rows from its tensor's first. */
 static cs_status list_parts(cs_catalog *parts, cs_view *view, const cs_model *model, cs_table table,
                             const char *dialect) {
     const cs_catalog *source = cs_view_source(view);
     for (size_t i = 0; i < source->count; i++) {
         const cs_tensor *tensor = &source->tensors[i];
         cs_name_match match = cs_rule_match(model, tensor->name);
-        const cs_row *row =
-            match.rule && match.is_in_range ? find_row(table, &match, model, NULL) : NULL;
+        const cs_row *row = match.is_in_range ? find_row(table, &match, model, NULL) : NULL;
         unsigned stale = CS_IS_BUFFER | CS_IS_OPTIONAL;
         if (row) {
             CS_TRY(check_shape(tensor, &match.rule->shape));
-            CS_TRY(
-                cs_catalog_add(parts, name_in(row, &match, model).text, &(cs_tensor){.origin = i}));
+            for (int n = 0; n == 0 || row[n - 1].goes_on; n++)
+                CS_TRY(cs_catalog_add(parts, name_in(row + n, &match, model).text,
+                                      &(cs_tensor){.file = n, .origin = i}));
         } else if (match.rule && (match.rule->traits & stale) == stale) {
             cs_view_drop(view, i);
         } else {
@@ -202,7 +215,7 @@ cs_status cs_table_write(cs_view *view, const cs_model *model, cs_table table,
         const cs_tensor *part = &parts.tensors[i];
         cs_name_match match =
             cs_rule_match(model, cs_view_source(view)->tensors[part->origin].name);
-        cs_arrangement place = arrange(find_row(table, &match, model, NULL), &match, model);
+        cs_arrangement place = arrange(find_row(table, &match, model, NULL) + part->file, &match, model);
         if (i == 0 || strcmp(part->name, part[-1].name) != 0)
             CS_TRY(cs_view_add(&whole, view, part->name, &place.shape));
         place.link.to.tensor = part->origin;

@@ -32,6 +32,7 @@ typedef struct {
     const char *name;
     cs_arrange_fn *arrange; /* NULL for a tensor that is as the Hub has it */
     bool may_be_padded;     /* with more rows, which reading leaves out */
+    bool goes_on;           /* it has only a part of the Hub's tensor, and the next row has more */
 } cs_row;
 
 /* A table is a list of blocks that ends in NULL, and a block ends with a NULL `name`. Of the rows

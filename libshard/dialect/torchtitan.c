@@ -1,0 +1,88 @@
+/* Reading the checkpoints of Meta, Mistral and torchtitan. */
+#include "dialect/torchtitan.h"
+
+#include "base/context.h"
+#include "folder/names.h"
+#include "storage/file.h"
+#include "stream/reader.h"
+
+#include <inttypes.h>
+
+#define MOST_EXPERTS 1024
+
+const char *const cs_titan_families[] = {"llama",   "mistral", "ministral",   "ministral3",
+                                         "mixtral", "qwen3",   "qwen3_moe",   "deepseek_v3",
+                                         "gpt_oss", "llama4",  "llama4_text", NULL};
+
+cs_status cs_titan_check_model(const cs_model *model) {
+    const cJSON *interleave = cs_json_get(model->config, "rope_interleave");
+    if (interleave && !cJSON_IsTrue(interleave))
+        return cs_fail(CS_UNSUPPORTED,
+                       "config.json turns rope_interleave off, which gives the rows "
+                       "of attention another order than torchtitan's");
+    return CS_OK;
+}
+
+static cs_status check_heads(const cJSON *params, const char *key, int64_t wanted) {
+    int64_t recorded;
+    if (!cs_json_count(cs_json_get(params, key), &recorded) || recorded == wanted)
+        return CS_OK;
+    return cs_fail(CS_INVALID,
+                   CS_MISTRAL_CONFIG_NAME " has %s = %" PRId64 ", but config.json has %" PRId64
+                                          "; name this model's own config with {base}",
+                   key, recorded, wanted);
+}
+
+/* Twice the heads of half the size give the same shapes, but another order of the rows. */
+static cs_status check_params(const cs_contents *contents, const cs_model *model) {
+    cs_path folder, path;
+    if (cs_starts_with(cs_path_name(contents->path), "consolidated.") &&
+        !cs_path_is_folder(contents->path))
+        CS_TRY(cs_path_parent(&folder, contents->path));
+    else
+        CS_TRY(cs_path_printf(&folder, "%s", contents->path));
+    CS_TRY(cs_path_join(&path, folder.text, CS_MISTRAL_CONFIG_NAME));
+    if (!cs_path_is_folder(folder.text) || !cs_path_exists(path.text))
+        return CS_OK;
+    CS_SCOPED_JSON params = NULL;
+    CS_TRY(cs_json_load_object(&params, path.text));
+    CS_TRY(check_heads(params, "n_heads", model->heads));
+    return check_heads(params, "n_kv_heads", model->kv_heads);
+}
+
+static bool is_zero(cs_ref tensor) {
+    uint64_t values[MOST_EXPERTS] = {0}, scratch[MOST_EXPERTS];
+    bool is_zero = cs_range_length(cs_ref_range(tensor)) <= MOST_EXPERTS &&
+                   cs_peek(values, tensor, cs_ref_range(tensor),
+                           (cs_scratch){(char *)scratch, sizeof scratch}) == CS_OK;
+    for (size_t i = 0; i < MOST_EXPERTS; i++)
+        is_zero &= values[i] == 0;
+    return is_zero;
+}
+
+/* The first bias that has been trained and will be left out, or NULL. */
+static const char *find_lost_bias(const cs_contents *contents, const cs_model *model) {
+    const cs_catalog *catalog = &contents->catalog;
+    for (size_t i = 0; !cs_titan_is_deepseek(model) && i < catalog->count; i++)
+        if (cs_name_matches(CS_TITAN_BALANCER, catalog->tensors[i].name) &&
+            !is_zero((cs_ref){contents->store, i, CS_WORKING}))
+            return catalog->tensors[i].name;
+    return NULL;
+}
+
+cs_status cs_titan_prepare(cs_contents *contents, const cs_model *model,
+                           const cs_context *context) {
+    CS_TRY(cs_titan_check_model(model));
+    CS_TRY(check_params(contents, model));
+    const char *balancer = find_lost_bias(contents, model);
+    if (balancer)
+        cs_note(context,
+                "leaving out %s and its like in %s, as torchtitan's own export does: a %s model "
+                "has no place for the load balancer's bias, and so may choose other experts",
+                balancer, contents->path, model->family->model_type);
+    return CS_OK;
+}
+
+cs_status cs_titan_translate(cs_view *view, const cs_model *model) {
+    return cs_table_read(view, model, cs_titan_any);
+}
