@@ -215,7 +215,8 @@ cs_status cs_table_write(cs_view *view, const cs_model *model, cs_table table,
         const cs_tensor *part = &parts.tensors[i];
         cs_name_match match =
             cs_rule_match(model, cs_view_source(view)->tensors[part->origin].name);
-        cs_arrangement place = arrange(find_row(table, &match, model, NULL) + part->file, &match, model);
+        cs_arrangement place =
+            arrange(find_row(table, &match, model, NULL) + part->file, &match, model);
         if (i == 0 || strcmp(part->name, part[-1].name) != 0)
             CS_TRY(cs_view_add(&whole, view, part->name, &place.shape));
         place.link.to.tensor = part->origin;

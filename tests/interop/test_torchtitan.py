@@ -1,0 +1,150 @@
+"""torchtitan's checkpoints, which its own models, adapters and CheckpointManager make and judge."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support import parity, reference
+from support.command import (
+    CHECK_FAILED,
+    COULD_NOT,
+    assert_verifies,
+    listed,
+    metrics,
+    refused,
+    run,
+    train,
+)
+from support.edits import editing_json
+from support.reference import Recipe
+from support.tiny import tiny_model
+from support.trainers.titan import MOMENTS, Run, launch
+
+SAVED_AT = 2
+RECIPE = Recipe(steps=5, lr=1e-2, weight_decay=0, betas=(0.9, 0.95))
+SMALL = {"num_hidden_layers": 2, "tie_word_embeddings": False}
+# Llama's Q, O and MLP are square, as are the experts of gpt-oss and Llama 4.
+MODELS = {
+    "llama": ("llama", {"head_dim": 12, "intermediate_size": 48}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True, "head_dim": 16}),
+    "deepseek": ("deepseek_v3", {}),
+    "deepseek_lite": ("deepseek_v3", {"q_lora_rank": None}),
+    "gpt_oss": ("gpt_oss", {"intermediate_size": 48}),
+    "llama4": (
+        "llama4_text",
+        {"head_dim": 12, "intermediate_size": 48, "intermediate_size_mlp": 48}
+        | {"use_qk_norm": False, "num_experts_per_tok": 1},
+    ),
+}
+RELEASES = {"0.2": list(MODELS), "0.4": [name for name in MODELS if name != "llama4"]}
+CASES = [(release, name) for release, names in RELEASES.items() for name in names]
+
+
+class Runs:
+    """The Hub's folders, and each release's runs from them on two ranks."""
+
+    def __init__(self, folder):
+        self.folder, self.losses = folder, {}
+        self.tokens = folder / "tokens.bin"
+        self.samples = parity.write_tokens(self.tokens)
+        for name, (model_type, changes) in MODELS.items():
+            model = tiny_model(model_type, **SMALL | changes)
+            for key, tensor in model.state_dict().items():
+                tensor += "norm" in key  # so that attention depends on the positions
+            model.save_pretrained(folder / name)
+
+    def made(self, release):
+        if release not in self.losses:
+            (self.folder / release).mkdir()
+            runs = [
+                Run(name, self.folder / name, self.samples, self.recipe(name), save_at=SAVED_AT)
+                for name in RELEASES[release]
+            ]
+            self.losses[release] = launch(self.folder / release, runs, release)
+        return self.folder / release
+
+    @staticmethod
+    def recipe(name):
+        return RECIPE if name in ["llama", "qwen3"] else Recipe(steps=SAVED_AT)
+
+    def source(self, release, name):
+        return f"{self.made(release) / name} --base {self.folder / name}"
+
+    def record(self, release, name):
+        return load_file(self.made(release) / f"{name}.safetensors")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return Runs(tmp_path_factory.mktemp("torchtitan"))
+
+
+def role_in(record, role):
+    return {key.split("/")[1]: value for key, value in record.items() if key.startswith(role + "/")}
+
+
+def assert_same(got, wanted):
+    assert got.keys() == wanted.keys()
+    for name, tensor in wanted.items():
+        assert torch.equal(got[name], tensor), name
+
+
+# ---- Reading ----
+
+
+@pytest.mark.parametrize(("release", "name"), CASES)
+def test_every_role_is_what_torchtitans_adapter_makes_of_it(runs, release, name):
+    record = runs.record(release, name)
+    run("convert", runs.source(release, name), "-o all")
+    for role in MOMENTS:
+        assert_same(load_file(f"all/{role}/model.safetensors"), role_in(record, role))
+    run("merge", runs.source(release, name), "-o merged")
+    assert_same(load_file("merged/model.safetensors"), role_in(record, "working"))
+    assert_verifies("merged")
+    if "logits" in record:
+        logits = reference.load("merged")(torch.tensor([runs.samples[0][0]])).logits
+        torch.testing.assert_close(logits, record["logits"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "mesh"), [("qwen3", "1"), parity.on_ranks("llama", "2x2")])
+def test_a_run_goes_on_in_colotrain(runs, name, mesh):
+    job = parity.job(runs.folder / name, runs.tokens)
+    train(job, RECIPE.flags(), f"--resume {runs.made('0.2') / name}/step-{SAVED_AT} --mesh {mesh}")
+    unbroken = {step: x for step, x in runs.losses["0.2"][name].items() if step > SAVED_AT}
+    assert {line["step"]: line["loss"] for line in metrics("run")} == pytest.approx(unbroken, 1e-5)
+
+
+def test_without_a_config_the_tensors_are_as_stored(runs):
+    source = runs.made("0.4") / "llama"
+    assert "layers.0.attention.qkv_linear.wqkv.weight" in listed("inspect", source)
+    assert_verifies(source)
+    refused("merge -o out", source, code=COULD_NOT, saying=["torchtitan", "--base"])
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "code", "saying"),
+    [
+        ("llama", {"num_hidden_layers": 1}, COULD_NOT, ["layers.1.", "--base"]),
+        ("llama", {"num_hidden_layers": 3}, CHECK_FAILED, ["layers.2.", "missing"]),
+        ("llama", {"vocab_size": 100}, CHECK_FAILED, ["tok_embeddings.weight", "--base"]),
+        ("llama", {"model_type": "granite"}, COULD_NOT, ["granite", "llama"]),
+        ("qwen3", {"model_type": "llama"}, COULD_NOT, ["k_norm.weight", "--base"]),
+        ("deepseek", {"rope_interleave": False}, COULD_NOT, ["rope_interleave"]),
+    ],
+)
+def test_a_wrong_base_is_refused(runs, name, change, code, saying):
+    Path("base").mkdir()
+    shutil.copy(runs.folder / name / "config.json", "base")
+    with editing_json("base/config.json") as config:
+        config.update(change)
+    refused("merge --base base -o out", runs.made("0.2") / name, code=code, saying=saying)
+
+
+def test_a_missing_rank_is_refused(runs):
+    shutil.copytree(runs.made("0.2") / "llama", "saved")
+    Path(f"saved/step-{SAVED_AT}/__1_0.distcp").unlink()
+    refused("merge saved -o out --base", runs.folder / "llama", code=CHECK_FAILED, saying=["__1_0"])
