@@ -8,7 +8,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-#define PREDICTION "{prediction}"
 #define NAME_THE_CONFIG "if that is another model's config, name this one's with {base}"
 
 static const char *const captures[] = {
@@ -27,12 +26,12 @@ static cs_label name_in(const cs_row *row, const cs_name_match *match, const cs_
     cs_label name = cs_label_printf("%s", row->name);
     for (size_t c = 0; c < CS_LENGTH(captures); c++)
         put_number(&name, captures[c], match->numbers[c]);
-    put_number(&name, PREDICTION, match->numbers[CS_CAPTURE_LAYER] - model->layers);
+    put_number(&name, CS_PREDICTION, match->numbers[CS_CAPTURE_LAYER] - model->layers);
     return name;
 }
 
 static bool is_for_prediction(const cs_row *row) {
-    return strstr(row->name, PREDICTION) != NULL;
+    return strstr(row->name, CS_PREDICTION) != NULL;
 }
 
 /* The first row for the tensor, or NULL. If `stored` is given, the row's tensor must be in it. */
@@ -195,7 +194,9 @@ static cs_status list_parts(cs_catalog *parts, cs_view *view, const cs_model *mo
             for (int n = 0; n == 0 || row[n - 1].goes_on; n++)
                 CS_TRY(cs_catalog_add(parts, name_in(row + n, &match, model).text,
                                       &(cs_tensor){.file = n, .origin = i}));
-        } else if (match.rule && (match.rule->traits & stale) == stale) {
+        } else if ((match.rule && (match.rule->traits & stale) == stale) ||
+                   (cs_model_is_prediction(model, tensor->name) &&
+                    is_no_weight(table, CS_PREDICTION))) {
             cs_view_drop(view, i);
         } else {
             return cs_fail(CS_UNSUPPORTED, "%s has no place for %s", dialect, tensor->name);

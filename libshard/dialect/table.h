@@ -35,6 +35,10 @@ typedef struct {
     bool goes_on;           /* it has only a part of the Hub's tensor, and the next row has more */
 } cs_row;
 
+/* A row that has only this as its name makes writing leave out the tensors for multi-token
+ * prediction, which the writer then has to say. */
+#define CS_PREDICTION "{prediction}"
+
 /* A table is a list of blocks that ends in NULL, and a block ends with a NULL `name`. Of the rows
  * for one node, writing takes the first, and reading the first whose tensor is there. */
 typedef const cs_row *const *cs_table;

@@ -1,4 +1,4 @@
-/* Reading the checkpoints of Meta, Mistral and torchtitan. */
+/* Reading the checkpoints of Meta, Mistral and torchtitan, and writing torchtitan's. */
 #include "dialect/torchtitan.h"
 
 #include "base/context.h"
@@ -7,6 +7,7 @@
 #include "stream/reader.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #define MOST_EXPERTS 1024
 
@@ -14,7 +15,11 @@ const char *const cs_titan_families[] = {"llama",   "mistral", "ministral",   "m
                                          "mixtral", "qwen3",   "qwen3_moe",   "deepseek_v3",
                                          "gpt_oss", "llama4",  "llama4_text", NULL};
 
-cs_status cs_titan_check_model(const cs_model *model) {
+static bool is_deepseek(const cs_model *model) {
+    return strcmp(model->family->model_type, "deepseek_v3") == 0;
+}
+
+static cs_status check_model(const cs_model *model) {
     const cJSON *interleave = cs_json_get(model->config, "rope_interleave");
     if (interleave && !cJSON_IsTrue(interleave))
         return cs_fail(CS_UNSUPPORTED,
@@ -22,6 +27,8 @@ cs_status cs_titan_check_model(const cs_model *model) {
                        "of attention another order than torchtitan's");
     return CS_OK;
 }
+
+/* ---- Reading ---- */
 
 static cs_status check_heads(const cJSON *params, const char *key, int64_t wanted) {
     int64_t recorded;
@@ -63,7 +70,7 @@ static bool is_zero(cs_ref tensor) {
 /* The first bias that has been trained and will be left out, or NULL. */
 static const char *find_lost_bias(const cs_contents *contents, const cs_model *model) {
     const cs_catalog *catalog = &contents->catalog;
-    for (size_t i = 0; !cs_titan_is_deepseek(model) && i < catalog->count; i++)
+    for (size_t i = 0; !is_deepseek(model) && i < catalog->count; i++)
         if (cs_name_matches(CS_TITAN_BALANCER, catalog->tensors[i].name) &&
             !is_zero((cs_ref){contents->store, i, CS_WORKING}))
             return catalog->tensors[i].name;
@@ -72,7 +79,7 @@ static const char *find_lost_bias(const cs_contents *contents, const cs_model *m
 
 cs_status cs_titan_prepare(cs_contents *contents, const cs_model *model,
                            const cs_context *context) {
-    CS_TRY(cs_titan_check_model(model));
+    CS_TRY(check_model(model));
     CS_TRY(check_params(contents, model));
     const char *balancer = find_lost_bias(contents, model);
     if (balancer)
@@ -85,4 +92,30 @@ cs_status cs_titan_prepare(cs_contents *contents, const cs_model *model,
 
 cs_status cs_titan_translate(cs_view *view, const cs_model *model) {
     return cs_table_read(view, model, cs_titan_any);
+}
+
+/* ---- Writing ---- */
+
+static cs_status export(cs_view *view, const cs_model *model, cs_table table, const char *head,
+                        const char *const *families) {
+    const char *type = model->family->model_type;
+    if (!cs_is_among(type, families))
+        return cs_fail(CS_UNSUPPORTED, "this release of torchtitan has no model of the type %s",
+                       type);
+    CS_TRY(check_model(model));
+    CS_TRY(cs_table_write(view, model, table, "torchtitan"));
+    bool is_tied = cs_view_source(view)->ties.keys.count > 0;
+    return is_tied ? cs_view_tie(view, head, "tok_embeddings.weight") : CS_OK;
+}
+
+#define IN_BOTH "llama", "qwen3", "qwen3_moe", "deepseek_v3", "gpt_oss"
+
+cs_status cs_titan_export_0_2(cs_view *view, const cs_model *model) {
+    return export(view, model, cs_titan_0_2, "output.weight",
+                  CS_WORDS(IN_BOTH, "llama4", "llama4_text"));
+}
+
+cs_status cs_titan_export_0_4(cs_view *view, const cs_model *model) {
+    return export(view, model, is_deepseek(model) ? cs_titan_0_4_latent : cs_titan_0_4,
+                  "lm_head.weight", CS_WORDS(IN_BOTH));
 }

@@ -209,10 +209,13 @@ static const cs_row not_weights[] = {
     {.name = "*rope.freqs"}, {.name = "freqs_cis"}, {.name = CS_TITAN_BALANCER}, {0},
 };
 
+static const cs_row no_prediction[] = {{.name = CS_PREDICTION}, {0}};
+
 /* clang-format on */
 
 const cs_row *const cs_titan_any[] = {shared,  release_0_2, release_0_3, release_0_4,
                                       mixtral, not_weights, NULL};
-const cs_row *const cs_titan_0_2[] = {shared, release_0_2, NULL};
-const cs_row *const cs_titan_0_4[] = {shared, release_0_4, NULL};
-const cs_row *const cs_titan_0_4_latent[] = {shared, latent_queries, release_0_4, NULL};
+const cs_row *const cs_titan_0_2[] = {shared, release_0_2, no_prediction, NULL};
+const cs_row *const cs_titan_0_4[] = {shared, release_0_4, no_prediction, NULL};
+const cs_row *const cs_titan_0_4_latent[] = {shared, latent_queries, release_0_4, no_prediction,
+                                             NULL};

@@ -87,7 +87,7 @@ def test_an_optimizers_file_is_not_suggested():
 @pytest.mark.parametrize(
     ("trainer", "name"),
     [
-        ("torchtitan", "tok_embeddings.weight"),
+        ("torchtune", "layers.0.sa_norm.scale"),
     ],
 )
 def test_another_dialect_can_be_looked_at_but_is_no_model(llama, trainer, name):

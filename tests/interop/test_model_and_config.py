@@ -167,12 +167,16 @@ def test_an_adapter_inside_a_state_dict_is_refused(model_type):
     refused("merge last.pt --base model -o out", code=CHECK_FAILED, saying=["PEFT", "--lora"])
 
 
-def test_native_names_in_safetensors_are_refused_without_rules_too():
+def test_native_names_in_safetensors_do_not_mix_with_transformers():
     saved("mixtral")
     weights = weights_of("model")
     weights["tok_embeddings.weight"] = weights.pop("model.embed_tokens.weight")
     save_file(weights, "consolidated.safetensors")
-    refused("merge consolidated.safetensors --base model -o out", code=COULD_NOT, saying=["Meta"])
+    refused(
+        "merge consolidated.safetensors --base model -o out",
+        code=COULD_NOT,
+        saying=["no place for model."],
+    )
 
 
 @pytest.mark.parametrize(

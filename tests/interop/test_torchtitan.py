@@ -25,7 +25,8 @@ from support.trainers.titan import MOMENTS, Run, launch
 
 SAVED_AT = 2
 RECIPE = Recipe(steps=5, lr=1e-2, weight_decay=0, betas=(0.9, 0.95))
-SMALL = {"num_hidden_layers": 2, "tie_word_embeddings": False}
+# torchtitan has no padding token, whose row transformers would leave untrained.
+SMALL = {"num_hidden_layers": 2, "tie_word_embeddings": False, "pad_token_id": None}
 # Llama's Q, O and MLP are square, as are the experts of gpt-oss and Llama 4.
 MODELS = {
     "llama": ("llama", {"head_dim": 12, "intermediate_size": 48}),

@@ -17,11 +17,13 @@ PACKAGES = {"llama": "llama3", "qwen3_moe": "qwen3", "llama4_text": "llama4"}
 
 for unused in [
     *["torchtitan.models.moe.kernels", "torch.utils.tensorboard", "datasets"],
-    *["datasets.distributed", "spmd_types", "torch_remat"],
+    *["datasets.distributed", "torch_remat"],
 ]:
     sys.modules[unused] = mock.MagicMock()
 for newer in ["analyze_pipeline_activation_liveness", "PipelineStageInfo"]:
     vars(torch.distributed.pipelining).setdefault(newer, None)
+_histc = torch.histc  # The routers count integers with it, which only a GPU does.
+torch.histc = lambda values, **bins: _histc(values.float(), **bins).to(values.dtype)
 
 
 def _module(config, name):
