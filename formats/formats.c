@@ -10,6 +10,7 @@
 #include "fsdp/fsdp.h"
 #include "hdf5/format.h"
 #include "huggingface/huggingface.h"
+#include "megatron/megatron.h"
 #include "sharded/sharded.h"
 #include "storage/file.h"
 
@@ -78,6 +79,14 @@ static cs_status open_colossalai(cs_contents *contents, const cs_probed *probed,
     return cs_format_open(contents, model.text, reading);
 }
 
+static cs_status open_megatron_root(cs_contents *contents, const cs_probed *probed,
+                                    const cs_reading *reading) {
+    cs_path iteration;
+    CS_TRY(cs_megatron_find_iteration(&iteration, probed));
+    cs_note(reading->context, "using %s, the last that Megatron saved", iteration.text);
+    return cs_format_open(contents, iteration.text, reading);
+}
+
 static cs_status probe_config(bool *matches, const cs_probed *probed) {
     if (probed->is_folder || !cs_is_json_name(probed->path)) {
         *matches = probed->weights.count == 0 && cs_names_contain(&probed->entries, CS_CONFIG_NAME);
@@ -113,10 +122,12 @@ static const struct reader {
     cs_opener *open;
     const char *claims; /* a glob for the names of the files that hold or describe its weights */
 } readers[] = {
+    {NULL, cs_megatron_probe_root, open_megatron_root, NULL},
     {NULL, cs_refuse_foreign, NULL, "*.@(msgpack|ot|gguf|onnx|onnx_data|tflite|mlmodel)"},
     {NULL, probe_run, open_run, NULL},
     {"sharded", cs_sharded_probe, cs_sharded_open, CS_SHARDED_RECORDS},
     {"deepspeed", cs_deepspeed_probe, cs_deepspeed_open, CS_DEEPSPEED_FILES},
+    {"megatron", cs_megatron_probe, cs_megatron_open, NULL},
     {"dcp", cs_dcp_probe, cs_dcp_open, "*.distcp"},
     {"dcp-safetensors", cs_dcp_safetensors_probe, cs_dcp_safetensors_open, NULL},
     {"fsdp-ranks", cs_fsdp_probe, cs_fsdp_open, NULL},

@@ -33,7 +33,8 @@ typedef struct {
         cs_status status;
         char *reason;
     } forgone; /* why an optimizer that was saved with the weights is not in the catalog, if so */
-    uint64_t memory; /* the part of the budget that the store keeps for decoding */
+    cJSON *trainer_args; /* the numbers and words of its command line, if it records them */
+    uint64_t memory;     /* the part of the budget that the store keeps for decoding */
 } cs_contents;
 
 typedef struct {

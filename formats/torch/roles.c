@@ -167,18 +167,21 @@ static bool is_among_weights(const selection *self, const cs_leaf *leaf) {
     return !optimizer_entry(leaf) && !(self->only_top && leaf->nesting > 0);
 }
 
-/* A leaf that is needed has to be whole. */
-static cs_status use(const selection *self, cs_leaf *leaf) {
+cs_status cs_leaf_use(cs_leaf *leaf, const cs_contents *contents, cs_problems *problems) {
     leaf->is_used = true;
     cs_status status = leaf->fault ? cs_fail(leaf->status, "%s", leaf->fault) : CS_OK;
     if (status == CS_OK && leaf->is_tensor)
-        status = cs_leaf_check_coverage(leaf, &self->state->store);
+        status = cs_leaf_check_coverage(leaf, contents->store);
     if (status != CS_OK) {
         leaf->is_incomplete = true;
         leaf->part_count = 0;
     }
-    status = cs_blame(status, "%s: %s", self->path, leaf->name);
-    return cs_tolerate(self->reading->problems, status);
+    status = cs_blame(status, "%s: %s", contents->path, leaf->name);
+    return cs_tolerate(problems, status);
+}
+
+static cs_status use(const selection *self, cs_leaf *leaf) {
+    return cs_leaf_use(leaf, self->contents, self->reading->problems);
 }
 
 static cs_status take_weights(const selection *self) {

@@ -113,6 +113,8 @@ cs_status cs_leaf_defer(cs_leaf *leaf, cs_status status);
 bool cs_leaf_is_step(const char *name);
 /* Checks that the parts cover the leaf exactly once. The message does not name it. */
 cs_status cs_leaf_check_coverage(cs_leaf *leaf, const cs_store *store);
+/* Marks a leaf that is needed, and reports its faults. It then has to be whole. */
+cs_status cs_leaf_use(cs_leaf *leaf, const cs_contents *contents, cs_problems *problems);
 
 /* Picks out the weights, Adam's moments and its step, and notes what is left. */
 cs_status cs_state_catalog(cs_contents *contents, const cs_reading *reading);

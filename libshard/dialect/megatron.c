@@ -282,3 +282,22 @@ cs_status cs_megatron_read(cs_view *view, const cs_model *model) {
     }
     return CS_OK;
 }
+
+/* ---- Writing ---- */
+
+cs_status cs_megatron_write(cs_view *view, const cs_model *model) {
+    if (!cs_is_among(model->family->model_type, cs_megatron_families))
+        return cs_fail(CS_UNSUPPORTED, "it is not known how Megatron has the model_type %s",
+                       model->family->model_type);
+    cs_label stack = cs_label_printf("%s%s", model->prefix, model->stack.text);
+    CS_SCOPED(translation)
+    self = {.predictions =
+                count_predictions(cs_view_source(view), model, stack.text, model->layers)};
+    /* The loader expects a stack, unless some layers have experts and some do not. */
+    bool are_alike = true;
+    for (int64_t layer = 1; layer < model->layers; layer++)
+        are_alike &= has_node(model, "*.experts.*", layer) == has_node(model, "*.experts.*", 0);
+    choose_rows(&self, model, are_alike ? STACKED : NUMBERED);
+    CS_TRY(widen_rules(&self, model));
+    return cs_table_write(view, &self.model, self.table, "Megatron");
+}

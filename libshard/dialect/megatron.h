@@ -12,5 +12,16 @@
 
 extern const char *const cs_megatron_families[];
 cs_status cs_megatron_read(cs_view *view, const cs_model *model);
+cs_status cs_megatron_write(cs_view *view, const cs_model *model);
+
+/* ---- What the checkpoint records of the model (megatron_args.c) ---- */
+
+/* Refuses a config that is another model's, and centres the norms as transformers does. */
+cs_status cs_megatron_prepare(cs_contents *contents, const cs_model *model,
+                              const cs_context *context);
+
+/* Wraps the contents' store in one that adds 1, or -1, to each norm's weight and master.
+ * (megatron_norms.c) */
+cs_status cs_megatron_shift_norms(cs_contents *contents, float shift);
 
 #endif

@@ -262,6 +262,7 @@ void cs_close(cs_checkpoint *checkpoint) {
     cs_catalog_free(&contents->catalog);
     cs_names_free(&contents->absent);
     cs_unpacked_free(&contents->unpacked);
+    cJSON_Delete(contents->trainer_args);
     free(contents->path);
     free(contents->side_folder);
     free(contents->forgone.reason);

@@ -183,9 +183,13 @@ static bool may_overlap(const cs_region *a, const cs_region *b) {
     return one.begin < other.end && other.begin < one.end;
 }
 
-static int by_old_tensor(const void *a, const void *b) {
-    size_t left = ((const cs_link *)a)->from.tensor, right = ((const cs_link *)b)->from.tensor;
-    return (left > right) - (left < right);
+static int by_old_place(const void *a, const void *b) {
+    const cs_region *left = &((const cs_link *)a)->from, *right = &((const cs_link *)b)->from;
+    if (left->tensor != right->tensor)
+        return left->tensor > right->tensor ? 1 : -1;
+    int64_t one = cs_box_span(&left->box, &left->shape).begin,
+            other = cs_box_span(&right->box, &right->shape).begin;
+    return (one > other) - (one < other);
 }
 
 static int by_new_tensor(const void *a, const void *b) {
@@ -193,12 +197,19 @@ static int by_new_tensor(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
+/* A stack of all the experts of all layers has tens of thousands of links. In the order of their
+ * starts, each needs comparing only with those since the last gap. */
 static cs_status check_sources(cs_view *self) {
-    qsort(self->links, self->link_count, sizeof *self->links, by_old_tensor);
-    for (size_t i = 0; i < self->link_count; i++) {
+    qsort(self->links, self->link_count, sizeof *self->links, by_old_place);
+    int64_t end = 0;
+    for (size_t i = 0, first = 0; i < self->link_count; i++) {
         const cs_region *from = &self->links[i].from;
+        cs_range span = cs_box_span(&from->box, &from->shape);
+        if (from->tensor != self->links[first].from.tensor || span.begin >= end)
+            first = i;
+        end = first == i ? span.end : CS_MAX(end, span.end);
         bool repeats = false;
-        for (size_t k = i; k-- > 0 && self->links[k].from.tensor == from->tensor;)
+        for (size_t k = first; k < i; k++)
             repeats |= may_overlap(&self->links[k].from, from);
         self->fates[from->tensor].is_scattered |= repeats;
         self->fates[from->tensor].taken += repeats ? 0 : cs_box_count(&from->box, from->shape.ndim);
