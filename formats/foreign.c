@@ -8,19 +8,18 @@ typedef struct {
     const char *name, *remedy;
 } foreign_format;
 
-static const foreign_format megatron = {"a Megatron checkpoint", "export it with Megatron Bridge"},
-                            meta = {"a checkpoint in Meta's format, split by tensor parallelism",
-                                    "convert it with transformers' convert_llama_weights_to_hf.py"},
-                            torchtune = {"a torchtune checkpoint, whose parts have no index",
-                                         "save it again with safe_serialization"},
-                            verl = {"a verl or SkyRL checkpoint, with one file for each FSDP rank",
-                                    "export it with verl.model_merger"},
-                            vllm = {"vLLM's sharded state, which is its engine's own",
-                                    "use the model that it was saved from"},
-                            colossalai = {"ColossalAI's optimizer state",
-                                          "the weights are in the model's folder"},
-                            universal = {"a DeepSpeed universal checkpoint",
-                                         "use the ZeRO checkpoint that it was made from"};
+static const foreign_format
+    megatron = {"a Megatron checkpoint", "export it with Megatron Bridge"},
+    meta = {"a checkpoint in Meta's format, split by tensor parallelism",
+            "convert it with transformers' convert_llama_weights_to_hf.py"},
+    verl = {"a verl checkpoint of its Megatron back end",
+            "give the folder actor/dist_ckpt, and take the config from actor/huggingface"},
+    vllm = {"vLLM's sharded state, which is its engine's own",
+            "use the model that it was saved from"},
+    colossalai = {"ColossalAI's optimizer state",
+                  "give the folder that has both modeling/ and optimizer/"},
+    universal = {"a DeepSpeed universal checkpoint",
+                 "use the ZeRO checkpoint that it was made from"};
 
 typedef struct {
     const char *pattern;
@@ -34,10 +33,6 @@ static const sign parts[] = {
     {"distrib_optim.pt", .format = &megatron},
     {"consolidated.0[1-9].pth", .format = &meta},
     {"consolidated.[1-9][0-9].pth", .format = &meta},
-    {"hf_model_[0-9][0-9][0-9][0-9]_*.pt", .format = &torchtune},
-    {"model_world_size_*_rank_*.pt", .format = &verl},
-    {"optim_world_size_*_rank_*.pt", .format = &verl},
-    {"extra_state_world_size_*_rank_*.pt", .format = &verl},
     {"model-rank-*-part-*.safetensors", .format = &vllm},
     {"pytorch_optim*.bin*", .format = &colossalai},
     {"*weight", &universal, .inside = "fp32.pt"},
@@ -52,8 +47,8 @@ static const sign parents[] = {
     {"iter_[0-9][0-9][0-9][0-9][0-9][0-9][0-9]", .format = &megatron},
     {"release", &megatron, .inside = "metadata.json"},
     {"release", &megatron, .inside = "mp_rank_00"},
-    {"actor", &verl, .inside = "huggingface"},
-    {"global_step_[0-9]*", &verl, .inside = "actor"},
+    {"actor", &verl, .inside = "dist_ckpt"},
+    {"global_step_[0-9]*", &verl, .inside = "actor/dist_ckpt"},
     {0},
 };
 
@@ -78,14 +73,6 @@ static cs_status check(const sign *signs, const char *folder, const cs_names *en
     return CS_OK;
 }
 
-/* An index does not count, since vLLM and torchtune copy the original model's. */
-static bool is_export(const char *name) {
-    return cs_name_matches(
-               "@(model.*|model-[0-9]*|*pytorch_model*|adapter_model.*|" CS_MANIFEST_NAME ")",
-               name) &&
-           !cs_ends_with(name, ".index.json");
-}
-
 cs_status cs_refuse_foreign(bool *matches, const cs_probed *probed) {
     const char *path = probed->path;
     (void)matches;
@@ -94,7 +81,7 @@ cs_status cs_refuse_foreign(bool *matches, const cs_probed *probed) {
         return check(parts, probed->folder.text, &(cs_names){&name, 1});
     }
     for (size_t i = 0; i < probed->weights.count; i++)
-        if (is_export(probed->weights.items[i]))
+        if (cs_is_export_name(probed->weights.items[i]))
             return CS_OK;
     CS_TRY(check(parts, path, &probed->entries));
     return probed->weights.count > 0 ? CS_OK : check(parents, path, &probed->entries);

@@ -25,17 +25,19 @@ UNSAFE = re.compile(r"remove|delete|stale|as the source|name (it|one|this)", re.
 FOLDERS = {
     "Megatron": [f"iter_0000010/mp_rank_0{rank}/model_optim_rng.pt" for rank in range(2)],
     "Meta": ["consolidated.00.pth", "consolidated.01.pth"],
-    "torchtune": ["hf_model_0001_0.pt", "hf_model_0002_0.pt"],
-    "verl": [
-        f"global_step_5/actor/{kind}_world_size_2_rank_{rank}.pt"
-        for kind in ["model", "optim"]
-        for rank in range(2)
-    ],
     "vLLM": [f"model-rank-{rank}-part-0.safetensors" for rank in range(2)],
     "ColossalAI": ["pytorch_optim-00001.bin", "pytorch_optim_group.bin"],
     "universal": [
         "zero/optimizer_state.pt",
         *(f"zero/norm.weight/{role}.pt" for role in ["fp32", "exp_avg", "exp_avg_sq"]),
+    ],
+}
+READ = {
+    "torchtune": ["hf_model_0001_0.pt", "hf_model_0002_0.pt"],
+    "verl": [
+        f"global_step_5/actor/{kind}_world_size_2_rank_{rank}.pt"
+        for kind in ["model", "optim"]
+        for rank in range(2)
     ],
 }
 
@@ -56,16 +58,14 @@ def test_every_folder_and_file_is_refused_by_name(trainer):
         save(Path("saved", name))
     top = [] if trainer == "universal" else [Path("saved")]  # which has DeepSpeed's own files
     sources = [*top, *Path("saved").rglob("*")]
-    for actor in Path("saved").glob("*/actor"):
-        (actor / "huggingface").mkdir()
     for source in sources:
         assert_refused_safely("merge", source, saying=[trainer])
 
 
-@pytest.mark.parametrize("trainer", FOLDERS)
+@pytest.mark.parametrize("trainer", FOLDERS | READ)
 def test_an_export_beside_a_trainers_files_is_read(llama, trainer):
     expected = listed("inspect llama")
-    for name in FOLDERS[trainer]:
+    for name in (FOLDERS | READ)[trainer]:
         save(llama / name)
     assert listed("inspect llama") == expected
 
@@ -76,6 +76,12 @@ def test_the_parts_of_an_unknown_trainer_are_all_needed(suffix):
     for name in names:
         save(Path("saved", name), "w")
     assert_refused_safely("merge saved", saying=[*names, "joined"], code=CHECK_FAILED)
+
+
+def test_verls_megatron_back_end_names_the_folder_to_give():
+    Path("run/global_step_5/actor/dist_ckpt").mkdir(parents=True)
+    for source in ["run", "run/global_step_5"]:
+        assert_refused_safely("merge", source, saying=["verl", "actor/dist_ckpt"])
 
 
 def test_an_optimizers_file_is_not_suggested():
