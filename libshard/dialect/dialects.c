@@ -14,6 +14,7 @@ static const cs_dialect dialects[] = {
                "language_model.embedding.word_embeddings.weight"},
      .translate = cs_megatron_read,
      .families = cs_megatron_families,
+     .prepare = cs_megatron_prepare,
      .form = "Megatron's names and fused tensors"},
     {.signs = {"layers.*.sa_norm.scale"},
      .form = "torchtune's own names",
