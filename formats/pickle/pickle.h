@@ -29,7 +29,7 @@ struct cs_py {
     bool is_shared; /* it stands for every equal value, so it must not change */
     uint32_t count;
     const cs_py **items;
-    union {
+    union { /* only the members that its kind lists may be read */
         int64_t integer;
         double real;
         const char *text;

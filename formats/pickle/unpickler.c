@@ -33,6 +33,7 @@ typedef struct {
 } unpickler;
 
 #define BLOCK_SIZE (16 * CS_KIB)
+#define SHORT_LIST 8
 #define MAX_ITEMS ((uint32_t)1 << 30)
 /* A distributed checkpoint's metadata repeats the same names, sizes and offsets for every rank or
  * tensor. Sharing them is what keeps its values within a few times the size of its file. */
@@ -97,7 +98,8 @@ static cs_status allocate(unpickler *self, void **memory, size_t size) {
     if (!pickle->blocks || size > pickle->blocks->size - pickle->blocks->used) {
         size_t room = CS_MAX(size, BLOCK_SIZE);
         CS_TRY(charge(self, room));
-        block *fresh = calloc(1, sizeof *fresh + room);
+        /* The extra bytes let a dict at the block's end be copied like any other value. */
+        block *fresh = calloc(1, sizeof *fresh + room + sizeof(cs_py));
         if (!fresh)
             return cs_out_of_memory();
         *fresh = (block){.next = pickle->blocks, .size = room};
@@ -108,9 +110,10 @@ static cs_status allocate(unpickler *self, void **memory, size_t size) {
     return CS_OK;
 }
 
-/* A list only grows, so its room is always the least power of two that holds it. */
+/* A list only grows, so its room follows from its count. A short one, such as an object's
+ * attributes, has none to spare, and a long one has the next power of two. */
 static uint64_t room_for(uint64_t count) {
-    return count <= 1 ? count : (uint64_t)1 << (64 - __builtin_clzll(count - 1));
+    return count <= SHORT_LIST ? count : (uint64_t)1 << (64 - __builtin_clzll(count - 1));
 }
 
 static cs_status append(unpickler *self, cs_py *list, const cs_py **items, uint32_t count) {
@@ -145,11 +148,12 @@ static cs_status store(unpickler *self, value_array *array, const cs_py *item) {
     return CS_OK;
 }
 
-/* Pushes a new copy of `value`. */
+/* Pushes a new copy of `value`. Every object has a dict, so those go without the union. */
 static cs_status push(unpickler *self, cs_py value) {
     void *copy;
-    CS_TRY(allocate(self, &copy, sizeof value));
-    memcpy(copy, &value, sizeof value);
+    size_t size = value.kind == CS_PY_DICT ? offsetof(cs_py, integer) : sizeof value;
+    CS_TRY(allocate(self, &copy, size));
+    memcpy(copy, &value, size);
     return store(self, &self->stack, copy);
 }
 
