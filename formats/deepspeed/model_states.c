@@ -10,15 +10,6 @@ static const cs_py *entry(const cs_zero_reader *reader, const char *key) {
     return cs_py_get(reader->model.root, key);
 }
 
-static cs_status add(cs_zero_reader *reader, const char *name, cs_tensor tensor,
-                     const cs_zero_place *place) {
-    cs_zero_store *store = reader->store;
-    CS_TRY(CS_GROW(store->places, store->place_count));
-    tensor.origin = store->place_count++;
-    store->places[tensor.origin] = *place;
-    return cs_catalog_add(reader->catalog, name, &tensor);
-}
-
 static cs_status sort(cs_catalog *catalog) {
     size_t twice;
     if (!cs_catalog_sort(catalog, &twice))
@@ -33,7 +24,8 @@ static cs_tensor *find(const cs_catalog *catalog, size_t sorted, const char *nam
     return name && cs_catalog_find(&part, name, &index) ? &catalog->tensors[index] : NULL;
 }
 
-static cs_status read_shape(const char **name, cs_shape *shape, const cs_py *shapes, size_t index) {
+cs_status cs_zero_read_shape(const char **name, cs_shape *shape, const cs_py *shapes,
+                             size_t index) {
     *name = cs_py_string(cs_py_key(shapes, index));
     if (!*name || !cs_py_shape(cs_py_value(shapes, index), shape))
         return cs_fail(CS_DAMAGED, "its list of parameter shapes is damaged");
@@ -46,7 +38,7 @@ static cs_status list_group(cs_zero_reader *reader, cs_zero_group *group, const 
     for (size_t i = 0; i < cs_py_entries(shapes); i++) {
         const char *name;
         cs_tensor tensor = {0};
-        CS_TRY(read_shape(&name, &tensor.shape, shapes, i));
+        CS_TRY(cs_zero_read_shape(&name, &tensor.shape, shapes, i));
         int64_t length = cs_shape_count(&tensor.shape), gap = 0;
         cs_zero_place place = {.skip = group->length, .share = group->share};
         if (reader->outline.stage == 3) {
@@ -62,12 +54,12 @@ static cs_status list_group(cs_zero_reader *reader, cs_zero_group *group, const 
             length > MAX_GROUP_LENGTH || gap > MAX_GROUP_LENGTH - length - group->length)
             return cs_fail(CS_DAMAGED, "%s does not fit the optimizer states' groups", name);
         group->length += length + gap;
-        CS_TRY(add(reader, name, tensor, &place));
+        CS_TRY(cs_zero_add(reader, name, tensor, &place));
     }
     return CS_OK;
 }
 
-static cs_status list_trained(cs_zero_reader *reader) {
+cs_status cs_zero_list_partitioned(cs_zero_reader *reader) {
     const cs_py *shapes = entry(reader, "param_shapes");
     const cs_py *gaps = cs_zero_optimizer_entry(&reader->optimizer, "param_alignment_paddings");
     if (cs_py_length(shapes) != reader->outline.groups)
@@ -84,7 +76,7 @@ static cs_status view_fragment(cs_torch_view *view, const cs_zero_reader *reader
                                const cs_torch_archive *model, size_t index) {
     const char *name;
     cs_shape shape;
-    CS_TRY(read_shape(&name, &shape, entry(reader, "frozen_param_shapes"), index));
+    CS_TRY(cs_zero_read_shape(&name, &shape, entry(reader, "frozen_param_shapes"), index));
     const cs_py *fragments = cs_py_get(model->root, "frozen_param_fragments");
     const char *key = cs_py_string(cs_py_key(fragments, index));
     if (!key || strcmp(key, name) != 0)
@@ -107,12 +99,12 @@ static cs_status list_frozen_partitions(cs_zero_reader *reader) {
         cs_tensor tensor = {0};
         cs_torch_view view;
         cs_zero_vector *vector;
-        CS_TRY(read_shape(&name, &tensor.shape, shapes, i));
+        CS_TRY(cs_zero_read_shape(&name, &tensor.shape, shapes, i));
         CS_TRY(view_fragment(&view, reader, &reader->model, i));
-        CS_TRY(cs_zero_store_add_vector(&vector, store, store->base.files + store->ranks));
+        CS_TRY(cs_zero_store_add_vector(&vector, store, reader->model_files));
         tensor.dtype[CS_WORKING] = vector->dtype = view.dtype;
         cs_zero_place place = {.vectors[CS_WORKING] = vector, .share = view.shape.dims[0]};
-        CS_TRY(add(reader, name, tensor, &place));
+        CS_TRY(cs_zero_add(reader, name, tensor, &place));
     }
     return CS_OK;
 }
@@ -133,18 +125,21 @@ cs_status cs_zero_read_frozen(cs_zero_reader *reader, const cs_torch_archive *mo
 static cs_status take_working_copy(cs_zero_reader *reader, cs_tensor *tensor,
                                    const cs_torch_view *view) {
     cs_zero_place *place = &reader->store->places[tensor->origin];
-    if (!place->vectors[CS_MASTER] || place->vectors[CS_MASTER]->dtype != CS_F32 ||
+    bool has_master = place->vectors[CS_MASTER] || place->whole[CS_MASTER].file;
+    if (!has_master || tensor->dtype[CS_WORKING] != CS_F32 ||
         (view->dtype != CS_BF16 && view->dtype != CS_F16))
         return CS_OK;
     tensor->dtype[CS_WORKING] = view->dtype;
     tensor->dtype[CS_MASTER] = CS_F32;
     place->vectors[CS_WORKING] = NULL;
-    if (reader->outline.stage == 3)
+    place->whole[CS_WORKING].file = NULL;
+    /* DeepSpeed loads a universal checkpoint from its masters alone. */
+    if (reader->outline.stage == 3 || reader->folder->kind == CS_ZERO_UNIVERSAL)
         return CS_OK;
     if (!cs_shape_equal(&view->shape, &tensor->shape))
         return cs_fail(CS_DAMAGED, "it is %s, but is listed as %s",
                        cs_shape_label(&view->shape).text, cs_shape_label(&tensor->shape).text);
-    place->whole = *view;
+    place->whole[CS_WORKING] = *view;
     return CS_OK;
 }
 
@@ -171,7 +166,7 @@ static cs_status read_member(cs_zero_reader *reader, size_t listed, const char *
     bool is_stand_in = reader->outline.stage == 3 && !tensor.is_buffer;
     if (is_stand_in || (original && cs_py_get(entry(reader, "module"), original)))
         return CS_OK;
-    return add(reader, name, tensor, &(cs_zero_place){.whole = view});
+    return cs_zero_add(reader, name, tensor, &(cs_zero_place){.whole[CS_WORKING] = view});
 }
 
 static cs_status read_module(cs_zero_reader *reader) {
@@ -204,8 +199,7 @@ bool cs_zero_omits_frozen(const cs_torch_archive *model, int64_t stage) {
     return stage >= 2 && shapes && shapes->kind == CS_PY_NONE;
 }
 
-cs_status cs_zero_list_tensors(cs_zero_reader *reader) {
-    CS_TRY(list_trained(reader));
+cs_status cs_zero_list_rest(cs_zero_reader *reader) {
     if (reader->outline.stage == 3)
         CS_TRY(list_frozen_partitions(reader));
     CS_TRY(sort(reader->catalog));

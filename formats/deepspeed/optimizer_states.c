@@ -19,15 +19,19 @@ static const cs_py *inner_optimizer(const cs_torch_archive *optimizer, int stage
                                    stage == 3 ? "optimizer_state_dict" : "base_optimizer_state");
 }
 
-/* To the inner optimizer, a group is one parameter. An elastic checkpoint has a list of states. */
-static const cs_py *state_of(const cs_torch_archive *optimizer, int stage, size_t group) {
-    const cs_py *inner = inner_optimizer(optimizer, stage), *states = cs_py_get(inner, "state");
+const cs_py *cs_zero_state_of(const cs_py *inner, int64_t index) {
+    const cs_py *states = cs_py_get(inner, "state");
     for (size_t i = 0; i < cs_py_entries(states); i++) {
         int64_t key;
-        if (cs_py_integer(cs_py_key(states, i), &key) && key == (int64_t)group)
+        if (cs_py_integer(cs_py_key(states, i), &key) && key == index)
             return cs_py_value(states, i);
     }
-    return cs_py_item(inner, group);
+    return cs_py_item(inner, (size_t)index); /* an elastic checkpoint has a list of states */
+}
+
+/* To the inner optimizer, a group is one parameter. */
+static const cs_py *state_of(const cs_torch_archive *optimizer, int stage, size_t group) {
+    return cs_zero_state_of(inner_optimizer(optimizer, stage), (int64_t)group);
 }
 
 static const cs_py *partition_of(const cs_torch_archive *optimizer, int stage, size_t group,
@@ -63,20 +67,22 @@ static cs_status read_rank_count(int64_t *ranks, const cs_torch_archive *optimiz
                                              "mixture of experts (MoE), which is not read");
 }
 
-/* Some optimizers count steps by parameter, and some by group. */
-static cs_status read_updates(int64_t *updates, const cs_torch_archive *optimizer, int stage) {
-    const cs_py *groups = cs_py_get(inner_optimizer(optimizer, stage), "param_groups");
-    const cs_py *places[] = {cs_py_get(state_of(optimizer, stage, 0), "step"),
-                             cs_py_get(cs_py_item(groups, 0), "step"),
-                             cs_zero_optimizer_entry(optimizer, "base_optimizer_state_step")};
-    double step = 0;
-    for (size_t i = 0; i < CS_LENGTH(places) && step == 0; i++)
-        if (places[i])
-            CS_TRY(cs_blame(cs_torch_number(&step, optimizer, places[i]), "the optimizer's step"));
-    if (!(step >= 0 && step <= MAX_STEP))
-        return cs_fail(CS_DAMAGED, "the optimizer's step is %g", step);
-    *updates = (int64_t)step;
+cs_status cs_zero_read_step(int64_t *updates, const cs_torch_archive *archive, const cs_py *step) {
+    double count = 0;
+    if (step)
+        CS_TRY(cs_blame(cs_torch_number(&count, archive, step), "the optimizer's step"));
+    if (!(count >= 0 && count <= MAX_STEP))
+        return cs_fail(CS_DAMAGED, "the optimizer's step is %g", count);
+    *updates = (int64_t)count;
     return CS_OK;
+}
+
+/* Some optimizers count steps by parameter, and some by group. */
+cs_status cs_zero_read_updates(int64_t *updates, const cs_torch_archive *archive,
+                               const cs_py *inner) {
+    CS_TRY(cs_zero_read_step(updates, archive, cs_py_get(cs_zero_state_of(inner, 0), "step")));
+    const cs_py *group = cs_py_item(cs_py_get(inner, "param_groups"), 0);
+    return *updates > 0 ? CS_OK : cs_zero_read_step(updates, archive, cs_py_get(group, "step"));
 }
 
 cs_status cs_zero_read_outline(cs_zero_outline *outline, const cs_torch_archive *optimizer) {
@@ -88,7 +94,11 @@ cs_status cs_zero_read_outline(cs_zero_outline *outline, const cs_torch_archive 
     for (size_t i = 0; outline->has_moments && i < outline->groups; i++)
         outline->has_moments = partition_of(optimizer, outline->stage, i, CS_EXP_AVG) &&
                                partition_of(optimizer, outline->stage, i, CS_EXP_AVG_SQ);
-    return read_updates(&outline->updates, optimizer, outline->stage);
+    CS_TRY(cs_zero_read_updates(&outline->updates, optimizer,
+                                inner_optimizer(optimizer, outline->stage)));
+    const cs_py *elastic_step = cs_zero_optimizer_entry(optimizer, "base_optimizer_state_step");
+    return outline->updates > 0 ? CS_OK
+                                : cs_zero_read_step(&outline->updates, optimizer, elastic_step);
 }
 
 cs_status cs_zero_view_partition(cs_torch_view *view, const cs_torch_archive *archive,
@@ -110,8 +120,7 @@ static cs_status add_vector(cs_zero_reader *reader, size_t index, cs_role role) 
     if (view.dtype != CS_F32 && view.dtype != CS_BF16 && view.dtype != CS_F16)
         return cs_fail(CS_UNSUPPORTED, "DeepSpeed's states in %s are not read",
                        cs_dtype_torch_name(view.dtype));
-    CS_TRY(
-        cs_zero_store_add_vector(&group->vectors[role], reader->store, reader->store->base.files));
+    CS_TRY(cs_zero_store_add_vector(&group->vectors[role], reader->store, reader->optimizer_files));
     group->vectors[role]->dtype = view.dtype;
     if (role == CS_MASTER)
         group->share = view.shape.dims[0];

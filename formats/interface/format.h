@@ -24,6 +24,8 @@ typedef struct {
     bool has_trainers_names;
     bool has_entries;  /* it is a state dict, in which the reader has looked for `entry` */
     bool omits_frozen; /* the trainer was told to leave out any weights that it did not train */
+    /* Its masters are for resuming: the model that its trainer exports is the working weights. */
+    bool merges_working_weights;
     /* A manifest records what opening otherwise works out, such as ties, and a mesh and splits. */
     bool has_manifest;
     bool has_rank_files;   /* its files are split so; otherwise the splits are only remembered */

@@ -80,8 +80,10 @@ static bool is_cast(const cs_plan *plan, const cs_tensor *origin) {
 static cs_role source_role(const cs_plan *plan, const cs_tensor *tensor, cs_role role) {
     const cs_tensor *origin = cs_plan_origin(plan, tensor);
     bool has_master = origin->dtype[CS_MASTER] != CS_NO_DTYPE;
+    bool spares_master =
+        plan->options.goal == CS_MERGE && plan->source->contents.merges_working_weights;
     if (role == CS_WORKING)
-        return has_master && is_cast(plan, origin) ? CS_MASTER : CS_WORKING;
+        return has_master && !spares_master && is_cast(plan, origin) ? CS_MASTER : CS_WORKING;
     if (role == CS_MASTER)
         return has_master ? CS_MASTER : CS_WORKING;
     return plan->training == CS_TRAIN_AFRESH || origin->dtype[role] == CS_NO_DTYPE ? CS_ROLE_COUNT

@@ -197,6 +197,44 @@ def zero_files(stage):
     return {name: torch_file(value, **LEGACY) for name, value in values.items()}
 
 
+def universal_files(stage):
+    flat = torch.ones(4)
+    values = dict.fromkeys(
+        ["fp32", "exp_avg", "exp_avg_sq"], flat if stage == 3 else {"param": flat.view(2, 2)}
+    )
+    values = {f"zero/w/{name}.pt": value for name, value in (values | {"step": 2}).items()}
+    values["zero/optimizer_state.pt"] = {"param_groups": [{"step": 2}]}
+    states = {name: data for name, data in zero_files(stage).items() if "model" in name}
+    return states | {name: torch_file(value, **LEGACY) for name, value in values.items()}
+
+
+def stage_0_files(is_fused):
+    master = torch.ones(4) if is_fused else torch.ones(2, 2)
+    state = {0: {"exp_avg": master, "exp_avg_sq": master, "step": 2}}
+    optimizer = {"optimizer_state_dict": {"state": state, "param_groups": [{"params": [0]}]}}
+    optimizer |= {"fp32_groups_flat": [master]} if is_fused else {"fp32_groups": [[master]]}
+    module = dict.fromkeys(["w", "tied"], torch.ones(2, 2).half()) | {"b": torch.ones(2).half()}
+    states = {"module": module, "optimizer": optimizer, "global_steps": 2}
+    return {"mp_rank_00_model_states.pt": torch_file(states, **LEGACY)}
+
+
+def autotp_files():
+    def share(rank):
+        return {"pieces": [{"shape": [2, 2], "source": [2 * rank, [4, 1]], "dest": [0, [2, 1]]}]}
+
+    affine = {"^a$": {"logical_shape": [2, 4], "ranks": {rank: share(rank) for rank in range(2)}}}
+    info = {
+        "affine_map": {"version": 1, "params": affine},
+        "tp_replicated_parameter_patterns": ["^b$"],
+        "parameter_with_row_parallelism_patterns": ["^c$"],
+        "parameter_with_sub_params": [{"patterns": ["^d$", "^e$"], "shape": [(2, 2), -1]}],
+        "sub_param_shard_widths": {"^e$": [[1, 1], [1, 1]]},
+    }
+    module = dict.fromkeys("abcde", torch.ones(2, 2))
+    states = {"module": module, "mp_world_size": 2, "universal_checkpoint_info": info}
+    return {f"mp_rank_0{rank}_model_states.pt": torch_file(states, **LEGACY) for rank in range(2)}
+
+
 def pickle_seeds():
     base = torch.arange(12.0).reshape(3, 4)
     views = {"t": base.t(), "p": torch.nn.Parameter(base[1:, ::2]), "x": base[0].expand(2, 4)}
@@ -210,6 +248,9 @@ def pickle_seeds():
         dcp.save(state, checkpoint_id=f"dcp-{number}")
         yield files_of(f"dcp-{number}")
     yield from map(zero_files, [2, 3])
+    yield from map(universal_files, [2, 3])
+    yield from map(stage_0_files, [False, True])
+    yield autotp_files()
 
 
 def layout_seeds():

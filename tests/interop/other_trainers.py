@@ -5,9 +5,7 @@ what its zero_to_fp32.py makes of it in NAME.fp32/. Each of `RUNS` trains a lang
 NAME/ half way, and records every step's loss in NAME.json.
 """
 
-import gc
 import json
-import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -18,10 +16,10 @@ from safetensors.torch import save_file
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import parity, reference  # noqa: E402
+from support.trainers import deepspeed as driver  # noqa: E402
 
 RECIPE = reference.Recipe(steps=6, global_batch=12)
 SAVED_STEP = 3
-LOSS_SCALE = 2**10
 
 
 class Case(NamedTuple):
@@ -81,52 +79,8 @@ class Oddities(torch.nn.Module):
         return torch.nn.functional.cross_entropy((self.head(hidden) * self.gain).float(), ids)
 
 
-def adamw(model):
-    """With a group for the matrices, one for the vectors and one for any scalars."""
-    trained = [p for p in model.parameters() if p.requires_grad]
-    groups = [
-        {"params": chosen, "weight_decay": RECIPE.weight_decay if ndim == 2 else 0}
-        for ndim in [2, 1, 0]
-        if (chosen := [p for p in trained if p.ndim == ndim])
-    ]
-    return torch.optim.AdamW(groups, lr=RECIPE.lr, betas=RECIPE.betas, eps=RECIPE.eps)
-
-
 def start_engine(model, case):
-    config = {
-        "train_micro_batch_size_per_gpu": RECIPE.global_batch // case.ranks,
-        "gradient_clipping": RECIPE.clip,
-        "zero_allow_untested_optimizer": True,
-        "zero_optimization": {
-            "stage": case.stage,
-            "reduce_bucket_size": 100_000,
-            "allgather_bucket_size": 100_000,
-            **case.zero,
-        },
-        "bf16": {"enabled": case.precision == "bf16"},
-        "fp16": {
-            "enabled": case.precision == "fp16",
-            "initial_scale_power": LOSS_SCALE.bit_length() - 1,
-            "hysteresis": 1,
-        },
-    }
-    return deepspeed.initialize(model=model, optimizer=adamw(model), config=config | case.config)[0]
-
-
-def full_state(engine, case):
-    """Each role of each trained parameter, gathered by DeepSpeed from the live optimizer."""
-    if hasattr(engine.optimizer, "_relink_hp_params_optimizer_state"):
-        engine.optimizer._relink_hp_params_optimizer_state()  # a step links only the first group
-    state = {}
-    for name, parameter in engine.module.named_parameters():
-        with deepspeed.zero.GatheredParameters(parameter, enabled=case.stage == 3):
-            state[f"working/{name}"] = parameter.detach().clone()
-        if parameter.requires_grad:
-            state[f"master/{name}"] = deepspeed.utils.safe_get_full_fp32_param(parameter).clone()
-            for role in ["exp_avg", "exp_avg_sq"]:
-                moment = deepspeed.utils.safe_get_full_optimizer_state(parameter, role)
-                state[f"{role}/{name}"] = moment.clone()
-    return state
+    return driver.start_engine(model, driver.adamw(model, RECIPE), RECIPE, case)
 
 
 def make_zero_case(name, case):
@@ -137,7 +91,7 @@ def make_zero_case(name, case):
         engine.step()
         if step >= SAVED_STEP - 1:
             engine.save_checkpoint(name)
-    state = full_state(engine, case)
+    state = driver.full_state(engine)
     if dist.get_rank() == 0:
         save_file(state, f"{name}.safetensors")
         if name != "bf16-optimizer":  # which the script does not know
@@ -173,7 +127,7 @@ def fsdp2_trainer(model, case):
     mesh = dist.init_device_mesh("cpu", (case.ranks,))
     for block in model.transformer.h:
         fully_shard(block, mesh=mesh)
-    optimizer = adamw(fully_shard(model, mesh=mesh))
+    optimizer = driver.adamw(fully_shard(model, mesh=mesh), RECIPE)
 
     def update(loss):
         loss.backward()
@@ -208,10 +162,7 @@ def make_run(name, case, samples):
         Path(f"{name}.json").write_text(json.dumps(losses))
 
 
-def run_rank(rank, ranks, samples):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-    meeting = Path(f"meeting-{ranks}").resolve().as_uri()
-    dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=ranks)
+def run_rank(ranks, samples):
     for name, case in ZERO_CASES.items():
         if case.ranks == ranks:
             make_zero_case(name, case)
@@ -221,23 +172,17 @@ def run_rank(rank, ranks, samples):
     for name, case in RUNS.items():
         if case.ranks == ranks:
             make_run(name, case, samples)
-    dist.barrier()
 
 
 if __name__ == "__main__":
-    os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
-    import deepspeed
+    driver.import_deepspeed()
     import torch.distributed.checkpoint as dcp
     from deepspeed.utils import zero_to_fp32
     from torch.distributed.checkpoint.state_dict import get_state_dict
     from torch.distributed.fsdp import fully_shard
 
-    deepspeed.ops.__compatible_ops__.clear()  # so that it compiles nothing
-    # DeepSpeed asks for a processor with fp16 instructions; PyTorch manages without them.
-    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     for variant in ["gpt2", "llama"]:
         parity.save_model(variant, variant)
     tokens = parity.write_tokens()
-    gc.freeze()  # DeepSpeed collects garbage at every turn, and would walk all the imports
-    for count in [2, 3]:  # forked, so that the imports are paid for once
-        torch.multiprocessing.start_processes(run_rank, (count, tokens), count, start_method="fork")
+    for count in [2, 3]:
+        driver.on_ranks(count, run_rank, count, tokens)

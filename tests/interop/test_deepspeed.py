@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import other_trainers
-from other_trainers import LOSS_SCALE, RECIPE, RUNS, SAVED_STEP, ZERO_CASES
+from other_trainers import RECIPE, RUNS, SAVED_STEP, ZERO_CASES
 from support import parity
 from support.command import (
     CHECK_FAILED,
@@ -33,6 +33,7 @@ from support.command import (
     train,
 )
 from support.parity import on_ranks
+from support.trainers.deepspeed import LOSS_SCALE
 
 TAG = f"global_step{SAVED_STEP}"
 EARLIER_TAG = f"global_step{SAVED_STEP - 1}"
@@ -171,11 +172,9 @@ def test_a_cut_file_and_a_flipped_bit_are_found(made):
 @pytest.mark.parametrize(
     ("entry", "saying"),
     [
-        ("mp_rank_01_model_states.pt", "model parallelism"),
         ("layer_01-model_00-model_states.pt", "pipeline"),
         ("layer_0_expert_1_mp_rank_00_model_states.pt", "MoE"),
         ("offloaded_tensors", "NVMe"),
-        ("zero", "universal"),
     ],
 )
 def test_other_kinds_of_checkpoint_are_refused_by_name(made, entry, saying):
