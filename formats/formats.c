@@ -171,6 +171,8 @@ static const cs_writer writers[] = {
      .side_files = CS_SIDE_FILES_BESIDE},
     {CS_AS_HDF5, .check = cs_archive_check, .create = cs_archive_create, .has_roles = true,
      .is_one_file = true, .has_manifest = true, .side_files = CS_SIDE_FILES_INSIDE},
+    {CS_AS_DEEPSPEED, .check = cs_deepspeed_check, .create_export = cs_deepspeed_create,
+     .has_roles = true, .side_files = CS_SIDE_FILES_BESIDE},
     {CS_AS_DCP, .check = cs_dcp_check, .create_export = cs_dcp_create, .has_roles = true,
      .side_files = CS_SIDE_FILES_BESIDE},
 };

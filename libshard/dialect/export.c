@@ -9,6 +9,8 @@
 static const cs_exporter exporters[] = {
     {CS_AS_DCP, "dcp", cs_export_transformers, CS_FROM_MEMORY_FORM, CS_MASTERS_AS_WEIGHTS,
      .takes_any_model = true},
+    {CS_AS_DEEPSPEED, "deepspeed", cs_export_transformers, CS_FROM_MEMORY_FORM, CS_MASTERS_ALWAYS,
+     .takes_any_model = true},
 };
 
 const cs_exporter *cs_exporter_of(cs_output_format format) {
