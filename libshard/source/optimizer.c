@@ -163,5 +163,6 @@ cs_status cs_join_optimizer(cs_checkpoint *checkpoint, const char *source) {
     self->store = cs_store_around(weights, &ops, catalog);
     self->store.inner = self->moments.store;
     contents->store = &self->store;
+    checkpoint->is_translated_by_config = true; /* which has told the parameters' order */
     return CS_OK;
 }

@@ -1,4 +1,4 @@
-"""The optimizers of transformers' Trainer and of ColossalAI, which have no names for their state."""
+"""The optimizers of transformers' Trainer and of ColossalAI, whose state has no names."""
 
 import json
 import re
@@ -12,10 +12,12 @@ from safetensors.torch import load_file
 from support import parity, reference, tiny
 from support.command import (
     COLOTRAIN,
+    COULD_NOT,
     WRONG_USAGE,
     assert_mentions,
     assert_verifies,
     attempt,
+    mpirun,
     problems,
     refused,
     report,
@@ -133,6 +135,18 @@ def test_the_single_experts_of_transformers_4():
     assert_marked("saved")
 
 
+@pytest.mark.mpi
+def test_every_rank_learns_the_order_from_the_base():
+    model = small("mixtral")
+    save_checkpoint(model, trainer.decay_groups(model))
+    run("distribute saved --mesh 2 -o alone")
+    Path("base").mkdir()
+    Path("saved/config.json").rename("base/config.json")
+    assert_left_out("saved", "--base")
+    run("distribute saved --base base --mesh 2 -o together", under=mpirun(2))
+    run("diff alone together --role exp_avg --role exp_avg_sq")
+
+
 def test_frozen_weights_only_where_one_set_fits():
     model = small("llama")
     model.model.embed_tokens.requires_grad_(False)
@@ -141,6 +155,7 @@ def test_frozen_weights_only_where_one_set_fits():
     model.model.layers[0].requires_grad_(False)
     save_checkpoint(model, trainer.decay_groups(model))
     assert_left_out("saved", "optimizer.pt", "frozen")
+    refused("convert saved --format dcp -o out", code=COULD_NOT, saying=["frozen", "merge"])
     parity.write_tokens()
     job = [parity.job(model="saved"), "--resume saved"]
     refused(*job, program=COLOTRAIN, code=WRONG_USAGE, saying=["optimizer.pt", "frozen", "--model"])
@@ -194,14 +209,18 @@ def test_colossalais_parts_and_its_single_file():
     Path("saved/optimizer").mkdir()
     places = {str(number): f"pytorch_optim-0000{1 + number % 2}.bin" for number in state["state"]}
     for name in set(places.values()):
-        part = {number: own for number, own in state["state"].items() if places[str(number)] == name}
+        part = {
+            number: own for number, own in state["state"].items() if places[str(number)] == name
+        }
         torch.save(part, f"saved/optimizer/{name}")
     torch.save(state["param_groups"], "saved/optimizer/pytorch_optim_group.bin")
     index = {"metadata": {"param_groups": "pytorch_optim_group.bin"}, "weight_map": places}
     Path("saved/optimizer/pytorch_optim.bin.index.json").write_text(json.dumps(index))
     assert_marked("saved")
     assert report("inspect saved")["step"] == 5
-    shutil.copy("saved/optimizer/pytorch_optim-00001.bin", "saved/optimizer/pytorch_optim-00002.bin")
+    shutil.copy(
+        "saved/optimizer/pytorch_optim-00001.bin", "saved/optimizer/pytorch_optim-00002.bin"
+    )
     assert_only_merges("saved", "pytorch_optim-00002.bin", "twice")
     Path("saved/optimizer/pytorch_optim-00002.bin").unlink()
     assert_only_merges("saved", "pytorch_optim-00002.bin")

@@ -10,6 +10,7 @@ import json
 import os
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -48,6 +49,11 @@ CASES = {
     "fsdp1-hybrid": Case(1, "llama", HYBRID, {"sharding_strategy": ShardingStrategy.HYBRID_SHARD}),
     "fsdp1-orig-params": Case(1, "tied", FLAT, {"use_orig_params": True}),
     "fsdp1-one-unit": Case(1, "llama", FLAT, {"auto_wrap_policy": None}),
+}
+# What earlier releases of PyTorch pickle of a mesh, imitated.
+EARLIER_MESHES = {
+    "odd-ranks": {"mesh": torch.arange(RANKS).view(2, 2)},
+    "odd-layout": {"_layout": {"shape": (2, 2), "stride": (2, 1)}},
 }
 
 
@@ -132,6 +138,10 @@ def save_oddities():
         "buffer": whole + dist.get_rank(),
     }
     torch.save(state, rank_file(Path("odd"), "model"))
+    for name, kept in EARLIER_MESHES.items():
+        earlier = kept | {"_coordinate_on_dim": list(mesh.get_coordinate())}
+        with mock.patch.object(type(mesh), "__getstate__", lambda _, own=earlier: own):
+            torch.save(state, rank_file(Path(name), "model"))
     partial = DTensor.from_local(whole, mesh, [Partial(), Shard(0)])
     torch.save({"sum": partial}, rank_file(Path("partial"), "model"))
 
