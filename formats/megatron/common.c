@@ -40,6 +40,8 @@ static const cs_py *find_step(const cs_py *adam) {
     const cs_py *groups = cs_py_get(adam, "param_groups");
     for (size_t i = 0; !step && i < cs_py_length(groups); i++)
         step = cs_py_get(cs_py_item(groups, i), "step");
+    if (!step) /* as in the per-rank form */
+        step = cs_py_get(cs_py_value(cs_py_get(adam, "state"), 0), "step");
     return step && step->kind != CS_PY_NONE ? step : NULL;
 }
 

@@ -34,8 +34,17 @@ cs_status cs_megatron_take_updates(cs_train_state *train, const cs_torch_archive
 cs_probe cs_megatron_probe;
 cs_opener cs_megatron_open;
 
+/* Makes the catalog of the leaves that are not the optimizer's. */
+cs_status cs_megatron_take_weights(cs_contents *contents, const cs_reading *reading);
+/* As cs_contents_forgo_optimizer, after which none of the optimizer's leaves is taken. */
+cs_status cs_megatron_forgo_optimizer(cs_contents *contents, cs_status status);
 /* Gives the catalog's weights the masters and moments that are saved under their keys, and marks
  * those leaves as used. (optimizer.c) */
 cs_status cs_megatron_take_optimizer(cs_contents *contents, const cs_reading *reading);
+
+/* ---- The per-rank form: a folder mp_rank_TT[_PPP][_EEE] for each rank (per_rank.c) ---- */
+
+cs_probe cs_megatron_probe_ranks;
+cs_opener cs_megatron_open_ranks;
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "base/context.h"
 #include "dcp/dcp.h"
+#include "megatron/buckets.h"
 #include "storage/file.h"
 
 #include <string.h>
@@ -32,7 +33,14 @@ static bool is_optimizers(const cs_leaf *leaf) {
     return cs_name_matches("*(chained_+([0-9]).)optimizer.*", leaf->name);
 }
 
-static cs_status take_weights(cs_contents *contents, const cs_reading *reading) {
+cs_status cs_megatron_forgo_optimizer(cs_contents *contents, cs_status status) {
+    cs_state_dict *state = (cs_state_dict *)contents->store;
+    for (cs_leaf *leaf = state->leaves; leaf < state->leaves + state->count; leaf++)
+        leaf->is_used |= is_optimizers(leaf);
+    return cs_contents_forgo_optimizer(contents, status);
+}
+
+cs_status cs_megatron_take_weights(cs_contents *contents, const cs_reading *reading) {
     cs_state_dict *state = (cs_state_dict *)contents->store;
     CS_TRY(CS_NEW(state->roles, state->count));
     for (size_t i = 0; i < state->count; i++) {
@@ -81,6 +89,26 @@ static cs_status read_common(cs_contents *contents) {
                    path.text);
 }
 
+/* An optimizer in buckets has each value of its state dict in an entry of its own. */
+static cs_status read_buckets_updates(cs_contents *contents) {
+    cs_state_dict *state = (cs_state_dict *)contents->store;
+    for (const cs_leaf *leaf = state->leaves; leaf < state->leaves + state->count; leaf++) {
+        if (leaf->is_tensor || leaf->is_incomplete ||
+            !cs_name_matches("?(chained_0.)optimizer.distributed.dp_group_idx_0."
+                             "@(optimizer|grad_scaler)/shard_0_1",
+                             leaf->name))
+            continue;
+        CS_SCOPED(cs_torch_archive) archive = {0};
+        CS_TRY(cs_dcp_open_entry(&archive, state, leaf));
+        const char *name = strstr(leaf->name, "grad_scaler") ? "grad_scaler" : "optimizer";
+        const cs_py key = {CS_PY_STRING, .count = (uint32_t)strlen(name), .text = name};
+        const cs_py *pair[] = {&key, cs_py_item(archive.root, 0)};
+        const cs_py dict = {CS_PY_DICT, .has_pairs = true, .count = 2, .items = pair};
+        CS_TRY(cs_megatron_take_updates(&contents->catalog.train, &archive, &dict));
+    }
+    return CS_OK;
+}
+
 static void note_unused(const cs_contents *contents, const cs_reading *reading) {
     const cs_state_dict *state = (const cs_state_dict *)contents->store;
     const char *first = NULL;
@@ -104,9 +132,12 @@ cs_status cs_megatron_open(cs_contents *contents, const cs_probed *probed,
     CS_TRY(cs_state_create(contents));
     contents->has_entries = false;
     CS_TRY(cs_dcp_read_folder((cs_state_dict *)contents->store, folder, reading->problems));
-    CS_TRY(take_weights(contents, reading));
+    CS_TRY(cs_buckets_unpack(contents));
+    CS_TRY(cs_megatron_take_weights(contents, reading));
     CS_TRY(cs_megatron_take_optimizer(contents, reading));
     CS_TRY(cs_tolerate(reading->problems, read_common(contents)));
+    if (cs_catalog_has_role(&contents->catalog, CS_EXP_AVG))
+        CS_TRY(cs_tolerate(reading->problems, read_buckets_updates(contents)));
     note_unused(contents, reading);
     return CS_OK;
 }

@@ -68,7 +68,7 @@ def _gpt_oss(hub):
     }
 
 
-def _config(hub, names, job):
+def make_config(hub, names, job):
     dtype = torch.bfloat16 if job.bf16 else torch.float32
     settings = {
         "num_layers": hub.num_hidden_layers,
@@ -221,7 +221,7 @@ def build(job):
     transformers.logging.disable_progress_bar()
     original = reference.load(job.model)
     hub, names = original.config, original.state_dict()
-    config = _config(hub, names, job)
+    config = make_config(hub, names, job)
     block = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, normalization="RMSNorm")
     for layer in block.layer_specs if config.multi_latent_attention else []:
         attention = layer.submodules.self_attention.submodules
