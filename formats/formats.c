@@ -125,6 +125,7 @@ static const struct reader {
     {NULL, cs_megatron_probe_root, open_megatron_root, NULL},
     {NULL, cs_refuse_foreign, NULL, "*.@(msgpack|ot|gguf|onnx|onnx_data|tflite|mlmodel)"},
     {NULL, probe_run, open_run, NULL},
+    {NULL, cs_trainer_folder_probe, cs_trainer_folder_open, NULL},
     {"sharded", cs_sharded_probe, cs_sharded_open, CS_SHARDED_RECORDS},
     {"deepspeed", cs_deepspeed_probe, cs_deepspeed_open, CS_DEEPSPEED_FILES},
     {"megatron", cs_megatron_probe, cs_megatron_open, NULL},

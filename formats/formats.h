@@ -23,4 +23,10 @@ bool cs_format_claims(const char *name);
  * or one of its files. A folder that also holds an export under transformers' names passes. */
 cs_probe cs_refuse_foreign;
 
+#define CS_PIPELINE_INDEX_NAME "model_index.json" /* of diffusers */
+
+/* A folder that a trainer made around its checkpoints. The opener passes on the one that counts. */
+cs_probe cs_trainer_folder_probe;
+cs_opener cs_trainer_folder_open;
+
 #endif

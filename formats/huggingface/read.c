@@ -2,8 +2,6 @@
 
 #include "safetensors/header.h"
 
-#include <fnmatch.h>
-
 #include <string.h>
 
 cs_status cs_whole_list(cs_ref tensor, const cs_piece_query *query) {
@@ -110,27 +108,10 @@ static cs_weights_location location_of(const role_files *role, const cs_tensor *
                                  role->offsets[tensor->origin]};
 }
 
-/* transformers' Trainer keeps each of its checkpoints in a folder of the run's. */
-static cs_status refuse_without_weights(const char *folder) {
-    CS_SCOPED(cs_names) entries = {0};
-    CS_TRY(cs_folder_list(&entries, folder));
-    const char *last = NULL;
-    for (size_t i = 0; i < entries.count; i++)
-        if (fnmatch("checkpoint-[0-9]*", entries.items[i], 0) == 0 &&
-            (!last || cs_compare_names(entries.items[i], last) > 0))
-            last = entries.items[i];
-    if (!last)
-        return cs_fail(CS_UNSUPPORTED, "%s: holds no safetensors files", folder);
-    return cs_fail(CS_UNSUPPORTED,
-                   "%s: a run of transformers' Trainer, with no weights of its own; give the "
-                   "folder of one of its checkpoints, the last of which is %s",
-                   folder, last);
-}
-
 static cs_status adopt_working(cs_contents *contents, role_files *working) {
     cs_whole_store *whole = (cs_whole_store *)contents->store;
     if (working->weights.files.count == 0)
-        return refuse_without_weights(contents->path);
+        return cs_fail(CS_UNSUPPORTED, "%s: holds no safetensors files", contents->path);
     CS_TRY(CS_NEW(whole->locations, working->tensors.count));
     for (size_t i = 0; i < working->tensors.count; i++) {
         const cs_tensor *tensor = &working->tensors.tensors[i];

@@ -245,7 +245,7 @@ typedef struct {
 typedef struct {
     cs_tie_check ties;
     cs_ranks ranks;    /* of a sharded checkpoint, touch only these ranks' files */
-    const char *base;  /* a folder to take the config and tokenizer from */
+    const char *base;  /* to take the config, the tokenizer and frozen weights from */
     bool allow_config; /* accept a config.json alone, as tensors without values */
     cs_init init;
     bool no_download; /* read a Hub model's uncached files in place, which suits headers only */
@@ -324,6 +324,15 @@ typedef struct {
     size_t count;
 } cs_strings;
 
+/* Makes a CS_MERGE the mean of its source and of `count` others, which must be the same model and
+ * outlive the plan. Floats are summed in fp32, from masters where there are any, and rounded once.
+ * All other values must be equal. The dtypes and the side files are the first source's. */
+typedef struct {
+    cs_checkpoint *const *others;
+    size_t count;
+    const double *weights; /* count + 1 proportions, the first source's first; NULL: equal ones */
+} cs_mean;
+
 typedef struct {
     cs_goal goal;
     cs_mesh mesh;
@@ -340,6 +349,10 @@ typedef struct {
     const char *lora;        /* for CS_MERGE: the folder of a PEFT adapter to merge in */
     cs_strings include;      /* globs of files to copy besides the model's own, from its folder */
     int saved_ranks; /* how many ranks saved a source that does not record it; 0: not known */
+    /* A CS_MERGE merges an adapter that is inside the source. With this it writes the adapter
+     * alone, as a PEFT folder. */
+    bool adapter;
+    cs_mean mean;
 } cs_plan_options;
 
 typedef struct {
@@ -392,6 +405,14 @@ bool cs_is_tensor_file_name(const char *name);
  * refused; an excerpt, made by `select` or `rename`, is marked as one or gets no config. */
 cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
                    const cs_write_options *options);
+
+/* Whether it is the folder of a diffusers pipeline, which is several checkpoints. */
+bool cs_is_pipeline(const char *path);
+/* Carries out a CS_CONVERT for each of a pipeline's models, and copies its other components. `path`
+ * appears as cs_write's does. The report and `*parameters` are of all the models together. */
+cs_status cs_convert_pipeline(cs_report *report, uint64_t *parameters, const char *source,
+                              const char *path, const cs_plan_options *plan,
+                              const cs_write_options *options, const cs_context *context);
 
 /* ---- Checks ---- */
 

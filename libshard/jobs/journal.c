@@ -23,6 +23,20 @@ static cs_status digest_source(cs_memo *memo, cs_checkpoint *source, const char 
     if (config)
         CS_TRY(cs_file_load(&content, config, UINT64_MAX));
     cs_memo_bytes(memo, content.data, content.length);
+    return source->lent ? digest_source(memo, source->lender, NULL) : CS_OK;
+}
+
+static cs_status digest_plan(cs_memo *memo, cs_plan *plan) {
+    cs_plan_remember(plan, memo);
+    CS_TRY(digest_source(memo, plan->source, cs_side_files_config(&plan->source->side_files)));
+    if (plan->adapter)
+        CS_TRY(digest_source(memo, plan->adapter->checkpoint, plan->adapter->config_path.text));
+    if (cs_plan_lender(plan))
+        CS_TRY(digest_source(memo, cs_plan_lender(plan), NULL));
+    if (plan->peers.count > 0)
+        CS_MEMO_ARRAY(memo, plan->peers.weights, plan->peers.count + 1);
+    for (size_t k = 0; k < plan->peers.count; k++)
+        CS_TRY(digest_plan(memo, plan->peers.plans[k]));
     return CS_OK;
 }
 
@@ -31,12 +45,7 @@ cs_status cs_journal_name(cs_journal *journal, cs_plan *plan, const cs_write_opt
     cs_memo_bytes(&memo, JOURNAL_VERSION, sizeof JOURNAL_VERSION);
     CS_MEMO(&memo, options->format);
     CS_MEMO(&memo, options->ranks);
-    cs_plan_remember(plan, &memo);
-    CS_TRY(digest_source(&memo, plan->source, cs_side_files_config(&plan->source->side_files)));
-    if (plan->adapter)
-        CS_TRY(digest_source(&memo, plan->adapter->checkpoint, plan->adapter->config_path.text));
-    if (cs_plan_lender(plan))
-        CS_TRY(digest_source(&memo, cs_plan_lender(plan), NULL));
+    CS_TRY(digest_plan(&memo, plan));
     journal->name = cs_label_printf(".journal-%016" PRIx64, memo.digest);
     return CS_OK;
 }

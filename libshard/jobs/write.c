@@ -197,7 +197,7 @@ static cs_status begin_reading(writing *self, const char *path) {
     const char *folder = self->staging.folder.text;
     cs_budget *budget = &self->tiling.budget;
     *budget = cs_budget_make(context, 0);
-    CS_TRY(cs_stash_fill(&plan->stash, folder, context));
+    CS_TRY(cs_plan_fill_stashes(plan, folder));
     CS_TRY(plan_transposes(&self->input, plan));
     if (self->input != plan->store) {
         CS_TRY(cs_transpose_ahead(self->input, *budget, folder, context));
@@ -270,7 +270,7 @@ static cs_status attempt(bool *is_stale, writing self, const char *path,
     cs_journal_free(&self.journal);
     cs_reader_free(&self.reader);
     cs_store_free(self.input, self.plan->store);
-    cs_file_close(&self.plan->stash.file);
+    cs_plan_close_stashes(self.plan);
     cs_store_free(self.store, NULL);
     cs_staging_end(&self.staging);
     cs_tiling_free(&self.tiling);

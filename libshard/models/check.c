@@ -46,11 +46,10 @@ static cs_status check_kind(const cs_catalog *catalog, const cs_model *model, co
     for (size_t i = 0; i < catalog->count; i++) {
         const char *name = catalog->tensors[i].name;
         if (strstr(name, ".lora_A.") || strstr(name, ".lora_embedding_A"))
-            return cs_fail(
-                CS_DAMAGED,
-                "%s: %s belongs to a PEFT adapter, which is not merged; have PEFT's "
-                "save_pretrained write it, and run `coloshard merge BASE --lora ADAPTER`",
-                path, name);
+            return cs_fail(CS_DAMAGED,
+                           "%s: %s belongs to a PEFT adapter, which is not merged; `coloshard "
+                           "merge` does that",
+                           path, name);
     }
     /* transformers would take such weights for plain numbers, or not find them at all. */
     for (size_t i = 0; !model->quantized && i < catalog->count; i++) {

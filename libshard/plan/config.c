@@ -95,8 +95,8 @@ cs_status cs_plan_check_model(const cs_plan *plan, bool may_be_part) {
     CS_TRY(check_rank_count(plan));
     if (source->base && cs_catalog_is_adapter(target))
         return cs_fail(CS_INVALID,
-                       "%s is an adapter, and {base} would only put a model's config beside it; to "
-                       "merge it, run `coloshard merge BASE --lora ADAPTER`",
+                       "%s is an adapter, and {base} would only put a model's config beside it; "
+                       "`coloshard merge` merges it into {base}",
                        path);
     /* --base asks for a folder that is that model, so there an excerpt is a mistake. */
     if (target->is_excerpt && !(source->base && target->layout == CS_UNSHARDED))
@@ -151,18 +151,15 @@ static cs_status check_frozen(const cs_checkpoint *source) {
     if (model->family &&
         cs_inventory_check(&contents->catalog, model, contents->path, NULL) == CS_OK)
         return CS_OK;
-    bool has_adapter = cs_catalog_match(&contents->catalog, "*.lora_A.*") != NULL;
     return cs_fail(
         CS_UNSUPPORTED,
         "%s: DeepSpeed saved it with exclude_frozen_parameters, so it has only the "
         "weights that were trained; %s",
         contents->path,
         CS_NAME_OPTIONS(
-            has_adapter ? "merge the original model with {lora} and the folder that has "
-                          "this run's " CS_LORA_CONFIG_NAME
-            : model->family
-                ? "save it again without that setting"
-                : "save it again without that setting, or pass {base} if none were frozen"));
+            cs_holds_adapter(source)
+                ? "`coloshard merge` merges its adapter into {base}, or writes it with {adapter}"
+                : "give {base} the model that the run started from, with its weights"));
 }
 
 cs_status cs_plan_check_dialect(const cs_plan *plan) {

@@ -45,10 +45,13 @@ static bool may_change_form(const cs_plan *plan) {
 cs_status cs_plan_form(cs_plan *plan) {
     const cs_checkpoint *source = plan->source;
     const cs_model *model = &source->model;
-    if (!may_change_form(plan) || !model->varying_forms || !is_in_memory_form(source))
+    const cs_model *leading = plan->leader ? cs_plan_model(plan->leader) : NULL;
+    bool follows = leading && leading->family == model->family;
+    if (!may_change_form(plan) || !model->varying_forms || !(follows || is_in_memory_form(source)))
         return CS_OK;
-    cs_form form;
-    CS_TRY(find_hub_form(&form, source));
+    cs_form form = follows ? leading->form : model->form;
+    if (!follows)
+        CS_TRY(find_hub_form(&form, source));
     /* A model without its head has nothing to move its modules beside. */
     if (!cs_ends_with(cs_inventory_prefix(plan->input, model).name.text, model->prefix))
         form = (form & ~(cs_form)CS_OTHER_PREFIXES) | (model->form & CS_OTHER_PREFIXES);
@@ -62,7 +65,7 @@ cs_status cs_plan_form(cs_plan *plan) {
         cs_model_free(&plan->hub_model);
         return CS_OK;
     }
-    if (status == CS_OK)
+    if (status == CS_OK && !follows)
         cs_note(&source->context,
                 "%s is as transformers has it in memory; writing it as the Hub has it",
                 source->contents.path);

@@ -152,6 +152,19 @@ static cs_status check_optimizer(const cs_plan *plan, const cs_writer *writer) {
     return CS_OK;
 }
 
+/* Fails if the output may not be made, or would change anything that the plan reads. */
+static cs_status check_sources_apart(const cs_plan *plan, const char *path, bool overwrite) {
+    CS_TRY(cs_checkpoint_check_output(plan->source, path, overwrite));
+    CS_TRY(cs_plan_check_apart(plan, path));
+    if (plan->adapter)
+        CS_TRY(cs_checkpoint_check_output(plan->adapter->checkpoint, path, overwrite));
+    if (cs_plan_lender(plan))
+        CS_TRY(cs_checkpoint_check_output(cs_plan_lender(plan), path, overwrite));
+    for (size_t k = 0; k < plan->peers.count; k++)
+        CS_TRY(check_sources_apart(plan->peers.plans[k], path, overwrite));
+    return CS_OK;
+}
+
 cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char *path,
                              const cs_write_options *options) {
     bool is_bare = writer->side_files == CS_NO_SIDE_FILES;
@@ -160,12 +173,7 @@ cs_status cs_plan_fit_output(cs_plan *plan, const cs_writer *writer, const char 
     if (plan->training == CS_NO_TRAINING)
         CS_TRY(check_optimizer(plan, writer));
     CS_TRY(cs_mesh_check_ranks(plan->target.mesh, options->ranks));
-    CS_TRY(cs_checkpoint_check_output(plan->source, path, options->overwrite));
-    CS_TRY(cs_plan_check_apart(plan, path));
-    if (plan->adapter)
-        CS_TRY(cs_checkpoint_check_output(plan->adapter->checkpoint, path, options->overwrite));
-    if (cs_plan_lender(plan))
-        CS_TRY(cs_checkpoint_check_output(cs_plan_lender(plan), path, options->overwrite));
+    CS_TRY(check_sources_apart(plan, path, options->overwrite));
     if (!is_bare)
         CS_TRY(cs_plan_check_side_files(plan));
     if (writer->create_export)

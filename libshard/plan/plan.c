@@ -74,6 +74,7 @@ static cs_status arrange(cs_plan *plan) {
 }
 
 static cs_status build(cs_plan *plan) {
+    CS_TRY(cs_plan_adapter(plan));
     const cs_catalog *source = &plan->source->contents.catalog;
     plan->target.family = source->family;
     plan->target.stem = source->stem;
@@ -86,30 +87,23 @@ static cs_status build(cs_plan *plan) {
     CS_TRY(cs_plan_check_dialect(plan));
     if (plan->options.layout && cs_path_exists(plan->options.layout))
         CS_TRY(cs_copy_string(&plan->layout_file, plan->options.layout));
-    if (plan->options.lora && plan->options.goal != CS_MERGE)
-        return cs_fail(CS_INVALID, "only a merge takes an adapter");
-    if (plan->options.lora)
-        CS_TRY(cs_adapter_open(&plan->adapter, plan->options.lora, plan->source));
     CS_TRY(cs_plan_side_files(plan));
     CS_TRY(cs_plan_transforms(plan));
     CS_TRY(cs_plan_form(plan));
     CS_TRY(cs_plan_names(plan));
     cs_plan_settle_config(plan);
     CS_TRY(cs_plan_borrow(plan));
+    CS_TRY(cs_plan_mean(plan));
     CS_TRY(cs_plan_roles(plan));
     for (size_t i = 0; i < plan->side_files.names.count; i++)
         CS_TRY(cs_names_add(&plan->target.side_files, plan->side_files.names.items[i]));
     return arrange(plan);
 }
 
-cs_status cs_plan_create(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options) {
-    return cs_plan_create_for(plan, source, options, CS_NO_TRAINING);
-}
-
-cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options,
-                             cs_training training) {
+static cs_status create(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options,
+                        cs_training training, const cs_plan *leader) {
     CS_TRY(CS_NEW(*plan, 1));
-    **plan = (cs_plan){source, *options, .training = training};
+    **plan = (cs_plan){source, *options, .leader = leader, .training = training};
     if (source->init.enabled && options->dtype == CS_NO_DTYPE)
         (*plan)->options.dtype = source->model.dtype;
     cs_catalog_init(&(*plan)->target);
@@ -119,6 +113,20 @@ cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_pla
         *plan = NULL;
     }
     return status;
+}
+
+cs_status cs_plan_create(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options) {
+    return create(plan, source, options, CS_NO_TRAINING, NULL);
+}
+
+cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options,
+                             cs_training training) {
+    return create(plan, source, options, training, NULL);
+}
+
+cs_status cs_plan_create_like(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options,
+                              const cs_plan *leader) {
+    return create(plan, source, options, CS_NO_TRAINING, leader);
 }
 
 void cs_plan_free(cs_plan *plan) {
@@ -135,6 +143,8 @@ void cs_plan_free(cs_plan *plan) {
     cs_names_free(&plan->left_out);
     free(plan->layout_file);
     free(plan->flows);
+    cs_peers_free(&plan->peers);
+    cs_close(plan->substitute);
     free(plan);
 }
 

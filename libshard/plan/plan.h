@@ -38,6 +38,14 @@ typedef struct {
     cs_store *store; /* the checkpoint's, inside any transforms */
 } cs_borrowed;
 
+/* The further sources of a mean. */
+typedef struct {
+    size_t count;
+    cs_plan **plans;
+    const cs_store **stores; /* those of the plans */
+    float *weights;          /* one more: the first is for the plan's own source */
+} cs_peers;
+
 struct cs_plan {
     cs_checkpoint *source; /* NULL on a rank that does not see it */
     /* Its strings are the caller's, and last only while the plan is made. A rank that got its plan
@@ -47,6 +55,10 @@ struct cs_plan {
     cs_adapter *adapter; /* or NULL */
     cs_model hub_model;  /* in the form that a merge changes to; zeroed if the source's stays */
     cs_borrowed borrowed;
+    cs_checkpoint
+        *substitute; /* which is `source` in place of one that holds an adapter; or NULL */
+    cs_peers peers;
+    const cs_plan *leader;     /* the plan of which this is a peer, or NULL */
     cs_stash stash;            /* of those transforms; a job fills it before it reads */
     const cs_store *unwrapped; /* the source's own store; NULL for a config alone */
     cs_store *store;           /* that one, inside any transforms */
@@ -84,7 +96,12 @@ static inline bool cs_flow_casts(const cs_plan *plan, const cs_flow *flow) {
 cs_status cs_plan_create_for(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options,
                              cs_training training);
 
+/* Makes a peer, whose target has the form that the leader's has. */
+cs_status cs_plan_create_like(cs_plan **plan, cs_checkpoint *source, const cs_plan_options *options,
+                              const cs_plan *leader);
+
 /* The steps of cs_plan_create, in order. */
+cs_status cs_plan_adapter(cs_plan *plan);
 cs_status cs_plan_check_dialect(const cs_plan *plan);
 cs_status cs_plan_side_files(cs_plan *plan);
 cs_status cs_plan_transforms(cs_plan *plan);
@@ -92,6 +109,7 @@ cs_status cs_plan_form(cs_plan *plan);
 cs_status cs_plan_names(cs_plan *plan);
 void cs_plan_settle_config(cs_plan *plan);
 cs_status cs_plan_borrow(cs_plan *plan);
+cs_status cs_plan_mean(cs_plan *plan);
 cs_status cs_plan_roles(cs_plan *plan);
 cs_status cs_plan_layout(cs_plan *plan);
 
@@ -139,6 +157,10 @@ cs_status cs_plan_borrow_again(cs_plan *plan);
 /* Opens the weights of {base} quietly. One on the Hub is read by range, and not downloaded. */
 cs_status cs_open_base(cs_checkpoint **base, const char *name, const cs_context *context);
 void cs_borrowed_free(cs_borrowed *self);
+void cs_peers_free(cs_peers *peers);
+/* Of the plan and its peers. A job fills them before it reads, and closes them at its end. */
+cs_status cs_plan_fill_stashes(cs_plan *plan, const char *folder);
+void cs_plan_close_stashes(cs_plan *plan);
 /* The checkpoint that the plan borrows from, or NULL. */
 static inline cs_checkpoint *cs_plan_lender(const cs_plan *plan) {
     return plan->borrowed.names.count > 0 ? plan->borrowed.checkpoint : NULL;

@@ -115,6 +115,18 @@ cs_status cs_plan_transforms(cs_plan *plan) {
     return CS_OK;
 }
 
+cs_status cs_plan_fill_stashes(cs_plan *plan, const char *folder) {
+    for (size_t k = 0; k < plan->peers.count; k++)
+        CS_TRY(cs_plan_fill_stashes(plan->peers.plans[k], folder));
+    return cs_stash_fill(&plan->stash, folder, &plan->source->context);
+}
+
+void cs_plan_close_stashes(cs_plan *plan) {
+    for (size_t k = 0; k < plan->peers.count; k++)
+        cs_plan_close_stashes(plan->peers.plans[k]);
+    cs_file_close(&plan->stash.file);
+}
+
 cs_stored cs_plan_stored(const cs_plan *plan, size_t index) {
     const cs_contents *contents = &plan->source->contents;
     cs_ref tensor = {plan->store, index, CS_WORKING};
@@ -122,7 +134,7 @@ cs_stored cs_plan_stored(const cs_plan *plan, size_t index) {
         cs_ref source;
         if (!cs_view_find_source(&source, tensor))
             source = cs_transform_source(tensor);
-        if (source.store == tensor.store->other)
+        if (source.store != tensor.store->inner)
             contents = &plan->borrowed.checkpoint->contents;
         tensor = source;
     }

@@ -12,6 +12,9 @@ struct cs_checkpoint {
     cs_model model;
     cs_side_files side_files;
     cs_init init;
+    char *name, *entry;      /* as it was opened; the second may be NULL */
+    cs_checkpoint *lender;   /* the base, if it was opened for frozen weights; or NULL */
+    cs_store *lent;          /* its store, in the form that this checkpoint has */
     char *base;              /* the folder whose side files take precedence, or NULL */
     char *base_name;         /* what the user called it, which may be a name on the Hub */
     cs_store *fitted;        /* what cs_checkpoint_fit has wrapped the store in, or NULL */
@@ -59,6 +62,10 @@ cs_status cs_open_new(cs_checkpoint *checkpoint, const char *path);
 /* Gives the weights the moments and the step of an optimizer that was saved beside them, if there
  * is one. `source` is the path that was opened. (optimizer.c) */
 cs_status cs_join_optimizer(cs_checkpoint *checkpoint, const char *source);
+
+/* Adds the weights that the trainer left out because they were frozen, if the base has weights.
+ * (frozen.c) */
+cs_status cs_take_frozen(cs_checkpoint *checkpoint, bool no_download);
 
 /* Makes one tensor of the embedding and the head, if the config ties them and they are equal. */
 cs_status cs_settle_ties(cs_checkpoint *checkpoint, cs_tie_check check);

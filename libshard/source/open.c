@@ -181,6 +181,9 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
                          options->init.enabled ? CS_HUB_SIDE_FILES : CS_HUB_MODEL,
                          &checkpoint->context));
     const char *path = located.text;
+    CS_TRY(cs_copy_string(&checkpoint->name, source));
+    if (options->entry)
+        CS_TRY(cs_copy_string(&checkpoint->entry, options->entry));
     checkpoint->init = options->init;
     if (options->init.enabled) {
         CS_TRY(cs_open_new(checkpoint, path));
@@ -215,6 +218,9 @@ static cs_status open_into(cs_checkpoint *checkpoint, const char *source,
         CS_TRY(cs_dialect_translate(&checkpoint->is_translated_by_config, contents,
                                     &checkpoint->model, &checkpoint->context));
     CS_TRY(fit_model(checkpoint));
+    CS_TRY(cs_take_frozen(checkpoint, options->no_download));
+    if (checkpoint->lent)
+        CS_TRY(fit_model(checkpoint));
     mark_buffers(checkpoint);
     if (!options->entry)
         CS_TRY(cs_join_optimizer(checkpoint, path));
@@ -267,6 +273,11 @@ void cs_close(cs_checkpoint *checkpoint) {
     free(contents->side_folder);
     free(contents->forgone.reason);
     cs_side_files_free(&checkpoint->side_files);
+    if (checkpoint->lender)
+        cs_store_free(checkpoint->lent, checkpoint->lender->contents.store);
+    cs_close(checkpoint->lender);
+    free(checkpoint->name);
+    free(checkpoint->entry);
     free(checkpoint->base);
     free(checkpoint->base_name);
     cs_model_free(&checkpoint->model);

@@ -117,7 +117,8 @@ cs_status cs_checkpoint_check_output(const cs_checkpoint *checkpoint, const char
         CS_TRY(check_apart(path, resolved.text, contents->store->files[i].file.path));
     for (size_t i = 0; i < checkpoint->side_files.paths.count; i++)
         CS_TRY(check_apart(path, resolved.text, checkpoint->side_files.paths.items[i]));
-    return cs_check_destination(path, overwrite);
+    return checkpoint->lender ? cs_checkpoint_check_output(checkpoint->lender, path, overwrite)
+                              : cs_check_destination(path, overwrite);
 }
 
 /* In a sharded checkpoint, whole weights are the user's. */

@@ -11,6 +11,20 @@
 #define MAX_GAP 4096    /* reading this many bytes costs less than another read */
 #define MIN_SCRATCH 256 /* room for a few elements of any dtype, twice over */
 
+static cs_status begin_other(cs_reader *reader, const cs_store *store) {
+    CS_TRY(CS_GROW(reader->others, reader->other_count));
+    CS_TRY(CS_NEW(reader->others[reader->other_count], 1));
+    return cs_reader_begin(reader->others[reader->other_count++], store, reader->context, NULL);
+}
+
+/* The reader that checks what is read from `store`, for a piece that `reader` has come upon. */
+static cs_reader *reader_of(const cs_store *store, cs_reader *reader) {
+    for (size_t i = 0; reader && i < reader->other_count; i++)
+        if (reader->others[i]->store == store)
+            return reader->others[i];
+    return reader;
+}
+
 cs_status cs_reader_begin(cs_reader *reader, const cs_store *store, const cs_context *context,
                           const cs_range *tensors) {
     const cs_store *base = cs_store_base(store);
@@ -21,12 +35,10 @@ cs_status cs_reader_begin(cs_reader *reader, const cs_store *store, const cs_con
     for (size_t i = 0; i < base->file_count; i++)
         cs_data_file_begin_pass(&base->files[i]);
     CS_TRY(CS_NEW(reader->tallies, cs_range_length(reader->tensors)));
-    while (store && !store->other)
-        store = store->inner;
-    if (!store)
-        return CS_OK;
-    CS_TRY(CS_NEW(reader->other, 1));
-    return cs_reader_begin(reader->other, store->other, context, NULL);
+    for (; store; store = store->inner)
+        for (size_t i = 0; i < store->other_count; i++)
+            CS_TRY(begin_other(reader, store->others[i]));
+    return CS_OK;
 }
 
 static cs_read_tally *tally_of(const cs_reader *reader, size_t index, cs_role role) {
@@ -35,19 +47,22 @@ static cs_read_tally *tally_of(const cs_reader *reader, size_t index, cs_role ro
 }
 
 void cs_reader_free(cs_reader *reader) {
-    if (reader->other)
-        cs_reader_free(reader->other);
-    free(reader->other);
+    for (size_t i = 0; i < reader->other_count; i++) {
+        cs_reader_free(reader->others[i]);
+        free(reader->others[i]);
+    }
+    free((void *)reader->others);
     free(reader->tallies);
-    reader->other = NULL;
+    reader->others = NULL;
+    reader->other_count = 0;
     reader->tallies = NULL;
 }
 
 void cs_reader_remember(cs_reader *reader, cs_memo *memo) {
     CS_MEMO_ARRAY(memo, reader->tallies, (size_t)cs_range_length(reader->tensors));
     cs_store_remember(reader->base, memo);
-    if (reader->other)
-        cs_reader_remember(reader->other, memo);
+    for (size_t i = 0; i < reader->other_count; i++)
+        cs_reader_remember(reader->others[i], memo);
 }
 
 /* ---- Assembling ----
@@ -97,9 +112,7 @@ static cs_status read_supply(void *user, void *to, cs_rows rows, cs_scratch scra
     const supply *self = user;
     if (self->piece->file)
         return read_file(self, to, rows);
-    cs_reader *reader = self->assembly->reader;
-    if (reader && reader->other && reader->other->store == self->piece->source.store)
-        reader = reader->other;
+    cs_reader *reader = reader_of(self->piece->source.store, self->assembly->reader);
     return assemble(&(assembly){reader, self->piece->source, self->check, self->wanted, rows, to,
                                 .scratch = scratch});
 }
@@ -408,8 +421,8 @@ cs_status cs_check_store(const cs_store *store, const cs_context *context, cs_pr
 }
 
 cs_status cs_reader_end(cs_reader *reader) {
-    if (reader->other)
-        CS_TRY(cs_reader_end(reader->other));
+    for (size_t i = 0; i < reader->other_count; i++)
+        CS_TRY(cs_reader_end(reader->others[i]));
     CS_TRY(complete_checks(reader));
     return check_ranges(reader->base, reader, reader->context, reader->problems);
 }

@@ -28,7 +28,8 @@ struct cs_reader {
     cs_range tensors;      /* those of the base that it may read; `tallies` starts at the first */
     cs_read_tally (*tallies)[CS_ROLE_COUNT];
     pthread_mutex_t lock;
-    cs_reader *other; /* of a store's `other`, in the same pass; or NULL */
+    cs_reader **others; /* of the `others` of the store and of those that it wraps */
+    size_t other_count;
 };
 
 /* A checkpoint has one reader at a time. `tensors` is NULL, or the only ones that the pass will

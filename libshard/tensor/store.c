@@ -4,6 +4,8 @@
 #include "base/memory.h"
 #include "storage/path.h"
 
+#include <assert.h>
+
 cs_piece cs_piece_whole(cs_ref tensor) {
     const cs_shape *shape = &cs_ref_tensor(tensor)->shape;
     return (cs_piece){shape, cs_box_whole(shape), .local = cs_box_whole(shape)};
@@ -19,6 +21,22 @@ cs_piece cs_piece_passed_on(cs_ref tensor, size_t index) {
 cs_store cs_store_around(cs_store *inner, const cs_store_ops *ops, const cs_catalog *catalog) {
     return (cs_store){ops,   catalog,      inner->path,
                       inner, inner->files, .file_count = inner->file_count};
+}
+
+void cs_store_move_catalog(cs_store *inner, cs_catalog *kept, cs_catalog *catalog) {
+    assert(inner->catalog == catalog && catalog->ties.keys.count == 0);
+    *kept = (cs_catalog){catalog->tensors,
+                         catalog->count,
+                         .mesh = catalog->mesh,
+                         .layout = catalog->layout,
+                         .is_compressed = catalog->is_compressed,
+                         .has_fingerprints = catalog->has_fingerprints};
+    inner->catalog = kept;
+    catalog->tensors = NULL;
+    catalog->count = 0;
+    catalog->mesh = (cs_mesh){.dp = 1, .tp = 1};
+    catalog->layout = CS_UNSHARDED;
+    catalog->has_fingerprints = false;
 }
 
 const cs_store *cs_store_base(const cs_store *store) {

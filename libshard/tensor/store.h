@@ -93,9 +93,9 @@ struct cs_store {
     cs_store *inner;     /* the store that this one wraps, or NULL */
     cs_data_file *files; /* a wrapper has its inner store's; those not in use are zeroed */
     size_t file_count;
-    /* A second checkpoint's store in which some pieces lie, or NULL. It is not owned, and of the
-     * stores that wrap each other, only one has such. */
-    const cs_store *other;
+    /* Other checkpoints' stores, in which some pieces lie. They are not owned. */
+    const cs_store *const *others;
+    size_t other_count;
 };
 
 static inline const cs_tensor *cs_ref_tensor(cs_ref ref) {
@@ -121,6 +121,9 @@ cs_piece cs_piece_passed_on(cs_ref tensor, size_t index);
 
 /* The start of a store that wraps `inner`. */
 cs_store cs_store_around(cs_store *inner, const cs_store_ops *ops, const cs_catalog *catalog);
+/* For a wrapper that takes over `catalog`, which is `inner`'s: moves the tensors to `kept`, where
+ * `inner` then finds them, and leaves `catalog` to get the wrapper's. */
+void cs_store_move_catalog(cs_store *inner, cs_catalog *kept, cs_catalog *catalog);
 /* The innermost store, which is a format's. */
 const cs_store *cs_store_base(const cs_store *store);
 

@@ -87,22 +87,11 @@ cs_status cs_view_wrap(cs_view **view, cs_store **store) {
 }
 
 cs_status cs_view_begin(cs_view **view, cs_store **store, cs_catalog *catalog) {
-    assert((*store)->catalog == catalog && catalog->ties.keys.count == 0);
     CS_TRY(cs_view_wrap(view, store));
     cs_view *self = *view;
-    self->owned = (cs_catalog){catalog->tensors,
-                               catalog->count,
-                               .mesh = catalog->mesh,
-                               .layout = catalog->layout,
-                               .is_compressed = catalog->is_compressed,
-                               .has_fingerprints = catalog->has_fingerprints};
-    self->store.inner->catalog = self->source = &self->owned;
+    cs_store_move_catalog(self->store.inner, &self->owned, catalog);
+    self->source = &self->owned;
     self->store.catalog = self->catalog = catalog;
-    catalog->tensors = NULL;
-    catalog->count = 0;
-    catalog->mesh = (cs_mesh){.dp = 1, .tp = 1};
-    catalog->layout = CS_UNSHARDED;
-    catalog->has_fingerprints = false;
     return CS_OK;
 }
 

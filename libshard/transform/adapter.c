@@ -259,25 +259,43 @@ static cs_status open_weights(cs_adapter *self, const char *folder) {
     return cs_fail(CS_DAMAGED, "%s: has no %s, %s or %s", folder, names[0], names[1], names[2]);
 }
 
-cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_checkpoint *base) {
-    CS_TRY(CS_NEW(*adapter, 1));
-    cs_adapter *self = *adapter;
-    self->base = base;
-    cs_path folder;
-    CS_TRY(cs_hub_locate(&folder, NULL, source, CS_HUB_ADAPTER, &base->context));
-    CS_TRY(cs_path_join(&self->config_path, folder.text, CS_LORA_CONFIG_NAME));
+/* The weights are in `folder` too, unless they are open already. */
+static cs_status open_folder(cs_adapter *self, const char *folder) {
+    const cs_checkpoint *base = self->base;
+    CS_TRY(cs_path_join(&self->config_path, folder, CS_LORA_CONFIG_NAME));
     CS_TRY(cs_lora_config_read(&self->config, self->config_path.text));
     const char *trained_on =
         cs_json_string(cs_json_get(self->config.json, "base_model_name_or_path"));
     if (trained_on && *trained_on)
         cs_note(&base->context, "the adapter was trained on %s; merging it into %s", trained_on,
                 base->contents.path);
-    CS_TRY(open_weights(self, folder.text));
-    CS_TRY(cs_side_files_add(&self->side_files, folder.text, NULL));
+    if (!self->checkpoint)
+        CS_TRY(open_weights(self, folder));
+    CS_TRY(cs_side_files_add(&self->side_files, folder, NULL));
     self->store = self->checkpoint->contents.store;
     if (base->model.family)
         CS_TRY(cs_model_in_form(&self->in_memory, &base->model, base->model.memory_form, false));
     return read_base_config(self);
+}
+
+cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_checkpoint *base) {
+    CS_TRY(CS_NEW(*adapter, 1));
+    (*adapter)->base = base;
+    cs_path folder;
+    CS_TRY(cs_hub_locate(&folder, NULL, source, CS_HUB_ADAPTER, &base->context));
+    return open_folder(*adapter, folder.text);
+}
+
+cs_status cs_adapter_open_inside(cs_adapter **adapter, const cs_checkpoint *whole,
+                                 const cs_checkpoint *base) {
+    CS_TRY(CS_NEW(*adapter, 1));
+    cs_adapter *self = *adapter;
+    self->base = base;
+    CS_TRY(cs_open_adapter_in(&self->checkpoint, whole));
+    CS_TRY(open_folder(self, self->checkpoint->contents.side_folder));
+    cs_note(&base->context, "merging the adapter in %s, as %s describes it", whole->contents.path,
+            self->config_path.text);
+    return CS_OK;
 }
 
 cs_status cs_adapter_match(cs_adapter *self, const cs_catalog *catalog) {

@@ -3,10 +3,9 @@
 #define CS_TRANSFORM_ADAPTER_H
 
 #include "base/json_read.h"
-#include "source/checkpoint.h"
+#include "source/peft.h"
 #include "tensor/view.h"
 
-#define CS_LORA_CONFIG_NAME "adapter_config.json"
 #define CS_MAX_LORA_RANK 4096
 
 /* A number that depends on the module's name. */
@@ -73,6 +72,9 @@ typedef struct {
 
 /* Reads headers only. Free `*adapter` even after a failure. `base` must outlive it. */
 cs_status cs_adapter_open(cs_adapter **adapter, const char *source, const cs_checkpoint *base);
+/* Likewise for the adapter that a trainer's checkpoint holds. */
+cs_status cs_adapter_open_inside(cs_adapter **adapter, const cs_checkpoint *whole,
+                                 const cs_checkpoint *base);
 /* Lists the changes to these tensors of the base, which must outlive it too. */
 cs_status cs_adapter_match(cs_adapter *self, const cs_catalog *catalog);
 void cs_adapter_free(cs_adapter *adapter);

@@ -8,7 +8,6 @@
 
 #include <string.h>
 
-#define PEFT_PREFIX "base_model.model."
 #define WRAPPED ".base_layer"
 
 static const struct {
@@ -149,7 +148,7 @@ static cs_status choose_parameter(entry *self) {
 }
 
 cs_status cs_adapter_take(cs_adapter *adapter, const char *key, const cs_tensor *tensor) {
-    const char *name = cs_starts_with(key, PEFT_PREFIX) ? key + strlen(PEFT_PREFIX) : key;
+    const char *name = cs_starts_with(key, CS_PEFT_PREFIX) ? key + strlen(CS_PEFT_PREFIX) : key;
     entry self = {adapter, key, .tensor = tensor};
     while (self.factor < CS_LENGTH(factors) && !cs_ends_with(name, factors[self.factor].suffix))
         self.factor++;

@@ -10,7 +10,7 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
 }
 
 static cs_status add_other(cs_transform *self, const char *name) {
-    const cs_store *other = self->store.other;
+    const cs_store *other = self->other;
     size_t index;
     if (!cs_catalog_find(other->catalog, name, &index))
         return cs_fail(CS_DAMAGED, "%s: lacks %s", other->path, name);
@@ -27,7 +27,9 @@ cs_status cs_join_wrap(cs_store **store, const cs_store *other, const cs_names *
     const cs_catalog *source = (*store)->catalog;
     cs_transform *self;
     CS_TRY(cs_transform_begin(&self, store, list, NULL));
-    self->store.other = other;
+    self->other = other;
+    self->store.others = &self->other;
+    self->store.other_count = 1;
     for (size_t i = 0; i < source->count; i++)
         CS_TRY(cs_transform_add(self, source->tensors[i].name, i));
     for (size_t i = 0; i < names->count; i++)

@@ -145,7 +145,7 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
 static cs_status stash_from(size_t *item, cs_transform *self, const cs_adapter *adapter,
                             const cs_tensor *tensor, cs_dtype dtype) {
     cs_ref ref = {adapter->store, (size_t)(tensor - adapter->checkpoint->contents.catalog.tensors),
-                  CS_WORKING};
+                  dtype == CS_F32 && tensor->dtype[CS_MASTER] == CS_F32 ? CS_MASTER : CS_WORKING};
     /* The parts of a stack follow each other, and share its factors and its replacement. */
     const cs_stash *stash = self->stash;
     for (*item = stash->count; *item > 0 && stash->count - *item < RECENT;) {

@@ -31,7 +31,7 @@ cs_ref cs_transform_source(cs_ref tensor) {
     const cs_store *store = tensor.store;
     size_t origin = cs_ref_tensor(tensor)->origin, own = store->inner->catalog->count;
     return origin < own ? (cs_ref){store->inner, origin, tensor.role}
-                        : (cs_ref){store->other, origin - own, tensor.role};
+                        : (cs_ref){store->others[0], origin - own, tensor.role};
 }
 
 cs_status cs_transform_keep_ties(cs_transform *transform) {

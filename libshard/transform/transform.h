@@ -33,9 +33,10 @@ void cs_stash_free(cs_stash *stash);
 typedef struct {
     cs_store store;
     cs_store_ops ops;
-    /* A tensor's origin is its index in the inner store, or counts on into the store's `other`. */
+    /* A tensor's origin is its index in the inner store, or counts on into `other`. */
     cs_catalog catalog;
-    void *recipes; /* how its tensors are computed; freed with it */
+    const cs_store *other; /* of a join */
+    void *recipes;         /* how its tensors are computed; freed with it */
     cs_stash *stash;
 } cs_transform;
 
@@ -82,5 +83,22 @@ cs_status cs_lora_wrap(cs_store **store, const cs_adapter *adapter, cs_stash *st
 /* Adds the working weights of these `names` in `other`, which is another checkpoint's store or
  * wraps that, and must outlive the result. */
 cs_status cs_join_wrap(cs_store **store, const cs_store *other, const cs_names *names);
+
+/* ---- The mean of several checkpoints (mean.c) ---- */
+
+typedef struct {
+    cs_ref tensor;
+    bool is_alias; /* so its values are read under another name too */
+} cs_term;
+
+/* The weights for cs_mean_wrap, in the given proportions; equal ones for NULL. */
+void cs_mean_scale_weights(float *scaled, const double *weights, size_t count);
+/* Wraps `*store`, the first of `count` sources, in their mean. `others` and `weights` must outlive
+ * it. A tensor keeps its index, and can be read once it has a term from every source. */
+cs_status cs_mean_wrap(cs_store **store, const cs_store *const *others, const float *weights,
+                       size_t count);
+/* Fails if the term has another shape, or another kind of values. Its master counts if it has one.
+ */
+cs_status cs_mean_set_term(cs_store *mean, size_t index, size_t source, cs_term term);
 
 #endif

@@ -197,7 +197,7 @@ def test_an_option_is_spelled_in_full(llama, word):
     ],
 )
 def test_a_misused_option_is_explained(llama, words, saying):
-    refused("merge llama", words, code=WRONG_USAGE, saying=[saying])
+    refused("convert llama", words, code=WRONG_USAGE, saying=[saying])
 
 
 def test_options_and_operands_come_in_any_order(llama):

@@ -365,9 +365,11 @@ def test_an_adapter_may_leave_out_what_its_config_does(llama, settings):
     torch.testing.assert_close(load("out")(TOKENS).logits, logits, rtol=1e-4, atol=1e-5)
 
 
-def test_an_adapter_under_its_bases_config_is_not_taken_for_the_model(llama):
-    train_adapter(llama, target_modules=MLP)
-    refused("merge adapter --base llama -o out", code=WRONG_USAGE, saying=["--lora"])
+def test_an_adapter_with_a_base_is_merged_and_not_taken_for_the_model(llama):
+    logits = train_adapter(llama, target_modules=MLP)
+    refused("convert adapter --base llama -o out", code=WRONG_USAGE, saying=["coloshard merge"])
+    run("merge adapter --base llama -o out")
+    torch.testing.assert_close(load("out")(TOKENS).logits, logits, rtol=1e-4, atol=1e-5)
 
 
 def test_gpt_neoxs_head_matches_by_its_name_in_memory(tiny_model):

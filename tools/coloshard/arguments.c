@@ -44,6 +44,20 @@ static cs_status parse_role(void *field, const char *text) {
     return CS_OK;
 }
 
+static cs_status parse_weights(void *field, const char *text) {
+    proportions *weights = field;
+    const char *rest = text;
+    for (weights->count = 0; weights->count < MAX_SOURCES; rest++) {
+        size_t length = strcspn(rest, ",");
+        if (parse_non_negative(&weights->values[weights->count++],
+                               cs_label_printf("%.*s", (int)length, rest).text) != CS_OK)
+            break;
+        if (!*(rest += length))
+            return CS_OK;
+    }
+    return expected("a number for each source, such as 2,1,1", text);
+}
+
 static cs_status parse_device(void *field, const char *text) {
     return parse_choice(field, text, CS_WORDS("cpu", "cuda"));
 }
@@ -101,7 +115,8 @@ static const option options[] = {
      "safetensors (default), hdf5, dcp, torchtitan, megatron or deepspeed"},
     {"--max-shard-size", "SIZE", MERGE, parse_size, FIELD(plan.max_shard_size),
      "the largest file to write (default 5GB)"},
-    {"--base", "DIR", WRITERS, parse_text, FIELD(base), "take the config and tokenizer from here"},
+    {"--base", "DIR", WRITERS, parse_text, FIELD(base),
+     "take the config, tokenizer and frozen weights from here"},
     {"--entry", "KEY", INSPECT | WRITERS, parse_text, FIELD(entry),
      "take the weights under this key of a state dict, such as ema"},
     {"--include", "GLOB", WRITERS, parse_list_item, FIELD(plan.include),
@@ -110,6 +125,10 @@ static const option options[] = {
      "how many ranks saved SRC, if its format does not record that"},
     {"--lora", "DIR", MERGE, parse_text, FIELD(plan.lora),
      "merge this PEFT adapter into the weights"},
+    {"--adapter", NULL, MERGE, NULL, FIELD(plan.adapter),
+     "write the adapter inside SRC as a PEFT folder, unmerged"},
+    {"--weights", "A,B,...", MERGE, parse_weights, FIELD(weights),
+     "the sources' proportions in the mean (default: equal)"},
     {"--role", "ROLE", DIFF, parse_role, FIELD(diff.roles),
      "compare only working, master, exp_avg or exp_avg_sq"},
     {"--atol", "X", DIFF, parse_non_negative, FIELD(diff.atol), "absolute tolerance (default 0)"},
@@ -152,7 +171,7 @@ static int sources_of(int command) {
 
 static bool take_source(void *target, int command, const char *word) {
     arguments *parsed = target;
-    if (parsed->source_count == sources_of(command))
+    if (parsed->source_count == (command == MERGE ? MAX_SOURCES : sources_of(command)))
         return false;
     parsed->sources[parsed->source_count++] = word;
     return true;
@@ -170,6 +189,9 @@ static cs_status check_complete(const arguments *parsed, command_id command) {
                        command == DIFF ? "give two checkpoints" : "give a checkpoint");
     if ((command & (PLAN | DISTRIBUTE)) && parsed->plan.mesh.dp == 0)
         return cs_fail(CS_INVALID, "give a mesh, such as --mesh 2x4");
+    if (parsed->weights.count > 0 && parsed->weights.count != parsed->source_count)
+        return cs_fail(CS_INVALID, "--weights needs one number for each source: %d, not %d",
+                       parsed->source_count, parsed->weights.count);
     if (parsed->base && parsed->init.enabled)
         return cs_fail(CS_INVALID, "--init takes its config from SRC; leave out --base");
     if (parsed->entry && parsed->init.enabled)

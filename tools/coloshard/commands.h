@@ -28,13 +28,21 @@ typedef struct {
     cs_strings trained, frozen; /* besides the source */
 } training_arguments;
 
+#define MAX_SOURCES 256 /* of a mean */
+
+typedef struct {
+    double values[MAX_SOURCES];
+    int count;
+} proportions;
+
 typedef struct {
     char *const *words;
-    const char *sources[2];
+    const char *sources[MAX_SOURCES];
     int source_count;
     common_arguments common;
 
     cs_plan_options plan;
+    proportions weights;
     cs_write_options write;
     const char *output, *base, *entry, *layout_output;
     cs_device_kind device;

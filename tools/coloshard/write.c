@@ -33,9 +33,8 @@ static exit_code show_json(const arguments *parsed, const cs_summary *summary,
     return print_json(&json);
 }
 
-static exit_code report_output(const arguments *parsed, const cs_catalog *catalog,
-                               const cs_report *report, job_times times) {
-    cs_summary summary = cs_catalog_summary(catalog);
+static exit_code report_output(const arguments *parsed, cs_summary summary, const cs_report *report,
+                               job_times times) {
     if (report->flushed_to_zero > 0)
         print_note("values too small for the dtype, rounded to zero: %s",
                    cs_count_label(report->flushed_to_zero).text);
@@ -67,9 +66,18 @@ static exit_code report_output(const arguments *parsed, const cs_catalog *catalo
     return EXIT_DONE;
 }
 
+typedef struct {
+    cs_checkpoint *items[MAX_SOURCES];
+} sources;
+
+static void sources_free(sources *self) {
+    for (int i = 0; i < MAX_SOURCES; i++)
+        cs_close(self->items[i]);
+}
+
 static exit_code write_alone(arguments *parsed, cs_goal goal) {
     double start = cs_now();
-    SCOPED_CHECKPOINT source = NULL;
+    CS_SCOPED(sources) opened = {0};
     cs_plan *plan = NULL;
     cs_report report;
     parsed->plan.goal = goal;
@@ -83,18 +91,39 @@ static exit_code write_alone(arguments *parsed, cs_goal goal) {
                                .entry = parsed->entry,
                                .init = parsed->init,
                                .no_download = parsed->write.dry_run};
-    TRY_OR_CONCLUDE(cs_open(&source, parsed->sources[0], &options, &parsed->common.context));
-    TRY_OR_CONCLUDE(cs_plan_create(&plan, source, &parsed->plan));
+    for (int i = 0; i < parsed->source_count; i++)
+        TRY_OR_CONCLUDE(
+            cs_open(&opened.items[i], parsed->sources[i], &options, &parsed->common.context));
+    cs_plan_options planning = parsed->plan;
+    planning.mean = (cs_mean){opened.items + 1, (size_t)parsed->source_count - 1,
+                              parsed->weights.count > 0 ? parsed->weights.values : NULL};
+    TRY_OR_CONCLUDE(cs_plan_create(&plan, opened.items[0], &planning));
     cs_status status = cs_write(&report, plan, parsed->output, &parsed->write);
-    exit_code code = status == CS_OK ? report_output(parsed, cs_plan_catalog(plan), &report,
-                                                     (job_times){.whole = cs_now() - start})
-                                     : conclude(status);
+    exit_code code = status == CS_OK
+                         ? report_output(parsed, cs_catalog_summary(cs_plan_catalog(plan)), &report,
+                                         (job_times){.whole = cs_now() - start})
+                         : conclude(status);
     cs_plan_free(plan);
     return code;
 }
 
+static exit_code convert_pipeline(arguments *parsed) {
+    double start = cs_now();
+    cs_report report;
+    cs_summary summary = {.has_role = {[CS_WORKING] = true}};
+    if (parsed->base || parsed->entry)
+        return conclude(cs_fail(CS_INVALID, "a diffusers pipeline takes no --base or --entry"));
+    parsed->plan.goal = CS_CONVERT;
+    catch_interrupts();
+    TRY_OR_CONCLUDE(cs_convert_pipeline(&report, &summary.parameters, parsed->sources[0],
+                                        parsed->output, &parsed->plan, &parsed->write,
+                                        &parsed->common.context));
+    return report_output(parsed, summary, &report, (job_times){.whole = cs_now() - start});
+}
+
 exit_code run_convert(arguments *parsed) {
-    return write_alone(parsed, CS_CONVERT);
+    return cs_is_pipeline(parsed->sources[0]) ? convert_pipeline(parsed)
+                                              : write_alone(parsed, CS_CONVERT);
 }
 
 exit_code run_merge(arguments *parsed) {
@@ -140,7 +169,7 @@ static exit_code load_and_save(arguments *parsed, cs_group *group, double start)
 
     exit_code code = conclude_together(group, status);
     if (status == CS_OK && cs_group_rank(group) == 0)
-        code = report_output(parsed, cs_shard_catalog(shard), &report,
+        code = report_output(parsed, cs_catalog_summary(cs_shard_catalog(shard)), &report,
                              (job_times){cs_now() - start, loading});
     cs_shard_free(shard);
     return code;

@@ -11,7 +11,7 @@ typedef struct {
     size_t size; /* of the plan */
     uint32_t source_digest, files_digest;
     cs_init init;
-    bool needs_base; /* to translate the source's dialect */
+    bool needs_base; /* to translate the source's dialect, or for its frozen weights */
     cs_read_mode mode;
     cs_budget budget;
 } preamble;
@@ -71,7 +71,10 @@ static uint32_t add_files(uint32_t digest, const cs_checkpoint *checkpoint) {
 static uint32_t digest_files(const cs_shard *shard) {
     if (shard->mode != CS_SHARED_READ)
         return 0;
-    return add_files(add_files(0, shard->source), cs_plan_lender(shard->plan));
+    uint32_t digest = add_files(0, shard->source);
+    if (shard->source->lent)
+        digest = add_files(digest, shard->source->lender);
+    return add_files(digest, cs_plan_lender(shard->plan));
 }
 
 /* Copies without fingerprints could differ anywhere, and a share from each would make a model that
@@ -95,10 +98,12 @@ static cs_status encode(preamble *head, cs_memo *memo, const cs_shard *shard) {
     cs_plan_remember(plan, memo);
     for (const cs_flow *flow = plan->flows; flow < plan->flows + plan->flow_count; flow++)
         cs_memo_string(memo, &plan->input->tensors[cs_flow_origin(plan, flow)].name);
-    *head = (preamble){
-        memo->bytes.length,          .files_digest = digest_files(shard),
-        .init = shard->source->init, .needs_base = shard->source->is_translated_by_config,
-        .mode = shard->mode,         .budget = shard->budget};
+    *head = (preamble){memo->bytes.length,
+                       .files_digest = digest_files(shard),
+                       .init = shard->source->init,
+                       .needs_base = shard->source->is_translated_by_config || shard->source->lent,
+                       .mode = shard->mode,
+                       .budget = shard->budget};
     CS_TRY(digest_source(&head->source_digest, shard));
     return cs_text_status(&memo->bytes);
 }

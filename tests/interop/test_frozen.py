@@ -1,0 +1,69 @@
+"""What DeepSpeed left out with exclude_frozen_parameters comes from --base."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.command import CHECK_FAILED, COULD_NOT, listed, mpirun, refused, run
+from support.tiny import tiny_model
+
+CASES = ["layer", "tied-trained", "tied-frozen", "wrapped", "experts", "lora"]
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """Each case has its `base`, the `run` that DeepSpeed saved, and the model as `trained`."""
+    root = tmp_path_factory.mktemp("frozen")
+    script = Path(__file__).with_name("frozen_runs.py")
+    subprocess.run([sys.executable, script, *CASES], cwd=root, check=True, timeout=300)
+    return root
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_trained_model_is_whole_again(made, name):
+    case = made / name
+    run("merge", case / "run", "--base", case / "base", "-o merged")
+    run("diff merged", case / "trained", "--atol 1e-6" if name == "lora" else "")
+    assert listed("inspect merged").keys() == listed("inspect", case / "trained").keys()
+    run("diff merged", case / "base", code=CHECK_FAILED)
+
+
+@pytest.mark.parametrize(
+    "job", ["convert", "distribute --mesh 2", pytest.param("ranks", marks=pytest.mark.mpi)]
+)
+def test_every_writer_takes_them(made, job):
+    under, job = (mpirun(2), "distribute --mesh 2") if job == "ranks" else ((), job)
+    run(job, made / "layer/run", "--base", made / "layer/base", "-o out", under=under)
+    run("diff out", made / "layer/trained")
+    run("diff out", made / "layer/run", "--role exp_avg")
+
+
+def test_the_adapter_alone(made):
+    run("merge", made / "lora/run", "--adapter -o adapter")
+    run("diff adapter", made / "lora/adapter")
+
+
+def test_a_base_that_cannot_supply_them_is_refused(made):
+    job = ["merge", made / "layer/run", "--base base -o out"]
+    tiny_model("llama", intermediate_size=24).save_pretrained("base")
+    refused(*job, code=CHECK_FAILED, saying=["layers.1.mlp", "shape", "started from"])
+    shutil.copytree(made / "layer/base", "base", dirs_exist_ok=True)
+    weights = load_file("base/model.safetensors")
+    del weights["model.layers.0.mlp.up_proj.weight"]
+    save_file(weights, "base/model.safetensors")
+    refused(*job, code=CHECK_FAILED, saying=["layers.0.mlp.up_proj", "missing"])
+    Path("base/model.safetensors").unlink()
+    refused(*job, code=COULD_NOT, saying=["exclude_frozen_parameters", "with its weights"])
+
+
+def test_a_weight_that_is_merely_lost_is_refused(made):
+    weights = load_file(made / "layer/trained/model.safetensors")
+    del weights["model.norm.weight"]
+    torch.save(weights, "last.pt")
+    job = ["merge last.pt --base", made / "layer/base", "-o out"]
+    refused(*job, code=CHECK_FAILED, saying=["model.norm.weight", "missing"])
