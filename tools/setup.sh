@@ -23,7 +23,8 @@ pip_packages=('deepspeed==0.20.*' 'peft==0.22.*')
 # The trainers whose checkpoints the tests make and load, with what they import to do that. Their
 # other dependencies are for GPUs, data and logging.
 trainer_packages=('megatron-core==0.21.*' 'torchtitan==0.2.2' 'torchdata==0.11.*' 'tabulate==0.10.*'
-    'tyro==1.*' docstring-parser typeguard 'spmd-types==0.3.*')
+    'tyro==1.*' docstring-parser typeguard 'diffusers==0.43.*' pillow requests urllib3
+    charset-normalizer 'spmd-types==0.3.*')
 # Each of these goes in a folder of its own, releases/NAME, in the environment's prefix.
 other_releases=('megatron-core==0.12.3' 'torchtitan==0.4.0')
 

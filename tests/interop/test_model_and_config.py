@@ -161,10 +161,11 @@ def test_weights_that_were_not_gathered_are_refused(has_config):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bitnet"])
-def test_an_adapter_inside_a_state_dict_is_refused(model_type):
+def test_an_adapter_inside_a_state_dict_is_not_taken_for_weights(model_type):
     model = get_peft_model(saved(model_type), LoraConfig(r=2, target_modules=["q_proj"]))
     torch.save(model.state_dict(), "last.pt")
-    refused("merge last.pt --base model -o out", code=CHECK_FAILED, saying=["PEFT", "--lora"])
+    refused("convert last.pt --base model -o out", code=CHECK_FAILED, saying=["PEFT", "merge"])
+    refused("merge last.pt --base model -o out", code=CHECK_FAILED, saying=["adapter_config.json"])
 
 
 def test_native_names_in_safetensors_do_not_mix_with_transformers():
