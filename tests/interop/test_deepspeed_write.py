@@ -10,10 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from support import parity, reference, tiny
 from support.command import COULD_NOT, assert_verifies, metrics, refused, report, run, train
+from support.edits import editing_json
+from support.trainers import titan
 from support.trainers.deepspeed import Run, launch
 
 RECIPE = reference.Recipe(steps=6, global_batch=6)
 SAVED_STEP = 3
+TITAN_RECIPE = reference.Recipe(steps=6, global_batch=6, lr=1e-2, weight_decay=0)
 SCHEDULE = {"type": "WarmupLR", "params": {"warmup_min_lr": RECIPE.lr, "warmup_max_lr": RECIPE.lr}}
 
 # Each is the model that colotrain began, and how DeepSpeed goes on with it.
@@ -38,6 +41,11 @@ def made(tmp_path_factory):
         run("convert llama-run/step-3 --dtype bf16 --master --format deepspeed -o bf16-out")
         tiny.tiny_model("deepseek_v3").save_pretrained("experts")
         run("convert experts --format deepspeed -o experts-out")
+        with editing_json(parity.save_model("llama", "unpadded") / "config.json") as config:
+            config["pad_token_id"] = None  # transformers would not train that row; torchtitan does
+        begun = titan.Run("titan", folder / "unpadded", samples, TITAN_RECIPE, save_at=SAVED_STEP)
+        unbroken = titan.launch(folder, [begun])["titan"]
+        run("convert titan --base unpadded --format deepspeed -o titan-out")
 
     def resumed(name, model, output, recipe=RECIPE, **settings):
         return Run(
@@ -46,15 +54,23 @@ def made(tmp_path_factory):
 
     runs = [resumed(name, model, model, **how) for name, (model, how) in RESUMED.items()]
     runs.append(resumed("bf16", "llama", "bf16", ranks=3, precision="bf16", one_group=True))
+    runs.append(resumed("from-titan", "unpadded", "titan", TITAN_RECIPE, stage=3, ranks=3))
     first_step = reference.Recipe(steps=1, global_batch=6)
     runs.append(resumed("experts", "experts", "experts", first_step, ranks=3))
-    return SimpleNamespace(folder=folder, losses=launch(folder, runs), first_batch=samples[:6])
+    return SimpleNamespace(
+        folder=folder, losses=launch(folder, runs), first_batch=samples[:6], titan=unbroken
+    )
 
 
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_run_from_colotrain_goes_on_with_the_same_losses(made, name):
     unbroken = metrics(made.folder / f"{RESUMED[name][0]}-run")[SAVED_STEP:]
     assert made.losses[name] == pytest.approx({s["step"]: s["loss"] for s in unbroken}, rel=5e-6)
+
+
+def test_a_run_from_torchtitan_goes_on_with_the_same_losses(made):
+    unbroken = {step: loss for step, loss in made.titan.items() if step > SAVED_STEP}
+    assert made.losses["from-titan"] == pytest.approx(unbroken, rel=5e-6)
 
 
 @pytest.mark.parametrize(
