@@ -135,7 +135,9 @@ static cs_status split_unit(bool *fits, cs_positions *parameters, const cs_train
                             int number, const cs_fsdp_reader *reader) {
     const cs_catalog *registered = &reader->registered;
     int64_t begin = 0;
-    for (size_t i = 0; i < registered->count; i++) {
+    *fits =
+        reader->state->leaves[unit->leaf].is_flat && reader->state->leaves[unit->leaf + 1].is_flat;
+    for (size_t i = 0; *fits && i < registered->count; i++) {
         const cs_tensor *tensor = &registered->tensors[i];
         const cs_leaf *flat = &reader->state->leaves[unit->leaf];
         /* A head that is tied to the embedding is in the state dict, but not in the unit. */
@@ -146,7 +148,7 @@ static cs_status split_unit(bool *fits, cs_positions *parameters, const cs_train
         CS_TRY(add_parameter(parameters, tensor, unit, begin));
         begin += cs_shape_count(&tensor->shape);
     }
-    *fits = is_padded(&reader->state->leaves[unit->leaf], begin, reader->shard_count);
+    *fits &= is_padded(&reader->state->leaves[unit->leaf], begin, reader->shard_count);
     return CS_OK;
 }
 

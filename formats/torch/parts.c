@@ -58,8 +58,8 @@ static cs_status list_parts(cs_names *parts, const cs_probed *probed, const cs_r
         CS_TRY(cs_names_add(parts, name.text));
     }
     if (probed->is_folder && found > parts->count)
-        cs_note(reading->context, "using %s and the other parts of the last epoch in %s",
-                parts->items[0], probed->path);
+        cs_note(reading->context, "using %s/" STEM "*_%s, the parts of the last epoch",
+                probed->path, epoch);
     return CS_OK;
 }
 
@@ -77,6 +77,6 @@ cs_status cs_torch_parts_open(cs_contents *contents, const cs_probed *probed,
     cs_path config;
     CS_TRY(cs_path_join(&config, folder, CS_CONFIG_NAME));
     contents->has_inferred_shapes = !cs_path_exists(config.text);
-    contents->ranks_found = (int)parts.count;
+    contents->ranks_found = contents->has_inferred_shapes ? (int)parts.count : 0;
     return cs_state_catalog(contents, reading);
 }

@@ -21,6 +21,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
+from fuzz.rank_seeds import rank_seeds
 from support import csz, families, tiny
 from support.command import run
 
@@ -350,6 +351,7 @@ TARGETS = {
     "manifest": manifest_seeds,
     "zip": zip_seeds,
     "pickle": pickle_seeds,
+    "ranks": rank_seeds,
     "layout": layout_seeds,
     "compressed": compressed_seeds,
     "tokenizer": tokenizer_seeds,
