@@ -38,7 +38,10 @@ RANKS, ITERATION, UPDATES = 4, 7, 2
 EXPERT = re.compile(r"local_experts\.(\d+)\.(linear_fc\d)\.weight")
 
 # The local attention does not take latent attention's sizes. It has no weights, and never runs.
-DotProductAttention.__init__ = lambda self, *args, **options: torch.nn.Module.__init__(self)
+_init_attention = DotProductAttention.__init__
+DotProductAttention.__init__ = lambda *args, k_channels=0, v_channels=0, **options: _init_attention(
+    *args, **options
+)
 
 
 def grouped(entries):
