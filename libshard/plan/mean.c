@@ -100,8 +100,10 @@ cs_status cs_plan_mean(cs_plan *plan) {
         return CS_OK;
     CS_TRY(check_options(plan));
     CS_TRY(check_source(plan));
+    /* NOLINTBEGIN(bugprone-sizeof-expression): they are arrays of pointers */
     CS_TRY(CS_NEW(peers->plans, mean->count));
     CS_TRY(CS_NEW(peers->stores, mean->count));
+    /* NOLINTEND(bugprone-sizeof-expression) */
     CS_TRY(CS_NEW(peers->weights, mean->count + 1));
     cs_mean_scale_weights(peers->weights, mean->weights, mean->count + 1);
     for (size_t k = 0; k < mean->count; k++)

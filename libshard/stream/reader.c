@@ -12,6 +12,7 @@
 #define MIN_SCRATCH 256 /* room for a few elements of any dtype, twice over */
 
 static cs_status begin_other(cs_reader *reader, const cs_store *store) {
+    /* NOLINTNEXTLINE(bugprone-sizeof-expression): it is an array of pointers */
     CS_TRY(CS_GROW(reader->others, reader->other_count));
     CS_TRY(CS_NEW(reader->others[reader->other_count], 1));
     return cs_reader_begin(reader->others[reader->other_count++], store, reader->context, NULL);

@@ -183,6 +183,16 @@ def test_a_merge_resumes_only_with_the_same_lora_alpha(sources, kill, alpha):
 
 
 @pytest.mark.parametrize(
+    ("other", "weights"), [("shards", "1,2"), ("shards", "1,4"), ("zip.pt", "1,2")]
+)
+def test_a_mean_resumes_only_with_the_same_terms(sources, kill, other, weights):
+    kill(50e6, "merge", sources / "plain", sources / "shards", "--weights 1,2 -o out")
+    result = run("merge", sources / "plain", sources / other, "--weights", weights, "-o out")
+    assert (CARRYING_ON in result.stderr) == ((other, weights) == ("shards", "1,2"))
+    run("diff out", sources / "plain")
+
+
+@pytest.mark.parametrize(
     ("pattern", "harm"),
     [
         (".journal-" + "?" * 16, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\xff")),

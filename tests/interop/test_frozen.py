@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.command import CHECK_FAILED, COULD_NOT, listed, mpirun, refused, run
+from support.command import CHECK_FAILED, COULD_NOT, listed, mpirun, refused, report, run, train
 from support.tiny import tiny_model
 
 CASES = ["layer", "tied-trained", "tied-frozen", "wrapped", "experts", "lora"]
@@ -67,3 +67,11 @@ def test_a_weight_that_is_merely_lost_is_refused(made):
     torch.save(weights, "last.pt")
     job = ["merge last.pt --base", made / "layer/base", "-o out"]
     refused(*job, code=CHECK_FAILED, saying=["model.norm.weight", "missing"])
+
+
+def test_a_resumed_run_keeps_them_frozen(made):
+    Path("tokens.bin").write_bytes(bytes([1, 0, 2, 0, 3, 0]) * 100)
+    job = "--data tokens.bin --seq-len 8 --global-batch 2 --steps 2 --out next --precision fp32"
+    train("--model", made / "layer/base", "--resume", made / "layer/run", job)
+    changed = report("diff next", made / "layer/trained", code=CHECK_FAILED)["differences"]
+    assert all(".layers.1." in difference["tensor"] for difference in changed)
