@@ -3,6 +3,7 @@
 #include "dcp/dcp.h"
 
 #include "base/input_limits.h"
+#include "dcp/torchtitan.h"
 #include "huggingface/huggingface.h"
 #include "storage/file.h"
 #include "torch/torch.h"
@@ -224,17 +225,32 @@ cs_status cs_dcp_probe(bool *matches, const cs_probed *probed) {
     return CS_OK;
 }
 
+/* The config that we write for torchtitan lies above the step, where its manager leaves it alone.
+ */
+static cs_status locate(cs_contents *contents, const char *folder) {
+    cs_path step, run, own, above;
+    CS_TRY(cs_path_printf(&step, "%.*s", (int)strlen(folder) - cs_ends_with(folder, "/"), folder));
+    CS_TRY(cs_path_parent(&run, step.text));
+    CS_TRY(cs_path_join(&own, folder, CS_CONFIG_NAME));
+    CS_TRY(cs_path_join(&above, run.text, CS_CONFIG_NAME));
+    bool is_above = cs_name_matches(CS_STEP_PREFIX "+([0-9])", cs_path_name(step.text)) &&
+                    !cs_path_exists(own.text) && cs_path_exists(above.text);
+    return cs_contents_locate(contents, folder, is_above ? run.text : folder);
+}
+
 cs_status cs_dcp_open(cs_contents *contents, const cs_probed *probed, const cs_reading *reading) {
     const char *folder = probed->folder.text;
     cs_path model, optimizer;
     CS_TRY(cs_path_join(&model, folder, ACCELERATE_MODEL));
     CS_TRY(cs_path_join(&optimizer, folder, ACCELERATE_OPTIMIZER));
-    CS_TRY(cs_contents_locate(contents, folder, folder));
+    CS_TRY(locate(contents, folder));
     CS_TRY(cs_state_create(contents));
     cs_state_dict *state = (cs_state_dict *)contents->store;
     bool is_accelerate = cs_path_is_folder(model.text);
     CS_TRY(cs_dcp_read_folder(state, is_accelerate ? model.text : folder, reading->problems));
     if (is_accelerate && cs_path_is_folder(optimizer.text))
         CS_TRY(cs_dcp_read_folder(state, optimizer.text, reading->problems));
+    if (!is_accelerate)
+        CS_TRY(cs_fused_moments_reserve(state, reading));
     return cs_state_catalog(contents, reading);
 }

@@ -3,8 +3,6 @@
 #include "dcp/state_dict.h"
 
 #include "base/context.h"
-#include "dcp/write.h"
-#include "torch/adam.h"
 
 #include <string.h>
 
@@ -35,21 +33,17 @@ static cs_status add_state(cs_dcp_writer *dcp, cs_role role, float step) {
     return CS_OK;
 }
 
-/* Where only matrices decay, they are group 0, and the other parameters are group 1. */
-static cs_status add_group(cs_dcp_writer *dcp, const cs_adam *adam, int group) {
-#define KEYS(last) CS_WORDS("optimizer", "param_groups", group == 0 ? "0" : "1", last)
+static cs_status add_none(cs_dcp_writer *dcp, const char *const *keys) {
     cs_pickler *pickler;
-    CS_TRY(cs_dcp_begin_object(&pickler, dcp, KEYS("params")));
-    cs_pickle_begin_list(pickler, NULL);
-    for (size_t i = 0; i < dcp->catalog->count; i++) {
-        const cs_tensor *tensor = &dcp->catalog->tensors[i];
-        if (tensor->dtype[CS_EXP_AVG] != CS_NO_DTYPE &&
-            (adam->decays_only_matrices && tensor->shape.ndim < 2) == group)
-            cs_pickle_put_string(pickler, NULL, tensor->name);
-    }
-    cs_pickle_end_list(pickler);
-    CS_TRY(cs_dcp_end_object(dcp));
+    CS_TRY(cs_dcp_begin_object(&pickler, dcp, keys));
+    cs_pickle_put_none(pickler, NULL);
+    return cs_dcp_end_object(dcp);
+}
 
+cs_status cs_dcp_add_adam_group(cs_dcp_writer *dcp, const char *group, const cs_adam *adam,
+                                bool is_fused) {
+#define KEYS(last) CS_WORDS("optimizer", "param_groups", group, last)
+    cs_pickler *pickler;
     CS_TRY(cs_dcp_begin_object(&pickler, dcp, KEYS("betas")));
     cs_pickle_begin_tuple(pickler, NULL);
     cs_pickle_put_real(pickler, NULL, adam->betas[0]);
@@ -60,19 +54,34 @@ static cs_status add_group(cs_dcp_writer *dcp, const cs_adam *adam, int group) {
     CS_TRY(cs_dcp_add_real(dcp, KEYS("lr"), adam->lr));
     CS_TRY(cs_dcp_add_real(dcp, KEYS("initial_lr"), adam->lr)); /* which any scheduler adds */
     CS_TRY(cs_dcp_add_real(dcp, KEYS("eps"), adam->eps));
-    CS_TRY(cs_dcp_add_real(dcp, KEYS("weight_decay"), group == 0 ? adam->weight_decay : 0));
+    CS_TRY(cs_dcp_add_real(dcp, KEYS("weight_decay"), adam->weight_decay));
     CS_TRY(cs_dcp_add_bool(dcp, KEYS("decoupled_weight_decay"), true));
     static const char *const switches[] = {"amsgrad", "maximize", "capturable", "differentiable"};
     for (size_t i = 0; i < CS_LENGTH(switches); i++)
         CS_TRY(cs_dcp_add_bool(dcp, KEYS(switches[i]), false));
-    static const char *const left_to_pytorch[] = {"foreach", "fused"};
-    for (size_t i = 0; i < CS_LENGTH(left_to_pytorch); i++) {
-        CS_TRY(cs_dcp_begin_object(&pickler, dcp, KEYS(left_to_pytorch[i])));
-        cs_pickle_put_none(pickler, NULL);
-        CS_TRY(cs_dcp_end_object(dcp));
-    }
-    return CS_OK;
+    CS_TRY(add_none(dcp, KEYS("foreach")));
+    return is_fused ? cs_dcp_add_bool(dcp, KEYS("fused"), true) : add_none(dcp, KEYS("fused"));
 #undef KEYS
+}
+
+/* Where only matrices decay, they are group 0, and the other parameters are group 1. */
+static cs_status add_group(cs_dcp_writer *dcp, const cs_adam *adam, int group) {
+    const char *key = group == 0 ? "0" : "1";
+    cs_pickler *pickler;
+    CS_TRY(
+        cs_dcp_begin_object(&pickler, dcp, CS_WORDS("optimizer", "param_groups", key, "params")));
+    cs_pickle_begin_list(pickler, NULL);
+    for (size_t i = 0; i < dcp->catalog->count; i++) {
+        const cs_tensor *tensor = &dcp->catalog->tensors[i];
+        if (tensor->dtype[CS_EXP_AVG] != CS_NO_DTYPE &&
+            (adam->decays_only_matrices && tensor->shape.ndim < 2) == group)
+            cs_pickle_put_string(pickler, NULL, tensor->name);
+    }
+    cs_pickle_end_list(pickler);
+    CS_TRY(cs_dcp_end_object(dcp));
+    cs_adam own = *adam;
+    own.weight_decay = group == 0 ? adam->weight_decay : 0;
+    return cs_dcp_add_adam_group(dcp, key, &own, false);
 }
 
 static cs_status add_optimizer(cs_dcp_writer *dcp) {

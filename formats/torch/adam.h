@@ -9,6 +9,7 @@ typedef struct {
     double lr;    /* before any schedule */
     double betas[2], eps, weight_decay;
     bool decays_only_matrices; /* tensors of two or more dimensions */
+    bool knows_lr, knows_rest; /* otherwise they are defaults */
 } cs_adam;
 
 /* Those that the train state records, and for the rest the defaults of torch.optim.AdamW. */

@@ -2,6 +2,7 @@
 #include "dialect/torchtitan.h"
 
 #include "base/context.h"
+#include "dcp/torchtitan.h"
 #include "folder/names.h"
 #include "storage/file.h"
 #include "stream/reader.h"
@@ -81,6 +82,7 @@ cs_status cs_titan_prepare(cs_contents *contents, const cs_model *model,
                            const cs_context *context) {
     CS_TRY(check_model(model));
     CS_TRY(check_params(contents, model));
+    CS_TRY(cs_fused_moments_split(contents, model->kv_heads));
     const char *balancer = find_lost_bias(contents, model);
     if (balancer)
         cs_note(context,

@@ -236,6 +236,22 @@ def autotp_files():
     return {f"mp_rank_0{rank}_model_states.pt": torch_file(states, **LEGACY) for rank in range(2)}
 
 
+def torchtitan_seeds():
+    """Meta's two files, and a checkpoint of torchtitan 0.3, whose moments alone are fused."""
+    sizes = {"hidden_size": 4, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 2}
+    config = {"config.json": compact({"model_type": "llama", **sizes})}
+    shared = {"norm.weight": torch.ones(4), "tok_embeddings.weight": torch.ones(2, 4)}
+    share = shared | {"tok_embeddings.weight": torch.ones(1, 4)}
+    share |= {"layers.0.attention.wq.weight": torch.ones(2, 4), "rope.freqs": torch.ones(1)}
+    files = {f"consolidated.0{rank}.pth": torch_file(share, **LEGACY) for rank in range(2)}
+    yield files | config | {"params.json": compact({"n_heads": 2})}
+    module = "layers.0.attention.qkv_linear"
+    state = shared | {f"{module}.w{part}.weight": torch.ones(4, 4) for part in "qkv"}
+    state["optimizer"] = {f"state.{module}.wqkv.weight.exp_avg": torch.ones(12, 4)}
+    dcp.save(state, checkpoint_id="torchtitan")
+    yield files_of("torchtitan") | config
+
+
 def pickle_seeds():
     base = torch.arange(12.0).reshape(3, 4)
     views = {"t": base.t(), "p": torch.nn.Parameter(base[1:, ::2]), "x": base[0].expand(2, 4)}
@@ -249,6 +265,7 @@ def pickle_seeds():
         dcp.save(state, checkpoint_id=f"dcp-{number}")
         yield files_of(f"dcp-{number}")
     yield from map(zero_files, [2, 3])
+    yield from torchtitan_seeds()
     yield from map(universal_files, [2, 3])
     yield from map(stage_0_files, [False, True])
     yield autotp_files()

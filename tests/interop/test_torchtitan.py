@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from support import parity, reference
 from support.command import (
@@ -24,6 +26,7 @@ from support.tiny import tiny_model
 from support.trainers.titan import MOMENTS, Run, launch
 
 SAVED_AT = 2
+UNTIL_SAVED = Recipe(steps=SAVED_AT)
 RECIPE = Recipe(steps=5, lr=1e-2, weight_decay=0, betas=(0.9, 0.95))
 # torchtitan has no padding token, whose row transformers would leave untrained.
 SMALL = {"num_hidden_layers": 2, "tie_word_embeddings": False, "pad_token_id": None}
@@ -70,7 +73,7 @@ class Runs:
 
     @staticmethod
     def recipe(name):
-        return RECIPE if name in ["llama", "qwen3"] else Recipe(steps=SAVED_AT)
+        return RECIPE if name in ["llama", "qwen3"] else UNTIL_SAVED
 
     def source(self, release, name):
         return f"{self.made(release) / name} --base {self.folder / name}"
@@ -117,6 +120,45 @@ def test_a_run_goes_on_in_colotrain(runs, name, mesh):
     train(job, RECIPE.flags(), f"--resume {runs.made('0.2') / name}/step-{SAVED_AT} --mesh {mesh}")
     unbroken = {step: x for step, x in runs.losses["0.2"][name].items() if step > SAVED_AT}
     assert {line["step"]: line["loss"] for line in metrics("run")} == pytest.approx(unbroken, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_release_0_3_saves_only_the_moments_fused(runs):
+    """Imitated, from the weights of one release and the optimizer of the other."""
+    states = {}
+    for release in RELEASES:
+        dcp_to_torch_save(runs.made(release) / f"llama/step-{SAVED_AT}", "state.pt")
+        states[release] = torch.load("state.pt", weights_only=False)
+    mixed = {name: value for name, value in states["0.4"].items() if "wqkv" not in name}
+    for name, value in states["0.2"].items():
+        if name.endswith(("wq.weight", "wk.weight", "wv.weight")):
+            mixed[name.replace("attention.", "attention.qkv_linear.")] = value
+    dcp.save(mixed, checkpoint_id="saved")
+    run("convert saved -o all --base", runs.folder / "llama")
+    for role in MOMENTS:
+        wanted = role_in(runs.record("0.4", "llama"), role)
+        assert_same(load_file(f"all/{role}/model.safetensors"), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_trained_balancer_is_not_left_out_in_silence(runs):
+    assert "expert_bias" not in run("inspect", runs.made("0.2") / "qwen3_moe").stderr
+    assert "expert_bias" not in run("merge -o zeros", runs.source("0.2", "qwen3_moe")).stderr
+    dcp_to_torch_save(runs.made("0.2") / f"qwen3_moe/step-{SAVED_AT}", "state.pt")
+    state = torch.load("state.pt", weights_only=False)
+    state["layers.1.moe.expert_bias"][-1] = 0.001
+    dcp.save(state, checkpoint_id="saved")
+    notes = run("merge saved -o out --base", runs.folder / "qwen3_moe").stderr
+    assert "leaving out layers.1.moe.expert_bias" in notes
+
+
+def test_the_dump_folder_stands_for_its_last_step(runs):
+    shutil.copytree(runs.made("0.2") / "llama", "outputs/checkpoint")
+    Path("outputs/checkpoint/step-1").mkdir()
+    Path("outputs/tb").mkdir()
+    run("merge outputs -o merged --base", runs.folder / "llama")
+    wanted = role_in(runs.record("0.2", "llama"), "working")
+    assert_same(load_file("merged/model.safetensors"), wanted)
 
 
 def test_without_a_config_the_tensors_are_as_stored(runs):

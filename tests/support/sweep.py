@@ -97,7 +97,8 @@ JOBS |= RESUMED
 
 
 def make_inputs():
-    """One-layer GPT-2s: `tiny`, its `shards`, and `wide`, whose 6 MiB get two journal entries."""
+    """One-layer GPT-2s: `tiny`, its `shards`, and `wide`, whose 6 MiB get two journal entries.
+    And `llama`, for the trainers that have no GPT-2."""
     Path("in").mkdir()
     for name, vocabulary in {"tiny": 16, "wide": 190_000}.items():
         sizes = {"n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 4, "vocab_size": vocabulary}
@@ -106,6 +107,10 @@ def make_inputs():
         run(f"merge in/whole -o in/{name}")
     shutil.rmtree("in/whole")
     run("distribute in/tiny --mesh 2 -o in/shards")
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size"], 8)
+    sizes |= {"num_attention_heads": 2, "num_hidden_layers": 1}
+    Path("in/config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    run("distribute in/config.json --init --mesh 1 -o in/llama")
     Path("in/tokens.bin").write_bytes(
         struct.pack("<65H", *random.Random(0).choices(range(16), k=65))
     )
