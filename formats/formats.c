@@ -11,6 +11,7 @@
 #include "hdf5/format.h"
 #include "huggingface/huggingface.h"
 #include "megatron/megatron.h"
+#include "megatron/write.h"
 #include "sharded/sharded.h"
 #include "storage/file.h"
 
@@ -176,6 +177,8 @@ static const cs_writer writers[] = {
      .has_roles = true, .side_files = CS_SIDE_FILES_BESIDE},
     {CS_AS_DCP, .check = cs_dcp_check, .create_export = cs_dcp_create, .has_roles = true,
      .side_files = CS_SIDE_FILES_BESIDE},
+    {CS_AS_MEGATRON, .check = cs_megatron_check, .create_export = cs_megatron_create,
+     .has_roles = true, .side_files = CS_SIDE_FILES_BESIDE},
 };
 
 const cs_writer *cs_format_writer(cs_output_format format, const cs_catalog *catalog,

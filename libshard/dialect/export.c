@@ -2,6 +2,7 @@
 #include "dialect/export.h"
 
 #include "base/memory.h"
+#include "dialect/megatron.h"
 #include "models/inventory.h"
 
 #include <string.h>
@@ -11,6 +12,8 @@ static const cs_exporter exporters[] = {
      .takes_any_model = true},
     {CS_AS_DEEPSPEED, "deepspeed", cs_export_transformers, CS_FROM_MEMORY_FORM, CS_MASTERS_ALWAYS,
      .takes_any_model = true},
+    {CS_AS_MEGATRON, "megatron", cs_megatron_write, CS_FROM_MEMORY_FORM,
+     .masters = CS_MASTERS_WITH_MOMENTS},
 };
 
 const cs_exporter *cs_exporter_of(cs_output_format format) {

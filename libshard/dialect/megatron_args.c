@@ -54,7 +54,7 @@ static cs_status check_sizes(const cJSON *args, const cs_model *model) {
     for (size_t i = 0; i < CS_LENGTH(sizes); i++) {
         double recorded = number(args, sizes[i].arg);
         if (!isnan(recorded) && !isnan(sizes[i].value) && recorded != sizes[i].value)
-            return cs_fail(CS_INVALID,
+            return cs_fail(CS_DAMAGED,
                            "Megatron's args have %s = %.10g, but config.json gives %.10g as its "
                            "%s; " NAME_THE_CONFIG,
                            sizes[i].arg, recorded, sizes[i].value, sizes[i].meaning);

@@ -394,6 +394,9 @@ typedef struct {
     cs_ranks ranks; /* write only these ranks' files */
     bool overwrite;
     bool dry_run; /* make every check that comes before writing, then stop */
+    /* For another trainer's format, "KEY=VALUE" for each of Adam's settings that is not to be the
+     * source's. The keys are lr, min-lr, betas and eps, and two betas have a comma between. */
+    cs_strings adam;
 } cs_write_options;
 
 /* Whether it ends in ".safetensors" or ".csz". */

@@ -8,6 +8,7 @@
 #include "source/export_record.h"
 #include "storage/staging.h"
 #include "stream/transpose.h"
+#include "torch/adam_override.h"
 
 #include <sys/stat.h>
 
@@ -299,6 +300,7 @@ static cs_status begin_export(cs_export *export, writing *self, const char *path
                               const cs_write_options *options) {
     cs_plan *plan = self->plan;
     CS_TRY(cs_export_begin(export, plan, cs_exporter_of(options->format), self->report));
+    CS_TRY(cs_adam_override(&plan->target.train, options->adam));
     self->input = plan->store;
     self->ranks = (cs_ranks){0, 1};
     self->output =
@@ -314,6 +316,8 @@ cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
                    cs_mesh_resolve_ranks(plan->target.mesh, options->ranks), .input = plan->store};
     if (!job.writer)
         return cs_fail(CS_INVALID, "%s: there is no output format %u", path, options->format);
+    if (options->adam.count > 0 && !job.writer->create_export)
+        return cs_fail(CS_INVALID, "{adam} is only for another trainer's {format}");
     CS_TRY(cs_plan_fit_output(plan, job.writer, path, options));
     CS_TRY(cs_journal_name(&job.journal, plan, options));
     CS_SCOPED(cs_export) export = {0};

@@ -113,6 +113,8 @@ static const option options[] = {
      "cpu (default), or cuda to load into GPU memory"},
     {"--format", "NAME", CONVERT, parse_format, FIELD(write.format),
      "safetensors (default), hdf5, dcp, torchtitan, megatron or deepspeed"},
+    {"--adam", "KEY=X", CONVERT, parse_list_item, FIELD(write.adam),
+     "the lr, min-lr, betas or eps to write for a trainer; may be repeated"},
     {"--max-shard-size", "SIZE", MERGE, parse_size, FIELD(plan.max_shard_size),
      "the largest file to write (default 5GB)"},
     {"--base", "DIR", WRITERS, parse_text, FIELD(base),
@@ -238,6 +240,7 @@ void free_arguments(arguments *parsed) {
     free((void *)parsed->plan.keep_dtype.items);
     free((void *)parsed->plan.include.items);
     free((void *)parsed->plan.select.items);
+    free((void *)parsed->write.adam.items);
     free((void *)parsed->plan.rename.items);
     free(parsed->training.recalled_strings);
     free((void *)parsed->training.train.include.items);

@@ -27,6 +27,7 @@ class Job:
     tp: int = 1
     pp: int = 1
     ep: int = 1  # the ranks that are left are dp
+    ranks: int | None = None  # None: those of the launch
     bf16: bool = False
     optimizer: str | None = None  # "plain", or a sharding type of the distributed optimizer
     engine_names: bool = True  # the keys are those of Transformer Engine's modules
@@ -39,7 +40,7 @@ class Job:
 
 
 class Result(NamedTuple):
-    logits: object  # for PROMPT, before any training
+    logits: object  # a NumPy array for PROMPT, before any training
     losses: list
     iteration: int
 

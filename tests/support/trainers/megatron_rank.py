@@ -6,6 +6,9 @@ from support.trainers.megatron_cpu import IS_OLD, OnTheCpu  # isort: skip
 import argparse
 import dataclasses
 import datetime
+import functools
+import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -15,19 +18,23 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import transformers
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 
+from support import reference
 from support.data import NO_TARGET
 from support.trainers import megatron_model
 from support.trainers.megatron_core import PROMPT, Result
 
 TRACKER = "latest_checkpointed_iteration.txt"
+if IS_OLD:  # It calls for Transformer Engine even where there is nothing to quantize.
+    distrib_optimizer.quantize_param_shard = lambda *args: None
 
 
 def make_optimizer(model, job):
@@ -171,35 +178,49 @@ def do(job):
     losses = [step(wrapped, optimizer, batch, hub, job.recipe) for batch in job.batches]
     if job.save:
         save(job, model, optimizer, hub, iteration + len(losses))
-    result = Result(from_last_stage(logits), losses, iteration + len(losses))
+    result = Result(from_last_stage(logits.numpy()), losses, iteration + len(losses))
     parallel_state.destroy_model_parallel()
     return result
 
 
-def run_rank(folder, rank, ranks):
+def run_rank(jobs, stem, rank, ranks):
     dist.init_process_group(
-        "gloo", f"file://{folder}/meeting", datetime.timedelta(seconds=120), ranks, rank
+        "gloo", f"file://{stem}.meeting", datetime.timedelta(seconds=120), ranks, rank
     )
     with OnTheCpu():
-        results = [do(job) for job in pickle.loads(Path(folder, "jobs").read_bytes())]
+        results = {number: do(job) for number, job in jobs.items()}
     if rank == 0:
-        Path(folder, "results").write_bytes(pickle.dumps(results))
+        Path(stem).write_bytes(pickle.dumps(results))
     dist.barrier()
 
 
-def main(folder, ranks):
+def run_ranks(jobs, stem, ranks):
     for rank in range(ranks):
         if os.fork() == 0:
             code = 1
             try:
-                run_rank(folder, rank, ranks)
+                run_rank(jobs, stem, rank, ranks)
                 code = 0
             except BaseException:
                 traceback.print_exc()
             for child in multiprocessing.active_children():  # the old release leaves a manager
                 child.terminate()
             os._exit(code)
-    sys.exit(any([os.wait()[1] for _ in range(ranks)]))
+    if any([os.wait()[1] for _ in range(ranks)]):
+        sys.exit(1)
+    return pickle.loads(Path(stem).read_bytes())
+
+
+def main(folder, usual_ranks):
+    jobs, results = pickle.loads(Path(folder, "jobs").read_bytes()), {}
+    transformers.logging.disable_progress_bar()
+    reference.load = functools.cache(reference.load)  # What is done before the fork is done once.
+    for job in jobs:
+        reference.load(job.model)
+    gc.freeze()
+    for ranks, group in itertools.groupby(enumerate(jobs), lambda it: it[1].ranks or usual_ranks):
+        results |= run_ranks(dict(group), f"{folder}/from-{len(results)}", ranks)
+    Path(folder, "results").write_bytes(pickle.dumps(list(results.values())))
 
 
 if __name__ == "__main__":
