@@ -214,7 +214,7 @@ def stage_0_files(is_fused):
     state = {0: {"exp_avg": master, "exp_avg_sq": master, "step": 2}}
     optimizer = {"optimizer_state_dict": {"state": state, "param_groups": [{"params": [0]}]}}
     optimizer |= {"fp32_groups_flat": [master]} if is_fused else {"fp32_groups": [[master]]}
-    module = dict.fromkeys(["w", "tied"], torch.ones(2, 2).half()) | {"b": torch.ones(2).half()}
+    module = dict.fromkeys(["w", "tied"], torch.ones(2, 2).half()) | {"b": torch.zeros(2).half()}
     states = {"module": module, "optimizer": optimizer, "global_steps": 2}
     return {"mp_rank_00_model_states.pt": torch_file(states, **LEGACY)}
 
