@@ -9,7 +9,6 @@ typedef struct {
 } foreign_format;
 
 static const foreign_format
-    megatron = {"a Megatron checkpoint", "export it with Megatron Bridge"},
     meta = {"a checkpoint in Meta's format, split by tensor parallelism",
             "convert it with transformers' convert_llama_weights_to_hf.py"},
     verl = {"a verl checkpoint of its Megatron back end",
@@ -28,9 +27,6 @@ typedef struct {
 } sign;
 
 static const sign parts[] = {
-    {"mp_rank_[0-9]*", &megatron, .inside = "model_optim_rng.pt"},
-    {"model_optim_rng.pt", .format = &megatron},
-    {"distrib_optim.pt", .format = &megatron},
     {"consolidated.0[1-9].pth", .format = &meta},
     {"consolidated.[1-9][0-9].pth", .format = &meta},
     {"model-rank-*-part-*.safetensors", .format = &vllm},
@@ -44,9 +40,6 @@ static const sign parts[] = {
 
 /* These lie above the files, so they count only in a folder that has no weights of its own. */
 static const sign parents[] = {
-    {"iter_[0-9][0-9][0-9][0-9][0-9][0-9][0-9]", .format = &megatron},
-    {"release", &megatron, .inside = "metadata.json"},
-    {"release", &megatron, .inside = "mp_rank_00"},
     {"actor", &verl, .inside = "dist_ckpt"},
     {"global_step_[0-9]*", &verl, .inside = "actor/dist_ckpt"},
     {0},

@@ -124,6 +124,7 @@ static const struct reader {
     const char *claims; /* a glob for the names of the files that hold or describe its weights */
 } readers[] = {
     {NULL, cs_megatron_probe_root, open_megatron_root, NULL},
+    {"megatron-ranks", cs_megatron_probe_ranks, cs_megatron_open_ranks, "mp_rank_+([0-9_])"},
     {NULL, cs_refuse_foreign, NULL, "*.@(msgpack|ot|gguf|onnx|onnx_data|tflite|mlmodel)"},
     {NULL, probe_run, open_run, NULL},
     {NULL, cs_trainer_folder_probe, cs_trainer_folder_open, NULL},

@@ -32,12 +32,6 @@ typedef struct {
     int tp, pp, stage;
 } walk;
 
-static void walk_free(walk *self) {
-    free(self->parameters);
-    free(self->cursors[0]);
-    free(self->cursors[1]);
-}
-
 static cs_status misfit(const walk *self, const parameter *weight) {
     return cs_fail(CS_UNSUPPORTED, "they have no place for %s",
                    self->state->leaves[weight->leaf].name);
@@ -239,14 +233,22 @@ static cs_status find_ranks(walk *self) {
     return CS_OK;
 }
 
+static cs_status lay_out(walk *self) {
+    CS_TRY(CS_NEW(self->parameters, 0));
+    for (size_t i = 0; i < self->state->count; i++)
+        if (cs_megatron_is_weight(&self->state->leaves[i]))
+            CS_TRY(list_leaf(self, i));
+    qsort(self->parameters, self->count, sizeof *self->parameters, by_registration);
+    CS_TRY(find_ranks(self));
+    return place_all(self);
+}
+
 cs_status cs_buckets_lay_out(cs_bucket_slots *slots, const cs_state_dict *state,
                              const cs_bucket *buckets, size_t count, int order) {
-    CS_SCOPED(walk) self = {state, buckets, buckets + count, order, -1, .slots = slots};
-    CS_TRY(CS_NEW(self.parameters, 0));
-    for (size_t i = 0; i < state->count; i++)
-        if (cs_megatron_is_weight(&state->leaves[i]))
-            CS_TRY(list_leaf(&self, i));
-    qsort(self.parameters, self.count, sizeof *self.parameters, by_registration);
-    CS_TRY(find_ranks(&self));
-    return place_all(&self);
+    walk self = {state, buckets, buckets + count, order, -1, .slots = slots};
+    cs_status status = lay_out(&self);
+    free(self.parameters);
+    free(self.cursors[0]);
+    free(self.cursors[1]);
+    return status;
 }

@@ -227,7 +227,7 @@ static cs_status read_rank(loading *self, cs_megatron_mesh at) {
     rank = {(cs_state_dict *)self->contents->store, &archive, self->mesh, at,
             .is_tied = self->is_tied};
     CS_TRY(open_file(&archive, self, &rank, CS_MEGATRON_RANK_FILE));
-    self->contents->ranks_found++;
+    self->contents->ranks_found += self->contents->has_inferred_shapes;
     const char *path = archive.file->file.path;
     CS_TRY(cs_blame(check_iteration(self, archive.root), "%s", path));
     for (int i = 0; i < MAX_CHUNKS && cs_rank_chunk(archive.root, i); i++)

@@ -10,6 +10,8 @@ from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from fuzz import megatron_seeds
+
 RANKS = 2
 
 
@@ -68,3 +70,6 @@ def rank_seeds():
         "optimizer/state.bin": legacy(state["state"]),
     }
     yield {"config.json": model["config.json"], "hf_model_0001_0.pt": legacy(weights)}
+    for save in megatron_seeds.saves():
+        config = {"config.json": json.dumps(megatron_seeds.CONFIG).encode()}
+        yield config | {name: legacy(value) for name, value in save.items()}

@@ -23,7 +23,6 @@ UNSAFE = re.compile(r"remove|delete|stale|as the source|name (it|one|this)", re.
 
 # Each trainer's files, imitated, under the name that the refusal has to give.
 FOLDERS = {
-    "Megatron": [f"iter_0000010/mp_rank_0{rank}/model_optim_rng.pt" for rank in range(2)],
     "Meta": ["consolidated.00.pth", "consolidated.01.pth"],
     "vLLM": [f"model-rank-{rank}-part-0.safetensors" for rank in range(2)],
     "ColossalAI": ["pytorch_optim-00001.bin", "pytorch_optim_group.bin"],
@@ -33,6 +32,8 @@ FOLDERS = {
     ],
 }
 READ = {
+    "Megatron": [f"iter_0000010/mp_rank_0{rank}/model_optim_rng.pt" for rank in range(2)],
+    "Megatron's ranks": [f"mp_rank_0{rank}/model_optim_rng.pt" for rank in range(2)],
     "torchtune": ["hf_model_0001_0.pt", "hf_model_0002_0.pt"],
     "verl": [
         f"global_step_5/actor/{kind}_world_size_2_rank_{rank}.pt"
