@@ -8,10 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import coloshard
 import pytest
 import torch
 
+import coloshard
 from support import tiny
 from support.command import (
     CHECK_FAILED,
