@@ -5,6 +5,7 @@
 #include "base/context.h"
 #include "dcp/dcp.h"
 #include "dcp/state_dict.h"
+#include "dcp/torchtitan.h"
 #include "deepspeed/deepspeed.h"
 #include "folder/names.h"
 #include "fsdp/fsdp.h"
@@ -14,6 +15,7 @@
 #include "megatron/write.h"
 #include "sharded/sharded.h"
 #include "storage/file.h"
+#include "torch/consolidated.h"
 
 static cs_status examine(cs_probed *self, const char *path) {
     *self = (cs_probed){.path = path};
@@ -135,6 +137,7 @@ static const struct reader {
     {"dcp-safetensors", cs_dcp_safetensors_probe, cs_dcp_safetensors_open, NULL},
     {"fsdp-ranks", cs_fsdp_probe, cs_fsdp_open, NULL},
     {"torchtune", cs_torch_parts_probe, cs_torch_parts_open, NULL},
+    {"pytorch", cs_consolidated_probe, cs_consolidated_open, NULL},
     {"pytorch", cs_torch_probe, open_torch, CS_TORCH_FILES},
     {NULL, probe_other_trainers_run, open_run, NULL},
     {NULL, probe_colossalai, open_colossalai, NULL},
@@ -179,6 +182,10 @@ static const cs_writer writers[] = {
     {CS_AS_DCP, .check = cs_dcp_check, .create_export = cs_dcp_create, .has_roles = true,
      .side_files = CS_SIDE_FILES_BESIDE},
     {CS_AS_MEGATRON, .check = cs_megatron_check, .create_export = cs_megatron_create,
+     .has_roles = true, .side_files = CS_SIDE_FILES_BESIDE},
+    {CS_AS_TORCHTITAN, .check = cs_titan_check, .create_export = cs_titan_create, .has_roles = true,
+     .side_files = CS_SIDE_FILES_BESIDE},
+    {CS_AS_TORCHTITAN_0_4, .check = cs_titan_check, .create_export = cs_titan_create,
      .has_roles = true, .side_files = CS_SIDE_FILES_BESIDE},
 };
 

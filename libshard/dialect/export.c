@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "dialect/megatron.h"
+#include "dialect/torchtitan.h"
 #include "models/inventory.h"
 
 #include <string.h>
@@ -14,6 +15,10 @@ static const cs_exporter exporters[] = {
      .takes_any_model = true},
     {CS_AS_MEGATRON, "megatron", cs_megatron_write, CS_FROM_MEMORY_FORM,
      .masters = CS_MASTERS_WITH_MOMENTS},
+    {CS_AS_TORCHTITAN, "torchtitan", cs_titan_export_0_2, CS_FROM_SAVED_FORM,
+     .masters = CS_MASTERS_AS_WEIGHTS},
+    {CS_AS_TORCHTITAN_0_4, "torchtitan-0.4", cs_titan_export_0_4, CS_FROM_SAVED_FORM,
+     .masters = CS_MASTERS_AS_WEIGHTS},
 };
 
 const cs_exporter *cs_exporter_of(cs_output_format format) {

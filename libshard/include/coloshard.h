@@ -384,9 +384,10 @@ typedef enum {
     CS_AS_HDF5 = 1, /* one file of whole tensors, with the side files and the layout inside */
     /* Folders from which other trainers resume, in their own names and with every role. */
     CS_AS_DCP = 2, /* PyTorch Distributed Checkpoint of the transformers model, as for FSDP2 */
-    CS_AS_TORCHTITAN = 3,
-    CS_AS_MEGATRON = 4,  /* torch_dist */
-    CS_AS_DEEPSPEED = 5, /* a universal checkpoint */
+    CS_AS_TORCHTITAN = 3, /* for its release 0.2 */
+    CS_AS_MEGATRON = 4,   /* torch_dist */
+    CS_AS_DEEPSPEED = 5,  /* a universal checkpoint */
+    CS_AS_TORCHTITAN_0_4 = 6,
 } cs_output_format;
 
 typedef struct {

@@ -1,18 +1,20 @@
 """torchtitan's checkpoints, which its own models, adapters and CheckpointManager make and judge."""
 
+import functools
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from support import parity, reference
 from support.command import (
     CHECK_FAILED,
     COULD_NOT,
+    assert_mentions,
     assert_verifies,
     listed,
     metrics,
@@ -191,3 +193,88 @@ def test_a_missing_rank_is_refused(runs):
     shutil.copytree(runs.made("0.2") / "llama", "saved")
     Path(f"saved/step-{SAVED_AT}/__1_0.distcp").unlink()
     refused("merge saved -o out --base", runs.folder / "llama", code=CHECK_FAILED, saying=["__1_0"])
+
+
+# ---- Writing ----
+
+FORMATS = {"0.2": "torchtitan", "0.4": "torchtitan-0.4"}
+COLOTRAIN_RECIPE = Recipe(steps=5, lr=3e-3, weight_decay=0, betas=(0.8, 0.9))
+
+
+def maker(release, name):
+    """The release whose checkpoint is converted for this one: the other, if it has the model."""
+    return "0.4" if release == "0.2" and name in RELEASES["0.4"] else "0.2"
+
+
+@pytest.fixture(scope="module")
+def loaded(runs):
+    """Writes each case in a folder, loads it with that release, and gives the folder."""
+
+    @functools.cache
+    def load(release):
+        folder, wanted = runs.folder / f"for-{release}", []
+        folder.mkdir()
+
+        def write(case, name, *source, recipe=UNTIL_SAVED):
+            out = folder / f"{case}-written"
+            run("convert", *source, f"--format {FORMATS[release]} -o {out}")
+            ranks = 3 if release == "0.2" else 1
+            wanted.append(Run(case, runs.folder / name, runs.samples, recipe, ranks, resume=out))
+
+        for name in RELEASES[release]:
+            write(name, name, runs.source(maker(release, name), name))
+        for name in ["llama", "qwen3", "qwen3_moe"]:
+            write(f"{name}-alone", name, runs.folder / name, recipe=Recipe(steps=1))
+        if release == "0.2":
+            job = parity.job(runs.folder / "llama", runs.tokens, folder / "run")
+            train(job, COLOTRAIN_RECIPE.flags(), f"--save-every {SAVED_AT} --keep-last 5")
+            # Its settings are to come from the checkpoint.
+            write("colotrain", "llama", folder / f"run/step-{SAVED_AT}", recipe=RECIPE)
+        return folder, launch(folder, wanted, release)
+
+    return load
+
+
+@pytest.mark.parametrize(("release", "name"), CASES)
+def test_torchtitan_resumes_from_every_role(runs, loaded, release, name):
+    folder, _ = loaded(release)
+    got, wanted = load_file(folder / f"{name}.safetensors"), runs.record(maker(release, name), name)
+    assert got["step"] == SAVED_AT
+    for role in ["working", *MOMENTS]:
+        assert_same(role_in(got, role), role_in(wanted, role))
+    assert "leaving" not in run(f"merge {folder}/{name}-written -o m").stderr
+    assert_same(load_file("m/model.safetensors"), role_in(wanted, "working"))
+    assert_verifies(f"{folder}/{name}-written/step-{SAVED_AT}/")
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("release", RELEASES)
+def test_torchtitan_starts_from_weights_alone(runs, loaded, release, name):
+    folder, _ = loaded(release)
+    got = load_file(folder / f"{name}-alone.safetensors")
+    assert got["step"] == 0
+    assert_same(role_in(got, "working"), load_file(runs.folder / name / "model.safetensors"))
+    run("diff", folder / f"{name}-alone-written", runs.folder / name)
+
+
+def test_a_run_of_colotrain_goes_on_in_torchtitan(loaded):
+    folder, losses = loaded("0.2")
+    unbroken = {line["step"]: line["loss"] for line in metrics(folder / "run")[SAVED_AT:]}
+    assert losses["colotrain"] == pytest.approx(unbroken, 1e-5)
+
+
+def test_unknown_settings_and_prediction_layers_are_noted(runs):
+    notes = run("convert --format torchtitan -o run", runs.source("0.2", "llama")).stderr
+    assert_mentions(notes, "exclude_from_loading", "lr 0.0008", "defaults")
+    shutil.copytree(runs.folder / "deepseek", "hub")
+    more = {f"model.layers.2.{name}.weight": torch.ones(48) for name in ["enorm", "hnorm"]}
+    save_file(load_file("hub/model.safetensors") | more, "hub/model.safetensors")
+    notes = run("convert hub --format torchtitan --overwrite -o run").stderr
+    assert_mentions(notes, "2 tensors for multi-token prediction")
+    assert [path.name for path in Path("run").glob("step-*")] == ["step-0"]
+
+
+@pytest.mark.parametrize(("name", "release"), [("mixtral", "0.2"), ("llama4_text", "0.4")])
+def test_a_model_that_torchtitan_lacks_is_refused(name, release):
+    tiny_model(name).save_pretrained("hub")
+    refused(f"convert hub --format {FORMATS[release]} -o out", code=COULD_NOT, saying=[name])

@@ -75,8 +75,9 @@ static cs_status parse_init_seed(void *field, const char *text) {
 }
 
 static cs_status parse_format(void *field, const char *text) {
-    return parse_choice(
-        field, text, CS_WORDS("safetensors", "hdf5", "dcp", "torchtitan", "megatron", "deepspeed"));
+    return parse_choice(field, text,
+                        CS_WORDS("safetensors", "hdf5", "dcp", "torchtitan", "megatron",
+                                 "deepspeed", "torchtitan-0.4"));
 }
 
 static const option options[] = {
@@ -112,7 +113,7 @@ static const option options[] = {
     {"--device", "KIND", DISTRIBUTE, parse_device, FIELD(device),
      "cpu (default), or cuda to load into GPU memory"},
     {"--format", "NAME", CONVERT, parse_format, FIELD(write.format),
-     "safetensors (default), hdf5, dcp, torchtitan, megatron or deepspeed"},
+     "safetensors (default), hdf5, dcp, torchtitan[-0.4], megatron or deepspeed"},
     {"--adam", "KEY=X", CONVERT, parse_list_item, FIELD(write.adam),
      "the lr, min-lr, betas or eps to write for a trainer; may be repeated"},
     {"--max-shard-size", "SIZE", MERGE, parse_size, FIELD(plan.max_shard_size),
