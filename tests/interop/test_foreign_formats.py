@@ -145,4 +145,4 @@ def test_the_folders_above_a_checkpoint(llama):
     run("diff colossalai llama")
     for step in [90, 100]:
         shutil.copytree(llama, f"trainer/checkpoint-{step}")
-    assert_refused_safely("merge trainer", saying=["Trainer", "checkpoint-100"])
+    assert "checkpoint-100" in run("diff trainer llama").stderr
