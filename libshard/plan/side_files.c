@@ -3,6 +3,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "megatron/megatron.h"
 #include "source/export_record.h"
 #include "storage/file.h"
 
@@ -72,6 +73,8 @@ static cs_status sift_entry(const choice *self, const char *root, const char *na
     if (!is_folder && is_included(self, name))
         return cs_side_files_put(&plan->side_files, name, path.text);
     bool has_weights = strcmp(path.text, plan->source->contents.path) == 0;
+    has_weights |= strcmp(plan->source->contents.format, "megatron") == 0 &&
+                   cs_is_among(name, CS_WORDS(CS_MEGATRON_TRACKER, CS_MEGATRON_BACKEND));
     if (has_weights || goes_without_saying(name) || cs_side_files_find(&plan->side_files, name))
         return CS_OK;
     return cs_names_add(&plan->left_out, path.text);

@@ -1,6 +1,6 @@
 """What files.py holds coloshard against. Prints the time, and the peak memory of one process.
 
-Usage: file_peer.py slicing|dcp|casting SOURCE OUTPUT
+Usage: file_peer.py slicing|dcp|casting|importing|exporting SOURCE OUTPUT
        file_peer.py copying SOURCE OUTPUT THREADS SIZE...
 """
 
@@ -101,13 +101,27 @@ def dcp(source: Path, output: Path) -> Work:
     return lambda: torch.multiprocessing.start_processes(run_rank, (), RANKS, start_method="fork")
 
 
-PEERS: dict[str, Callable[..., Work]] = {it.__name__: it for it in (copying, slicing, casting, dcp)}
+def importing(source: Path, output: Path) -> Work:
+    from megatron_peer import to_megatron
+
+    return lambda: to_megatron(source, output)
+
+
+def exporting(source: Path, output: Path) -> Work:
+    from megatron_peer import to_hub
+
+    return lambda: to_hub(source, output)
+
+
+PEERS: dict[str, Callable[..., Work]] = {
+    it.__name__: it for it in (copying, slicing, casting, dcp, importing, exporting)
+}
 
 
 def main(peer: str, source: Path, output: Path, arguments: list[str]) -> None:
     output.mkdir()
     work = PEERS[peer](source, output, *arguments)
-    size = sum(path.stat().st_size for path in files_in(source))
+    size = sum(path.stat().st_size for path in source.iterdir())
     measure.reclaim_memory(sum(map(int, arguments[1:])) or 2 * size)
     measure.restart_peak()
     start = time.perf_counter()

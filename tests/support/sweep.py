@@ -77,6 +77,7 @@ JOBS = {
     "hdf5": overwriting("convert in/tiny --format hdf5", "out.h5"),
     "dcp": overwriting("convert in/shards --format dcp"),
     "deepspeed": overwriting("convert in/shards --select *.wte.* --format deepspeed"),
+    "megatron": overwriting("convert in/llama --format megatron"),
     "file": overwriting("convert in/tiny", "out.safetensors"),
     "nfs-new": Job("merge in/shards -o out", like_nfs=True),
     "nfs-folder": overwriting("merge in/shards", like_nfs=True),
