@@ -17,11 +17,14 @@ from support.trainers.deepspeed import Run, launch
 RECIPE = reference.Recipe(steps=6, global_batch=6)
 SAVED_STEP = 3
 TITAN_RECIPE = reference.Recipe(steps=6, global_batch=6, lr=1e-2, weight_decay=0)
-SCHEDULE = {"type": "WarmupLR", "params": {"warmup_min_lr": RECIPE.lr, "warmup_max_lr": RECIPE.lr}}
+# This is colotrain's --warmup 5, since DeepSpeed's schedulers count one step behind.
+WARMUP = {"warmup_min_lr": RECIPE.lr / 5, "warmup_max_lr": RECIPE.lr, "warmup_num_steps": 4}
+SCHEDULE = {"type": "WarmupLR", "params": WARMUP | {"warmup_type": "linear"}}
 
 # Each is the model that colotrain began, and how DeepSpeed goes on with it.
 RESUMED = {
-    "zero1": ("llama", dict(stage=1, ranks=3, config={"scheduler": SCHEDULE})),
+    "zero1": ("llama", dict(stage=1, ranks=3)),
+    "scheduled": ("mistral", dict(stage=2, ranks=3, config={"scheduler": SCHEDULE})),
     "zero2": ("qwen2", dict(stage=2, ranks=3)),
     "zero3": ("llama", dict(stage=3, ranks=3)),
     "zero3-tied": ("qwen2", dict(stage=3, ranks=3)),
@@ -34,9 +37,9 @@ def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("to-deepspeed")
     with contextlib.chdir(folder):
         samples = parity.write_tokens()
-        for model in ["llama", "qwen2"]:
+        for model, warmup in {"llama": 0, "qwen2": 0, "mistral": 5}.items():
             job = parity.job(parity.save_model(model, model), out=f"{model}-run")
-            train(job, RECIPE.flags(), "--mesh 1 --save-every", SAVED_STEP)
+            train(job, RECIPE.flags(), f"--mesh 1 --warmup {warmup} --save-every {SAVED_STEP}")
             run(f"convert {model}-run/step-{SAVED_STEP} --format deepspeed -o {model}-out")
         run("convert llama-run/step-3 --dtype bf16 --master --format deepspeed -o bf16-out")
         tiny.tiny_model("deepseek_v3").save_pretrained("experts")

@@ -168,6 +168,8 @@ def _begin(run):
     _divide_heads(model, engine.mp_world_size)
     if run.resume:
         assert engine.load_checkpoint(run.resume)[0]
+        if engine.lr_scheduler:
+            engine.lr_scheduler.step(engine.lr_scheduler.last_batch_iteration)
         _record_state(engine, run)
     return engine
 
