@@ -56,7 +56,7 @@ def rank_seeds():
         yield first | second
 
     sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], 2)
-    config = sizes | {"model_type": "olmo", "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = sizes | {"model_type": "olmo", "num_hidden_layers": 1, "num_attention_heads": 2}
     layer = [f"self_attn.{name}" for name in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
     names = ["model.embed_tokens", *(f"model.layers.0.{name}_proj" for name in layer), "lm_head"]
     weights = {f"{name}.weight": torch.ones(2, 2) for name in names}

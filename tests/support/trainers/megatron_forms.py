@@ -185,7 +185,7 @@ def save_case(
         "virtual_pipeline_model_parallel_size": chunks,
     }
     mpu.initialize_model_parallel(tp, pp, expert_model_parallel_size=ep, **mesh)
-    job = Job(model, tp, pp, ep, bf16, settings=mesh | dict(settings))
+    job = Job(model, tp=tp, pp=pp, ep=ep, bf16=bf16, settings=mesh | dict(settings))
     hub = original.config
     config = megatron_model.make_config(hub, original.state_dict(), job)
     models = [build_chunk(config, hub, job, i) for i in (range(chunks) if chunks else [None])]
