@@ -9,8 +9,6 @@ typedef struct {
 } foreign_format;
 
 static const foreign_format
-    meta = {"a checkpoint in Meta's format, split by tensor parallelism",
-            "convert it with transformers' convert_llama_weights_to_hf.py"},
     verl = {"a verl checkpoint of its Megatron back end",
             "give the folder actor/dist_ckpt, and take the config from actor/huggingface"},
     vllm = {"vLLM's sharded state, which is its engine's own",
@@ -27,8 +25,6 @@ typedef struct {
 } sign;
 
 static const sign parts[] = {
-    {"consolidated.0[1-9].pth", .format = &meta},
-    {"consolidated.[1-9][0-9].pth", .format = &meta},
     {"model-rank-*-part-*.safetensors", .format = &vllm},
     {"pytorch_optim*.bin*", .format = &colossalai},
     {"*weight", &universal, .inside = "fp32.pt"},
