@@ -73,6 +73,7 @@ JOBS = {
     "distribute": Job("distribute in/tiny --mesh 2 --dtype fp16 --master -o new/out", "new/out"),
     "reshard": overwriting("reshard in/shards --mesh 3"),
     "merge": Job("merge in/shards --max-shard-size 2KiB -o out"),
+    "mean": Job("merge in/tiny in/shards -o out"),
     "compress": overwriting("convert in/shards --compress"),
     "hdf5": overwriting("convert in/tiny --format hdf5", "out.h5"),
     "dcp": overwriting("convert in/shards --format dcp"),
