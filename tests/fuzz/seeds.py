@@ -238,36 +238,28 @@ def autotp_files():
 
 def torchtitan_seeds():
     """Meta's two files, and a checkpoint of torchtitan 0.3, whose moments alone are fused."""
-    sizes = {"hidden_size": 4, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 2}
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size"], 4)
+    sizes |= {"num_attention_heads": 2, "num_hidden_layers": 1}
     config = {"config.json": compact({"model_type": "llama", **sizes})}
-    shared = {"norm.weight": torch.ones(4), "tok_embeddings.weight": torch.ones(2, 4)}
-    share = shared | {"tok_embeddings.weight": torch.ones(1, 4)}
-    share |= {"layers.0.attention.wq.weight": torch.ones(2, 4), "rope.freqs": torch.ones(1)}
-    files = {f"consolidated.0{rank}.pth": torch_file(share, **LEGACY) for rank in range(2)}
+    rows, columns = ["tok_embeddings", "output"], ["attention.wo", "feed_forward.w2"]
+    rows += [f"layers.0.attention.w{part}" for part in "qkv"]
+    rows += [f"layers.0.feed_forward.w{part}" for part in "13"]
+    norms = ["norm", "layers.0.attention_norm", "layers.0.ffn_norm"]
+
+    def share(ranks):
+        shapes = dict.fromkeys(rows, (4 // ranks, 4)) | dict.fromkeys(norms, (4,))
+        shapes |= {f"layers.0.{name}": (4, 4 // ranks) for name in columns}
+        return {f"{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
+
+    files = {f"consolidated.0{rank}.pth": torch_file(share(2), **LEGACY) for rank in range(2)}
     yield files | config | {"params.json": compact({"n_heads": 2})}
-    module = "layers.0.attention.qkv_linear"
-    state = shared | {f"{module}.w{part}.weight": torch.ones(4, 4) for part in "qkv"}
-    state["optimizer"] = {f"state.{module}.wqkv.weight.exp_avg": torch.ones(12, 4)}
+    module, state = "layers.0.attention.qkv_linear", share(1)
+    for part in "qkv":
+        state[f"{module}.w{part}.weight"] = state.pop(f"layers.0.attention.w{part}.weight")
+    moments = [f"state.{module}.wqkv.weight.{role}" for role in ["exp_avg", "exp_avg_sq"]]
+    state["optimizer"] = {name: torch.ones(12, 4) for name in moments}
     dcp.save(state, checkpoint_id="torchtitan")
     yield files_of("torchtitan") | config
-
-
-def megatron_files():
-    """A root with a tracker. One moment is flattened, as older releases save it."""
-    key, norm = "embedding.word_embeddings.weight", "decoder.final_layernorm.weight"
-    state = {key: torch.ones(6, 4).bfloat16(), norm: torch.ones(4).bfloat16()}
-    state[f"optimizer.state.param.{norm}"] = torch.ones(4)
-    state[f"optimizer.state.exp_avg.{key}"] = torch.ones(1, 1, 24)
-    dcp.save(state, checkpoint_id="megatron/iter_0000002")
-    args = {"num_layers": 1, "apply_layernorm_1p": True, "position_embedding_type": "rope"}
-    optimizer = {"optimizer": {"param_groups": [{"step": 2}]}, "grad_scaler": {"scale": 4.0}}
-    common = {"args": args, "iteration": 2, "optimizer": {0: optimizer}}
-    return files_of("megatron") | {
-        "iter_0000002/common.pt": torch_file(common, **LEGACY),
-        "iter_0000002/metadata.json": compact({"sharded_backend": "torch_dist"}),
-        "latest_checkpointed_iteration.txt": b"2",
-        "config.json": compact({"model_type": "llama", "intermediate_size": 2} | SIZES),
-    }
 
 
 def pickle_seeds():
