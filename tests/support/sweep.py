@@ -79,6 +79,7 @@ JOBS = {
     "dcp": overwriting("convert in/shards --format dcp"),
     "deepspeed": overwriting("convert in/shards --select *.wte.* --format deepspeed"),
     "megatron": overwriting("convert in/llama --format megatron"),
+    "torchtitan": overwriting("convert in/llama --format torchtitan"),
     "file": overwriting("convert in/tiny", "out.safetensors"),
     "nfs-new": Job("merge in/shards -o out", like_nfs=True),
     "nfs-folder": overwriting("merge in/shards", like_nfs=True),
