@@ -262,6 +262,24 @@ def torchtitan_seeds():
     yield files_of("torchtitan") | config
 
 
+def megatron_files():
+    """A root with a tracker. One moment is flattened, as older releases save it."""
+    key, norm = "embedding.word_embeddings.weight", "decoder.final_layernorm.weight"
+    state = {key: torch.ones(6, 4).bfloat16(), norm: torch.ones(4).bfloat16()}
+    state[f"optimizer.state.param.{norm}"] = torch.ones(4)
+    state[f"optimizer.state.exp_avg.{key}"] = torch.ones(1, 1, 24)
+    dcp.save(state, checkpoint_id="megatron/iter_0000002")
+    args = {"num_layers": 1, "apply_layernorm_1p": True, "position_embedding_type": "rope"}
+    optimizer = {"optimizer": {"param_groups": [{"step": 2}]}, "grad_scaler": {"scale": 4.0}}
+    common = {"args": args, "iteration": 2, "optimizer": {0: optimizer}}
+    return files_of("megatron") | {
+        "iter_0000002/common.pt": torch_file(common, **LEGACY),
+        "iter_0000002/metadata.json": compact({"sharded_backend": "torch_dist"}),
+        "latest_checkpointed_iteration.txt": b"2",
+        "config.json": compact({"model_type": "llama", "intermediate_size": 2} | SIZES),
+    }
+
+
 def pickle_seeds():
     base = torch.arange(12.0).reshape(3, 4)
     views = {"t": base.t(), "p": torch.nn.Parameter(base[1:, ::2]), "x": base[0].expand(2, 4)}
