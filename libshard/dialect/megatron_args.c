@@ -82,7 +82,7 @@ static cs_status check_vocabulary(const cs_contents *contents, const cs_model *m
         (is_known ? tokens <= (double)model->vocab : (double)(rows - model->vocab) < multiple))
         return CS_OK;
     return cs_fail(
-        CS_INVALID,
+        CS_DAMAGED,
         CS_MEGATRON_EMBEDDING " has %" PRId64 " rows, %s the vocab_size of config.json, "
                               "which is %" PRId64 "; " NAME_THE_CONFIG ", or a copy with that many",
         rows, rows < model->vocab ? "fewer than" : "too many to be padding for", model->vocab);

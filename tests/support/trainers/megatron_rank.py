@@ -16,6 +16,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import numpy
 import torch
 import torch.distributed as dist
 import transformers
@@ -35,6 +36,7 @@ from support.trainers.megatron_core import PROMPT, Result
 TRACKER = "latest_checkpointed_iteration.txt"
 if IS_OLD:  # It calls for Transformer Engine even where there is nothing to quantize.
     distrib_optimizer.quantize_param_shard = lambda *args: None
+    numpy.product = numpy.prod  # which NumPy has since removed
 
 
 def make_optimizer(model, job):
@@ -143,6 +145,9 @@ def resume(job, model, optimizer):
         adam["state"].setdefault("common_step", adam["param_groups"][0].get("step"))
     if optimizer:
         optimizer.load_state_dict(state["optimizer"])
+    for inner in optimizers:  # Megatron gives all one tensor, which PyTorch's Adam would count up
+        for own in inner.optimizer.state.values():  # for each of them.
+            own["step"] = own["step"].clone()
     return 0 if name == "release" else state["iteration"]
 
 
