@@ -15,8 +15,7 @@ static const foreign_format
             "use the model that it was saved from"},
     colossalai = {"ColossalAI's optimizer state",
                   "give the folder that has both modeling/ and optimizer/"},
-    universal = {"a DeepSpeed universal checkpoint",
-                 "use the ZeRO checkpoint that it was made from"};
+    universal = {"a DeepSpeed universal checkpoint", "give the folder that has zero/"};
 
 typedef struct {
     const char *pattern;
