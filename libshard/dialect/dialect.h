@@ -9,6 +9,8 @@
 #include "tensor/view.h"
 
 typedef struct {
+    /* What `inspect` calls it, and in a Distributed Checkpoint if that is another word. */
+    const char *name, *name_in_dcp;
     /* It is known by the name of its format, or by a tensor whose name matches one of the globs. */
     const char *format;
     const char *signs[4];
@@ -26,6 +28,8 @@ typedef struct {
 
 /* NULL if there is no sign of any. `*sign` is the tensor that showed it, or NULL. */
 const cs_dialect *cs_dialect_find(const char **sign, const cs_contents *contents);
+/* That of the tensors as they are stored, whether or not they have been translated; or NULL. */
+const char *cs_dialect_name(const cs_contents *contents, const cs_model *model);
 /* Puts the contents in the Hub's form, if they are in a dialect that is translated. */
 cs_status cs_dialect_translate(bool *used_config, cs_contents *contents, const cs_model *model,
                                const cs_context *context);

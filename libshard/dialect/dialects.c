@@ -8,21 +8,17 @@
 #include <string.h>
 
 static const cs_dialect dialects[] = {
-    {.format = "keras", .translate = cs_translate_keras},
-    {.signs = {"embedding.word_embeddings.weight",
+    {"keras", .format = "keras", .translate = cs_translate_keras},
+    {"megatron",
+     .signs = {"embedding.word_embeddings.weight",
                "*decoder.layers.*self_attention.linear_proj.weight",
                "language_model.embedding.word_embeddings.weight"},
-     .translate = cs_megatron_read,
-     .families = cs_megatron_families,
-     .prepare = cs_megatron_prepare,
-     .form = "Megatron's names and fused tensors"},
-    {.signs = {"layers.*.sa_norm.scale"},
-     .form = "torchtune's own names",
+     .translate = cs_megatron_read, .families = cs_megatron_families,
+     .prepare = cs_megatron_prepare, .form = "Megatron's names and fused tensors"},
+    {"torchtune", .signs = {"layers.*.sa_norm.scale"}, .form = "torchtune's own names",
      .remedy = "save it with torchtune's FullModelHFCheckpointer"},
-    {.signs = {"tok_embeddings.weight"},
-     .translate = cs_titan_translate,
-     .families = cs_titan_families,
-     .prepare = cs_titan_prepare,
+    {"meta", "torchtitan", .signs = {"tok_embeddings.weight"}, .translate = cs_titan_translate,
+     .families = cs_titan_families, .prepare = cs_titan_prepare,
      .form = "the names and row order of torchtitan, Meta and Mistral"},
 };
 
@@ -36,6 +32,17 @@ const cs_dialect *cs_dialect_find(const char **sign, const cs_contents *contents
             return dialect;
     }
     return NULL;
+}
+
+const char *cs_dialect_name(const cs_contents *contents, const cs_model *model) {
+    cs_contents stored = *contents;
+    if (contents->store)
+        stored.catalog = *cs_store_base(contents->store)->catalog;
+    const cs_dialect *dialect = cs_dialect_find(&(const char *){NULL}, &stored);
+    if (!dialect)
+        return *model->outline.model_type ? "transformers" : NULL;
+    return dialect->name_in_dcp && cs_starts_with(contents->format, "dcp") ? dialect->name_in_dcp
+                                                                           : dialect->name;
 }
 
 static bool translates(const cs_dialect *dialect, const cs_model *model) {

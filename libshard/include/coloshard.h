@@ -261,6 +261,9 @@ cs_status cs_open(cs_checkpoint **checkpoint, const char *path, const cs_open_op
                   const cs_context *context);
 void cs_close(cs_checkpoint *checkpoint);
 const char *cs_checkpoint_format(const cs_checkpoint *checkpoint);
+/* Whose names and arrangement its files have: "transformers", "megatron", "torchtitan", "meta",
+ * "torchtune" or "keras". NULL if neither the names nor a config show that. */
+const char *cs_checkpoint_dialect(const cs_checkpoint *checkpoint);
 const cs_catalog *cs_checkpoint_catalog(const cs_checkpoint *checkpoint);
 /* The dtype that tensor `index` needs in a model of the dtype `wanted`: F32 for one that the model
  * keeps in fp32, its own for quantized values and their scales, and else `wanted`. CS_NO_DTYPE if
@@ -390,6 +393,19 @@ typedef enum {
     CS_AS_TORCHTITAN_0_4 = 6,
 } cs_output_format;
 
+/* What becomes of one tensor. Its strings last only during the call that gets it. */
+typedef struct {
+    const char *name; /* in the output; NULL for a tensor that is left out */
+    cs_shape shape;
+    cs_strings stored; /* the tensors that it is made of, by their names in the source's dialect */
+    const char *how;   /* for people: "copied" or "split, reordered"; or why it is left out */
+    struct {
+        cs_dtype dtype; /* CS_NO_DTYPE for a role that is not written */
+        cs_role stored_role;
+        cs_dtype stored_dtype;
+    } roles[CS_ROLE_COUNT];
+} cs_fate;
+
 typedef struct {
     cs_output_format format;
     cs_ranks ranks; /* write only these ranks' files */
@@ -398,6 +414,9 @@ typedef struct {
     /* For another trainer's format, "KEY=VALUE" for each of Adam's settings that is not to be the
      * source's. The keys are lr, min-lr, betas and eps, and two betas have a comma between. */
     cs_strings adam;
+    /* If set, it is told of each tensor once those checks have passed. */
+    void (*fate)(void *user, const cs_fate *fate);
+    void *user;
 } cs_write_options;
 
 /* Whether it ends in ".safetensors" or ".csz". */

@@ -3,6 +3,7 @@
  * happens in a staging folder, which takes the output's name once all checks have passed. */
 #include "base/crc32c.h"
 #include "base/memory.h"
+#include "jobs/fates.h"
 #include "jobs/journal.h"
 #include "plan/export.h"
 #include "source/export_record.h"
@@ -324,6 +325,8 @@ cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
     if (job.writer->create_export)
         CS_TRY(begin_export(&export, &job, path, options));
     CS_TRY(check_space(&job, path));
+    if (options->fate)
+        CS_TRY(cs_report_fates(plan, options));
     if (options->dry_run)
         return CS_OK;
     bool is_stale;

@@ -289,6 +289,10 @@ const char *cs_checkpoint_format(const cs_checkpoint *checkpoint) {
     return checkpoint->contents.format;
 }
 
+const char *cs_checkpoint_dialect(const cs_checkpoint *checkpoint) {
+    return cs_dialect_name(&checkpoint->contents, &checkpoint->model);
+}
+
 const cs_catalog *cs_checkpoint_catalog(const cs_checkpoint *checkpoint) {
     return checkpoint->fitted ? checkpoint->fitted->catalog : &checkpoint->contents.catalog;
 }

@@ -52,6 +52,7 @@ typedef struct {
     bool is_box_of_source;  /* with its dimensions in any order, so each box of it is one too */
     cs_compute_fn *compute; /* only for a piece that is the whole tensor */
     cs_derive_fn *derive;   /* likewise, and it has no source */
+    const char *verb;       /* what either does, for a dry run to say: "dequantized"; or NULL */
 
     /* In a sharded checkpoint, the rank that holds it, and its place in that rank's local tensor.
      * Unless that is the first rank to hold these values, the piece is a replica. */

@@ -77,8 +77,10 @@ static cs_status decode(void *to, cs_ref tensor, cs_range range, const void *cod
 
 static cs_status list(cs_ref tensor, const cs_piece_query *query) {
     cs_piece piece = cs_piece_passed_on(tensor, cs_ref_tensor(tensor)->origin);
-    if (recipe_of(tensor.store, piece.source.index)->is_wanted && tensor.role == CS_WORKING)
+    if (recipe_of(tensor.store, piece.source.index)->is_wanted && tensor.role == CS_WORKING) {
         piece.compute = decode;
+        piece.verb = "dequantized";
+    }
     return query->visit(query->user, &piece);
 }
 

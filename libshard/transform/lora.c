@@ -137,6 +137,7 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
     piece.is_exclusive = !change->is_alias; /* its tensor is also read under its own name */
     if (cs_is_changed(change)) {
         piece.compute = merge;
+        piece.verb = change->replacement ? "replaced by the adapter" : "merged with the adapter";
         piece.source = change->replacement ? (cs_ref){0} : base_of(tensor);
     }
     return query->visit(query->user, &piece);

@@ -91,6 +91,7 @@ static cs_status agree(void *to, cs_ref tensor, cs_range range, cs_reader *reade
 static cs_status list(cs_ref tensor, const cs_piece_query *query) {
     cs_piece piece = cs_piece_whole(tensor);
     piece.derive = is_averaged(cs_ref_dtype(tensor)) ? average : agree;
+    piece.verb = piece.derive == average ? "averaged" : "compared with the others";
     return query->visit(query->user, &piece);
 }
 

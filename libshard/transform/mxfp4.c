@@ -86,6 +86,7 @@ static cs_status list(cs_ref tensor, const cs_piece_query *query) {
     if (recipe_of(tensor)->is_wanted) {
         piece = cs_piece_whole(tensor);
         piece.derive = decode;
+        piece.verb = "dequantized";
     }
     return query->visit(query->user, &piece);
 }

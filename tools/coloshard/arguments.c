@@ -139,7 +139,8 @@ static const option options[] = {
      "tolerance relative to B (default 0)"},
     {"--overwrite", NULL, PLAN | WRITERS, NULL, FIELD(write.overwrite),
      "replace an existing output"},
-    {"--dry-run", NULL, WRITERS, NULL, FIELD(write.dry_run), "check and report, but write nothing"},
+    {"--dry-run", NULL, WRITERS, NULL, FIELD(write.dry_run),
+     "check, and show what becomes of each tensor, but write nothing"},
     {0},
 };
 

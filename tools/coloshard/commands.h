@@ -89,6 +89,7 @@ void begin_tensor(cs_json_writer *json, const cs_tensor_info *tensor);
 
 /* ---- plan.c shows a layout, with plan_layout.c, and plan_training.c the memory of a run ---- */
 
+cs_label without_numbers(const char *name); /* "layers.*.norm" */
 bool is_replicated_over_tp(const cs_tensor_info *tensor);
 /* A line for each kind of tensor. */
 void show_layout(const cs_catalog *catalog);

@@ -68,10 +68,11 @@ static void put_tensor(cs_json_writer *json, const cs_tensor_info *tensor, bool 
     cs_json_end_object(json);
 }
 
-static exit_code show_json(const char *format, const cs_catalog *catalog,
+static exit_code show_json(const cs_checkpoint *source, const cs_catalog *catalog,
                            const cs_summary *summary) {
     cs_json_writer json = begin_json(2);
-    cs_json_put_string(&json, "format", format);
+    cs_json_put_string(&json, "format", cs_checkpoint_format(source));
+    cs_json_put_string(&json, "dialect", cs_checkpoint_dialect(source));
     cs_json_put_bool(&json, "compressed", summary->is_compressed);
     cs_json_put_string(&json, "family", summary->family);
     cs_json_put_count(&json, "parameters", summary->parameters);
@@ -112,11 +113,14 @@ static void show_tensors(const cs_catalog *catalog, const cs_summary *summary) {
 }
 
 /* The totals come last, where a long listing leaves them on the screen. */
-static exit_code show_text(const char *format, const cs_catalog *catalog,
+static exit_code show_text(const cs_checkpoint *source, const cs_catalog *catalog,
                            const cs_summary *summary) {
     show_tensors(catalog, summary);
     print_line("%s", "");
-    print_line("format      %s%s", format, summary->is_compressed ? ", compressed" : "");
+    print_line("format      %s%s", cs_checkpoint_format(source),
+               summary->is_compressed ? ", compressed" : "");
+    const char *dialect = cs_checkpoint_dialect(source);
+    print_line("dialect     %s", dialect ? dialect : "unknown");
     print_line("family      %s", summary->family ? summary->family : "none with rules");
     if (summary->layout)
         print_line("mesh        %s", layout_label(summary).text);
@@ -148,6 +152,5 @@ exit_code run_inspect(arguments *parsed) {
         print_note("%s", cs_last_error());
     const cs_catalog *catalog = cs_checkpoint_catalog(source);
     cs_summary summary = cs_catalog_summary(catalog);
-    const char *format = cs_checkpoint_format(source);
-    return (parsed->common.json ? show_json : show_text)(format, catalog, &summary);
+    return (parsed->common.json ? show_json : show_text)(source, catalog, &summary);
 }

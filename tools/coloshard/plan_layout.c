@@ -27,7 +27,7 @@ typedef struct {
     int last_stage, last_ep; /* the example has the first of each */
 } tensor_kind;
 
-static cs_label without_numbers(const char *name) {
+cs_label without_numbers(const char *name) {
     cs_label pattern = {""};
     for (size_t length = 0; *name && length + 1 < sizeof pattern.text; length++) {
         bool is_number = isdigit((unsigned char)*name) && (length == 0 || name[-1] == '.');

@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "commands.h"
 #include "common/processes.h"
+#include "fates.h"
 
 #include <libgen.h>
 #include <string.h>
@@ -16,7 +17,7 @@ typedef struct {
 
 static exit_code show_json(const arguments *parsed, const cs_summary *summary,
                            const cs_report *report, job_times times) {
-    cs_json_writer json = begin_json(1);
+    cs_json_writer json = begin_json_with(parsed->write.user);
     cs_json_put_string(&json, "output", parsed->output);
     cs_json_put_count(&json, "parameters", summary->parameters);
     cs_json_put_count(&json, "bytes", report->bytes);
@@ -46,6 +47,7 @@ static exit_code report_output(const arguments *parsed, cs_summary summary, cons
     if (parsed->common.quiet && !parsed->write.dry_run)
         return EXIT_DONE;
 
+    show_fates(parsed->write.user);
     cs_label size = cs_size_label(report->bytes);
     double seconds = parsed->output ? times.whole : times.loading;
     cs_label pace =
@@ -80,6 +82,8 @@ static exit_code write_alone(arguments *parsed, cs_goal goal) {
     CS_SCOPED(sources) opened = {0};
     cs_plan *plan = NULL;
     cs_report report;
+    CS_SCOPED(fates) seen = {0};
+    watch_fates(&seen, parsed);
     parsed->plan.goal = goal;
     catch_interrupts();
     /* A single file has no config to record a tie, so it keeps whatever the source stores.
@@ -113,6 +117,8 @@ static exit_code convert_pipeline(arguments *parsed) {
     cs_summary summary = {.has_role = {[CS_WORKING] = true}};
     if (parsed->base || parsed->entry)
         return conclude(cs_fail(CS_INVALID, "a diffusers pipeline takes no --base or --entry"));
+    CS_SCOPED(fates) seen = {0};
+    watch_fates(&seen, parsed);
     parsed->plan.goal = CS_CONVERT;
     catch_interrupts();
     TRY_OR_CONCLUDE(cs_convert_pipeline(&report, &summary.parameters, parsed->sources[0],

@@ -165,6 +165,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cs_open": (c_int, POINTER(c_void_p), c_char_p, POINTER(cs_open_options), POINTER(cs_context)),
     "cs_close": (None, c_void_p),
     "cs_checkpoint_format": (c_char_p, c_void_p),
+    "cs_checkpoint_dialect": (c_char_p, c_void_p),
     "cs_checkpoint_fit": (c_int, POINTER(c_bool), c_void_p, POINTER(cs_model_tensors)),
     "cs_cast_dtype": (c_int, c_void_p, c_size_t, c_int),
     "cs_checkpoint_catalog": (c_void_p, c_void_p),

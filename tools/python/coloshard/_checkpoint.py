@@ -180,6 +180,7 @@ class Checkpoint(Mapping[str, Tensor]):
     """Tensors by name. A tied tensor is under each of its names. Threads may share it."""
 
     format: str
+    dialect: str | None  # whose names its files have, such as "transformers" or "megatron"
     family: str | None
     step: int  # of the training run that saved it, or 0
     ties: Mapping[str, str]  # from each alias to the name of the stored tensor
@@ -189,6 +190,8 @@ class Checkpoint(Mapping[str, Tensor]):
         catalog = library().cs_checkpoint_catalog(handle.pointer)
         summary = library().cs_catalog_summary(catalog)
         self.format = decode(library().cs_checkpoint_format(handle.pointer))
+        dialect = library().cs_checkpoint_dialect(handle.pointer)
+        self.dialect = decode(dialect) if dialect else None
         self.family = decode(summary.family) if summary.family else None
         self.step = summary.step
 
