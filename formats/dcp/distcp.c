@@ -6,6 +6,7 @@
 #include "dcp/torchtitan.h"
 #include "huggingface/huggingface.h"
 #include "storage/file.h"
+#include "torch/adam.h"
 #include "torch/torch.h"
 
 #include <string.h>
@@ -13,9 +14,22 @@
 #define ACCELERATE_MODEL "pytorch_model_fsdp_0"
 #define ACCELERATE_OPTIMIZER "optimizer_0"
 
+/* For "optimizer.param_groups.GROUP.lr" and its like, the last key; otherwise NULL. */
+static const char *setting_of(const cs_leaf *leaf) {
+    if (leaf->is_tensor || !strstr(leaf->name, "param_groups."))
+        return NULL;
+    const char *key = strrchr(leaf->name, '.') + 1;
+    return cs_adam_is_setting(key) ? key : NULL;
+}
+
 static cs_status take_piece(cs_dcp_listing *listing, const cs_dcp_piece *piece,
                             const cs_torch_archive *archive) {
     cs_leaf *leaf = &listing->state->leaves[piece->leaf];
+    const char *setting = setting_of(leaf);
+    if (setting) {
+        cs_adam_take_setting(&listing->state->adam, setting, archive->root);
+        return CS_OK;
+    }
     if (!leaf->is_tensor)
         return cs_torch_number(&leaf->number, archive, archive->root);
     cs_torch_view view;
@@ -52,7 +66,7 @@ static cs_status read_piece(cs_dcp_listing *listing, const cs_dcp_piece *piece) 
     if (*is_bad)
         return CS_OK;
     cs_data_file *file = &listing->state->store.files[listing->first_file + piece->file];
-    if (!leaf->is_tensor && !cs_leaf_is_step(leaf->name))
+    if (!leaf->is_tensor && !cs_leaf_is_step(leaf->name) && !setting_of(leaf))
         return locate_entry(listing->state, leaf, file, piece->offset, piece->length);
     CS_SCOPED(cs_torch_archive) archive = {0};
     cs_status status =

@@ -51,7 +51,7 @@ cs_status cs_dcp_add_adam_group(cs_dcp_writer *dcp, const char *group, const cs_
     cs_pickle_end_tuple(pickler);
     CS_TRY(cs_dcp_end_object(dcp));
 
-    CS_TRY(cs_dcp_add_real(dcp, KEYS("lr"), adam->lr));
+    CS_TRY(cs_dcp_add_real(dcp, KEYS("lr"), adam->current_lr));
     CS_TRY(cs_dcp_add_real(dcp, KEYS("initial_lr"), adam->lr)); /* which any scheduler adds */
     CS_TRY(cs_dcp_add_real(dcp, KEYS("eps"), adam->eps));
     CS_TRY(cs_dcp_add_real(dcp, KEYS("weight_decay"), adam->weight_decay));
@@ -94,11 +94,16 @@ static cs_status add_optimizer(cs_dcp_writer *dcp) {
 }
 
 cs_status cs_dcp_check(const cs_output *output) {
-    if (cs_adam_of(&output->catalog->train).decays_only_matrices)
-        cs_note(output->context,
-                "the run decays only tensors of two or more dimensions, so give the optimizer two "
-                "param_groups: those first, and then the rest");
-    return cs_adam_note_defaults(output);
+    if (!cs_catalog_has_role(output->catalog, CS_EXP_AVG))
+        return CS_OK;
+    cs_adam adam = cs_adam_of(&output->catalog->train);
+    cs_adam_note(output, &adam, false);
+    if (adam.decays_only_matrices)
+        cs_note(
+            output->context,
+            "the run decays only some tensors, which are taken to be those of two or more "
+            "dimensions, so give the optimizer two param_groups: those first, and then the rest");
+    return CS_OK;
 }
 
 cs_status cs_dcp_create(cs_store **store, const cs_output *output, const char *folder) {

@@ -23,12 +23,12 @@ static bool resumes(const cs_catalog *catalog) {
 /* What the source does not record is as in torchtitan's default configuration. */
 static cs_adam adam_of(const cs_train_state *train) {
     cs_adam adam = cs_adam_of(train);
-    if (!adam.knows_lr)
-        adam.lr = 8e-4;
-    if (!adam.knows_rest) {
+    if (adam.basis[CS_PEAK_LR] == CS_UNRECORDED)
+        adam.lr = adam.current_lr = 8e-4;
+    if (adam.basis[CS_BETA2] == CS_UNRECORDED)
         adam.betas[1] = 0.95;
+    if (adam.basis[CS_WEIGHT_DECAY] == CS_UNRECORDED)
         adam.weight_decay = 0.1;
-    }
     return adam;
 }
 
@@ -102,7 +102,7 @@ static cs_status add_rates(cs_dcp_writer *dcp, const char *key, double lr) {
 }
 
 /* Release 0.2 has all of a LambdaLR's attributes, and later ones only its step. */
-static cs_status add_schedule(cs_dcp_writer *dcp, const cs_output *output, double lr) {
+static cs_status add_schedule(cs_dcp_writer *dcp, const cs_output *output, const cs_adam *adam) {
     int64_t step = dcp->catalog->train.updates;
     CS_TRY(cs_dcp_add_int(dcp, CS_WORDS("lr_scheduler", "last_epoch"), step));
     if (!is_old(output))
@@ -110,8 +110,8 @@ static cs_status add_schedule(cs_dcp_writer *dcp, const cs_output *output, doubl
     CS_TRY(cs_dcp_add_int(dcp, CS_WORDS("lr_scheduler", "_step_count"), step + 1));
     CS_TRY(cs_dcp_add_bool(dcp, CS_WORDS("lr_scheduler", "_is_initial"), false));
     CS_TRY(cs_dcp_add_bool(dcp, CS_WORDS("lr_scheduler", "_get_lr_called_within_step"), false));
-    CS_TRY(add_rates(dcp, "base_lrs", lr));
-    return add_rates(dcp, "_last_lr", lr);
+    CS_TRY(add_rates(dcp, "base_lrs", adam->lr));
+    return add_rates(dcp, "_last_lr", adam->current_lr);
 }
 
 static cs_status add_run(cs_dcp_writer *dcp, const cs_output *output) {
@@ -130,7 +130,7 @@ static cs_status add_run(cs_dcp_writer *dcp, const cs_output *output) {
     }
     CS_TRY(cs_dcp_add_int(dcp, CS_WORDS("train_state", "step"), catalog->train.updates));
     CS_TRY(cs_dcp_add_int(dcp, CS_WORDS("train_state", "ntokens_seen"), 0));
-    return add_schedule(dcp, output, adam.lr);
+    return add_schedule(dcp, output, &adam);
 }
 
 cs_status cs_titan_create(cs_store **store, const cs_output *output, const char *folder) {
@@ -152,13 +152,14 @@ static void note_run(const cs_output *output) {
     cs_adam adam = adam_of(&output->catalog->train);
     cs_note(
         output->context,
-        "%s has no position in the data, so resume with exclude_from_loading = [\"dataloader\"]. "
-        "torchtitan takes AdamW's settings from it, and not from its configuration: lr %g, betas "
-        "(%g, %g), eps %g and weight_decay %g%s",
-        output->path, adam.lr, adam.betas[0], adam.betas[1], adam.eps, adam.weight_decay,
-        !adam.knows_rest            ? ". The run's own are not known, so those are defaults"
-        : adam.decays_only_matrices ? ", which it applies to norms and biases too"
-                                    : "");
+        "%s has no position in the data, so resume with exclude_from_loading = [\"dataloader\"]",
+        output->path);
+    cs_adam_note(output, &adam, false);
+    if (adam.decays_only_matrices)
+        cs_note(output->context,
+                "assuming weight-decay=%g for the tensors that the run spared too, such as norms, "
+                "since torchtitan has one value for all; {adam} gives another",
+                adam.weight_decay);
 }
 
 cs_status cs_titan_check(const cs_output *output) {

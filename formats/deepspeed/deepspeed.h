@@ -99,8 +99,9 @@ typedef struct {
     int stage;
     int64_t ranks;
     size_t groups;
-    bool has_moments; /* for every group */
-    int64_t updates;  /* Adam's step, or 0 */
+    bool has_moments;      /* for every group */
+    int64_t updates;       /* Adam's step, or 0 */
+    cs_adam_settings adam; /* which is not compared */
 } cs_zero_outline;
 
 /* A parameter group; in stage 3, a sub-group. */
@@ -138,9 +139,9 @@ cs_status cs_zero_read_outline(cs_zero_outline *outline, const cs_torch_archive 
 const cs_py *cs_zero_state_of(const cs_py *inner, int64_t index);
 /* Reads Adam's step, a number or a tensor. It is 0 if `step` is NULL. */
 cs_status cs_zero_read_step(int64_t *updates, const cs_torch_archive *archive, const cs_py *step);
-/* Likewise, from the first parameter or group of a torch optimizer's state dict. */
-cs_status cs_zero_read_updates(int64_t *updates, const cs_torch_archive *archive,
-                               const cs_py *inner);
+/* Reads the step and the settings of a torch optimizer's state dict. */
+cs_status cs_zero_read_adam(cs_zero_outline *outline, const cs_torch_archive *archive,
+                            const cs_py *inner);
 /* Sets up the groups from rank 0's file, apart from their lengths. */
 cs_status cs_zero_read_groups(cs_zero_reader *reader);
 /* Checks a rank's file against rank 0's and the groups' lengths, and records its partitions. */

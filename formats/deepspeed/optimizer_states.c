@@ -1,6 +1,8 @@
 /* A rank's optim_states.pt: its partition of each group's masters and moments. */
 #include "deepspeed/deepspeed.h"
 
+#include "torch/adam.h"
+
 #include <inttypes.h>
 
 #define MAX_STEP 1e15
@@ -78,10 +80,12 @@ cs_status cs_zero_read_step(int64_t *updates, const cs_torch_archive *archive, c
 }
 
 /* Some optimizers count steps by parameter, and some by group. */
-cs_status cs_zero_read_updates(int64_t *updates, const cs_torch_archive *archive,
-                               const cs_py *inner) {
+cs_status cs_zero_read_adam(cs_zero_outline *outline, const cs_torch_archive *archive,
+                            const cs_py *inner) {
+    const cs_py *groups = cs_py_get(inner, "param_groups"), *group = cs_py_item(groups, 0);
+    cs_adam_take_groups(&outline->adam, groups);
+    int64_t *updates = &outline->updates;
     CS_TRY(cs_zero_read_step(updates, archive, cs_py_get(cs_zero_state_of(inner, 0), "step")));
-    const cs_py *group = cs_py_item(cs_py_get(inner, "param_groups"), 0);
     return *updates > 0 ? CS_OK : cs_zero_read_step(updates, archive, cs_py_get(group, "step"));
 }
 
@@ -94,8 +98,7 @@ cs_status cs_zero_read_outline(cs_zero_outline *outline, const cs_torch_archive 
     for (size_t i = 0; outline->has_moments && i < outline->groups; i++)
         outline->has_moments = partition_of(optimizer, outline->stage, i, CS_EXP_AVG) &&
                                partition_of(optimizer, outline->stage, i, CS_EXP_AVG_SQ);
-    CS_TRY(cs_zero_read_updates(&outline->updates, optimizer,
-                                inner_optimizer(optimizer, outline->stage)));
+    CS_TRY(cs_zero_read_adam(outline, optimizer, inner_optimizer(optimizer, outline->stage)));
     const cs_py *elastic_step = cs_zero_optimizer_entry(optimizer, "base_optimizer_state_step");
     return outline->updates > 0 ? CS_OK
                                 : cs_zero_read_step(&outline->updates, optimizer, elastic_step);
@@ -177,7 +180,7 @@ static cs_label outline_label(const cs_zero_outline *outline) {
 cs_status cs_zero_read_partitions(cs_zero_reader *reader, const cs_torch_archive *optimizer,
                                   int rank) {
     const cs_zero_outline *first = &reader->outline;
-    cs_zero_outline own;
+    cs_zero_outline own = {0};
     CS_TRY(cs_zero_read_outline(&own, optimizer));
     if (own.stage != first->stage || own.ranks != first->ranks || own.groups != first->groups ||
         own.updates != first->updates)

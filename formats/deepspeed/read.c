@@ -44,6 +44,17 @@ static const cs_py *loss_scaler(const cs_zero_reader *reader) {
                : cs_zero_optimizer_entry(&reader->optimizer, "loss_scaler");
 }
 
+/* DeepSpeed's own schedulers leave only the current rate in the groups. */
+static void read_peak_rate(cs_adam_settings *adam, const cs_py *model) {
+    const cs_py *schedule = cs_py_get(cs_py_get(model, "ds_config"), "scheduler");
+    double peak;
+    if (cs_py_number(cs_py_get(cs_py_get(schedule, "params"), "warmup_max_lr"), &peak) &&
+        peak >= 0 && isfinite(peak))
+        cs_adam_offer(adam, CS_PEAK_LR, peak, CS_RECORDED);
+    if (cs_py_entries(cs_py_get(model, "lr_scheduler")) > 0)
+        cs_adam_offer(adam, CS_PEAK_LR, adam->values[CS_CURRENT_LR], CS_UNCERTAIN);
+}
+
 static void read_train_state(cs_zero_reader *reader) {
     cs_catalog *catalog = reader->catalog;
     int64_t steps = count_in(reader->model.root, "global_steps"), updates = reader->outline.updates;
@@ -55,8 +66,13 @@ static void read_train_state(cs_zero_reader *reader) {
                 "%s counts %" PRId64 " updates and the optimizer states %" PRId64
                 "; they may be from different checkpoints",
                 reader->model.file->file.path, applied, updates);
-    catalog->train =
-        (cs_train_state){.present = true, .step = steps, .updates = applied, .adam_lead = lead};
+    catalog->train = (cs_train_state){.present = true,
+                                      .step = steps,
+                                      .updates = applied,
+                                      .adam_lead = lead,
+                                      .adam = reader->outline.adam};
+    if (catalog->train.adam.basis[CS_CURRENT_LR] != CS_UNRECORDED)
+        read_peak_rate(&catalog->train.adam, reader->model.root);
     bool is_fp16 = false;
     for (size_t i = 0; i < catalog->count; i++) {
         const cs_tensor *tensor = &catalog->tensors[i];

@@ -179,7 +179,7 @@ cs_status cs_stage_0_read_optimizer(cs_zero_reader *reader) {
     const cs_py *saved = cs_py_get(reader->model.root, "optimizer");
     const cs_py *wrapped = cs_py_get(saved, "optimizer_state_dict");
     fitting self = {reader, .inner = wrapped ? wrapped : saved};
-    CS_TRY(cs_zero_read_updates(&reader->outline.updates, &reader->model, self.inner));
+    CS_TRY(cs_zero_read_adam(&reader->outline, &reader->model, self.inner));
     CS_TRY(CS_NEW(self.parameters, cs_py_entries(module)));
     list_parameters(&self, module);
     bool is_certain;

@@ -131,9 +131,8 @@ cs_status cs_universal_list(cs_zero_reader *reader, const cs_names *entries, cs_
     CS_TRY(path_in_zero(&path, reader, CS_UNIVERSAL_OPTIMIZER, NULL));
     CS_TRY(cs_zero_open_archive(&reader->optimizer, reader->optimizer_files, &path));
     const cs_py *root = reader->optimizer.root, *inner = cs_py_get(root, "optimizer_state_dict");
-    CS_TRY(cs_blame(
-        cs_zero_read_updates(&reader->outline.updates, &reader->optimizer, inner ? inner : root),
-        "%s", path.text));
+    CS_TRY(cs_blame(cs_zero_read_adam(&reader->outline, &reader->optimizer, inner ? inner : root),
+                    "%s", path.text));
     const cs_py *groups = cs_py_get(reader->model.root, "param_shapes");
     for (size_t i = 0; i < cs_py_length(groups); i++)
         CS_TRY(list_group(reader, cs_py_item(groups, i), entries, files));

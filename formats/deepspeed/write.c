@@ -71,8 +71,25 @@ static cs_status add_parameter(const universal *self, size_t index) {
     return has_moments(tensor) ? add_step(self, tensor) : CS_OK;
 }
 
+static void put_given_settings(cs_pickler *pickler, const cs_train_state *train) {
+    cs_adam adam = cs_adam_of(train);
+    if (adam.basis[CS_PEAK_LR] == CS_GIVEN)
+        cs_pickle_put_real(pickler, "lr", adam.lr);
+    if (adam.basis[CS_EPS] == CS_GIVEN)
+        cs_pickle_put_real(pickler, "eps", adam.eps);
+    if (adam.basis[CS_WEIGHT_DECAY] == CS_GIVEN)
+        cs_pickle_put_real(pickler, "weight_decay", adam.weight_decay);
+    if (adam.basis[CS_BETA1] != CS_GIVEN)
+        return;
+    cs_pickle_begin_tuple(pickler, "betas");
+    cs_pickle_put_real(pickler, NULL, adam.betas[0]);
+    cs_pickle_put_real(pickler, NULL, adam.betas[1]);
+    cs_pickle_end_tuple(pickler);
+}
+
 /* DeepSpeed can merge saved groups that have equal settings, but never divides one. So a group for
- * each parameter, with no settings, fits any optimizer and leaves it those that it was given. */
+ * each parameter, with only the settings that the user gave, fits any optimizer and leaves it the
+ * rest. */
 static cs_status add_optimizer_state(const universal *self) {
     const cs_tensor *tensors = self->catalog->tensors;
     cs_pickler *pickler;
@@ -85,6 +102,7 @@ static cs_status add_optimizer_state(const universal *self) {
             continue;
         cs_pickle_begin_dict(pickler, NULL);
         cs_pickle_put_ints(pickler, "params", &(int64_t){(int64_t)i}, 1);
+        put_given_settings(pickler, &self->catalog->train);
         cs_pickle_end_dict(pickler);
     }
     cs_pickle_end_list(pickler);

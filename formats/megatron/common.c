@@ -1,6 +1,8 @@
 /* What Megatron saves besides tensors: its command line, and how far the run has come. */
 #include "megatron/megatron.h"
 
+#include "torch/adam.h"
+
 #include <math.h>
 
 /* Keeps the numbers, the flags and the words. */
@@ -54,6 +56,7 @@ cs_status cs_megatron_take_updates(cs_train_state *train, const cs_torch_archive
         optimizer = cs_py_value(optimizer, 0);
     const cs_py *inner = cs_py_get(optimizer, "optimizer");
     const cs_py *step = find_step(inner ? inner : optimizer);
+    cs_adam_take_groups(&train->adam, cs_py_get(inner ? inner : optimizer, "param_groups"));
     if (step) {
         CS_TRY(read_count(&train->updates, archive, step, "the optimizer's step"));
         train->present = true;

@@ -5,7 +5,6 @@
 #include "dcp/write.h"
 #include "megatron/megatron.h"
 #include "torch/adam.h"
-#include "torch/adam_override.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -116,7 +115,7 @@ static void put_group(cs_pickler *pickler, const cs_train_state *train, bool of_
     cs_adam adam = cs_adam_of(train);
     cs_pickle_begin_dict(pickler, NULL);
     cs_pickle_put_int(pickler, "step", adam.step);
-    cs_pickle_put_real(pickler, "lr", adam.lr);
+    cs_pickle_put_real(pickler, "lr", adam.current_lr);
     cs_pickle_begin_tuple(pickler, "betas");
     cs_pickle_put_real(pickler, NULL, adam.betas[0]);
     cs_pickle_put_real(pickler, NULL, adam.betas[1]);
@@ -126,7 +125,7 @@ static void put_group(cs_pickler *pickler, const cs_train_state *train, bool of_
     cs_pickle_put_bool(pickler, "bias_correction", true);
     cs_pickle_put_bool(pickler, "default_config", true);
     cs_pickle_put_real(pickler, "max_lr", adam.lr);
-    cs_pickle_put_real(pickler, "min_lr", cs_adam_min_lr(train));
+    cs_pickle_put_real(pickler, "min_lr", adam.min_lr);
     cs_pickle_put_real(pickler, "wd_mult", decays);
     cs_pickle_put_real(pickler, "lr_mult", 1);
     cs_pickle_put_bool(pickler, "is_expert_parallel", of_experts);
@@ -172,7 +171,7 @@ static void put_schedule(cs_pickler *pickler, const cs_output *output) {
     cs_adam adam = cs_adam_of(&output->catalog->train);
     cs_pickle_begin_dict(pickler, "opt_param_scheduler");
     cs_pickle_put_real(pickler, "max_lr", adam.lr);
-    cs_pickle_put_real(pickler, "min_lr", cs_adam_min_lr(&output->catalog->train));
+    cs_pickle_put_real(pickler, "min_lr", adam.min_lr);
     cs_pickle_put_int(pickler, "lr_warmup_steps", 0);
     cs_pickle_put_int(pickler, "lr_decay_steps", 1);
     cs_pickle_put_string(pickler, "lr_decay_style", "constant");
@@ -214,11 +213,12 @@ cs_status cs_megatron_check(const cs_output *output) {
         return CS_OK;
     cs_adam adam = cs_adam_of(&output->catalog->train);
     cs_note(output->context,
-            "Megatron takes this optimizer only into a run with lr %g and min_lr %g%s, and gives "
-            "that run betas (%g, %g) and eps %g; {adam} writes others",
-            adam.lr, cs_adam_min_lr(&output->catalog->train),
-            output->model->experts > 0 ? " and with expert parallelism" : "", adam.betas[0],
-            adam.betas[1], adam.eps);
+            "Megatron takes this optimizer only into a run with lr %g and min_lr %g%s", adam.lr,
+            adam.min_lr, output->model->experts > 0 ? " and with expert parallelism" : "");
+    cs_adam_note(output, &adam, true);
+    if (adam.weight_decay > 0 && !adam.decays_only_matrices)
+        cs_note(output->context, "assuming weight-decay=0 for norms and biases, which Megatron "
+                                 "spares; {adam} sets it only for the rest");
     return CS_OK;
 }
 

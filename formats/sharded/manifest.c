@@ -65,6 +65,20 @@ static void write_side_files(cs_json_writer *json, const cs_catalog *catalog) {
     cs_json_end_object(json);
 }
 
+static const char *const adam_keys[CS_ADAM_SETTINGS] = {
+    "peak_lr", "current_lr", "min_lr", "beta1", "beta2", "eps", "weight_decay", "spares_some"};
+
+static void write_adam(cs_json_writer *json, const char *key, const cs_adam_settings *adam,
+                       cs_adam_basis basis) {
+    if (!memchr(adam->basis, (int)basis, sizeof adam->basis))
+        return;
+    cs_json_begin_object(json, key);
+    for (int i = 0; i < CS_ADAM_SETTINGS; i++)
+        if (adam->basis[i] == basis)
+            cs_json_put_real(json, adam_keys[i], adam->values[i]);
+    cs_json_end_object(json);
+}
+
 static void write_train_state(cs_json_writer *json, const cs_train_state *state) {
     if (!state->present)
         return;
@@ -80,6 +94,8 @@ static void write_train_state(cs_json_writer *json, const cs_train_state *state)
     cs_json_put_hex(json, "order", state->order);
     cs_json_put_count(json, "global_batch", (uint64_t)state->global_batch);
     cs_json_put_real(json, "lr", state->lr);
+    write_adam(json, "adam", &state->adam, CS_RECORDED);
+    write_adam(json, "adam_uncertain", &state->adam, CS_UNCERTAIN);
     if (state->run.length > 0) {
         cs_json_begin_object(json, "run");
         for (const char *key = NULL; (key = cs_run_record_next(&state->run, key));)
@@ -218,6 +234,19 @@ static bool read_adam_lead(cs_train_state *state, const cJSON *train) {
     return true;
 }
 
+static bool read_adam(cs_adam_settings *adam, const cJSON *object, cs_adam_basis basis) {
+    for (cs_adam_setting i = 0; i < CS_ADAM_SETTINGS; i++) {
+        const cJSON *given = cs_json_get(object, adam_keys[i]);
+        if (!given)
+            continue;
+        double value = cJSON_GetNumberValue(given);
+        if (!isfinite(value) || value < 0)
+            return false;
+        cs_adam_offer(adam, i, value, basis);
+    }
+    return !object || cJSON_IsObject(object);
+}
+
 /* The manifest's "train", which only a trainer's checkpoint has. False if it is malformed. */
 static bool read_train_state(cs_train_state *state, const cJSON *json) {
     const cJSON *train = cs_json_get(json, "train");
@@ -231,6 +260,8 @@ static bool read_train_state(cs_train_state *state, const cJSON *json) {
            cs_json_count(cs_json_get(train, "step"), &state->step) &&
            cs_json_count(cs_json_get(train, "updates"), &state->updates) &&
            read_adam_lead(state, train) &&
+           read_adam(&state->adam, cs_json_get(train, "adam"), CS_RECORDED) &&
+           read_adam(&state->adam, cs_json_get(train, "adam_uncertain"), CS_UNCERTAIN) &&
            cs_json_count(cs_json_get(train, "clean_steps"), &state->clean_steps) &&
            cs_json_count(cs_json_get(train, "samples"), &state->samples) &&
            cs_json_hex(cs_json_get(train, "data"), &state->data) &&

@@ -3,19 +3,31 @@
 #define CS_FORMATS_TORCH_ADAM_H
 
 #include "interface/format.h"
+#include "pickle/pickle.h"
+
+/* ---- Reading (adam_groups.c). A value that Adam could not have is passed over ---- */
+
+/* Whether a group's entry of this name is one that the next function takes. */
+bool cs_adam_is_setting(const char *key);
+/* Adds one entry of one group to what the other groups have had. */
+void cs_adam_take_setting(cs_adam_settings *settings, const char *key, const cs_py *value);
+/* Takes all of a list `param_groups`, which may be NULL. */
+void cs_adam_take_groups(cs_adam_settings *settings, const cs_py *groups);
+
+/* ---- Writing ---- */
 
 typedef struct {
-    int64_t step; /* as Adam counts */
-    double lr;    /* before any schedule */
+    int64_t step;                  /* as Adam counts */
+    double lr, current_lr, min_lr; /* before any schedule, at this step, and at its end */
     double betas[2], eps, weight_decay;
-    bool decays_only_matrices; /* tensors of two or more dimensions */
-    bool knows_lr, knows_rest; /* otherwise they are defaults */
+    bool decays_only_matrices;       /* tensors of two or more dimensions */
+    uint8_t basis[CS_ADAM_SETTINGS]; /* a cs_adam_basis for each */
 } cs_adam;
 
 /* Those that the train state records, and for the rest the defaults of torch.optim.AdamW. */
 cs_adam cs_adam_of(const cs_train_state *train);
-/* For a writer's `check`, where the trainer's loader takes the settings from the checkpoint: if the
- * output has moments, a note says which settings are only defaults. */
-cs_status cs_adam_note_defaults(const cs_output *output);
+/* For a writer's `check`, where the trainer's loader takes the settings from the checkpoint. One
+ * note lists them, and another those that are only assumed. */
+void cs_adam_note(const cs_output *output, const cs_adam *adam, bool has_min_lr);
 
 #endif

@@ -1,43 +1,43 @@
 #include "torch/adam_override.h"
 
-#include "base/memory.h"
 #include "folder/names.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define NUMBER "@(+([0-9])?(.*([0-9]))|.+([0-9]))?([eE]?([-+])?([0-9])[0-9])"
 #define BETA "@(0|?(0).+([0-9]))"
 
-/* As colotrain records an option. */
-static cs_label key_of(const char *option) {
-    return cs_label_printf("--%s", option);
-}
+static const struct {
+    const char *pattern;
+    char before; /* the number */
+    cs_adam_setting setting;
+} forms[] = {
+    {"lr=" NUMBER, '=', CS_PEAK_LR},
+    {"lr=" NUMBER, '=', CS_CURRENT_LR},
+    {"min-lr=" NUMBER, '=', CS_MIN_LR},
+    {"betas=" BETA "," BETA, '=', CS_BETA1},
+    {"betas=" BETA "," BETA, ',', CS_BETA2},
+    {"eps=" NUMBER, '=', CS_EPS},
+    {"weight-decay=" NUMBER, '=', CS_WEIGHT_DECAY},
+};
 
-/* A record gives the first value of a key, so the last setting goes first. */
-cs_status cs_adam_override(cs_train_state *train, cs_strings settings) {
-    cs_run_record record = {0};
-    for (size_t i = settings.count; i-- > 0;) {
-        const char *setting = settings.items[i], *equals = strchr(setting, '=');
-        if (!cs_name_matches("@(@(lr|min-lr|eps)=" NUMBER "|betas=" BETA "," BETA ")", setting))
+cs_status cs_adam_override(cs_adam_settings *settings, cs_strings given) {
+    for (size_t i = 0; i < given.count; i++) {
+        const char *text = given.items[i];
+        bool is_valid = false;
+        for (size_t k = 0; k < CS_LENGTH(forms); k++) {
+            if (!cs_name_matches(forms[k].pattern, text))
+                continue;
+            settings->values[forms[k].setting] = strtod(strchr(text, forms[k].before) + 1, NULL);
+            settings->basis[forms[k].setting] = CS_GIVEN;
+            is_valid = true;
+        }
+        if (!is_valid)
             return cs_fail(CS_INVALID,
-                           "{adam} takes lr=X, min-lr=X, eps=X or betas=A,B, with betas below 1, "
-                           "and not %s",
-                           setting);
-        cs_label option = cs_label_printf("%.*s", (int)(equals - setting), setting);
-        CS_TRY(cs_run_record_add(&record, key_of(option.text).text, equals + 1));
-    }
-    for (const char *key = NULL; (key = cs_run_record_next(&train->run, key));)
-        CS_TRY(cs_run_record_add(&record, key, cs_run_record_get(&train->run, key)));
-    train->run = record;
-    const char *rate = cs_run_record_get(&record, key_of("lr").text);
-    if (rate) {
-        train->lr = strtod(rate, NULL);
-        train->global_batch = CS_MAX(train->global_batch, 1); /* or the rate counts as unknown */
+                           "{adam} takes lr=X, min-lr=X, eps=X, weight-decay=X or betas=A,B, with "
+                           "betas below 1, and not %s",
+                           text);
     }
     return CS_OK;
-}
-
-double cs_adam_min_lr(const cs_train_state *train) {
-    const char *text = cs_run_record_get(&train->run, key_of("min-lr").text);
-    return text ? strtod(text, NULL) : 0;
 }

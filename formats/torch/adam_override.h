@@ -4,10 +4,7 @@
 
 #include "tensor/catalog.h"
 
-/* Makes the train state of an export record these settings, which are as in cs_write_options, over
- * its own. cs_adam_of then gives them. */
-cs_status cs_adam_override(cs_train_state *train, cs_strings settings);
-/* The rate at which the schedule ends, which is 0 unless it was given. */
-double cs_adam_min_lr(const cs_train_state *train);
+/* Puts those that are `given`, as in cs_write_options, in the place of the source's. */
+cs_status cs_adam_override(cs_adam_settings *settings, cs_strings given);
 
 #endif

@@ -133,8 +133,8 @@ static cs_status assign(const cs_positions *self, cs_catalog *catalog) {
 cs_status cs_positions_assign(const cs_positions *self, cs_catalog *catalog) {
     cs_status status = assign(self, catalog);
     if (status == CS_OK)
-        catalog->train =
-            (cs_train_state){.present = true, .step = self->step, .updates = self->step};
+        catalog->train = (cs_train_state){
+            .present = true, .step = self->step, .updates = self->step, .adam = self->adam};
     for (size_t i = 0; status != CS_OK && i < catalog->count; i++)
         catalog->tensors[i].dtype[CS_EXP_AVG] = catalog->tensors[i].dtype[CS_EXP_AVG_SQ] =
             CS_NO_DTYPE;

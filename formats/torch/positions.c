@@ -2,6 +2,7 @@
 #include "torch/positions.h"
 
 #include "base/input_limits.h"
+#include "torch/adam.h"
 
 void cs_positions_free(cs_positions *self) {
     for (size_t i = 0; i < self->count; i++)
@@ -46,6 +47,7 @@ cs_status cs_positions_read_groups(cs_positions *self, const cs_py *groups) {
     if (self->count == 0)
         return cs_fail(CS_UNSUPPORTED, "it lists no groups of parameters");
     self->is_identified = self->has_names;
+    cs_adam_take_groups(&self->adam, groups);
     return CS_OK;
 }
 

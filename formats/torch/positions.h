@@ -22,7 +22,8 @@ typedef struct {
     cs_state_dict *state; /* which has the leaves */
     cs_trained *items;
     size_t count, group_count;
-    int64_t step;      /* Adam's */
+    int64_t step; /* Adam's */
+    cs_adam_settings adam;
     bool has_names;    /* the groups gave them */
     bool is_ambiguous; /* several ways to identify them fit */
     bool is_identified;

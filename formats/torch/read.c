@@ -4,6 +4,7 @@
 #include "base/input_limits.h"
 #include "huggingface/huggingface.h"
 #include "safetensors/header.h"
+#include "torch/adam.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -151,6 +152,8 @@ static cs_status visit_child(walk *self, const cs_py *key, const cs_py *value, s
     bool is_numbered = cs_py_integer(key, &number);
     if (value->kind < CS_PY_LIST && (is_numbered || value->kind == CS_PY_STRING))
         return CS_OK;
+    if (cs_is_among(cs_py_string(key), CS_WORDS("param_groups")))
+        cs_adam_take_groups(&self->state->adam, value);
     char *to = self->name + start;
     size_t room = sizeof self->name - start;
     int length = is_numbered

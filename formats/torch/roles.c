@@ -297,6 +297,8 @@ cs_status cs_state_catalog(cs_contents *contents, const cs_reading *reading) {
     CS_TRY(take_weights(&self));
     if (has_optimizer)
         CS_TRY(take_optimizer(&self));
+    if (contents->catalog.train.present)
+        contents->catalog.train.adam = self.state->adam;
     if (!reading->entry)
         note_unused(&self);
     return CS_OK;

@@ -99,6 +99,7 @@ typedef struct {
     cs_leaf *leaves;
     size_t count;
     const cs_leaf *(*roles)[CS_ROLE_COUNT]; /* by a tensor's origin */
+    cs_adam_settings adam;                  /* from any param_groups */
 } cs_state_dict;
 
 /* Gives `contents` an empty cs_state_dict as its store. */

@@ -412,7 +412,8 @@ typedef struct {
     bool overwrite;
     bool dry_run; /* make every check that comes before writing, then stop */
     /* For another trainer's format, "KEY=VALUE" for each of Adam's settings that is not to be the
-     * source's. The keys are lr, min-lr, betas and eps, and two betas have a comma between. */
+     * source's. The keys are lr, min-lr, eps, weight-decay and betas, which have a comma between.
+     */
     cs_strings adam;
     /* If set, it is told of each tensor once those checks have passed. */
     void (*fate)(void *user, const cs_fate *fate);

@@ -45,6 +45,8 @@ cs_status cs_journal_name(cs_journal *journal, cs_plan *plan, const cs_write_opt
     cs_memo_bytes(&memo, JOURNAL_VERSION, sizeof JOURNAL_VERSION);
     CS_MEMO(&memo, options->format);
     CS_MEMO(&memo, options->ranks);
+    for (size_t i = 0; i < options->adam.count; i++)
+        cs_memo_bytes(&memo, (char *)options->adam.items[i], strlen(options->adam.items[i]) + 1);
     CS_TRY(digest_plan(&memo, plan));
     journal->name = cs_label_printf(".journal-%016" PRIx64, memo.digest);
     return CS_OK;

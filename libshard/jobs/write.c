@@ -301,7 +301,7 @@ static cs_status begin_export(cs_export *export, writing *self, const char *path
                               const cs_write_options *options) {
     cs_plan *plan = self->plan;
     CS_TRY(cs_export_begin(export, plan, cs_exporter_of(options->format), self->report));
-    CS_TRY(cs_adam_override(&plan->target.train, options->adam));
+    CS_TRY(cs_adam_override(&plan->target.train.adam, options->adam));
     self->input = plan->store;
     self->ranks = (cs_ranks){0, 1};
     self->output =

@@ -41,6 +41,8 @@ static void remember_train_state(cs_train_state *train, cs_memo *memo) {
     CS_MEMO(memo, train->order);
     CS_MEMO(memo, train->global_batch);
     CS_MEMO(memo, train->lr);
+    CS_MEMO(memo, train->adam.values);
+    CS_MEMO(memo, train->adam.basis);
     CS_MEMO(memo, train->run.length);
     CS_MEMO_ARRAY(memo, train->run.strings, train->run.length);
 }

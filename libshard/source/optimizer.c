@@ -134,8 +134,11 @@ static cs_status read_moments(cs_contents *moments, cs_checkpoint *checkpoint, c
     CS_TRY(cs_blame(match(moments, &positions, checkpoint), "%s", path));
     /* The trainer also counts the steps that fp16 has skipped. */
     int64_t updates = CS_MIN(positions.step, step);
-    checkpoint->contents.catalog.train = (cs_train_state){
-        .present = true, .step = step, .updates = updates, .adam_lead = positions.step - updates};
+    checkpoint->contents.catalog.train = (cs_train_state){.present = true,
+                                                          .step = step,
+                                                          .updates = updates,
+                                                          .adam_lead = positions.step - updates,
+                                                          .adam = positions.adam};
     return CS_OK;
 }
 

@@ -262,3 +262,11 @@ cs_status cs_catalog_bytes_of(uint64_t *total, const cs_catalog *catalog, cs_ran
     free(bytes);
     return status;
 }
+
+void cs_adam_offer(cs_adam_settings *settings, cs_adam_setting setting, double value,
+                   cs_adam_basis basis) {
+    if (settings->basis[setting] != CS_UNRECORDED)
+        return;
+    settings->values[setting] = value;
+    settings->basis[setting] = (uint8_t)basis;
+}

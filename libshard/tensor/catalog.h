@@ -49,6 +49,31 @@ const char *cs_run_record_get(const cs_run_record *record, const char *key);
 /* The key after `key`, or the first one for NULL; NULL after the last. */
 const char *cs_run_record_next(const cs_run_record *record, const char *key);
 
+typedef enum {
+    CS_PEAK_LR,
+    CS_CURRENT_LR, /* where the schedule has brought it */
+    CS_MIN_LR,
+    CS_BETA1,
+    CS_BETA2,
+    CS_EPS,
+    CS_WEIGHT_DECAY,
+    CS_SPARES_SOME, /* 1 if some parameters do not decay */
+    CS_ADAM_SETTINGS
+} cs_adam_setting;
+
+/* What a setting's value rests on. It is uncertain where, for example, the groups differ. */
+typedef enum { CS_UNRECORDED, CS_UNCERTAIN, CS_RECORDED, CS_GIVEN } cs_adam_basis;
+
+/* What another trainer's param_groups held. Starts zeroed. */
+typedef struct {
+    double values[CS_ADAM_SETTINGS];
+    uint8_t basis[CS_ADAM_SETTINGS]; /* a cs_adam_basis for each */
+} cs_adam_settings;
+
+/* Sets one that is still unknown. */
+void cs_adam_offer(cs_adam_settings *settings, cs_adam_setting setting, double value,
+                   cs_adam_basis basis);
+
 /* How far a training run had come. Another trainer's leaves `samples`, `data` and `order` at 0. */
 typedef struct {
     bool present;
@@ -61,7 +86,8 @@ typedef struct {
     uint32_t data, order; /* fingerprints: of the samples, and of the seed that shuffles them */
     int64_t global_batch; /* 0 from another trainer, as is the rate */
     double lr;
-    cs_run_record run; /* empty from another trainer, and from coloshard 0.1.0 */
+    cs_run_record run;     /* empty from another trainer, and from coloshard 0.1.0 */
+    cs_adam_settings adam; /* unknown from colotrain, whose options are in `run` */
 } cs_train_state;
 
 struct cs_catalog {

@@ -236,6 +236,7 @@ static cs_status make_record(cs_trainer *self, cs_checkpoint *source) {
     if (self->origin.resumes)
         CS_TRY(note_changes(self, &source->contents.catalog, &record));
     progress->run = record;
+    progress->adam = (cs_adam_settings){0};
     progress->global_batch = settled.strategy.global_batch;
     progress->lr = settled.optimizer.lr;
     return CS_OK;

@@ -4,6 +4,7 @@ import contextlib
 import io
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +28,7 @@ from support.command import (
     train,
 )
 from support.reference import Recipe
+from support.roles import assert_settings_travel, converted_settings
 from support.tiny import tiny_model
 from support.trainers.fsdp2 import Job, run_jobs
 
@@ -34,6 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:D
 
 # No setting is PyTorch's default, so the losses show whether the checkpoint has brought them.
 RECIPE = Recipe(steps=6, lr=3e-3, betas=(0.8, 0.9), eps=1e-5, weight_decay=0.5)
+ADAM = {key: getattr(RECIPE, key) for key in ["lr", "betas", "eps", "weight_decay"]}
 HALF = RECIPE.steps // 2
 FAMILIES = ["mixtral", "qwen3_vl_moe", "gemma3", "gpt_oss"]
 
@@ -65,7 +68,7 @@ def made(tmp_path_factory):
         jobs = {
             "fp32": Job("model", "fp32-dcp", batches[HALF:], spares_vectors=True, clip=RECIPE.clip),
             "bf16": Job("model", "bf16-dcp", save="bf16-again", has_scheduler=True),
-            "experts": Job("mixtral", batches=batches[:2], save="experts"),
+            "experts": Job("mixtral", batches=batches[:2], save="experts", adam=ADAM),
         }
         models = {family: tiny_model(family) for family in FAMILIES}
         for family, model in models.items():
@@ -92,7 +95,7 @@ def test_a_run_begun_in_colotrain_goes_on_in_fsdp2(made):
     unbroken = [step["loss"] for step in metrics(made.folder / "fp32")]
     assert made.outcomes["fp32"].losses == pytest.approx(unbroken[HALF:], rel=1e-5)
     assert_mentions(made.notes["fp32"], "two param_groups")
-    assert "defaults" not in made.notes["fp32"]
+    assert "assuming" not in made.notes["fp32"]
 
 
 def test_masters_are_the_weights_and_moments_return_bit_for_bit(made):
@@ -129,7 +132,7 @@ def test_a_hub_folder_gets_the_form_that_is_in_memory(made, family):
 def test_it_has_what_pytorch_saves(made):
     source = made.folder / "experts"
     notes = run("convert", source, "--base", made.folder / "mixtral", "--format dcp -o out").stderr
-    assert_mentions(notes, "PyTorch's defaults", "lr 0.001", "set them again")
+    assert_mentions(notes, "lr=0.003 betas=0.8,0.9 eps=1e-05 weight-decay=0.5")
     ours, theirs = whole_state("out"), whole_state(source)
     assert_equal(ours["model"], theirs["model"])
     assert ours["optimizer"]["state"].keys() == theirs["optimizer"]["state"].keys()
@@ -138,6 +141,34 @@ def test_it_has_what_pytorch_saves(made):
     (our_group,), (their_group,) = (state["optimizer"]["param_groups"] for state in [ours, theirs])
     assert sorted(our_group.pop("params")) == sorted(their_group.pop("params"))
     assert our_group == their_group | {"initial_lr": their_group["lr"]}
+
+
+def test_settings_survive_shards_and_torch_save_and_yield_to_the_users(made):
+    source, base = made.folder / "experts", f"--base {made.folder / 'mixtral'}"
+    run("distribute", source, base, "--mesh 2 -o shards")
+    assert_settings_travel(RECIPE, "shards", decays=[0.5])
+    dcp_to_torch_save(source, "whole.pt")
+    assert_settings_travel(RECIPE, "whole.pt", base, decays=[0.5])
+    given = "--adam lr=1 --adam lr=0.25 --adam betas=0.5,0.75 --adam weight-decay=0"
+    wanted = replace(RECIPE, lr=0.25, betas=(0.5, 0.75))
+    assert_settings_travel(wanted, "shards", given, decays=[0])
+    assert_settings_travel(wanted, made.folder / f"fp32/step-{HALF}", given, decays=[0])
+
+
+@pytest.mark.parametrize(
+    ("groups", "assumed"),
+    [
+        ([{}], "lr=0.001 betas=0.9,0.999 eps=1e-08 weight-decay=0.01,"),
+        ([ADAM, ADAM | {"lr": 0.004, "weight_decay": 0.1}], "lr=0.004 weight-decay=0.5,"),
+        ([ADAM | {"betas": "no", "eps": float("nan")}], "betas=0.9,0.999 eps=1e-08,"),
+    ],
+)
+def test_a_note_names_each_setting_that_is_assumed(made, groups, assumed):
+    state = whole_state(made.folder / "experts")
+    state["optimizer"]["param_groups"] = [group | {"params": ["any"]} for group in groups]
+    dcp.save(state, checkpoint_id="saved")
+    run("distribute saved --mesh 1 -o shards --base", made.folder / "mixtral")
+    assert_mentions(converted_settings("shards")[2], f"assuming {assumed}", "--adam")
 
 
 def test_a_bare_gpt2_gets_its_prefix_and_its_head():

@@ -33,6 +33,7 @@ from support.command import (
     train,
 )
 from support.parity import on_ranks
+from support.roles import assert_settings_travel, converted_settings
 from support.trainers.deepspeed import LOSS_SCALE
 
 TAG = f"global_step{SAVED_STEP}"
@@ -271,6 +272,22 @@ def test_a_run_goes_on_from_shards_of_its_checkpoint(made, name):
         state = train_state("shards")
         assert (state["updates"], state["clean_steps"]) == (SAVED_STEP - 1, SAVED_STEP - 1)
         assert metrics("run")[0]["loss_scale"] == state["loss_scale"] == LOSS_SCALE / 2
+
+
+@pytest.mark.parametrize("name", ["llama-zero2", "gpt2-zero3"])
+def test_deepspeeds_settings_travel(made, name):
+    base = made / RUNS[name].model
+    assert_settings_travel(RECIPE, made / name, "--base", base, decays=[RECIPE.weight_decay, 0])
+
+
+@pytest.mark.parametrize(("params", "peak"), [({"warmup_max_lr": 0.5}, 0.5), ({}, RECIPE.lr)])
+def test_the_peak_rate_of_deepspeeds_schedule_is_read_or_noted(made, params, peak):
+    with editing(copy_of(made, "llama-zero2") / TAG / "mp_rank_00_model_states.pt") as saved:
+        saved["lr_scheduler"] = {"last_batch_iteration": SAVED_STEP}
+        saved["ds_config"]["scheduler"] = {"params": params}
+    settings, _, notes = converted_settings("checkpoint --base", made / "llama")
+    assert (settings["initial_lr"], settings["lr"]) == (peak, RECIPE.lr)
+    assert ("assuming lr=" in notes) == (not params)
 
 
 def test_the_dummy_step_of_old_versions_counts_for_adam_but_not_for_the_schedule(made):

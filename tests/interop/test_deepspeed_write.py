@@ -49,6 +49,8 @@ def made(tmp_path_factory):
         begun = titan.Run("titan", folder / "unpadded", samples, TITAN_RECIPE, save_at=SAVED_STEP)
         unbroken = titan.launch(folder, [begun])["titan"]
         run("convert titan --base unpadded --format deepspeed -o titan-out")
+        adam = "--adam lr=1e-2 --adam betas=0.9,0.999 --adam eps=1e-8 --adam weight-decay=0"
+        run(f"convert titan --base unpadded --format deepspeed {adam} -o given-out")
 
     def resumed(name, model, output, recipe=RECIPE, **settings):
         return Run(
@@ -58,6 +60,8 @@ def made(tmp_path_factory):
     runs = [resumed(name, model, model, **how) for name, (model, how) in RESUMED.items()]
     runs.append(resumed("bf16", "llama", "bf16", ranks=3, precision="bf16", one_group=True))
     runs.append(resumed("from-titan", "unpadded", "titan", TITAN_RECIPE, stage=3, ranks=3))
+    other = reference.Recipe(steps=6, global_batch=6, betas=(0.5, 0.6), eps=1e-3, weight_decay=1)
+    runs.append(resumed("given", "unpadded", "given", other, ranks=3))
     first_step = reference.Recipe(steps=1, global_batch=6)
     runs.append(resumed("experts", "experts", "experts", first_step, ranks=3))
     return SimpleNamespace(
@@ -71,9 +75,10 @@ def test_a_run_from_colotrain_goes_on_with_the_same_losses(made, name):
     assert made.losses[name] == pytest.approx({s["step"]: s["loss"] for s in unbroken}, rel=5e-6)
 
 
-def test_a_run_from_torchtitan_goes_on_with_the_same_losses(made):
+@pytest.mark.parametrize("name", ["from-titan", "given"])
+def test_a_run_from_torchtitan_goes_on_with_the_same_losses(made, name):
     unbroken = {step: loss for step, loss in made.titan.items() if step > SAVED_STEP}
-    assert made.losses["from-titan"] == pytest.approx(unbroken, rel=5e-6)
+    assert made.losses[name] == pytest.approx(unbroken, rel=5e-6)
 
 
 @pytest.mark.parametrize(

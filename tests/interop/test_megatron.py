@@ -28,6 +28,7 @@ from support.command import (
     train,
 )
 from support.reference import Recipe
+from support.roles import assert_settings_travel
 from support.tiny import tiny_model
 from support.trainers.megatron_core import PROMPT, Job, launch
 
@@ -412,6 +413,15 @@ def test_overwriting_leaves_one_iteration(here):
 def test_a_family_without_a_table_is_not_written():
     tiny_model("granite").save_pretrained("model")
     refused("convert model --format megatron -o out", code=COULD_NOT, saying=["granite"])
+
+
+@pytest.mark.parametrize("job", TRAINED)
+def test_megatrons_settings_travel(here, job):
+    source = f"trained-{job} --base {TRAINED[job].model}"
+    assert_settings_travel(RECIPE, source, decays=[RECIPE.weight_decay, 0])
+    notes = run("convert", source, "--format megatron -o out").stderr
+    assert_mentions(notes, "lr=0.003 betas=0.8,0.9 eps=1e-05 weight-decay=0.5 min-lr=0")
+    assert "assuming" not in notes
 
 
 def test_settings_for_adam_are_checked(here):

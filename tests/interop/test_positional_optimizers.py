@@ -24,7 +24,7 @@ from support.command import (
     run,
 )
 from support.reference import Recipe
-from support.roles import assert_same_tensors, converted_roles
+from support.roles import assert_same_tensors, converted_roles, converted_settings
 from support.trainers import trainer
 
 MOMENTS = {"exp_avg": 2, "exp_avg_sq": 4}  # the multiples of its weight that marked state is
@@ -97,6 +97,8 @@ def test_a_run_of_the_real_trainer_goes_on_in_colotrain(variant):
     wanted |= {f"{role}/{name}": state[i][role] for i, name in enumerate(order) for role in MOMENTS}
     assert_same_tensors(converted_roles("theirs/checkpoint-3")[0], wanted)
     assert_verifies("theirs/checkpoint-3")
+    settings, decays, _ = converted_settings("theirs/checkpoint-3")
+    assert (settings["lr"], decays) == (recipe.lr, [recipe.weight_decay, 0])
     steps = parity.colotrain(recipe, "--resume theirs/checkpoint-3")
     assert [step["loss"] for step in steps] == pytest.approx(losses[3:], rel=1e-5)
 
@@ -195,6 +197,19 @@ def test_the_step_is_the_trainers_and_the_updates_are_adams():
     run("distribute saved --mesh 2 -o shards")
     state = json.loads(Path("shards/coloshard.json").read_text())["train"]
     assert (state["step"], state["updates"]) == (7, 5)
+
+
+def test_the_peak_rate_and_the_current_one_both_travel():
+    model = small("llama")
+    rates = {"initial_lr": 0.5, "lr": 0.25}
+    groups = trainer.decay_groups(model)
+    save_checkpoint(model, [groups[0] | rates, groups[1] | rates | {"weight_decay": 0}])
+    settings, decays, notes = converted_settings("saved")
+    assert rates.items() <= settings.items()
+    assert decays == [0.01, 0]
+    assert_mentions(notes, "lr=0.5", "brought lr to 0.25", "two param_groups")
+    notes = run("convert saved --format torchtitan -o titan").stderr
+    assert_mentions(notes, "lr=0.5 betas=0.9,0.999", "assuming weight-decay=0.01", "--adam")
 
 
 def test_colossalais_parts_and_its_single_file():

@@ -26,7 +26,7 @@ from support.command import (
     run,
     train,
 )
-from support.roles import assert_same_tensors, converted_roles
+from support.roles import assert_same_tensors, assert_settings_travel, converted_roles
 from support.trainers.fsdp_ranks import CASES, EARLIER_MESHES, RECIPE, SAVED
 
 JOB = ["--out run --device cpu --precision fp32"]
@@ -76,6 +76,10 @@ def resuming(made, source):
 def test_every_role_is_what_pytorch_gathers(made, case):
     assert_same_tensors(converted_roles(made / case)[0], expected(made, case))
     assert_verifies(made / case)
+
+
+def test_the_optimizers_settings_travel(made):
+    assert_settings_travel(RECIPE, made / "fsdp2", decays=[0])
 
 
 def test_the_merged_experts_are_as_the_hub_has_them(made):

@@ -24,6 +24,7 @@ from support.command import (
 )
 from support.edits import editing_json
 from support.reference import Recipe
+from support.roles import assert_settings_travel
 from support.tiny import tiny_model
 from support.trainers.titan import MOMENTS, Run, launch
 
@@ -228,8 +229,9 @@ def loaded(runs):
         if release == "0.2":
             job = parity.job(runs.folder / "llama", runs.tokens, folder / "run")
             train(job, COLOTRAIN_RECIPE.flags(), f"--save-every {SAVED_AT} --keep-last 5")
-            # Its settings are to come from the checkpoint.
+            # Their settings are to come from the checkpoint.
             write("colotrain", "llama", folder / f"run/step-{SAVED_AT}", recipe=RECIPE)
+            write("moved", "llama", runs.source("0.2", "llama"), recipe=Recipe(steps=RECIPE.steps))
         return folder, launch(folder, wanted, release)
 
     return load
@@ -263,9 +265,22 @@ def test_a_run_of_colotrain_goes_on_in_torchtitan(loaded):
     assert losses["colotrain"] == pytest.approx(unbroken, 1e-5)
 
 
-def test_unknown_settings_and_prediction_layers_are_noted(runs):
+@pytest.mark.parametrize("release", RELEASES)
+def test_torchtitans_settings_travel(runs, release):
+    assert_settings_travel(RECIPE, runs.source(release, "llama"), decays=[0])
+
+
+def test_a_converted_run_goes_on_with_its_own_settings(runs, loaded):
+    _, losses = loaded("0.2")
+    unbroken = runs.losses["0.2"]["llama"]
+    wanted = {step: loss for step, loss in unbroken.items() if step > SAVED_AT}
+    assert losses["moved"] == pytest.approx(wanted, 1e-5)
+
+
+def test_settings_and_prediction_layers_are_noted(runs):
     notes = run("convert --format torchtitan -o run", runs.source("0.2", "llama")).stderr
-    assert_mentions(notes, "exclude_from_loading", "lr 0.0008", "defaults")
+    assert_mentions(notes, "exclude_from_loading", "lr=0.01 betas=0.9,0.95")
+    assert "assuming" not in notes
     shutil.copytree(runs.folder / "deepseek", "hub")
     more = {f"model.layers.2.{name}.weight": torch.ones(48) for name in ["enorm", "hnorm"]}
     save_file(load_file("hub/model.safetensors") | more, "hub/model.safetensors")

@@ -115,7 +115,7 @@ static const option options[] = {
     {"--format", "NAME", CONVERT, parse_format, FIELD(write.format),
      "safetensors (default), hdf5, dcp, torchtitan[-0.4], megatron or deepspeed"},
     {"--adam", "KEY=X", CONVERT, parse_list_item, FIELD(write.adam),
-     "the lr, min-lr, betas or eps to write for a trainer; may be repeated"},
+     "a trainer's lr, min-lr, betas, eps or weight-decay; may be repeated"},
     {"--max-shard-size", "SIZE", MERGE, parse_size, FIELD(plan.max_shard_size),
      "the largest file to write (default 5GB)"},
     {"--base", "DIR", WRITERS, parse_text, FIELD(base),
