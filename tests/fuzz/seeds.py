@@ -265,7 +265,17 @@ def torchtitan_seeds():
 def megatron_files():
     """A root with a tracker. One moment is flattened, as older releases save it."""
     key, norm = "embedding.word_embeddings.weight", "decoder.final_layernorm.weight"
-    state = {key: torch.ones(6, 4).bfloat16(), norm: torch.ones(4).bfloat16()}
+    layer = {
+        "self_attention.linear_qkv.weight": (12, 4),
+        "self_attention.linear_proj.weight": (4, 4),
+    }
+    layer |= {"mlp.linear_fc1.weight": (4, 4), "mlp.linear_fc2.weight": (4, 2)}
+    layer |= {
+        f"{it}.layer_norm_weight": (4,) for it in ["self_attention.linear_qkv", "mlp.linear_fc1"]
+    }
+    shapes = {f"decoder.layers.{name}": (1, *shape) for name, shape in layer.items()}
+    shapes |= {key: (6, 4), "output_layer.weight": (6, 4), norm: (4,)}
+    state = {name: torch.ones(shape).bfloat16() for name, shape in shapes.items()}
     state[f"optimizer.state.param.{norm}"] = torch.ones(4)
     state[f"optimizer.state.exp_avg.{key}"] = torch.ones(1, 1, 24)
     dcp.save(state, checkpoint_id="megatron/iter_0000002")
