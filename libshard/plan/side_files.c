@@ -130,17 +130,47 @@ static cs_status choose(const choice *self) {
     return CS_OK;
 }
 
+/* ---- Who may read the output ---- */
+
 /* The safetensors library makes every file private, whatever its user wants. So weights count as
- * private only as far as the files beside them are too. */
+ * private only as far as the files beside them are too. A base's files are not beside them, and
+ * count only for that library's. */
 static mode_t access_to_weights(const cs_checkpoint *source) {
     const cs_store *store = source->contents.store;
+    const cs_names *beside = &source->side_files.paths;
     mode_t access = 0;
-    for (size_t i = 0; store && i < store->file_count; i++)
-        access |= store->files[i].file.opened.mode;
-    for (size_t i = 0; !source->contents.holds_side_files && i < source->side_files.paths.count;
-         i++)
-        access |= cs_path_mode(source->side_files.paths.items[i]);
+    bool counts_base = !source->base;
+    for (size_t i = 0; store && i < store->file_count; i++) {
+        const cs_file *file = &store->files[i].file;
+        access |= file->opened.mode;
+        counts_base |= file->path && cs_ends_with(file->path, CS_SAFETENSORS);
+    }
+    for (size_t i = 0; !source->contents.holds_side_files && i < beside->count; i++)
+        if (counts_base || !cs_starts_with(beside->items[i], source->base))
+            access |= cs_path_mode(beside->items[i]);
     return access ? access : ACCESSPERMS;
+}
+
+/* A run's folder stands for a checkpoint somewhere inside it, and each folder on the way there
+ * can shut people out. */
+static mode_t access_to_folder(const cs_checkpoint *source) {
+    const char *path = source->contents.path;
+    mode_t access = cs_path_is_folder(path) ? cs_path_mode(path) : ACCESSPERMS;
+    if (!source->name || !cs_path_is_folder(source->name))
+        return access;
+    access &= cs_path_mode(source->name);
+    if (!cs_starts_with(path, source->name))
+        return access;
+    cs_path folder;
+    for (const char *end = path + strlen(source->name); (end = strchr(end, '/')); end++)
+        if (cs_path_printf(&folder, "%.*s", (int)(end - path), path) == CS_OK)
+            access &= cs_path_mode(folder.text);
+    return access;
+}
+
+static void limit_access(cs_output_access *access, const cs_checkpoint *input) {
+    access->folder &= access_to_folder(input);
+    access->weights &= access_to_weights(input);
 }
 
 /* ---- What an adapter or a base changes ---- */
@@ -243,9 +273,16 @@ cs_status cs_plan_side_files(cs_plan *plan) {
     cs_status status = choose(&self);
     free(self.is_used);
     CS_TRY(status);
-    const char *path = source->contents.path;
-    plan->access = (cs_output_access){cs_path_is_folder(path) ? cs_path_mode(path) : ACCESSPERMS,
-                                      access_to_weights(source)};
+    plan->access = (cs_output_access){ACCESSPERMS, ACCESSPERMS};
+    limit_access(&plan->access, source);
+    if (plan->adapter) { /* which may have been opened by its file */
+        cs_path folder;
+        CS_TRY(cs_path_parent(&folder, plan->adapter->config_path.text));
+        limit_access(&plan->access, plan->adapter->checkpoint);
+        plan->access.folder &= cs_path_mode(folder.text);
+    }
+    if (source->lent)
+        limit_access(&plan->access, source->lender);
     return apply_adapter_and_base(plan);
 }
 

@@ -12,7 +12,7 @@ from accelerate.utils import ProjectConfiguration
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from support.command import CHECK_FAILED, COULD_NOT, WRONG_USAGE, refused, run
+from support.command import CHECK_FAILED, COULD_NOT, WRONG_USAGE, refused, run, shell
 from support.tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -158,3 +158,32 @@ def test_what_an_adapter_lacks_is_never_guessed():
     model.add_adapter("second", LoraConfig(target_modules=["v_proj"]))
     torch.save(model.state_dict(), "last.pt")
     refused("merge last.pt --base base -o out", code=COULD_NOT, saying=["default", "second"])
+
+
+def modes_of_merge(line):
+    shutil.rmtree("out", ignore_errors=True)
+    run("merge", line, "-o out", under=shell("umask 022"))
+    return [Path(name).stat().st_mode & 0o777 for name in ["out", "out/model.safetensors"]]
+
+
+@pytest.mark.parametrize("private", ["run", "run/checkpoints", "run/checkpoints/last.ckpt"])
+def test_a_private_run_gives_a_private_model(private):
+    Path("run/checkpoints").mkdir(parents=True)
+    torch.save({"state_dict": with_base().state_dict()}, "run/checkpoints/last.ckpt")
+    for path in [Path("run"), *Path("run").rglob("*"), Path("base/config.json")]:
+        path.chmod(0o755)
+    assert modes_of_merge("run --base base") == [0o755, 0o644]
+    Path(private).chmod(0o700)
+    wanted = [0o755, 0o600] if private.endswith(".ckpt") else [0o700, 0o644]
+    assert modes_of_merge("run --base base") == wanted
+
+
+@pytest.mark.parametrize("line", ["adapter --base base", "base --lora adapter"])
+def test_a_private_adapter_gives_a_private_model(line):
+    get_peft_model(with_base(), LoraConfig(target_modules=["q_proj"])).save_pretrained("adapter")
+    for path in [Path("adapter"), Path("base"), *Path().glob("*/*.json")]:
+        path.chmod(0o755)
+    assert modes_of_merge(line) == [0o755, 0o644]
+    for path in [Path("adapter"), *Path("adapter").iterdir()]:
+        path.chmod(0o700)
+    assert modes_of_merge(line) == [0o700, 0o600]
