@@ -3,11 +3,16 @@
 #include "folder/names.h"
 #include "source/export_record.h"
 #include "storage/staging.h"
+#include "torch/positions.h"
+
+#include <string.h>
 
 #define SHARDED_FILES "@(" CS_SHARDED_RECORDS "|rank-+([0-9])-part-+([0-9]).@(safetensors|csz))"
 /* A reader would take these, and not the weights that are written beside them. */
 #define OTHER_TRAINERS_FILES                                                                       \
-    "@(.metadata|*.distcp|shard-+([0-9])-*.safetensors|*_@(model|optim)_states.pt)"
+    "@(.metadata|*.distcp|shard-+([0-9])-*.safetensors|*_@(model|optim)_states.pt|"                \
+    "latest?(_universal|_checkpointed_iteration.txt)|model_world_size_*.pt|"                       \
+    "pytorch_model-+([0-9]).bin)"
 
 /* What a trainer adds to the folder that it has resumed from. */
 #define SAVED_STEPS "@(iter_|global_step|step-|checkpoint-)+([0-9])"
@@ -35,6 +40,12 @@ static bool holds_any(const char *entry, const cs_names *names) {
     return false;
 }
 
+/* A Trainer's optimizer would be read as that of the new weights. */
+static bool is_other_trainers(const char *name, const cs_names *entries) {
+    return cs_name_matches(OTHER_TRAINERS_FILES, name) ||
+           (strcmp(name, CS_TRAINER_OPTIMIZER) == 0 && cs_names_contain(entries, CS_TRAINER_STATE));
+}
+
 /* Fails unless the folder is empty, or holds a checkpoint that a new one can take the place of. */
 static cs_status check_replaceable(const char *folder) {
     if (cs_run_latest(folder, INT64_MAX) != CS_NO_STEP)
@@ -51,7 +62,7 @@ static cs_status check_replaceable(const char *folder) {
         const char *name = entries.items[i];
         if (holds_any(name, &exported))
             continue;
-        if (cs_name_matches(OTHER_TRAINERS_FILES, name) ||
+        if (is_other_trainers(name, &entries) ||
             (is_export && (is_weights(name) || cs_name_matches(SAVED_STEPS, name))))
             return cs_fail(CS_REFUSED,
                            "%s holds %s, of another trainer's checkpoint, which {overwrite} does "

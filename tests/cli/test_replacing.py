@@ -66,6 +66,26 @@ def test_a_users_file_under_a_name_that_the_output_needs_is_set_aside(llama):
     assert torch.equal(logits("out"), logits(llama))
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["latest", "global_step2/mp_rank_00_model_states.pt"],
+        ["latest_checkpointed_iteration.txt", "iter_0000002/metadata.json"],
+        ["optimizer.pt", "trainer_state.json"],
+        ["model_world_size_1_rank_0.pt"],
+        ["pytorch_model-00001.bin"],
+    ],
+    ids=lambda files: files[0],
+)
+def test_the_weights_in_a_trainers_checkpoint_are_not_replaced(llama, files):
+    run("merge llama -o out")
+    put_files("out", files)
+    before = snapshot("out")
+    for writer in ["merge", "convert --format deepspeed"]:
+        refused(writer, "llama -o out --overwrite", code=COULD_NOT, saying=[files[0], "trainer's"])
+    assert snapshot("out") == before
+
+
 def test_what_is_written_to_the_folder_during_the_swap_is_kept(llama, faulty_storage):
     run("merge llama -o out")
     put_files("out", ["notes.txt", "eval/first.csv"])
