@@ -86,8 +86,9 @@ static cs_status unflatten(cs_state_dict *state, cs_leaf *leaf, const cs_shape *
 static cs_status take_role(cs_contents *contents, cs_leaf *leaf, cs_tensor *tensor, cs_role role,
                            cs_problems *problems) {
     cs_state_dict *state = (cs_state_dict *)contents->store;
-    /* A weight in fp32 is its own master. */
-    if (role == CS_MASTER && tensor->dtype[CS_WORKING] == CS_F32) {
+    /* A weight in fp32 is its own master, and what is written here has each under both slots. */
+    if (role == CS_MASTER &&
+        (tensor->dtype[CS_WORKING] == CS_F32 || tensor->dtype[CS_MASTER] != CS_NO_DTYPE)) {
         leaf->is_used = true;
         return CS_OK;
     }

@@ -2,6 +2,7 @@
  * heads, or another rotation, and only that record tells them apart. */
 #include "dialect/megatron.h"
 
+#include "base/context.h"
 #include "base/memory.h"
 
 #include <inttypes.h>
@@ -67,8 +68,9 @@ static cs_status check_sizes(const cJSON *args, const cs_model *model) {
     return CS_OK;
 }
 
-/* Padding is cut off unseen, so there must be no more of it than Megatron would have added. */
-static cs_status check_vocabulary(const cs_contents *contents, const cs_model *model) {
+/* Padding is cut off, so there must be no more of it than Megatron would have added. */
+static cs_status check_vocabulary(const cs_contents *contents, const cs_model *model,
+                                  const cs_context *context) {
     const cJSON *args = contents->trainer_args;
     size_t index;
     if (!cs_catalog_find(&contents->catalog, CS_MEGATRON_EMBEDDING, &index))
@@ -79,8 +81,14 @@ static cs_status check_vocabulary(const cs_contents *contents, const cs_model *m
     double tokens = fmin(number(args, "vocab_size"), (double)rows);
     bool is_known = number(args, "vocab_size") > 0;
     if (rows >= model->vocab &&
-        (is_known ? tokens <= (double)model->vocab : (double)(rows - model->vocab) < multiple))
+        (is_known ? tokens <= (double)model->vocab : (double)(rows - model->vocab) < multiple)) {
+        if (!is_known && rows > model->vocab)
+            cs_note(context,
+                    "cutting the vocabulary from %" PRId64 " rows to config.json's %" PRId64
+                    "; if the run added tokens, give {base} a config that counts them",
+                    rows, model->vocab);
         return CS_OK;
+    }
     return cs_fail(
         CS_DAMAGED,
         CS_MEGATRON_EMBEDDING " has %" PRId64 " rows, %s the vocab_size of config.json, "
@@ -91,10 +99,9 @@ static cs_status check_vocabulary(const cs_contents *contents, const cs_model *m
 cs_status cs_megatron_prepare(cs_contents *contents, const cs_model *model,
                               const cs_context *context) {
     const cJSON *args = contents->trainer_args;
-    (void)context;
     CS_TRY(cs_model_check_config(model));
     CS_TRY(check_sizes(args, model));
-    CS_TRY(check_vocabulary(contents, model));
+    CS_TRY(check_vocabulary(contents, model, context));
     /* A norm that is centred on zero multiplies by 1 more than its weight. */
     double on_hub = cs_starts_with(model->family->model_type, "gemma");
     double saved = either(

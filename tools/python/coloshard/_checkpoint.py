@@ -43,7 +43,9 @@ class Request(NamedTuple):
 class Handle:
     """Owns a cs_checkpoint, which serves one thread at a time."""
 
-    def __init__(self, source: Source, ties: TieCheck, threads: int) -> None:
+    def __init__(
+        self, source: Source, ties: TieCheck, threads: int, base: str | None = None
+    ) -> None:
         self.source = os.fspath(source)
         if "\0" in self.source:
             raise InvalidError(f"{self.source!r} holds a null character")
@@ -52,12 +54,19 @@ class Handle:
         self._free = weakref.finalize(self, library().cs_close, self.pointer)
         # At exit, another thread may still be reading.
         self._free.atexit = False  # type: ignore[misc, unused-ignore]
-        arguments = os.fsencode(source), _abi.cs_open_options(ties=ties), context(threads)
+        options = _abi.cs_open_options(ties=ties, base=os.fsencode(base) if base else None)
+        arguments = os.fsencode(source), options, context(threads)
         interruptibly(lambda: check(library().cs_open(self.pointer, *arguments)))
 
     def close(self) -> None:
         with self._lock:
             self._free()
+
+    def needs_config(self) -> bool:
+        """Whether it has another trainer's names, and no config to translate them by."""
+        dialect = library().cs_checkpoint_dialect(self.pointer)
+        summary = library().cs_catalog_summary(library().cs_checkpoint_catalog(self.pointer))
+        return dialect in (b"megatron", b"torchtitan", b"meta") and not summary.family
 
     def fit(self, config: str | None, tensors: Mapping[str, tuple[str, Sequence[int]]]) -> bool:
         """Gives the checkpoint the form of a model that has these dtypes and shapes. Returns

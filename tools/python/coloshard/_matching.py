@@ -54,6 +54,14 @@ def _with_own_classes(model: nn.Module) -> Iterator[None]:
             module.__class__ = subclass
 
 
+def config_of(model: nn.Module) -> str | None:
+    """The config.json of a transformers model, wrapped or not."""
+    found = outermost(model)
+    config = getattr(found[1], "config", None) if found else None
+    describe = getattr(config, "to_json_string", None)
+    return describe(use_diff=False) if describe else None
+
+
 def _fit(model: nn.Module, handle: Handle, rename: Rename | None) -> bool:
     """Has the library arrange the stored tensors as the model's. False if it has no rules for that.
     With `rename` the names are the source's, and so is the config that explains them."""
@@ -62,10 +70,7 @@ def _fit(model: nn.Module, handle: Handle, rename: Rename | None) -> bool:
         dtype, shape, name = dtype_of(tensor), whole_shape(tensor), _WRAPPERS.sub("", names[0])
         if dtype in DTYPES and len(shape) <= MAX_DIMS:
             tensors[rename(name) if rename else name] = (dtype, shape)
-    found = None if rename else outermost(model)
-    config = getattr(found[1], "config", None) if found else None
-    describe = getattr(config, "to_json_string", None)
-    return handle.fit(describe(use_diff=False) if describe else None, tensors)
+    return handle.fit(None if rename else config_of(model), tensors)
 
 
 class _Names:

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import os
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -63,8 +65,7 @@ def materialize(
     with torch.no_grad(), contextlib.ExitStack() as cleanup:
         with _together(group) as conflicting:
             _versions.check_transformers(model)
-            # Each rank compares its own share of tied tensors, so the library need not.
-            handle = Handle(source, TieCheck.TIES_IGNORE, threads or _default_threads())
+            handle = _open(source, None if rename else model, threads or _default_threads())
             cleanup.callback(handle.close)
             computed = _buffers.compute(model)
             matches, result = _matching.match(model, handle, rename, computed)
@@ -91,6 +92,19 @@ def materialize(
             size = _fill(handle, matches)
             _ties.restore(model)
             return dataclasses.replace(result, bytes=size)
+
+
+def _open(source: Source, model: nn.Module | None, threads: int) -> Handle:
+    """Most trainers save no config, so their names are translated by the model's."""
+    ties = TieCheck.TIES_IGNORE  # Each rank compares its own share of tied tensors.
+    handle = Handle(source, ties, threads)
+    config = _matching.config_of(model) if model is not None and handle.needs_config() else None
+    if not config:
+        return handle
+    handle.close()
+    with tempfile.TemporaryDirectory() as base:
+        Path(base, "config.json").write_text(config, encoding="utf-8")
+        return Handle(source, ties, threads, base)
 
 
 @contextlib.contextmanager
