@@ -248,6 +248,17 @@ static cs_status check_output(const pipeline *source, const char *path, bool ove
     return CS_OK;
 }
 
+/* Gives the folders on the way to a copied file no more permissions than their originals have. */
+static cs_status restrict_folders(const char *output, const char *root, const char *name) {
+    for (const char *end = name; (end = strchr(end, '/')); end++) {
+        cs_path from, to;
+        CS_TRY(cs_path_printf(&from, "%s/%.*s", root, (int)(end - name), name));
+        CS_TRY(cs_path_printf(&to, "%s/%.*s", output, (int)(end - name), name));
+        CS_TRY(cs_path_restrict(to.text, cs_path_mode(from.text)));
+    }
+    return CS_OK;
+}
+
 static cs_status stage(cs_staging *staging, conversion *self, const pipeline *source,
                        const cs_context *context) {
     const char *folder = staging->folder.text;
@@ -258,6 +269,7 @@ static cs_status stage(cs_staging *staging, conversion *self, const pipeline *so
         CS_TRY(cs_path_join(&path, folder, source->files.names.items[i]));
         if (!cs_path_exists(path.text)) /* a component's code may have come with it */
             CS_TRY(cs_file_copy(path.text, source->files.paths.items[i]));
+        CS_TRY(restrict_folders(folder, source->root, source->files.names.items[i]));
     }
     return cs_staging_commit(staging, list_pipeline);
 }

@@ -8,7 +8,7 @@ import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DiffusionPipeline, LDMPipeline, UNet2DModel
 from safetensors.torch import load_file, save_file
 
-from support.command import CHECK_FAILED, COULD_NOT, WRONG_USAGE, refused, run, snapshot
+from support.command import CHECK_FAILED, COULD_NOT, WRONG_USAGE, refused, run, shell, snapshot
 
 MODELS = ["unet", "vqvae"]
 
@@ -85,3 +85,11 @@ def test_what_cannot_be_done_to_a_pipeline_is_refused(pipeline):
     refused("convert in -o out", code=CHECK_FAILED, saying=[".ema.", ".fp16."])
     shutil.rmtree("in/scheduler")
     refused("convert in -o out", code=CHECK_FAILED, saying=["scheduler", "missing"])
+
+
+def test_a_private_component_stays_private():
+    Path("small/tokenizer").mkdir(0o700, parents=True)
+    Path("small/tokenizer/vocab.json").write_text("{}")
+    Path("small/model_index.json").write_text('{"tokenizer": ["transformers", "CLIPTokenizer"]}')
+    run("convert small --dtype bf16 -o out", under=shell("umask 022"))
+    assert Path("out/tokenizer").stat().st_mode & 0o777 == 0o700
