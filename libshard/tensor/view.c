@@ -140,8 +140,11 @@ cs_status cs_view_link(cs_view *view, const cs_link *link) {
                        cs_shape_label(&to->shape).text);
     if (to->dtype[CS_WORKING] != CS_NO_DTYPE &&
         memcmp(to->dtype, from->dtype, sizeof to->dtype) != 0)
-        return cs_fail(CS_DAMAGED, "%s has other dtypes or roles than the rest of %s", from->name,
-                       to->name);
+        return cs_fail(
+            CS_DAMAGED,
+            "%s has other dtypes or roles than the rest of %s, as when only some of its parts were "
+            "frozen; `coloshard merge` with {dtype} gives the weights alone, in one dtype",
+            from->name, to->name);
     if (to->dtype[CS_WORKING] == CS_NO_DTYPE)
         view->first_sources[link->to.tensor] = link->from.tensor;
     memcpy(to->dtype, from->dtype, sizeof to->dtype);
