@@ -29,16 +29,16 @@ static cs_status refuse_missing(const char *folder, int64_t rank) {
 /* The embedding is split by rows from Llama 3 on, and then each rank has all its columns. */
 static cs_status find_split(int *dimension, const char *name, const cs_shape *shape,
                             int64_t hidden) {
+    bool is_matrix = shape->ndim == 2;
     if (cs_name_matches("*@(norm.weight|rope.freqs)", name))
         *dimension = REPEATED;
-    else if (shape->ndim != 2)
-        return cs_fail(CS_UNSUPPORTED, "it is not known how Meta's files split it");
-    else if (strcmp(name, "tok_embeddings.weight") == 0)
+    else if (is_matrix && strcmp(name, "tok_embeddings.weight") == 0)
         *dimension = shape->dims[COLUMNS] == hidden ? ROWS : COLUMNS;
-    else if (cs_name_matches("@(output|layers.*.@(attention.w[qkv]|feed_forward.w[13])).weight",
+    else if (is_matrix &&
+             cs_name_matches("@(output|layers.*.@(attention.w[qkv]|feed_forward.w[13])).weight",
                              name))
         *dimension = ROWS;
-    else if (cs_name_matches("layers.*.@(attention.wo|feed_forward.w2).weight", name))
+    else if (is_matrix && cs_name_matches("layers.*.@(attention.wo|feed_forward.w2).weight", name))
         *dimension = COLUMNS;
     else
         return cs_fail(CS_UNSUPPORTED, "it is not known how Meta's files split it");
