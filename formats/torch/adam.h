@@ -11,6 +11,8 @@
 bool cs_adam_is_setting(const char *key);
 /* Adds one entry of one group to what the other groups have had. */
 void cs_adam_take_setting(cs_adam_settings *settings, const char *key, const cs_py *value);
+/* Likewise for one that is a number already. */
+void cs_adam_take_number(cs_adam_settings *settings, cs_adam_setting setting, double number);
 /* Takes all of a list `param_groups`, which may be NULL. */
 void cs_adam_take_groups(cs_adam_settings *settings, const cs_py *groups);
 

@@ -20,10 +20,10 @@ bool cs_adam_is_setting(const char *key) {
 }
 
 /* Of values that differ, the largest is kept, so the order of the groups does not matter. */
-static void take_number(cs_adam_settings *settings, cs_adam_setting setting, const cs_py *value,
-                        double limit) {
-    double number, *kept = &settings->values[setting];
-    if (!cs_py_number(value, &number) || !(number >= 0 && number < limit))
+void cs_adam_take_number(cs_adam_settings *settings, cs_adam_setting setting, double number) {
+    double *kept = &settings->values[setting];
+    double limit = setting == CS_BETA1 || setting == CS_BETA2 ? 1 : INFINITY;
+    if (!(number >= 0 && number < limit))
         return;
     cs_adam_offer(settings, setting, number, CS_RECORDED);
     if (number == *kept)
@@ -35,13 +35,19 @@ static void take_number(cs_adam_settings *settings, cs_adam_setting setting, con
     *kept = fmax(number, *kept);
 }
 
+static void take_number(cs_adam_settings *settings, cs_adam_setting setting, const cs_py *value) {
+    double number;
+    if (cs_py_number(value, &number))
+        cs_adam_take_number(settings, setting, number);
+}
+
 void cs_adam_take_setting(cs_adam_settings *settings, const char *key, const cs_py *value) {
     for (size_t i = 0; i < CS_LENGTH(numbers); i++)
         if (strcmp(key, numbers[i].key) == 0)
-            take_number(settings, numbers[i].setting, value, INFINITY);
+            take_number(settings, numbers[i].setting, value);
     if (strcmp(key, "betas") == 0 && cs_py_length(value) == 2) {
-        take_number(settings, CS_BETA1, cs_py_item(value, 0), 1);
-        take_number(settings, CS_BETA2, cs_py_item(value, 1), 1);
+        take_number(settings, CS_BETA1, cs_py_item(value, 0));
+        take_number(settings, CS_BETA2, cs_py_item(value, 1));
     }
 }
 

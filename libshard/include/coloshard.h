@@ -534,6 +534,78 @@ void *cs_shard_data(cs_shard *shard, size_t index, cs_role role);
  * Refuses if replicas differ. */
 cs_status cs_shard_save(cs_shard *shard, const char *path, bool overwrite);
 
+/* ---- Saving and resuming a trainer of your own ---- */
+
+/* The trainer's own way to its other ranks. Both functions are collective and in place, on host
+ * memory. One that fails calls cs_set_last_error. */
+typedef struct {
+    int rank, size;
+    cs_status (*broadcast)(void *user, void *data, size_t size, int root);
+    /* Rank r's `size` bytes are at `data + r * size`. */
+    cs_status (*all_gather)(void *user, void *data, size_t size);
+    void *user;
+} cs_transport;
+
+/* Makes a group that speaks through `transport`, and needs neither MPI nor a launcher. It serves
+ * cs_save_model, but not cs_shard_load. */
+cs_status cs_group_adopt(cs_group **group, const cs_transport *transport,
+                         const cs_context *context);
+
+typedef struct {
+    cs_tensor_info info; /* its fingerprints, pp and ep are not read */
+    /* For each role that it has, the rank's local tensor (see cs_holding) in host memory. */
+    const void *data[CS_ROLE_COUNT];
+} cs_local_tensor;
+
+/* The settings of one of Adam's parameter groups. A negative one is not known. */
+typedef struct {
+    double lr, peak_lr, beta1, beta2, eps, weight_decay;
+} cs_adam_group;
+
+typedef struct {
+    int64_t step;
+    int64_t adam_step; /* the updates that Adam's bias correction counts */
+    double loss_scale; /* 0 unless the run is in fp16 */
+} cs_run_position;
+
+/* Apart from the tensors' data, it is the same on every rank. */
+typedef struct {
+    cs_mesh mesh;
+    const cs_local_tensor *tensors;
+    size_t tensor_count;
+    const cs_tie_info *ties;
+    size_t tie_count;
+    const cs_adam_group *groups;
+    size_t group_count;
+    cs_run_position position;
+    const char *config, *generation_config; /* the texts of these files, or NULL */
+    const char *state; /* a JSON object of the trainer's own, or NULL; see cs_checkpoint_state */
+} cs_local_model;
+
+typedef enum {
+    /* Only what cs_save_model wrote, and only if no progress is lost: that has no later step, and
+     * no moments unless the new one has, and the new values are finite. Likewise RUN/step-N is
+     * refused where RUN has a later step, which would go on standing for the run. */
+    CS_REPLACE_EARLIER = 0,
+    CS_REPLACE_NOTHING = 1,
+    CS_REPLACE_ANY = 2, /* any checkpoint, as `overwrite` does */
+} cs_replacing;
+
+/* Collective. Writes a sharded checkpoint as cs_shard_save does, from the caller's memory. */
+cs_status cs_save_model(cs_group *group, const cs_local_model *model, const char *path,
+                        cs_replacing replacing);
+/* The CRC-32C that fingerprints are, with which ranks can compare values that they do not save. */
+uint32_t cs_fingerprint(const void *data, size_t size);
+
+/* Finds what to resume from: the checkpoint at `path`, or its last step if it is a run. `found` is
+ * empty if nothing has been saved there yet. Not being able to tell is a failure. */
+cs_status cs_find_saved(char *found, size_t size, const char *path);
+/* Fails, saying why, unless the checkpoint has Adam's moments and a record of their step. */
+cs_status cs_checkpoint_position(cs_run_position *position, const cs_checkpoint *checkpoint);
+/* The `state` that it was saved with, checked against its checksum. `*size` is the room in `text`,
+ * and becomes the state's length, or 0 if there is none. Nothing is copied unless it all fits. */
+cs_status cs_checkpoint_state(char *text, size_t *size, const cs_checkpoint *checkpoint);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -114,7 +114,7 @@ static cs_status begin_save(cs_trainer *self, const char *path, bool in_backgrou
     /* The start has made sure that later steps may go, but not the one that it resumed at. */
     bool replaces = self->options.overwrite || self->progress.step > self->setup.first_step;
     CS_TRY(cs_save_begin(&self->save, self->shard, path, replaces));
-    self->save.requires_finite = true;
+    self->save.if_not_finite = "resume from an earlier step, or start again, with a lower {lr}";
     /* Finite weights can still give a loss that is not, and then the earlier steps must stay. */
     self->save_prunes = !self->has_diverged;
     uint64_t short_of_room = !in_background || !has_room_for_copy(self);

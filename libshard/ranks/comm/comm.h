@@ -112,5 +112,7 @@ typedef struct {
 
 /* The collectives of a lone process, on any device. They need no module and no network. */
 cs_status cs_single_comm_open(cs_comm **comm, cs_device *device);
+/* Those of a caller's transport, in host memory: only `broadcast`, `all_gather` and `wait`. */
+cs_status cs_transport_comm_open(cs_comm **comm, const cs_transport *transport);
 
 #endif

@@ -71,12 +71,16 @@ static cs_status open_comm(cs_group *group, cs_device_kind kind, const cs_launch
     return module->open(&group->comm, group->device, launch, &id, timeout, cs_set_error);
 }
 
+static cs_status allocate_scratch(cs_group *group) {
+    cs_device *device = group->device;
+    CS_TRY(device->kernels->alloc(device, &group->scratch, CS_GROUP_SCRATCH_SIZE));
+    return device->kernels->alloc_pinned(device, &group->mirror, CS_GROUP_SCRATCH_SIZE);
+}
+
 /* Meets the other ranks last, so that nothing can fail on one rank alone after that. */
 static cs_status open_group(cs_group *group, cs_device_kind kind, const cs_launch *launch) {
     CS_TRY(open_device(group, kind, launch));
-    cs_device *device = group->device;
-    CS_TRY(device->kernels->alloc(device, &group->scratch, CS_GROUP_SCRATCH_SIZE));
-    CS_TRY(device->kernels->alloc_pinned(device, &group->mirror, CS_GROUP_SCRATCH_SIZE));
+    CS_TRY(allocate_scratch(group));
     return open_comm(group, kind, launch);
 }
 
@@ -97,6 +101,28 @@ cs_status cs_group_join(cs_group **group, cs_device_kind kind, const cs_context 
     }
     *group = joining;
     return CS_OK;
+}
+
+cs_status cs_group_adopt(cs_group **group, const cs_transport *transport,
+                         const cs_context *context) {
+    *group = NULL;
+    if (transport->rank < 0 || transport->rank >= transport->size || transport->size > CS_MAX_RANKS)
+        return cs_fail(CS_INVALID, "there is no rank %d of %d", transport->rank, transport->size);
+    cs_group *adopted;
+    CS_TRY(CS_NEW(adopted, 1));
+    *adopted = (cs_group){.rank = transport->rank,
+                          .size = transport->size,
+                          .kind = CS_CPU,
+                          .device = cs_cpu_device()};
+    cs_group_set_context(adopted, context);
+    cs_status status = allocate_scratch(adopted);
+    if (status == CS_OK)
+        status = cs_transport_comm_open(&adopted->comm, transport);
+    if (status == CS_OK)
+        *group = adopted;
+    else
+        cs_group_leave(adopted);
+    return status;
 }
 
 void cs_group_leave(cs_group *group) {

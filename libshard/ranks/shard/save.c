@@ -63,6 +63,12 @@ static cs_status write_piece(void *user, const cs_piece *piece) {
     return cs_slab_write(self->slab, piece, &piece->local, self->scratch);
 }
 
+/* Only the dtypes that are trained in are examined. */
+static bool has_non_finite(const cs_slab *slab) {
+    return (slab->dtype == CS_F32 || slab->dtype == CS_BF16 || slab->dtype == CS_F16) &&
+           !cs_all_finite(slab->data, slab->dtype, cs_range_length(slab->range));
+}
+
 static cs_status write_tile(void *state, cs_tile *tile) {
     cs_save *self = state;
     size_t index = cs_item_index(tile->item);
@@ -75,13 +81,13 @@ static cs_status write_tile(void *state, cs_tile *tile) {
         return CS_OK;
     if (self->snapshot)
         slab.data = in_snapshot(self, tile->item, tile->range);
-    if (self->requires_finite && !tensor->is_buffer &&
-        !cs_all_finite(slab.data, slab.dtype, cs_range_length(slab.range)))
-        return cs_fail(
-            CS_REFUSED,
-            "%s is not saved, because %s (%s) is not finite; resume from an earlier step, or "
-            "start again, with a lower {lr}",
-            self->staging.destination.text, tensor->name, cs_role_name(role));
+    else if (self->shard->borrowed)
+        slab.data = (char *)self->shard->borrowed[tensor->origin].data[role] +
+                    cs_dtype_bytes(slab.dtype, slab.range.begin);
+    if (self->if_not_finite && !tensor->is_buffer && has_non_finite(&slab))
+        return cs_fail(CS_REFUSED, "%s is not saved, because %s (%s) is not finite; %s",
+                       self->staging.destination.text, tensor->name, cs_role_name(role),
+                       CS_NAME_OPTIONS(self->if_not_finite));
 
     cs_range all = {0, cs_shape_count(&tensor->shape)};
     CS_TRY(
@@ -105,11 +111,12 @@ static cs_status write_own_files(void *state, const cs_context *context) {
     CS_TRY(cs_format_writer(CS_AS_SAFETENSORS, target, folder)
                ->create(&self->store, target, folder, (cs_ranks){group->rank, 1}));
     CS_TRY(cs_store_restrict(self->store, self->shard->plan->access.weights));
+    bool is_in_host_memory = self->snapshot || self->shard->borrowed;
     cs_job job = {.activity = "writing",
                   .tiling = &self->tiling,
-                  .device = self->snapshot ? NULL : group->device,
+                  .device = is_in_host_memory ? NULL : group->device,
                   .state = self,
-                  .in_turn = self->snapshot ? NULL : download_tile,
+                  .in_turn = is_in_host_memory ? NULL : download_tile,
                   .after_turn = write_tile,
                   .abandon = abandon};
     CS_TRY(cs_stream(&job, context));

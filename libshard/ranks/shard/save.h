@@ -18,7 +18,8 @@ typedef struct {
     char *snapshot;    /* a copy of the shard in host memory, or NULL */
     uint64_t *offsets; /* in it, by item */
     cs_background *background;
-    bool requires_finite; /* set after cs_save_begin, to refuse a NaN or an infinity */
+    /* Set after cs_save_begin to refuse a NaN or an infinity: what the user can do about one. */
+    const char *if_not_finite;
 } cs_save;
 
 /* Collective. Free `save` even after a failure. The shard's catalog must not change until then. */

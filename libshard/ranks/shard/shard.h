@@ -46,6 +46,8 @@ struct cs_shard {
     cs_shard_hooks *hooks; /* or NULL */
     char *memory;          /* the tensors that no trainer keeps */
     size_t (*offsets)[CS_ROLE_COUNT];
+    /* In a shard that is only saved, the caller's tensors instead, by their `origin`; or NULL. */
+    const cs_local_tensor *borrowed;
     /* Host memory that saves copy the shard to. It stays mapped between them, since page faults
      * cost more than the copy. */
     char *snapshot;
