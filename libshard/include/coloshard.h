@@ -311,6 +311,29 @@ cs_status cs_read_many(cs_report *report, cs_checkpoint *checkpoint,
 /* Likewise one `box` (NULL: the whole tensor), as stored. */
 cs_status cs_read(void *out, cs_checkpoint *checkpoint, size_t index, cs_role role,
                   const cs_box *box);
+/* About how many elements the request would take from the files, apart from checks. For a box with
+ * a little of each row, that is all of those rows, unless the files are split in the same way. */
+cs_status cs_read_cost(int64_t *elements, cs_checkpoint *checkpoint,
+                       const cs_read_request *request);
+
+/* A checksum may cover far more than one process wants: in a torch.save file, a whole tensor.
+ * Processes that read a checkpoint together can pool their checks, rather than each read the rest:
+ *
+ *     cs_checks_defer -> cs_read_many ... -> cs_checks_export -> all-gather -> cs_checks_complete
+ *
+ * Nothing that was read in between may be trusted until the last of those succeeds, and the
+ * checkpoint must serve for nothing else. Each process checks its own copy of what it has read. */
+typedef struct {
+    uint64_t begin, end;
+    uint32_t file, remainder;
+} cs_partial_checksum;
+
+void cs_checks_defer(cs_checkpoint *checkpoint);
+/* Returns how many there are, and gives as many as fit. */
+size_t cs_checks_export(cs_partial_checksum *out, size_t capacity, const cs_checkpoint *checkpoint);
+/* `pooled` may be in any order. Whatever it leaves out is read. */
+cs_status cs_checks_complete(cs_checkpoint *checkpoint, const cs_partial_checksum *pooled,
+                             size_t count);
 
 /* ---- Plans ---- */
 

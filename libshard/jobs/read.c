@@ -26,6 +26,10 @@ static const cs_tensor *tensor_of(const reading *self, const cs_read_request *re
     return &cs_checkpoint_catalog(self->checkpoint)->tensors[request->index];
 }
 
+static const cs_store *store_of(const cs_checkpoint *checkpoint) {
+    return checkpoint->fitted ? checkpoint->fitted : checkpoint->contents.store;
+}
+
 static cs_status cast_into(void *to, reading *self, const box_read *read, const void *from,
                            int64_t count) {
     cs_cast_counts counts = {0};
@@ -78,9 +82,7 @@ static cs_status run_pass(reading *self, int pass) {
             CS_TRY(cs_tiling_add(&tiling, i, cs_box_span(box, &read->array), read->stored,
                                  cs_room_for(read->stored, read->stored)));
     }
-    const cs_store *fitted = self->checkpoint->fitted;
-    CS_TRY(cs_reader_begin(&self->reader, fitted ? fitted : self->checkpoint->contents.store,
-                           context, &self->tensors));
+    CS_TRY(cs_reader_begin(&self->reader, store_of(self->checkpoint), context, &self->tensors));
     CS_TRY(cs_stream(&(cs_job){"reading", &tiling, .state = self, .work = read_tile}, context));
     return cs_reader_end(&self->reader);
 }
@@ -152,6 +154,19 @@ cs_status cs_read_many(cs_report *report, cs_checkpoint *checkpoint,
     report->flushed_to_zero = self.flushed;
     free(self.reads);
     return status;
+}
+
+cs_status cs_read_cost(int64_t *elements, cs_checkpoint *checkpoint,
+                       const cs_read_request *request) {
+    if (!checkpoint->contents.store)
+        return cs_checkpoint_require_values(checkpoint);
+    box_read read;
+    CS_TRY(describe(&read, &(reading){.checkpoint = checkpoint}, request));
+    *elements = cs_box_count(&request->box, read.array.ndim);
+    if (*elements == 0 || request->is_flat)
+        return CS_OK;
+    cs_ref tensor = {store_of(checkpoint), request->index, request->role};
+    return cs_box_read_cost(elements, tensor, &request->box);
 }
 
 cs_status cs_read(void *out, cs_checkpoint *checkpoint, size_t index, cs_role role,

@@ -203,13 +203,17 @@ static cs_slab row_of(const assembly *self, const cs_shape *shape, int64_t row) 
                      self->to + cs_dtype_bytes(dtype, row * self->rows.pitch)};
 }
 
+static bool is_left_out(const cs_piece *piece, cs_ref tensor, const cs_box *wanted) {
+    bool has_own_shape = piece->shape == &cs_ref_tensor(tensor)->shape;
+    return piece->rank != piece->first_rank ||
+           (wanted && has_own_shape &&
+            !cs_boxes_intersect(wanted, &piece->box, piece->shape->ndim));
+}
+
 static cs_status place(void *user, const cs_piece *piece) {
     assembly *self = user;
-    bool has_own_shape = piece->shape == &cs_ref_tensor(self->tensor)->shape;
     self->has_replicas |= piece->rank != piece->first_rank;
-    if (piece->rank != piece->first_rank ||
-        (self->wanted && has_own_shape &&
-         !cs_boxes_intersect(self->wanted, &piece->box, piece->shape->ndim)))
+    if (is_left_out(piece, self->tensor, self->wanted))
         return CS_OK;
     for (int64_t row = 0; row < self->rows.count; row++) {
         cs_slab slab = row_of(self, piece->shape, row);
@@ -325,6 +329,35 @@ cs_status cs_peek(void *to, cs_ref tensor, cs_range range, cs_scratch scratch) {
                                 .scratch = scratch});
 }
 
+typedef struct {
+    cs_ref tensor;
+    const cs_box *wanted;
+    int64_t elements;
+} estimate;
+
+static cs_status add_cost(void *user, const cs_piece *piece) {
+    estimate *self = user;
+    const cs_shape *shape = &cs_ref_tensor(self->tensor)->shape;
+    if (is_left_out(piece, self->tensor, self->wanted))
+        return CS_OK;
+    cs_range span = cs_box_span(self->wanted, shape);
+    int64_t elements = cs_range_length(cs_box_overlap(&piece->box, piece->shape, span));
+    if (piece->is_box_of_source && piece->shape == shape) {
+        cs_box needed = box_in_source(piece, self->wanted);
+        CS_TRY(cs_box_read_cost(&elements, piece->source, &needed));
+    }
+    self->elements += elements;
+    return CS_OK;
+}
+
+cs_status cs_box_read_cost(int64_t *elements, cs_ref tensor, const cs_box *wanted) {
+    estimate self = {tensor, .wanted = wanted};
+    cs_range span = cs_box_span(wanted, &cs_ref_tensor(tensor)->shape);
+    CS_TRY(cs_list_pieces(tensor, &(cs_piece_query){span, add_cost, .user = &self}));
+    *elements = self.elements;
+    return CS_OK;
+}
+
 /* ---- Completing the checks ---- */
 
 cs_status cs_reader_check_fingerprint(const cs_reader *reader, size_t index, cs_role role,
@@ -362,8 +395,10 @@ static cs_status complete_checks(const cs_reader *reader) {
     char finding[CS_MESSAGE_SIZE];
     snprintf(finding, sizeof finding, "%s", cs_last_error());
     for (size_t i = 0; i < reader->base->file_count; i++) {
-        cs_status verdict =
-            cs_tolerate(reader->problems, cs_data_file_end_pass(&reader->base->files[i]));
+        cs_data_file *file = &reader->base->files[i];
+        cs_status verdict = cs_tolerate(reader->problems, cs_data_file_end_pass(file));
+        if (verdict == CS_OK && status != CS_OK)
+            verdict = cs_deferred_complete(file, NULL, 0);
         if (verdict != CS_OK)
             return status == CS_OK ? verdict : cs_fail(verdict, "%s. %s", finding, cs_last_error());
     }

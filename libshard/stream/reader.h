@@ -51,6 +51,9 @@ cs_status cs_reader_fill_box(const cs_slab *slab, cs_reader *reader, size_t inde
  * with `tensor` as its source. Outside a pass, `reader` is NULL. */
 cs_status cs_reader_fill_piece(const cs_slab *slab, cs_reader *reader, cs_ref tensor,
                                const cs_piece *piece, cs_scratch scratch);
+/* About how many elements cs_reader_fill_box reads for all the slabs of a box that is not empty. It
+ * reads whole rows of each piece that the box touches. */
+cs_status cs_box_read_cost(int64_t *elements, cs_ref tensor, const cs_box *wanted);
 /* Reads outside any pass, and so promises no check. */
 cs_status cs_peek(void *to, cs_ref tensor, cs_range range, cs_scratch scratch);
 

@@ -6,6 +6,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#define REMEDY "the file is damaged or from another checkpoint, so restore it from a copy"
+
 static uint64_t data_size_of(const cs_data_file *file) {
     return file->file.size - file->header_size;
 }
@@ -61,6 +63,7 @@ void cs_data_file_close(cs_data_file *file) {
     cs_file_close(&file->file);
     free(file->checksums);
     free(file->tallies);
+    free(file->deferred.reads);
     cs_members_free(&file->members);
     *file = (cs_data_file){0};
 }
@@ -102,6 +105,8 @@ cs_status cs_data_file_read(cs_data_file *file, uint64_t offset, void *data, siz
         file->a_bad_block = bad.offset;
         file->bad_blocks += bad.count;
     }
+    if (file->deferred.is_on && (check == CS_CHECK_NOW || !file->checksums))
+        return cs_deferred_add(file, file->header_size + offset, data, size);
     if (check == CS_CHECK_NOW)
         tally(file, offset, data, size);
     cs_members_tally(&file->members, file->header_size + offset, data, size);
@@ -146,10 +151,13 @@ cs_status cs_data_file_verdict(const cs_data_file *file) {
                               begin)
             : cs_label_printf("checksum mismatch in bytes %" PRIu64 "..%" PRIu64, begin, end);
     cs_label more = cs_label_printf(" and in %" PRIu64 " more blocks", file->bad_blocks - 1);
-    return cs_fail(
-        CS_DAMAGED,
-        "%s: %s%s; the file is damaged or from another checkpoint, so restore it from a copy",
-        file->file.path, fault.text, file->bad_blocks > 1 ? more.text : "");
+    return cs_fail(CS_DAMAGED, "%s: %s%s; " REMEDY, file->file.path, fault.text,
+                   file->bad_blocks > 1 ? more.text : "");
+}
+
+cs_status cs_data_file_refuse(const cs_data_file *file, uint64_t begin, uint64_t end) {
+    return cs_fail(CS_DAMAGED, "%s: checksum mismatch in bytes %" PRIu64 "..%" PRIu64 "; " REMEDY,
+                   file->file.path, begin, end);
 }
 
 void cs_data_file_begin_pass(cs_data_file *file) {
@@ -177,10 +185,7 @@ cs_status cs_data_file_check_header(cs_data_file *file) {
     uint32_t checksum;
     CS_TRY(checksum_stretch(&checksum, &file->file, 0, file->header_size));
     if (checksum != file->header_checksum)
-        return cs_fail(CS_DAMAGED,
-                       "%s: checksum mismatch in the header; the file is damaged or from another "
-                       "checkpoint, so restore it from a copy",
-                       file->file.path);
+        return cs_fail(CS_DAMAGED, "%s: checksum mismatch in the header; " REMEDY, file->file.path);
     file->header_is_checked = true;
     return CS_OK;
 }

@@ -7,6 +7,7 @@
 #define CS_TENSOR_DATA_FILE_H
 
 #include "tensor/compress/container.h"
+#include "tensor/deferred.h"
 #include "tensor/members.h"
 
 #define CS_BLOCK_SIZE ((uint64_t)1 << 20)
@@ -15,7 +16,7 @@ typedef struct {
     _Atomic uint32_t remainder, bytes;
 } cs_block_tally;
 
-typedef struct {
+typedef struct cs_data_file {
     cs_file file;
     uint64_t header_size;
     uint32_t header_checksum;
@@ -25,6 +26,7 @@ typedef struct {
     cs_block_tally *tallies;
     cs_members members;      /* in a zip archive, its checksums instead */
     cs_container *container; /* NULL unless the file is compressed */
+    cs_deferred deferred;    /* while it is on, reads go there rather than to the checks above */
     atomic_bool was_read;
     _Atomic uint64_t bad_blocks, a_bad_block; /* how many, and the offset of one */
 } cs_data_file;
@@ -63,6 +65,8 @@ void cs_data_file_remember(cs_data_file *file, cs_memo *memo);
 
 /* CS_DAMAGED once a block has failed its check. */
 cs_status cs_data_file_verdict(const cs_data_file *file);
+/* Fails, saying that a block or a member, at these offsets from the file's start, is damaged. */
+cs_status cs_data_file_refuse(const cs_data_file *file, uint64_t begin, uint64_t end);
 void cs_data_file_begin_pass(cs_data_file *file);
 /* If the pass read the file, checks the blocks that it read only in part, and the header. */
 cs_status cs_data_file_end_pass(cs_data_file *file);

@@ -43,13 +43,20 @@ static uint32_t shift(uint32_t remainder, uint64_t bytes) {
     return remainder;
 }
 
+uint32_t cs_crc32_part(const void *data, size_t size, uint64_t bytes_after) {
+    return shift(~crc32_gzip_refl(~0u, data, size), bytes_after);
+}
+
+uint32_t cs_crc32_finish(uint32_t remainder, uint64_t size) {
+    return ~(remainder ^ shift(~0u, size));
+}
+
 static void add_share(member *self, stretch part, const void *data) {
-    uint32_t remainder = ~crc32_gzip_refl(~0u, data, part.end - part.begin);
-    self->remainder ^= shift(remainder, self->extent.end - part.end);
+    self->remainder ^= cs_crc32_part(data, part.end - part.begin, self->extent.end - part.end);
 }
 
 static uint32_t crc_of(const member *self) {
-    return ~(self->remainder ^ shift(~0u, self->extent.end - self->extent.begin));
+    return cs_crc32_finish(self->remainder, self->extent.end - self->extent.begin);
 }
 
 /* The index of the first member that ends after `offset`. */
@@ -63,6 +70,15 @@ static size_t first_after(const cs_members *members, uint64_t offset) {
             low = middle + 1;
     }
     return low;
+}
+
+bool cs_members_find(cs_summed_extent *extent, const cs_members *members, uint64_t offset) {
+    size_t at = first_after(members, offset);
+    if (at == members->count)
+        return false;
+    const member *found = &members->items[at];
+    *extent = (cs_summed_extent){found->extent.begin, found->extent.end, found->crc};
+    return true;
 }
 
 cs_status cs_members_add(cs_members *members, uint64_t offset, uint64_t size, uint32_t crc) {

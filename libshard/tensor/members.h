@@ -14,9 +14,21 @@ typedef struct {
     size_t count;
 } cs_members;
 
+/* The bytes of a file that one checksum covers. */
+typedef struct {
+    uint64_t begin, end;
+    uint32_t checksum;
+} cs_summed_extent;
+
+/* As cs_crc_part and cs_crc_finish, for zip's polynomial. */
+uint32_t cs_crc32_part(const void *data, size_t size, uint64_t bytes_after);
+uint32_t cs_crc32_finish(uint32_t remainder, uint64_t size);
+
 /* Offsets count from the start of the file. Members may not overlap, but one may be added again. */
 cs_status cs_members_add(cs_members *members, uint64_t offset, uint64_t size, uint32_t crc);
 void cs_members_free(cs_members *members);
+/* The first member that ends after `offset`. False if there is none. */
+bool cs_members_find(cs_summed_extent *extent, const cs_members *members, uint64_t offset);
 
 /* Any thread may call it, with any bytes, any number of times. */
 void cs_members_tally(cs_members *members, uint64_t offset, const void *data, size_t size);

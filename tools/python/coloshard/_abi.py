@@ -159,6 +159,10 @@ class cs_read_request(ctypes.Structure):
     )
 
 
+class cs_partial_checksum(ctypes.Structure):
+    _fields_ = (("begin", c_uint64), ("end", c_uint64), ("file", c_uint32), ("remainder", c_uint32))
+
+
 # Each function's result, then its arguments.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cs_last_error": (c_char_p,),
@@ -172,5 +176,10 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cs_catalog_summary": (cs_summary, c_void_p),
     "cs_catalog_tensor": (cs_tensor_info, c_void_p, c_size_t),
     "cs_catalog_tie": (cs_tie_info, c_void_p, c_size_t),
+    "cs_checkpoint_require_values": (c_int, c_void_p),
+    "cs_read_cost": (c_int, POINTER(c_int64), c_void_p, POINTER(cs_read_request)),
+    "cs_checks_defer": (None, c_void_p),
+    "cs_checks_export": (c_size_t, POINTER(cs_partial_checksum), c_size_t, c_void_p),
+    "cs_checks_complete": (c_int, c_void_p, POINTER(cs_partial_checksum), c_size_t),
     "cs_read_many": (c_int, POINTER(cs_report), c_void_p, POINTER(cs_read_request), c_size_t),
 }

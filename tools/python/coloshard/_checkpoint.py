@@ -87,6 +87,31 @@ class Handle:
         number = library().cs_cast_dtype(self.pointer, tensor._index, _abi.DTYPES.index(wanted))
         return str(_abi.DTYPES[number])
 
+    def has_all_files(self) -> bool:
+        return bool(library().cs_checkpoint_require_values(self.pointer) == _abi.Status.OK)
+
+    def cost(self, request: Request) -> int:
+        """About how many elements the request would take from the files."""
+        elements = ctypes.c_int64()
+        check(library().cs_read_cost(elements, self.pointer, request.packed()))
+        return elements.value
+
+    def defer_checks(self) -> None:
+        """What is read from now on may be trusted only after complete_checks."""
+        library().cs_checks_defer(self.pointer)
+
+    def export_checks(self) -> bytes:
+        count = library().cs_checks_export(None, 0, self.pointer)
+        checksums = (_abi.cs_partial_checksum * count)()
+        library().cs_checks_export(checksums, count, self.pointer)
+        return bytes(checksums)
+
+    def complete_checks(self, pooled: bytes) -> None:
+        """`pooled` is what all the ranks exported, joined."""
+        count = len(pooled) // ctypes.sizeof(_abi.cs_partial_checksum)
+        checksums = (_abi.cs_partial_checksum * count).from_buffer_copy(pooled)
+        interruptibly(lambda: check(library().cs_checks_complete(self.pointer, checksums, count)))
+
     def read(self, requests: Sequence[Request]) -> None:
         def work() -> None:
             wanted = [request.packed() for request in requests if all(request.box)]

@@ -4,24 +4,22 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _buffers, _matching, _shares, _staging, _ties, _versions
+from . import _buffers, _conflicts, _loading, _matching, _shares, _ties, _versions
 from ._abi import TieCheck
-from ._arrays import dtype_of, empty_torch
-from ._checkpoint import Handle, Source, Tensor
-from ._errors import MismatchError, RankError, Result, listed
+from ._arrays import dtype_of
+from ._checkpoint import Handle, Source
+from ._errors import MismatchError, Result, listed
 from ._library import log
 from ._matching import Match, Rename
-from ._shares import Part
+from ._ranks import together
 from ._staging import Read
 
-_COMPARED_BYTES = 16 << 20
 _UNTOUCHED = "neither stored nor computable, so uninitialized if to_empty made them: %s"
 _INCOMPUTABLE = (
     "these buffers are on the meta device, and are neither stored nor computable: %s. Assign them "
@@ -63,15 +61,16 @@ def materialize(
     if group is None and any(map(_shares.is_sharded, tensors)):
         group = dist.group.WORLD
     with torch.no_grad(), contextlib.ExitStack() as cleanup:
-        with _together(group) as conflicting:
+        with together(group):
             _versions.check_transformers(model)
             handle = _open(source, None if rename else model, threads or _default_threads())
             cleanup.callback(handle.close)
+            if group is not None:
+                handle.defer_checks()
             computed = _buffers.compute(model)
             matches, result = _matching.match(model, handle, rename, computed)
-            conflicting += [name for match in matches for name in _conflicts(handle, match)]
-        result = dataclasses.replace(result, conflicting=tuple(sorted(set(conflicting))))
-        with _together(group):
+        result = dataclasses.replace(result, conflicting=_conflicts.find(handle, matches, group))
+        with together(group):
             if lost := _buffers.incomputable(model, result.missing):
                 raise MismatchError(_INCOMPUTABLE % listed(lost), result)
             if problems := result.problems():
@@ -82,16 +81,18 @@ def materialize(
             dtypes = _matching.needed_dtypes(model, handle, matches)
         if result.untouched:
             log.warning(_UNTOUCHED, listed(result.untouched))
-        with _together(group):
+        with together(group):
             for tensor, dtype in dtypes.items():
                 tensor.data = torch.empty_like(tensor, dtype=dtype)
             hollow = [tensor for tensor in tensors if tensor.is_meta]
             _allocate(model, hollow, torch.device(device or _default_device(tensors)))
             for tensor in {*hollow, *computed} - {match.target for match in matches}:
                 _fill_unmatched(tensor, computed.get(tensor))
-            size = _fill(handle, matches)
+            reads = _prepare_reads(matches)
+        _loading.fill(handle, reads, group)
+        with together(group):
             _ties.restore(model)
-            return dataclasses.replace(result, bytes=size)
+        return dataclasses.replace(result, bytes=sum(read.part.view.nbytes for read in reads))
 
 
 def _open(source: Source, model: nn.Module | None, threads: int) -> Handle:
@@ -105,30 +106,6 @@ def _open(source: Source, model: nn.Module | None, threads: int) -> Handle:
     with tempfile.TemporaryDirectory() as base:
         Path(base, "config.json").write_text(config, encoding="utf-8")
         return Handle(source, ties, threads, base)
-
-
-@contextlib.contextmanager
-def _together(group: dist.ProcessGroup | None) -> Iterator[list[str]]:
-    """If the block fails on one rank, it fails on all. Afterwards the list holds what every rank
-    put in it."""
-
-    def exchange(failure: str | None) -> list[tuple[int, str | None, list[str]]]:
-        if group is None:
-            return []
-        outcomes = [(dist.get_rank(), failure, findings)] * dist.get_world_size(group)
-        dist.all_gather_object(outcomes, outcomes[0], group)
-        return outcomes
-
-    findings: list[str] = []
-    try:
-        yield findings
-    except Exception as error:
-        exchange(f"{type(error).__name__}: {error}")
-        raise
-    for rank, failure, theirs in exchange(None):
-        if failure:
-            raise RankError(f"rank {rank} failed with {failure}")
-        findings += theirs
 
 
 def _default_threads() -> int:
@@ -165,29 +142,11 @@ def _fill_unmatched(tensor: torch.Tensor, value: torch.Tensor | None) -> None:
         part.view.copy_(value[tuple(slice(run.start, run.stop) for run in part.box)])
 
 
-def _conflicts(handle: Handle, match: Match) -> list[str]:
-    """The rivals whose values in this rank's share are not the stored tensor's."""
-
-    def bits(stored: Tensor, part: Part) -> torch.Tensor:
-        values = empty_torch(part.view.shape, part.view.dtype)
-        handle.read([Read(stored, "working", part).into(values)])
-        return values.reshape(-1).view(torch.uint8)
-
-    parts = _shares.parts(match.name, match.target)  # even without rivals, for its refusals
-    pieces = [piece for part in parts if match.rivals for piece in part.pieces(_COMPARED_BYTES)]
-    return [
-        rival.name
-        for rival in match.rivals
-        if not all(torch.equal(bits(match.stored, it), bits(rival, it)) for it in pieces)
-    ]
-
-
-def _fill(handle: Handle, matches: list[Match]) -> int:
+def _prepare_reads(matches: list[Match]) -> list[Read]:
     reads = []
     for name, target, stored, _ in matches:
         is_cast = dtype_of(target) != stored.dtype
         role = "master" if is_cast and "master" in stored.roles else "working"
         _shares.zero_padding(target)
         reads += [Read(stored, role, part) for part in _shares.parts(name, target)]
-    _staging.fill(handle, reads)
-    return sum(read.part.view.nbytes for read in reads)
+    return reads

@@ -48,11 +48,7 @@ class _Buffer:
     def carry(self, handle: Handle, batch: list[Read]) -> None:
         self.wait()
         views = [read.part.view for read in batch]
-        starts = itertools.accumulate(map(_room, views), initial=0)
-        staged = [
-            self._memory[start : start + view.nbytes].view(view.dtype).view(view.shape)
-            for start, view in zip(starts, views, strict=False)
-        ]
+        staged = carve(self._memory, views)
         handle.read([read.into(values) for read, values in zip(batch, staged, strict=True)])
         for view, values in zip(views, staged, strict=True):
             view.copy_(values, non_blocking=view.is_cuda)
@@ -60,8 +56,17 @@ class _Buffer:
         self._uploads = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
 
 
-def _room(view: torch.Tensor) -> int:
+def room(view: torch.Tensor) -> int:
     return math.ceil(int(view.nbytes) / _ALIGNMENT) * _ALIGNMENT
+
+
+def carve(memory: torch.Tensor, views: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Contiguous tensors like the views, one after another in a buffer of bytes."""
+    starts = itertools.accumulate(map(room, views), initial=0)
+    return [
+        memory[start : start + view.nbytes].view(view.dtype).view(view.shape)
+        for start, view in zip(starts, views, strict=False)
+    ]
 
 
 def _batches(reads: list[Read], size: int) -> Iterator[list[Read]]:
@@ -70,18 +75,18 @@ def _batches(reads: list[Read], size: int) -> Iterator[list[Read]]:
     used = 0
     for read in reads:
         for piece in read.part.pieces(size):
-            if used + _room(piece.view) > size:
+            if used + room(piece.view) > size:
                 yield batch
                 batch, used = [], 0
             batch.append(read._replace(part=piece))
-            used += _room(piece.view)
+            used += room(piece.view)
     yield batch
 
 
 def _fill_through_buffers(handle: Handle, reads: list[Read]) -> None:
     is_pinned = any(read.part.view.is_cuda for read in reads)
     most = _PINNED_BUFFER_BYTES if is_pinned else _HOST_BUFFER_BYTES
-    size = min(most, sum(_room(read.part.view) for read in reads))
+    size = min(most, sum(room(read.part.view) for read in reads))
     buffers = [_Buffer(size, is_pinned) for _ in range(2 if is_pinned else 1)]
     try:
         for buffer, batch in zip(itertools.cycle(buffers), _batches(reads, size)):

@@ -1,0 +1,27 @@
+"""Reads for all the ranks of a group at once, so that each reads little more than it keeps."""
+
+import torch.distributed as dist
+
+from . import _exchange, _staging
+from ._checkpoint import Handle
+from ._ranks import together
+from ._staging import Read
+
+
+def fill(handle: Handle, reads: list[Read], group: dist.ProcessGroup | None) -> None:
+    """Collective, and if one rank fails they all do, so call it outside `together`. It also
+    completes the checks of earlier reads that were deferred."""
+    if group is None:
+        _staging.fill(handle, reads)
+        return
+    with together(group) as wanted:
+        handle.defer_checks()
+        wanted += _exchange.wants(handle, reads)
+    with together(group):
+        exchange = _exchange.Exchange(handle, reads, wanted, group)
+        _staging.fill(handle, exchange.unshared)
+    with together(group) as checksums:
+        exchange.run()
+        checksums.append(handle.export_checks())
+    with together(group):
+        handle.complete_checks(b"".join(checksums))
