@@ -76,6 +76,11 @@ def own_memory(field: str) -> int:
     return int(found[1]) * 1024
 
 
+def own_reads() -> int:
+    """The bytes that this process has got from read system calls, cached or not."""
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
 def restart_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
