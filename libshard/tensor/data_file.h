@@ -16,7 +16,7 @@ typedef struct {
     _Atomic uint32_t remainder, bytes;
 } cs_block_tally;
 
-typedef struct cs_data_file {
+struct cs_data_file {
     cs_file file;
     uint64_t header_size;
     uint32_t header_checksum;
@@ -29,7 +29,7 @@ typedef struct cs_data_file {
     cs_deferred deferred;    /* while it is on, reads go there rather than to the checks above */
     atomic_bool was_read;
     _Atomic uint64_t bad_blocks, a_bad_block; /* how many, and the offset of one */
-} cs_data_file;
+};
 
 uint64_t cs_data_file_blocks(const cs_data_file *file);
 /* Makes room for `checksums`, which a reader then fills and writing computes. */

@@ -10,7 +10,7 @@
 
 #include "base/status.h"
 
-struct cs_data_file;
+typedef struct cs_data_file cs_data_file;
 
 /* Starts zeroed, which is off. */
 typedef struct {
@@ -20,14 +20,12 @@ typedef struct {
 } cs_deferred;
 
 /* Records a read, whose offset counts from the start of the file. Any thread may call it. */
-cs_status cs_deferred_add(struct cs_data_file *file, uint64_t offset, const void *data,
-                          size_t size);
+cs_status cs_deferred_add(cs_data_file *file, uint64_t offset, const void *data, size_t size);
 /* Whether another process could have a use for the record of that read. */
-bool cs_deferred_is_useful(const struct cs_data_file *file, size_t read);
+bool cs_deferred_is_useful(const cs_data_file *file, size_t read);
 /* Sorts by file, and then by place. */
 void cs_partial_checksums_sort(cs_partial_checksum *items, size_t count);
 /* Checks all that was read, and turns deferring off. `pooled` are of this file, and sorted. */
-cs_status cs_deferred_complete(struct cs_data_file *file, const cs_partial_checksum *pooled,
-                               size_t count);
+cs_status cs_deferred_complete(cs_data_file *file, const cs_partial_checksum *pooled, size_t count);
 
 #endif
