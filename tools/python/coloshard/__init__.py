@@ -1,7 +1,9 @@
 """Read any checkpoint lazily, and load each rank's share of it straight into a PyTorch model."""
 
+import importlib
 from typing import TYPE_CHECKING
 
+from . import _imports
 from ._checkpoint import Checkpoint, Tensor, open
 from ._errors import (
     DamagedError,
@@ -16,19 +18,31 @@ from ._errors import (
 )
 
 if TYPE_CHECKING:
+    from ._initialize import initialize
     from ._materialize import materialize
 else:
 
     def __getattr__(name: str) -> object:
         """Imports torch only for those who need it."""
-        if name != "materialize":
+        if name not in ("initialize", "materialize"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from . import _versions
 
         _versions.check_torch()
-        from ._materialize import materialize
+        return getattr(importlib.import_module(f"._{name}", __name__), name)
 
-        return materialize
+
+def _watch_constructors() -> None:
+    """`initialize` must know how a model was built, which is over by the time it is called."""
+    from . import _versions
+
+    if _versions.has_usable_torch():
+        from . import _recipes
+
+        _recipes.watch()
+
+
+_imports.when_imported("torch", _watch_constructors)
 
 
 __all__ = [
@@ -43,6 +57,7 @@ __all__ = [
     "StorageError",
     "Tensor",
     "UnsupportedError",
+    "initialize",
     "materialize",
     "open",
 ]

@@ -40,8 +40,13 @@ def _is_zero3(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "ds_tensor")
 
 
+def _is_chunked(tensor: torch.Tensor) -> bool:
+    """Whether it stands in for a parameter in Gemini's chunks, and lists its own parts."""
+    return hasattr(tensor, "held_parts")
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) or _is_zero3(tensor)
+    return isinstance(tensor, DTensor) or _is_zero3(tensor) or _is_chunked(tensor)
 
 
 def uses_ddp(model: torch.nn.Module) -> bool:
@@ -64,6 +69,8 @@ def parts(name: str, tensor: torch.Tensor) -> list[Part]:
         found = _zero3_parts(name, tensor)
     elif isinstance(tensor, DTensor):
         found = _dtensor_parts(name, tensor)
+    elif _is_chunked(tensor):
+        found = tensor.held_parts
     elif type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         found = [Part(tuple(map(range, tensor.shape)), local(tensor))]
     else:

@@ -8,10 +8,15 @@ import torch
 
 from ._errors import UnsupportedError
 
+_LEAST_TORCH = (2, 5)
+
+
+def _release(package: ModuleType) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", package.__version__)[:2]))
+
 
 def _require(package: ModuleType, least: tuple[int, int], because: str) -> None:
-    major, minor = map(int, re.findall(r"\d+", package.__version__)[:2])
-    if (major, minor) < least:
+    if _release(package) < least:
         name, version = package.__name__, "{}.{}".format(*least)
         raise UnsupportedError(
             f"materialize needs {name} {version} or later, {because}, but this is "
@@ -19,8 +24,12 @@ def _require(package: ModuleType, least: tuple[int, int], because: str) -> None:
         )
 
 
+def has_usable_torch() -> bool:
+    return _release(torch) >= _LEAST_TORCH
+
+
 def check_torch() -> None:
-    _require(torch, (2, 5), "for its DTensor")
+    _require(torch, _LEAST_TORCH, "for its DTensor")
 
 
 def check_transformers(model: torch.nn.Module) -> None:
