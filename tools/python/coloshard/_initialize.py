@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from . import _recipes, _shares, _ties
 from ._errors import InvalidError, UnsupportedError, listed
 from ._matching import _WRAPPERS
-from ._materialize import _allocate, _default_device, _fsdp_modules, _together
+from ._materialize import _allocate, _default_device, _fsdp_modules
+from ._ranks import together
 from ._recipes import mark_of
 from ._tape import Tape, seeded
 
@@ -85,13 +86,13 @@ def initialize(
     targets = _targets(model)
     if group is None and any(map(_shares.is_sharded, targets)):
         group = dist.group.WORLD
-    with _together(group) as seeds:
+    with together(group) as seeds:
         tape = Tape(seed := operator.index(seed))
         seeds.append(str(seed))
         twins = _find_twins(model, targets, tape, build)
     if len(set(seeds)) > 1:
         raise InvalidError("the ranks have different seeds; pass the same one on every rank")
-    with torch.no_grad(), _together(group):
+    with torch.no_grad(), together(group):
         place = torch.device(device or _default_device(list(targets)))
         _replace_attributes(targets, twins, tape, place)
         _allocate(model, [it for it in targets if it.is_meta], place)
