@@ -28,7 +28,6 @@ PEERS = ["dcp.load", "from_pretrained", "safetensors"]
 OPTIONAL_PEERS = ["fastsafetensors", "runai_model_streamer"]
 MAX_EXCESS_MIB = 200
 
-SHARING_RANKS = 4
 MAX_COST = 1.25
 # How `coloshard distribute` makes a source. The ranks save the others.
 DISTRIBUTED = {
@@ -71,8 +70,8 @@ def checksums(run: Record) -> list[int]:
 
 
 def on_sharing_ranks(*arguments: str | Path) -> str:
-    rank = Path(__file__).with_name("share_rank.py")
-    return measure.output_of([*measure.python_command(SHARING_RANKS), rank, *arguments])
+    ranks = Path(__file__).with_name("share_ranks.py")
+    return measure.output_of([sys.executable, ranks, *arguments])
 
 
 def load_shares(options: argparse.Namespace, model: Path, name: str) -> Record:

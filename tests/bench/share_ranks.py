@@ -1,14 +1,16 @@
-"""One rank of `load.py --shares`, under torchrun: loads a source into each kind of shard.
+"""The four ranks of `load.py --shares`, which load a source into each kind of shard.
 
-Usage: share_rank.py load MODEL SOURCE
-       share_rank.py save MODEL SOURCE     where SOURCE ends in .pt, dcp or zero3
+Usage: share_ranks.py load MODEL SOURCE
+       share_ranks.py save MODEL SOURCE     where SOURCE ends in .pt, dcp or zero3
 """
 
+import functools
 import gc
 import importlib
 import json
 import os
 import sys
+import tempfile
 import time
 import zlib
 from pathlib import Path
@@ -26,6 +28,7 @@ from transformers.initialization import no_init_weights
 import coloshard
 import measure
 
+RANKS = 4
 ZERO3 = {
     "train_micro_batch_size_per_gpu": 1,
     "zero_allow_untested_optimizer": True,
@@ -33,6 +36,7 @@ ZERO3 = {
 }
 
 
+@functools.cache
 def deepspeed() -> Any:
     os.environ["DS_ACCELERATOR"] = "cpu"
     module = importlib.import_module("deepspeed")
@@ -117,12 +121,21 @@ def load(folder: Path, source: Path) -> None:
         dist.all_gather_object(ranks, load_into(build(config, dtype), source))
         gc.collect()
     if dist.get_rank() == 0:
-        print(json.dumps(results))
+        print(json.dumps(results), flush=True)
+
+
+def run_rank(rank: int, meeting: str) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
+    dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=RANKS)
+    {"load": load, "save": save}[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]))
+    dist.barrier()
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
     importlib.import_module("coloshard._materialize")  # imports are reads too
-    {"load": load, "save": save}[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]))
-    dist.barrier()
-    dist.destroy_process_group()
+    deepspeed()
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = (Path(scratch, "meeting").as_uri(),)
+        torch.multiprocessing.start_processes(run_rank, arguments, RANKS, start_method="fork")
