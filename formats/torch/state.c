@@ -7,14 +7,27 @@
 #include <math.h>
 #include <string.h>
 
+/* The indices of the first dimension that a flat range of an array with elements touches. */
+static cs_range rows_of(const cs_shape *shape, cs_range range) {
+    int64_t row = cs_shape_count(shape) / shape->dims[0];
+    return (cs_range){range.begin / row, CS_CEIL_DIV(range.end, row)};
+}
+
+/* A tensor may have a part from each of a thousand ranks, and a view may ask for one row at a time.
+ * So the parts in other rows are passed over before any work is done on them. */
 static cs_status list(cs_ref tensor, const cs_piece_query *query) {
     const cs_state_dict *state = (const cs_state_dict *)tensor.store;
     const cs_leaf *leaf = state->roles[cs_ref_tensor(tensor)->origin][tensor.role];
     cs_piece piece = cs_piece_whole(tensor);
     if (leaf->is_flat)
         piece.shape = &leaf->shape;
+    bool has_rows = piece.shape->ndim > 0 && cs_shape_count(piece.shape) > 0;
+    cs_range rows = has_rows ? rows_of(piece.shape, query->range) : (cs_range){0, 0};
     for (size_t i = 0; i < leaf->part_count; i++) {
         const cs_leaf_part *part = &leaf->parts[i];
+        int64_t first = part->box.offset[0];
+        if (has_rows && (first >= rows.end || first + part->box.size[0] <= rows.begin))
+            continue;
         piece.box = part->box;
         cs_torch_view_locate(&piece, &part->view, &state->store.files[part->file]);
         CS_TRY(query->visit(query->user, &piece));
