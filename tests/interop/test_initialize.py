@@ -10,6 +10,7 @@ import numpy
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import nn
 
 import coloshard
@@ -36,10 +37,12 @@ class Assorted(nn.Module):
         self.replaced.weight.data = torch.rand(50, 40) - 4
         self.normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(20, 30, 3))
         self.hooked = nn.utils.spectral_norm(nn.Linear(30, 40))
+        self.recurrent = nn.LSTM(20, 20)
         mask = torch.zeros(5, 5)
         mask[[0, 3], [1, 2]] = mask.new_tensor([1.5, 2.5])
         self.register_buffer("mask", mask, persistent=False)
         self.register_buffer("table", torch.from_numpy(numpy.arange(6.0)) * 2)
+        self.register_buffer("row", mask[3])
         self.plain = torch.arange(8).flip(0).cumsum(0)
         self.several = [torch.eye(2), {"inner": torch.full((3,), 4)}]
 
@@ -110,6 +113,7 @@ def test_tensors_keep_their_relations():
     torch.testing.assert_close(model.orthogonal @ model.orthogonal.T, torch.eye(30))
     torch.testing.assert_close(model.normed.weight, model.normed.parametrizations.weight.original1)
     assert model.several[1]["inner"].tolist() == [4, 4, 4]
+    assert model.recurrent(torch.ones(3, 20))[0].isfinite().all()
 
 
 class Drawing(nn.Module):
@@ -294,3 +298,11 @@ def test_a_watched_model_pickles_and_compiles_as_any_other():
     assert pickle.loads(pickled).weight.shape == (2, 2)
     compiled = torch.compile(initialized(Stateful), backend="eager", fullgraph=True)
     assert compiled(torch.ones(3)).sum().item() == pytest.approx(1)
+
+
+def test_materialize_too_gives_memory_to_a_recurrent_layer():
+    saved = nn.LSTM(4, 5)
+    save_file(saved.state_dict(), "lstm.safetensors")
+    model = on_meta(lambda: nn.LSTM(4, 5))
+    coloshard.materialize(model, "lstm.safetensors")
+    assert torch.equal(model(torch.ones(3, 4))[0], saved(torch.ones(3, 4))[0])

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _buffers, _conflicts, _loading, _matching, _shares, _ties, _versions
+from . import _buffers, _colossalai, _conflicts, _loading, _matching, _shares, _ties, _versions
 from ._abi import TieCheck
 from ._arrays import dtype_of
 from ._checkpoint import Handle, Source
@@ -34,6 +34,7 @@ _LOCAL_RANKS = (
 )
 
 
+@_colossalai.with_stand_ins
 def materialize(
     model: nn.Module,
     source: Source,
@@ -62,7 +63,8 @@ def materialize(
         group = dist.group.WORLD
     with torch.no_grad(), contextlib.ExitStack() as cleanup:
         with together(group):
-            _versions.check_transformers(model)
+            if not _colossalai.is_standing_in(model):  # which needs an older one
+                _versions.check_transformers(model)
             handle = _open(source, None if rename else model, threads or _default_threads())
             cleanup.callback(handle.close)
             if group is not None:
@@ -127,8 +129,14 @@ def _fsdp_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def _allocate(model: nn.Module, tensors: list[torch.Tensor], device: torch.device) -> None:
-    for tensor in tensors:
+    # torch cannot swap a tensor while a view or a weak reference points to it.
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []
+    for tensor in sorted(tensors, key=lambda it: it._base is None):
         _shares.allocate(tensor, device)
+    for module in recurrent:
+        module._init_flat_weights()
     if _fsdp_modules(model):
         # FSDP2 now adopts the memory and pads uneven shards. Later, that would copy their values.
         model._apply(lambda tensor: tensor)
