@@ -116,7 +116,7 @@ def fills_gemini(name, setting=""):
         assert all(it.cuda_shard is not None for it in chunks)
     if setting == "gathered":
         wrapped.chunk_manager.access_chunk(chunks[0])
-    result = coloshard.materialize(wrapped, name)
+    result = coloshard.materialize(wrapped, "llama.pt" if setting == "pickled" else name)
     assert result.problems() == "" and result.untouched == ()
     if not setting:  # half of the working weights and of the masters, give or take a chunk
         assert result.bytes < 0.8 * 6 * expected.num_parameters()
@@ -157,5 +157,6 @@ if __name__ == "__main__":
             parameter.data.normal_(0, 0.3)
         model.save_pretrained(name)
     weights = load_file("llama/model.safetensors")
+    torch.save(weights, "llama.pt")
     save_file({name: 2 * it for name, it in weights.items()}, "doubled.safetensors")
     forked_ranks.run_cases(globals())

@@ -10,7 +10,8 @@ CASES = [
     *(f"fills_a_lazy_model {it}" for it in ["llama", "gpt2", "bert"]),
     "a_mismatch_leaves_it_lazy",
     *(f"fills_gemini {it}" for it in ["llama", "gpt2"]),
-    *(f"fills_gemini llama {it}" for it in ["gathered", "evaluated", "no_masters", "frozen"]),
+    *(f"fills_gemini llama {it}" for it in ["gathered", "evaluated", "no_masters"]),
+    *(f"fills_gemini llama {it}" for it in ["frozen", "pickled"]),
     "boosting_does_not_reload_the_pretrained_folder",
     "refuses_what_would_stay_stale",
 ]
