@@ -239,6 +239,28 @@ def test_what_cannot_be_known_is_refused_and_the_remedy_works(make, build, messa
     assert disagreements(tensors(model), build) == []
 
 
+APPLIED = {
+    "through data": lambda it: it.weight.data[:20].normal_(),
+    "new data": lambda it: setattr(it.weight, "data", torch.ones_like(it.weight)),
+    "skipped on meta": lambda it: nn.init.trunc_normal_(it.weight),
+}
+
+
+@pytest.mark.parametrize("name", APPLIED)
+def test_an_initializer_applied_afterwards_is_not_lost(name):
+    def build():
+        return nn.Linear(40, 50).apply(APPLIED[name])
+
+    with pytest.raises(coloshard.UnsupportedError, match="initialize weight: they were changed"):
+        initialized(build)
+    assert disagreements(tensors(initialized(build, build=build)), build) == []
+
+
+def test_what_is_applied_may_change_other_things():
+    model = initialized(lambda: nn.LayerNorm(2).apply(lambda it: it.half().requires_grad_(False)))
+    assert model.weight.tolist() == [1, 1]
+
+
 def test_a_constructor_that_does_not_repeat_itself():
     class Once(nn.Module):
         def __init__(self, extras):

@@ -14,6 +14,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -23,14 +24,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map
 
 _MARK = "_coloshard_mark"
 # These wrap a finished model, and initialize nothing.
 _WRAPPERS = ("torch.distributed.", "torch._dynamo.")
+_IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv|idiv)__")
 _serials = itertools.count()
 _is_rebuilding = ContextVar("is_rebuilding", default=False)
+_is_applying = ContextVar("is_applying", default=False)
 
 
 class Recipe:
@@ -61,7 +65,7 @@ class Mark:
     aliases: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     # Tensors that got memory in spite of the meta device, as torch.Tensor(3, 4) does.
     eager: set[str] = dataclasses.field(default_factory=set)
-    # Meta tensors that were assigned outside any constructor.
+    # Meta tensors that were assigned, or written by `apply`, outside any constructor.
     assigned: set[str] = dataclasses.field(default_factory=set)
 
     def __deepcopy__(self, memo: object) -> "Mark":
@@ -119,7 +123,7 @@ def _note_construction(module: nn.Module, args: tuple[Any, ...], kwargs: dict[st
         return
     is_wanted = default_device_is_meta() or _is_meta(kwargs.get("device")) or _is_rebuilding.get()
     if is_wanted and not type(module).__module__.startswith(_WRAPPERS):
-        _watch_registrations()
+        _watch_changes()
         module.__dict__[_MARK] = Recipe(type(module), args, kwargs).next_mark(kind)
 
 
@@ -139,8 +143,64 @@ def _note_registration(module: nn.Module, name: str, tensor: torch.Tensor | None
         mark.aliases[name] = tensor.detach()
 
 
+class _Writes(TorchFunctionMode):  # type: ignore[misc]
+    """Finds the meta storages that are written, even in ways that no version counter notices."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, caller = getattr(func, "__name__", ""), sys._getframe(1).f_globals.get("__name__", "")
+        if func == torch.Tensor.is_meta.__get__:  # trunc_normal_ and others ask, and do no more.
+            is_write = caller == "torch.nn.init"
+        elif func == torch.Tensor.data.__set__:  # Module.to does this too.
+            is_write = not caller.startswith("torch.")
+        else:
+            is_write = name != "requires_grad_" and bool(_IN_PLACE.fullmatch(name))
+        tensor = args[0] if args else (kwargs or {}).get("tensor")
+        if is_write and (storage := _meta_storage(tensor)):
+            self.storages.add(storage)
+        return func(*args, **(kwargs or {}))
+
+
+def _meta_storage(tensor: Any) -> int | None:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
+    return tensor.untyped_storage()._cdata if is_plain and tensor.is_meta else None
+
+
+def _watch_apply() -> None:
+    """`model.apply(init_weights)` is the usual way to initialize a model after its constructor."""
+    plain_apply = nn.Module.apply
+
+    @functools.wraps(plain_apply)
+    def apply(self: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Module:
+        if _is_applying.get() or _is_rebuilding.get() or _under_construction() is not None:
+            return plain_apply(self, fn)
+        watched = [
+            (mark, name, storage)
+            for module in self.modules()
+            if (mark := mark_of(module))
+            for name, tensor in module._parameters.items()
+            if (storage := _meta_storage(tensor))
+        ]
+        writes, token = _Writes(), _is_applying.set(True)
+        try:
+            with writes if watched else contextlib.nullcontext():
+                return plain_apply(self, fn)
+        finally:
+            _is_applying.reset(token)
+            for mark, name, storage in watched:
+                if storage in writes.storages:
+                    mark.assigned.add(name)
+
+    nn.Module.apply = apply
+
+
 @functools.cache
-def _watch_registrations() -> None:
+def _watch_changes() -> None:
+    """Only programs that build a model on the meta device pay for these."""
+    _watch_apply()
     nn.modules.module.register_module_parameter_registration_hook(_note_registration)
     nn.modules.module.register_module_buffer_registration_hook(_note_registration)
 
