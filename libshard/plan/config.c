@@ -3,6 +3,7 @@
 
 #include "dialect/dialect.h"
 #include "models/inventory.h"
+#include "source/saved.h"
 
 #include <string.h>
 
@@ -126,10 +127,12 @@ static bool saves_experts_stacked(const char *type) {
         type, CS_WORDS("inkling", "mistral4", "zaya", "openai_privacy_filter", "hy_v4"));
 }
 
-static cs_status check_names(const cs_checkpoint *source) {
+static cs_status check_names(const cs_checkpoint *source, cs_goal goal) {
     const cs_contents *contents = &source->contents;
     CS_TRY(cs_dialect_check_translated(contents, &source->model));
-    const char *name = contents->has_trainers_names && !source->model.family
+    bool is_as_in_memory = contents->has_trainers_names ||
+                           (goal == CS_MERGE && cs_was_saved_from_memory(&contents->catalog));
+    const char *name = is_as_in_memory && !source->model.family
                            ? cs_catalog_match(&contents->catalog, "*.experts.gate_up_proj")
                            : NULL;
     const char *config = cs_side_files_config(&source->side_files);
@@ -170,6 +173,6 @@ cs_status cs_plan_check_dialect(const cs_plan *plan) {
     if (!(source->contents.has_trainers_names || is_for_transformers) ||
         plan->options.select.count > 0 || plan->options.rename.count > 0)
         return CS_OK;
-    CS_TRY(check_names(source));
+    CS_TRY(check_names(source, plan->options.goal));
     return source->contents.omits_frozen ? check_frozen(source) : CS_OK;
 }

@@ -5,6 +5,7 @@
 #include "base/context.h"
 #include "dialect/dialect.h"
 #include "models/inventory.h"
+#include "source/saved.h"
 
 #include <string.h>
 
@@ -13,7 +14,8 @@ static bool is_in_memory_form(const cs_checkpoint *source) {
     const cs_model *model = &source->model;
     cs_form changed = model->saved_form ^ model->memory_form;
     if (model->form == model->memory_form && (!changed || model->is_published_as_in_memory))
-        return source->contents.has_trainers_names;
+        return source->contents.has_trainers_names ||
+               cs_was_saved_from_memory(&source->contents.catalog);
     return (model->form ^ model->saved_form) & changed;
 }
 

@@ -13,7 +13,7 @@
 
 /* colotrain passes the side files of a checkpoint on to its own steps, whose state that is not. */
 static bool has_own_state(const cs_catalog *catalog) {
-    return cs_names_contain(&catalog->side_files, CS_STATE_NAME) && catalog->train.run.length == 0;
+    return cs_was_saved_from_memory(catalog) && catalog->train.run.length == 0;
 }
 
 static cs_status list_if_there(cs_names *entries, const char *folder) {

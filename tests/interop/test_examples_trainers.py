@@ -1,4 +1,5 @@
-"""The FSDP2 and DeepSpeed scripts in examples/, under torchrun, against from_pretrained."""
+"""The FSDP2 and DeepSpeed scripts in examples/, under torchrun, against from_pretrained.
+Each is stopped after a step, and resumed."""
 
 import re
 import sys
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from support import parity, reference
-from support.command import run
+from support.command import assert_verifies, report, run
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
@@ -20,10 +21,11 @@ ENVIRONMENT = {
 }
 # The ranks are forked from a torchrun that has made the slow imports, so they are paid for once.
 TORCHRUN = """
-import gc, torch.distributed.run, transformers.models.qwen2.modeling_qwen2
+import gc, sys, torch.distributed.run, transformers.models.qwen2.modeling_qwen2
 {}
 gc.freeze()
-torch.distributed.run.main()
+for steps in "1", "2":  # the second launch resumes
+    torch.distributed.run.main([*sys.argv[1:], "run", steps])
 """
 TWO_RANKS = "--nproc-per-node 2 --start-method fork --run-path --log-dir logs"
 LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
@@ -52,5 +54,7 @@ def test_the_losses_are_those_of_from_pretrained(script):
 
     args = ["torchrun.py", LOOPBACK, TWO_RANKS, ROOT / "examples" / script, "shards"]
     printed = run(*args, program=sys.executable, env=ENVIRONMENT).stdout
+    assert report("inspect run")["step"] == 2
+    assert_verifies("run")
     losses = re.findall(r"^step \d: loss (.*)$", printed, re.MULTILINE)
     assert list(map(float, losses)) == pytest.approx(expected, rel=1e-5)

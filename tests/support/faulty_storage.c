@@ -88,6 +88,13 @@ __attribute__((constructor)) static void read_settings(void) {
         log_file = REAL(open64)(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
 }
 
+/* For a forked process, which gives itself a fault of its own without starting a program. */
+void faulty_storage_rearm(void);
+__attribute__((visibility("default"))) void faulty_storage_rearm(void) {
+    calls = 0;
+    read_settings();
+}
+
 __attribute__((destructor)) static void before_exit(void) {
     inject("exit", NULL);
 }

@@ -1,4 +1,4 @@
-"""Read any checkpoint lazily, and load each rank's share of it straight into a PyTorch model."""
+"""Read any checkpoint lazily, load each rank's share of it into a PyTorch model, and save one."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -20,11 +20,12 @@ from ._errors import (
 if TYPE_CHECKING:
     from ._initialize import initialize
     from ._materialize import materialize
+    from ._save import save
 else:
 
     def __getattr__(name: str) -> object:
         """Imports torch only for those who need it."""
-        if name not in ("initialize", "materialize"):
+        if name not in ("initialize", "materialize", "save"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from . import _versions
 
@@ -60,4 +61,5 @@ __all__ = [
     "initialize",
     "materialize",
     "open",
+    "save",
 ]

@@ -44,6 +44,12 @@ class TieCheck(enum.IntEnum):
     TIES_IGNORE = 2
 
 
+class Replacing(enum.IntEnum):
+    REPLACE_EARLIER = 0
+    REPLACE_NOTHING = 1
+    REPLACE_ANY = 2
+
+
 # By number. Apart from the first, these are also the names that safetensors uses.
 DTYPES = (
     *("NO_DTYPE", "BOOL", "F4", "F6_E2M3", "F6_E3M2", "U8", "I8"),
@@ -53,6 +59,9 @@ DTYPES = (
 
 Note = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
 Progress = ctypes.CFUNCTYPE(c_bool, c_void_p, c_char_p, c_uint64, c_uint64)
+
+Broadcast = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_int)
+AllGather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 
 
 class cs_context(ctypes.Structure):
@@ -163,9 +172,50 @@ class cs_partial_checksum(ctypes.Structure):
     _fields_ = (("begin", c_uint64), ("end", c_uint64), ("file", c_uint32), ("remainder", c_uint32))
 
 
+class cs_transport(ctypes.Structure):
+    _fields_ = (
+        ("rank", c_int),
+        ("size", c_int),
+        ("broadcast", Broadcast),
+        ("all_gather", AllGather),
+        ("user", c_void_p),
+    )
+
+
+class cs_local_tensor(ctypes.Structure):
+    _fields_ = (("info", cs_tensor_info), ("data", c_void_p * len(Role)))
+
+
+class cs_adam_group(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_double) for name in ("lr", "peak_lr", "beta1", "beta2", "eps", "weight_decay")
+    )
+
+
+class cs_run_position(ctypes.Structure):
+    _fields_ = (("step", c_int64), ("adam_step", c_int64), ("loss_scale", c_double))
+
+
+class cs_local_model(ctypes.Structure):
+    _fields_ = (
+        ("mesh", cs_mesh),
+        ("tensors", POINTER(cs_local_tensor)),
+        ("tensor_count", c_size_t),
+        ("ties", POINTER(cs_tie_info)),
+        ("tie_count", c_size_t),
+        ("groups", POINTER(cs_adam_group)),
+        ("group_count", c_size_t),
+        ("position", cs_run_position),
+        ("config", c_char_p),
+        ("generation_config", c_char_p),
+        ("state", c_char_p),
+    )
+
+
 # Each function's result, then its arguments.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cs_last_error": (c_char_p,),
+    "cs_set_last_error": (None, c_char_p),
     "cs_open": (c_int, POINTER(c_void_p), c_char_p, POINTER(cs_open_options), POINTER(cs_context)),
     "cs_close": (None, c_void_p),
     "cs_checkpoint_format": (c_char_p, c_void_p),
@@ -182,4 +232,11 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cs_checks_export": (c_size_t, POINTER(cs_partial_checksum), c_size_t, c_void_p),
     "cs_checks_complete": (c_int, c_void_p, POINTER(cs_partial_checksum), c_size_t),
     "cs_read_many": (c_int, POINTER(cs_report), c_void_p, POINTER(cs_read_request), c_size_t),
+    "cs_group_adopt": (c_int, POINTER(c_void_p), POINTER(cs_transport), POINTER(cs_context)),
+    "cs_group_leave": (None, c_void_p),
+    "cs_save_model": (c_int, c_void_p, POINTER(cs_local_model), c_char_p, c_int),
+    "cs_fingerprint": (c_uint32, c_void_p, c_size_t),
+    "cs_find_saved": (c_int, c_char_p, c_size_t, c_char_p),
+    "cs_checkpoint_position": (c_int, POINTER(cs_run_position), c_void_p),
+    "cs_checkpoint_state": (c_int, c_char_p, POINTER(c_size_t), c_void_p),
 }

@@ -1,6 +1,7 @@
 """What `materialize` found, and what can go wrong. Messages name the file, tensor and rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 _NAMES_SHOWN = 8
 
@@ -14,6 +15,11 @@ class Result:
     restored: tuple[str, ...] = ()  # buffers that the model computed
     untouched: tuple[str, ...] = ()  # non-persistent buffers that nothing gives values for
     bytes: int = 0  # that this rank loaded
+    step: int = 0  # of the training run that saved the source
+    fresh: tuple[str, ...] = ()  # parameters for which the optimizer begins anew
+    state: dict[str, Any] = field(default_factory=dict, compare=False)  # as given to `save`
+    # For each rank that saved, the entries of `state` that differed between the ranks.
+    rank_states: tuple[dict[str, Any], ...] = field(default=(), compare=False)
 
     def problems(self) -> str:
         """A line for each kind of disagreement; empty if there is none."""

@@ -160,6 +160,7 @@ def _find_twins(
 
     twins = {}
     for target, slot in chosen.items():
+        _shares.refuse_if_copied(str(slot), target)
         _shares.parts(str(slot), target)  # for its refusals
         twin = slot.within(twin_of(slot))
         if twin is not None and tuple(twin.shape) == _shares.whole_shape(target):

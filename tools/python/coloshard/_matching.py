@@ -20,7 +20,7 @@ from ._ties import declared_ties, outermost
 
 Rename = Callable[[str], str]
 
-_WRAPPERS = re.compile(r"^module\.|(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 _CASTABLE = {"F16", "BF16", "F32", "F64"}
 # Buffers that older releases of transformers stored.
 _OBSOLETE = [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]

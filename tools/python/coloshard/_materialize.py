@@ -5,13 +5,26 @@ import dataclasses
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _buffers, _colossalai, _conflicts, _loading, _matching, _shares, _ties, _versions
+from . import (
+    _background,
+    _buffers,
+    _colossalai,
+    _conflicts,
+    _loading,
+    _matching,
+    _resume,
+    _shares,
+    _ties,
+    _versions,
+)
 from ._abi import TieCheck
+from ._adam import adam_of, is_engine
 from ._arrays import dtype_of
 from ._checkpoint import Handle, Source
 from ._errors import MismatchError, Result, listed
@@ -39,6 +52,8 @@ def materialize(
     model: nn.Module,
     source: Source,
     *,
+    optimizer: Any = None,
+    resume: Source | None = None,
     strict: bool = True,
     device: torch.device | str | None = None,
     rename: Rename | None = None,
@@ -55,22 +70,40 @@ def materialize(
     logged and returned, and a meta tensor that gets no values is zeroed; but a non-persistent
     buffer that cannot be computed always raises. `device` is where meta tensors go: by default the
     mesh's, or the CPU. `rename` maps the model's names to the source's.
+
+    `optimizer` gets its masters, moments and step from the source, which must have them. `resume`
+    is where `save` writes: its latest checkpoint takes the source's place, and while it has none,
+    the source gives only the weights.
     """
+    wrapped, model = model, model.get_submodule("module") if is_engine(model) else model
     for module in _fsdp_modules(model):
         module.reshard()  # after a forward pass, the parameters may be gathered copies
     tensors = list(_matching.tensors_of(model))
     if group is None and any(map(_shares.is_sharded, tensors)):
         group = dist.group.WORLD
     with torch.no_grad(), contextlib.ExitStack() as cleanup:
-        with together(group):
+        with together(group) as steps:
+            _background.wait()
             if not _colossalai.is_standing_in(model):  # which needs an older one
                 _versions.check_transformers(model)
+            adam = None if optimizer is None else adam_of(wrapped, optimizer)
+            if adam is None:
+                for name, parameter in model.named_parameters():
+                    _shares.refuse_if_copied(name, parameter)
+            saved = None if resume is None else _resume.find_saved(resume)
+            if saved:  # which has the model's own names
+                source, rename = saved, None
             handle = _open(source, None if rename else model, threads or _default_threads())
             cleanup.callback(handle.close)
             if group is not None:
                 handle.defer_checks()
             computed = _buffers.compute(model)
             matches, result = _matching.match(model, handle, rename, computed)
+            resumption = None
+            if saved or resume is None:
+                resumption = _resume.Resumption(handle, is_needed=bool(saved or adam))
+            steps.append(resumption and resumption.step)
+        _resume.check_same_step(os.fspath(resume or source), steps)
         result = dataclasses.replace(result, conflicting=_conflicts.find(handle, matches, group))
         with together(group):
             if lost := _buffers.incomputable(model, result.missing):
@@ -81,6 +114,7 @@ def materialize(
                     raise MismatchError(message, result)
                 log.warning("%s", message)
             dtypes = _matching.needed_dtypes(model, handle, matches)
+            restoration = adam and _resume.Restoration(model, adam, matches, resumption)
         if result.untouched:
             log.warning(_UNTOUCHED, listed(result.untouched))
         with together(group):
@@ -90,11 +124,16 @@ def materialize(
             _allocate(model, hollow, torch.device(device or _default_device(tensors)))
             for tensor in {*hollow, *computed} - {match.target for match in matches}:
                 _fill_unmatched(tensor, computed.get(tensor))
-            reads = _prepare_reads(matches)
+            reads = _prepare_reads(matches) + (restoration.prepare() if restoration else [])
         _loading.fill(handle, reads, group)
         with together(group):
             _ties.restore(model)
-        return dataclasses.replace(result, bytes=sum(read.part.view.nbytes for read in reads))
+        if resumption:
+            result = resumption.added_to(result, group)
+        fresh = restoration.fresh if restoration else ()
+        return dataclasses.replace(
+            result, fresh=fresh, bytes=sum(read.part.view.nbytes for read in reads)
+        )
 
 
 def _open(source: Source, model: nn.Module | None, threads: int) -> Handle:

@@ -36,7 +36,7 @@ class Part(NamedTuple):
             yield from Part(box, self.view.narrow(dim, at, len(run)), self.is_flat).pieces(limit)
 
 
-def _is_zero3(tensor: torch.Tensor) -> bool:
+def is_zero3(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "ds_tensor")
 
 
@@ -46,7 +46,7 @@ def _is_chunked(tensor: torch.Tensor) -> bool:
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) or _is_zero3(tensor) or _is_chunked(tensor)
+    return isinstance(tensor, DTensor) or is_zero3(tensor) or _is_chunked(tensor)
 
 
 def uses_ddp(model: torch.nn.Module) -> bool:
@@ -54,18 +54,18 @@ def uses_ddp(model: torch.nn.Module) -> bool:
 
 
 def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tuple(tensor.ds_shape if _is_zero3(tensor) else tensor.shape)
+    return tuple(tensor.ds_shape if is_zero3(tensor) else tensor.shape)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         return tensor._local_tensor.detach()
-    return (tensor.ds_tensor if _is_zero3(tensor) else tensor).detach()
+    return (tensor.ds_tensor if is_zero3(tensor) else tensor).detach()
 
 
 def parts(name: str, tensor: torch.Tensor) -> list[Part]:
     """Works on the meta device too. Refuses a way of sharding that it cannot fill."""
-    if _is_zero3(tensor):
+    if is_zero3(tensor):
         found = _zero3_parts(name, tensor)
     elif isinstance(tensor, DTensor):
         found = _dtensor_parts(name, tensor)
@@ -92,11 +92,21 @@ def _zero3_partitions(tensor: torch.Tensor) -> Iterator[tuple[range, torch.Tenso
         yield range(tensor.ds_numel)[rank * size : (rank + 1) * size], memory.detach()
 
 
-def _zero3_parts(name: str, tensor: torch.Tensor) -> list[Part]:
+def zero3_range(tensor: torch.Tensor) -> range:
+    """Of the first partition, which is the one that the optimizer updates."""
+    return next(_zero3_partitions(tensor))[0]
+
+
+def refuse_if_copied(name: str, tensor: torch.Tensor) -> None:
+    """For whoever fills the weights alone, which DeepSpeed's masters would then overwrite."""
     if hasattr(tensor, "_z3_optimizer"):
         raise UnsupportedError(
-            f"{name}: DeepSpeed has already copied it; materialize before deepspeed.initialize"
+            f"{name}: DeepSpeed has already copied it; fill the model before deepspeed.initialize, "
+            "or give materialize the engine and its `optimizer`"
         )
+
+
+def _zero3_parts(name: str, tensor: torch.Tensor) -> list[Part]:
     if tensor.ds_tensor.final_location is not None or hasattr(tensor.ds_tensor, "ds_quant_scale"):
         raise UnsupportedError(f"{name}: cannot fill a partition that is on NVMe or quantized")
     found = [
@@ -109,7 +119,7 @@ def _zero3_parts(name: str, tensor: torch.Tensor) -> list[Part]:
 
 
 def zero_padding(tensor: torch.Tensor) -> None:
-    if _is_zero3(tensor):
+    if is_zero3(tensor):
         for held, memory in _zero3_partitions(tensor):
             memory[len(held) :].zero_()
 
