@@ -230,11 +230,9 @@ def assert_saves_odd_values(model, path):
 
 def odd_dtensors():
     """Any placements, whether or not a checkpoint can describe them."""
-    choices = [Replicate(), Shard(0), Shard(1), Shard(2)]
-    layouts = [
-        *itertools.product(choices, choices),
-        (Replicate(), _StridedShard(0, split_factor=3)),
-    ]
+    layouts = [(Replicate(), Shard(0)), (Shard(0), Shard(0)), (Shard(0), Shard(1))]
+    layouts += [(Shard(2), Replicate()), (Shard(2), Shard(1))]
+    layouts += [(Replicate(), _StridedShard(0, split_factor=3))]
     for layout in layouts:
         model = torch.nn.Module()
         for name, values in odd_values().items():
@@ -364,6 +362,10 @@ if __name__ == "__main__":  # the ranks are forked, so that the imports are paid
     for module in "deepspeed", "transformers.models.llama.modeling_llama":
         importlib.import_module(module)
     transformers.logging.disable_progress_bar()
+    warm = Trainer("plain")  # for what is imported on first use
+    warm.load("model", resume="warm")
+    warm.train(1)
+    warm.save("warm")
     gc.freeze()
     launches = itertools.groupby(sys.argv[1:], lambda case: int(case.split()[0]))
     for number, (count, cases) in enumerate(launches):

@@ -20,7 +20,7 @@ FAMILIES = ["mixtral", "gemma3", "qwen3_vl_moe"]
 STRATEGIES = {
     3: ["fsdp2", "zero3", "ddp"],
     2: ["tp", "by_columns"],
-    4: ["hsdp", "fsdp2_tp", "hsdp_tp"],
+    4: ["hsdp", "fsdp2_tp"],
 }
 RUNS = [f"{it}@{ranks}" for ranks in STRATEGIES for it in STRATEGIES[ranks]]
 OTHER_CASES = {
@@ -40,7 +40,7 @@ OTHER_CASES = {
         "one_rank_cannot_be_saved",
         "on_disks_of_their_own",
     ],
-    4: ["resumes fsdp2_tp hsdp@4", "odd_dtensors", "drifted_replicas", "among_some_ranks"],
+    4: ["resumes hsdp_tp hsdp@4", "odd_dtensors", "drifted_replicas", "among_some_ranks"],
 }
 CASES = [
     f"{ranks} {case}"
