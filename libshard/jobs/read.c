@@ -153,6 +153,8 @@ cs_status cs_read_many(cs_report *report, cs_checkpoint *checkpoint,
     }
     report->flushed_to_zero = self.flushed;
     free(self.reads);
+    if (status == CS_REFUSED) /* the value that overflows may be damage, if its check is waiting */
+        CS_TRY(cs_checks_complete(checkpoint, NULL, 0));
     return status;
 }
 

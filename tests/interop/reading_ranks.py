@@ -183,12 +183,12 @@ def replicas_divide_the_comparison_of_a_tie():
     assert more < 1.6 * (1 << 20)  # all of one, which it keeps, and a quarter of both
 
 
-def flip(path, offset):
+def flip(path, offset, bit=1):
     with open(path, "r+b") as file:
         file.seek(offset)
         byte = file.read(1)[0]
         file.seek(offset)
-        file.write(bytes([byte ^ 1]))
+        file.write(bytes([byte ^ bit]))
 
 
 def files_of(source):
@@ -240,6 +240,14 @@ def finds_damage_in_compressed_blocks(target):
     for number, path in enumerate(Path("compressed").glob("*.csz")):
         with damaged_at(lambda: (path, path.stat().st_size * (number + 1) // 4)):  # noqa: B023
             fails_on_every_rank(globals()[target]("meta"), "compressed")
+
+
+def takes_no_damage_for_an_overflow():
+    row = weights()["down"][500]
+    at = int(row.abs().argmin())
+    path, offset = locate("mesh-3", row[at : at + 2].numpy().tobytes())
+    with damaged_at(lambda: (path, offset + 3, 0x40)):  # the top bit of the exponent
+        fails_on_every_rank(columns("meta").half(), "mesh-3")
 
 
 def finds_damage_that_no_rank_wants():

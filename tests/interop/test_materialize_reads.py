@@ -39,6 +39,7 @@ CASES = [
     "finds_damage dcp-columns partitions",
     "finds_damage zero3 rows_and_columns",
     "finds_damage_in_compressed_blocks columns",
+    "takes_no_damage_for_an_overflow",
     "finds_damage_that_no_rank_wants",
     *(f"blames_the_rank_whose_copy_is_damaged {it}" for it in ["mesh-3", "weights.pt"]),
 ]
