@@ -183,7 +183,7 @@ class Exchange:
         return [it for it in sends if it.view.numel()]
 
     def _lands_in_place(self, view: torch.Tensor) -> bool:
-        return view.device == self._device and view.is_contiguous()
+        return bool(view.device == self._device and view.is_contiguous())
 
     def _staged(self, receives: list[_Transfer]) -> list[torch.Tensor]:
         return [it.view for it in receives if not self._lands_in_place(it.view)]
