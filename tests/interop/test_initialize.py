@@ -261,6 +261,11 @@ def test_what_is_applied_may_change_other_things():
     assert model.weight.tolist() == [1, 1]
 
 
+def test_a_lazy_layer_is_refused():
+    with pytest.raises(coloshard.UnsupportedError, match="weight: it has no shape"):
+        initialized(lambda: nn.LazyLinear(3))
+
+
 def test_a_constructor_that_does_not_repeat_itself():
     class Once(nn.Module):
         def __init__(self, extras):

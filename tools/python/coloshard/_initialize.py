@@ -34,6 +34,7 @@ _UNSEEN = (
 )
 _CHANGED = f"they were changed or replaced after their modules were constructed. {_PASS_BUILD}"
 _NOT_REPEATED = f"their constructors, run again, make no tensors of those shapes. {_PASS_BUILD}"
+_SHAPELESS = "it has no shape yet. Build that layer with its sizes, and not as a lazy module"
 _NOT_BUILT = "the model that build= makes has no tensors of those names and shapes"
 _UNWRITTEN = (
     "they come from torch.empty or the like, and the model does not write all of their values. "
@@ -119,6 +120,7 @@ def _targets(model: nn.Module) -> dict[torch.Tensor, list[_Slot]]:
     unless it got its memory from a constructor that made meta tensors too."""
     tensors: dict[torch.Tensor, list[_Slot]] = {}
     for tensor, slot in _slots(model):
+        _refuse([slot] if nn.parameter.is_lazy(tensor) else [], _SHAPELESS)
         tensors.setdefault(tensor, []).append(slot)
     hollow = [slots[0] for it, slots in tensors.items() if it.is_meta and slots[0].position is None]
     unfinished = {mark.recipe for slot in hollow if (mark := mark_of(slot.module))}
