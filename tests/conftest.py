@@ -34,6 +34,7 @@ def scratch(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def offline(request, tmp_path, monkeypatch):
     """A missing path may read as a Hub name: keep commands off the network and the user's cache."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "none")  # so an s3:// path fails without a request
     if not request.node.get_closest_marker("real_models"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "no-cache"))

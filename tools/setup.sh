@@ -3,13 +3,15 @@
 #   COLOSHARD_BUILD        the build folder (default: build/ in the checkout)
 #   COLOSHARD_CMAKE_FLAGS  more flags for CMake, separated by spaces
 #   COLOSHARD_PYTHON       an interpreter that already has the Python packages listed below
+#   COLOSHARD_S3_TOOLS     a folder that already has SeaweedFS's weed, and rclone
 # shellcheck shell=bash
 
 root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 build=$(realpath -m "${COLOSHARD_BUILD:-$root/build}")
 
 build_packages=(build-essential cmake pkg-config libcjson-dev libisal-dev libopenblas-dev
-    libpcre2-dev libutf8proc-dev libzstd-dev libcurl4-openssl-dev libssl-dev ca-certificates)
+    libpcre2-dev libutf8proc-dev libzstd-dev libcurl4-openssl-dev libssl-dev libexpat1-dev
+    ca-certificates)
 # shellcheck disable=SC2034 # for the scripts that source this
 test_packages=("${build_packages[@]}" libcriterion-dev libopenmpi-dev openmpi-bin openssh-client
     libhdf5-dev hdf5-tools iproute2 dpkg-dev file git groff-base)
@@ -19,7 +21,7 @@ torch_version='2.13.*'
 python_packages=('transformers==5.17.*' 'safetensors==0.8.*' 'numpy==2.*' 'pytest==9.1.*'
     'pytest-xdist==3.*' 'ruff==0.16.*' 'mypy==1.20.*' 'h5py==3.*')
 # Always from pip: conda-forge's DeepSpeed is built for CUDA, and its PEFT is old.
-pip_packages=('deepspeed==0.20.*' 'peft==0.22.*')
+pip_packages=('deepspeed==0.20.*' 'peft==0.22.*' 'botocore==1.*')
 # The trainers whose checkpoints the tests make and load, with what they import to do that. Their
 # other dependencies are for GPUs, data and logging.
 trainer_packages=('megatron-core==0.21.*' 'torchtitan==0.2.2' 'torchdata==0.11.*' 'tabulate==0.10.*'
@@ -122,4 +124,26 @@ prepare_python() {
     [[ -e $folder/complete && -x $folder/bin/python ]] || create_python_environment "$folder"
     exec {lock}>&-
     COLOSHARD_PYTHON=$folder/bin/python
+}
+
+# Sets COLOSHARD_S3_TOOLS. Debian has no S3 server, so without micromamba its tests are skipped.
+prepare_s3_tools() {
+    [[ -z ${COLOSHARD_S3_TOOLS:-} ]] || return 0
+    if ! have micromamba; then
+        say "Not installing SeaweedFS, which the tests of S3 need: micromamba is not on PATH"
+        return
+    fi
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/coloshard/s3-tools lock
+    mkdir -p "${folder%/*}"
+    exec {lock}>"$folder.lock"
+    flock "$lock"
+    if [[ ! -e $folder/complete ]]; then
+        say "Installing from conda-forge into $folder: seaweedfs rclone"
+        rm -rf "$folder"
+        micromamba create --yes --quiet --prefix "$folder" --override-channels \
+            --channel conda-forge 'seaweedfs>=4.18,<5' rclone
+        touch "$folder/complete"
+    fi
+    exec {lock}>&-
+    export COLOSHARD_S3_TOOLS=$folder/bin
 }

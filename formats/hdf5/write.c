@@ -137,6 +137,9 @@ cs_status cs_archive_check(const cs_output *output) {
                        path);
     if (output->options->ranks.count > 0)
         return cs_fail(CS_INVALID, "%s: an HDF5 file holds whole tensors, not some ranks'", path);
+    if (!cs_path_is_local(path)) /* libhdf5 opens the file itself */
+        return cs_fail(CS_UNSUPPORTED, "%s: an HDF5 file must be local; write it here and copy it",
+                       path);
     if (cs_path_is_folder(path))
         return cs_fail(CS_REFUSED, "%s is a folder, but HDF5 is a single file", path);
     const cs_hdf5_library *library;
@@ -153,9 +156,6 @@ cs_status cs_archive_create(cs_store **store, const cs_catalog *catalog, const c
         .list = cs_whole_list, .seal = seal, .free = cs_whole_store_free};
     CS_TRY(cs_store_create(store, sizeof(cs_whole_store), &ops, catalog, 1));
     CS_TRY(CS_NEW(((cs_whole_store *)*store)->locations, catalog->count));
-    if (!cs_path_is_local(folder)) /* libhdf5 opens the file itself */
-        return cs_fail(CS_UNSUPPORTED, "%s: an HDF5 file must be local; write it here and copy it",
-                       folder);
     cs_path layout, path;
     CS_TRY(cs_path_join(&layout, folder, LAYOUT_NAME));
     CS_TRY(cs_path_join(&path, folder, STAGED_NAME));

@@ -16,7 +16,7 @@ typedef struct {
     cs_role role;
     cs_box box;
     cs_range span; /* of the box in its tensor */
-    size_t file;
+    size_t file, archive;
     uint64_t offset, size; /* in the file; or for values at hand, in the saver's `values` */
     size_t next;           /* 1 + the number of the previous storage of the same tensor, or 0 */
 } storage;
@@ -26,6 +26,8 @@ typedef struct {
     uint64_t begin;
     size_t pickle_begin, pickle_end;     /* in the pickler's bytes */
     size_t first_storage, storage_count; /* their keys count from 0 */
+    _Atomic size_t unwritten;            /* of those that take a tensor's values */
+    bool has_records;
 } archive;
 
 typedef struct {
@@ -82,14 +84,29 @@ static cs_status lay_out(uint64_t *size, cs_saver *self, const archive *saved, c
     return CS_OK;
 }
 
+static cs_status write_records(cs_saver *self, archive *saved) {
+    if (saved->has_records)
+        return CS_OK;
+    saved->has_records = true;
+    return lay_out(&(uint64_t){0}, self, saved, &self->store.files[saved->file]);
+}
+
+static cs_status finish_tensor(cs_store *store, size_t index, cs_role role) {
+    cs_saver *self = (cs_saver *)store;
+    for (size_t n = self->last_storages[index]; n > 0; n = self->storages[n - 1].next) {
+        const storage *its = &self->storages[n - 1];
+        if (its->role == role && --self->archives[its->archive].unwritten == 0)
+            CS_TRY(write_records(self, &self->archives[its->archive]));
+    }
+    return CS_OK;
+}
+
 static cs_status seal(cs_store *store, const char *folder, bool is_owner) {
     (void)folder;
     (void)is_owner;
     cs_saver *self = (cs_saver *)store;
-    for (size_t i = 0; i < self->archive_count; i++) {
-        const archive *saved = &self->archives[i];
-        CS_TRY(lay_out(&(uint64_t){0}, self, saved, &store->files[saved->file]));
-    }
+    for (size_t i = 0; i < self->archive_count; i++)
+        CS_TRY(write_records(self, &self->archives[i]));
     for (size_t i = 0; i < self->file_count; i++) {
         const cs_text *content = &self->files[i].content;
         if (content->length > 0)
@@ -115,7 +132,8 @@ static void free_saver(cs_store *store) {
 }
 
 cs_status cs_saver_create(cs_saver **saver, cs_store **store, const cs_catalog *catalog) {
-    static const cs_store_ops ops = {.list = list, .seal = seal, .free = free_saver};
+    static const cs_store_ops ops = {
+        .list = list, .seal = seal, .finish_tensor = finish_tensor, .free = free_saver};
     CS_TRY(cs_store_create(store, sizeof(cs_saver), &ops, catalog, 0));
     *saver = (cs_saver *)*store;
     return CS_NEW((*saver)->last_storages, catalog->count);
@@ -209,6 +227,8 @@ cs_status cs_saver_put_tensor(cs_saver *saver, const char *key, const cs_saved_t
     cs_shape shape = tensor->shape ? *tensor->shape : cs_box_shape(&box, whole->shape.ndim);
     assert(cs_shape_count(&shape) == cs_box_count(&box, whole->shape.ndim));
     storage added = {tensor->index, tensor->role, box, .next = saver->last_storages[tensor->index]};
+    added.archive = saver->archive_count;
+    saver->current.unwritten++;
     if (cs_shape_count(&shape) > 0)
         added.span = cs_box_span(&box, &whole->shape);
     CS_TRY(put_storage(saver, key, added, whole->dtype[tensor->role], &shape));

@@ -27,6 +27,8 @@ cs_status cs_path_parent(cs_path *parent, const char *path) {
     int length = (int)(cs_path_name(path) - path);
     if (length == 0)
         return cs_path_printf(parent, ".");
+    if (length == sizeof "s3://" - 1 && cs_starts_with(path, "s3://"))
+        return cs_path_printf(parent, "%s", path);
     return cs_path_printf(parent, "%.*s", length > 1 ? length - 1 : 1, path);
 }
 
@@ -48,4 +50,17 @@ bool cs_path_within(const char *inner, const char *outer) {
     size_t length = strlen(outer);
     return cs_starts_with(inner, outer) &&
            (length == 1 || inner[length] == '\0' || inner[length] == '/');
+}
+
+cs_status cs_url_append(cs_path *url, const char *text, const char *kept) {
+    for (size_t length = strlen(url->text); *text; text++) {
+        if (length + sizeof "%FF" > sizeof url->text)
+            return cs_fail(CS_UNSUPPORTED, "%.200s...: the address is too long", url->text);
+        char lower = (char)(*text | 0x20);
+        bool is_plain = (lower >= 'a' && lower <= 'z') || strchr("0123456789-._~", *text) ||
+                        strchr(kept, *text);
+        length += (size_t)snprintf(url->text + length, sizeof "%FF", is_plain ? "%c" : "%%%02X",
+                                   (unsigned char)*text);
+    }
+    return CS_OK;
 }

@@ -12,7 +12,7 @@ typedef struct {
 
 cs_status cs_path_printf(cs_path *path, const char *format, ...) CS_PRINTF(2, 3);
 cs_status cs_path_join(cs_path *path, const char *folder, const char *name);
-/* The folder that holds `path`; "." for a bare name. */
+/* The folder that holds `path`; "." for a bare name. "s3://bucket" is its own, as "/" is. */
 cs_status cs_path_parent(cs_path *parent, const char *path);
 const char *cs_path_name(const char *path);
 /* Whether a name that came from a file stands for something directly inside a folder. */
@@ -21,5 +21,8 @@ bool cs_is_entry_name(const char *name);
 bool cs_is_inner_path(const char *name);
 /* Whether `inner` is `outer` or lies below it. Both must be resolved. */
 bool cs_path_within(const char *inner, const char *outer);
+
+/* Appends `text` as part of a URL, leaving the characters in `kept` as they are. */
+cs_status cs_url_append(cs_path *url, const char *text, const char *kept);
 
 #endif

@@ -11,6 +11,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 
 #define SPIN_SECONDS 30e-6 /* about what it costs to sleep and be woken */
 
@@ -168,4 +169,32 @@ void cs_pool_close(cs_pool *pool) {
 
 int cs_pool_threads(const cs_pool *pool) {
     return pool->threads;
+}
+
+typedef struct {
+    cs_item_fn *work;
+    void *user;
+    _Atomic cs_status status;
+    char message[CS_MESSAGE_SIZE];
+} fallible_loop;
+
+static void do_item(const void *job, int64_t start, int64_t end, void *scratch) {
+    (void)end, (void)scratch;
+    fallible_loop *self = (fallible_loop *)job;
+    cs_status none = CS_OK;
+    cs_status status = self->status == CS_OK ? self->work(self->user, (size_t)start) : CS_OK;
+    if (status != CS_OK && atomic_compare_exchange_strong(&self->status, &none, status))
+        snprintf(self->message, sizeof self->message, "%s", cs_last_error());
+}
+
+cs_status cs_for_each(size_t count, int threads, cs_item_fn *work, void *user) {
+    if (count <= 1)
+        return count == 1 ? work(user, 0) : CS_OK;
+    cs_pool *pool;
+    CS_TRY(cs_pool_open(&pool, (int)CS_MIN((size_t)threads, count), 64));
+    fallible_loop self = {work, user, .status = CS_OK};
+    cs_pool_run(pool, (int64_t)count, 1, do_item, &self);
+    cs_pool_close(pool);
+    cs_status status = self.status;
+    return status == CS_OK ? CS_OK : cs_fail(status, "%s", self.message);
 }

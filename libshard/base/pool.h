@@ -19,4 +19,9 @@ int cs_pool_threads(const cs_pool *pool);
  * `work` has done them all. The ranges start in order. One loop runs at a time. */
 void cs_pool_run(cs_pool *pool, int64_t count, int64_t grain, cs_range_fn *work, const void *job);
 
+/* A loop, on threads of its own, whose items wait more than they compute. It begins no more of them
+ * after the first failure, and returns that. */
+typedef cs_status cs_item_fn(void *user, size_t index);
+cs_status cs_for_each(size_t count, int threads, cs_item_fn *work, void *user);
+
 #endif

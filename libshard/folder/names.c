@@ -111,7 +111,8 @@ static int64_t step_of(const char *run, const char *name) {
 int64_t cs_run_latest_by_name(const char *run, int64_t limit) {
     CS_SCOPED(cs_names) entries = {0};
     int64_t latest = CS_NO_STEP;
-    if (!cs_path_is_folder(run) || cs_folder_list(&entries, run) != CS_OK)
+    if (!cs_path_is_folder(run) ||
+        cs_path_record_failure(cs_folder_list(&entries, run), run) != CS_OK)
         return latest;
     for (size_t i = 0; i < entries.count; i++) {
         int64_t step = step_of(run, entries.items[i]);

@@ -20,7 +20,8 @@ typedef struct {
 
 cs_host_description cs_host_describe(void);
 
-/* Whether the build has the module "mpi", "cuda", "nccl", "hdf5" or "hub", even if it is broken. */
+/* Whether the build has the module "mpi", "cuda", "nccl", "hdf5", "hub" or "s3", even if it is
+ * broken. */
 bool cs_module_exists(const char *name);
 /* Loads such a module, or else "openblas" or "cublas", and gives the version of its library. */
 cs_status cs_library_version(cs_label *version, const char *name);

@@ -246,6 +246,12 @@ cs_status cs_trainer_evaluate(cs_trainer *trainer, cs_evaluation *evaluation);
  * a later step or save completes it. Otherwise the checkpoint is on disk when it returns. */
 cs_status cs_trainer_save(cs_trainer *trainer, bool in_background);
 
+/* For a program's own files in a run's folder. If that is in an object store, such as
+ * s3://bucket/run, it keeps them in a local folder, and mirrors them either way: `to` becomes a
+ * copy of `from`, or absent if that is. An object is replaced in one step. */
+bool cs_run_is_remote(const char *out);
+cs_status cs_run_mirror_file(const char *to, const char *from);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

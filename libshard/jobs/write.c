@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "jobs/fates.h"
 #include "jobs/journal.h"
+#include "jobs/passes.h"
 #include "plan/export.h"
 #include "source/export_record.h"
 #include "storage/staging.h"
@@ -34,24 +35,28 @@ typedef struct {
     cs_store *input; /* the plan's store, perhaps inside one that transposes */
     cs_reader reader;
     cs_store *store;
+    cs_passes passes;
+    bool is_remote;           /* the output is in an object store, where no job resumes */
+    _Atomic int64_t *written; /* there, the elements of each flow so far */
     _Atomic uint32_t (*remainders)[CS_ROLE_COUNT]; /* of the roles that get new fingerprints */
 } writing;
-
-/* A slab on its way to the pieces of the output. */
-typedef struct {
-    const cs_slab *slab;
-    void *scratch;
-} scattering;
-
-static cs_status write_piece(void *user, const cs_piece *piece) {
-    const scattering *self = user;
-    return cs_slab_write(self->slab, piece, &piece->box, self->scratch);
-}
 
 /* Whether the role has the very values of a source's fingerprint, which the reader checks. */
 static bool keeps_fingerprint(const cs_plan *plan, const cs_flow *flow, cs_role role) {
     const cs_tensor *tensor = &plan->target.tensors[flow->tensor];
     return plan->input->has_fingerprints && tensor->dtype[role] == flow->source_dtype;
+}
+
+/* Whatever a tensor's last tile lets the format write, an object store should not wait for. */
+static cs_status note_written(writing *self, const cs_tile *tile) {
+    const cs_flow *flow = &self->plan->flows[tile->item];
+    const cs_store_ops *ops = self->store->ops;
+    int64_t written = self->written[tile->item] += cs_range_length(tile->range);
+    if (ops->finish_tensor &&
+        written == cs_shape_count(&self->plan->target.tensors[flow->tensor].shape))
+        for (int r = 0; r < flow->role_count; r++)
+            CS_TRY(ops->finish_tensor(self->store, flow->tensor, flow->roles[r]));
+    return CS_OK;
 }
 
 static cs_status move_tile(void *state, cs_tile *tile) {
@@ -66,12 +71,9 @@ static cs_status move_tile(void *state, cs_tile *tile) {
         CS_TRY(cs_plan_cast(&slab, self->report, self->plan, flow, *role, tile->buffers[2]));
         if (!keeps_fingerprint(self->plan, flow, *role))
             self->remainders[flow->tensor][*role] ^= cs_slab_remainder(&slab);
-        CS_TRY(cs_list_pieces((cs_ref){self->store, flow->tensor, *role},
-                              &(cs_piece_query){slab.range, write_piece,
-                                                &(scattering){&slab, tile->buffers[1]},
-                                                .ranks = self->ranks}));
+        CS_TRY(cs_passes_write(&self->passes, &slab, flow->tensor, *role, tile->buffers[1]));
     }
-    return CS_OK;
+    return self->is_remote ? note_written(self, tile) : CS_OK;
 }
 
 static void abandon(void *state) {
@@ -81,14 +83,10 @@ static void abandon(void *state) {
 static cs_status tile_flows(writing *self) {
     const cs_plan *plan = self->plan;
     for (size_t i = self->reached.flow; i < plan->flow_count; i++) {
-        const cs_flow *flow = &plan->flows[i];
-        const cs_tensor *tensor = &plan->target.tensors[flow->tensor];
-        size_t room = 0;
-        for (int r = 0; r < flow->role_count; r++)
-            room = CS_MAX(room, cs_room_for(flow->source_dtype, tensor->dtype[flow->roles[r]]));
+        const cs_tensor *tensor = &plan->target.tensors[plan->flows[i].tensor];
         cs_range left = {i == self->reached.flow ? self->reached.element : 0,
                          cs_shape_count(&tensor->shape)};
-        CS_TRY(cs_tiling_add(&self->tiling, i, left, flow->source_dtype, room));
+        CS_TRY(cs_tiling_add_flow(&self->tiling, plan, i, left));
     }
     return CS_OK;
 }
@@ -190,6 +188,17 @@ static cs_status plan_transposes(cs_store **input, const cs_plan *plan) {
     return CS_OK;
 }
 
+/* Most of the budget goes to the parts that wait to be uploaded. The passes are planned for that
+ * much, which leaves CS_PART_MEMORY for parts that are being sent, or that come out of order. */
+static void share_with_parts(writing *self) {
+    const cs_context *context = &self->plan->source->context;
+    uint64_t for_tiles = context->max_memory / 8 * 3, lent = context->max_memory - for_tiles;
+    self->tiling.budget = cs_budget_divide(for_tiles, context->threads, CS_TILE_BUFFERS, 0);
+    cs_staging_lend(&self->staging, lent);
+    if (self->writer->needs_layout)
+        self->passes.memory = lent;
+}
+
 /* Transposing wants the largest tiles, and so does MXFP4, of which each tile reads a whole expert.
  * Otherwise small jobs get smaller ones, so that each thread
  * has some between two entries of the journal. */
@@ -199,11 +208,13 @@ static cs_status begin_reading(writing *self, const char *path) {
     const char *folder = self->staging.folder.text;
     cs_budget *budget = &self->tiling.budget;
     *budget = cs_budget_make(context, 0);
+    if (self->is_remote)
+        share_with_parts(self);
     CS_TRY(cs_plan_fill_stashes(plan, folder));
     CS_TRY(plan_transposes(&self->input, plan));
     if (self->input != plan->store) {
         CS_TRY(cs_transpose_ahead(self->input, *budget, folder, context));
-    } else if (plan->dequantization.mxfp4.count == 0) {
+    } else if (plan->dequantization.mxfp4.count == 0 && !self->is_remote) {
         uint64_t share = self->report->bytes / ENTRIES / (uint64_t)budget->threads / 4;
         uint64_t most =
             is_bound_by_memory(plan, path) ? 512 * CS_KIB : CS_MAX(share / CS_MIB, 1) * CS_MIB;
@@ -216,13 +227,19 @@ static cs_status prepare(writing *self, const char *path, const cs_write_options
     cs_plan *plan = self->plan;
     const char *folder = self->staging.folder.text;
     CS_TRY(CS_NEW(self->remainders, plan->target.count));
-    CS_TRY(cs_staging_resume(&self->staging, path, options->overwrite, self->journal.name.text));
+    CS_TRY(CS_NEW(self->written, self->is_remote ? plan->flow_count : 0));
+    CS_TRY((self->writer->is_one_file ? cs_staging_begin_file : cs_staging_resume)(
+        &self->staging, path, options->overwrite, self->journal.name.text));
     CS_TRY(cs_path_restrict(folder, plan->access.folder));
     CS_TRY(begin_reading(self, path));
-    CS_TRY(cs_journal_place(&self->journal, folder));
+    if (!self->is_remote)
+        CS_TRY(cs_journal_place(&self->journal, folder));
     CS_TRY(cs_journal_has_entry(&self->journal) ? resume(self) : open_output(self));
     if (self->writer->side_files != CS_NO_SIDE_FILES)
         CS_TRY(cs_plan_write_side_files(plan, folder, self->writer->has_manifest));
+    self->passes =
+        (cs_passes){plan, self->input, self->store, self->ranks, .memory = self->passes.memory};
+    CS_TRY(cs_passes_begin(&self->passes));
     return tile_flows(self);
 }
 
@@ -231,7 +248,7 @@ static cs_status finish(writing *self) {
     CS_TRY(cs_journal_settle(&self->journal));
     CS_TRY(cs_reader_end(&self->reader));
     set_fingerprints(self);
-    CS_TRY(cs_store_sync(self->store, &plan->source->context));
+    CS_TRY(cs_passes_finish(&self->passes, self->tiling.budget));
     /* Taking in the side files changes the file that the journal describes. */
     if (self->writer->side_files == CS_SIDE_FILES_INSIDE)
         CS_TRY(cs_journal_discard(&self->journal));
@@ -253,7 +270,7 @@ static cs_status produce(writing *self, const char *path, const cs_write_options
                                .state = self,
                                .work = move_tile,
                                .abandon = abandon,
-                               .pause = record,
+                               .pause = self->is_remote ? NULL : record,
                                .bytes_between_pauses = bytes_between_entries(self)},
                      &self->plan->source->context));
     return finish(self);
@@ -276,6 +293,8 @@ static cs_status attempt(bool *is_stale, writing self, const char *path,
     cs_store_free(self.store, NULL);
     cs_staging_end(&self.staging);
     cs_tiling_free(&self.tiling);
+    cs_passes_free(&self.passes);
+    free(self.written);
     free(self.remainders);
     *is_stale = self.is_stale;
     return status;
@@ -313,13 +332,17 @@ static cs_status begin_export(cs_export *export, writing *self, const char *path
 cs_status cs_write(cs_report *report, cs_plan *plan, const char *path,
                    const cs_write_options *options) {
     *report = (cs_report){0};
-    writing job = {plan, cs_format_writer(options->format, &plan->target, path), report,
-                   cs_mesh_resolve_ranks(plan->target.mesh, options->ranks), .input = plan->store};
+    writing job = {plan,
+                   cs_format_writer(options->format, &plan->target, path),
+                   report,
+                   cs_mesh_resolve_ranks(plan->target.mesh, options->ranks),
+                   .input = plan->store,
+                   .is_remote = !cs_path_is_local(path)};
     if (!job.writer)
         return cs_fail(CS_INVALID, "%s: there is no output format %u", path, options->format);
     if (options->adam.count > 0 && !job.writer->create_export)
         return cs_fail(CS_INVALID, "{adam} is only for another trainer's {format}");
-    CS_TRY(cs_plan_fit_output(plan, job.writer, path, options));
+    CS_TRY(cs_path_recall_failure(cs_plan_fit_output(plan, job.writer, path, options)));
     CS_TRY(cs_journal_name(&job.journal, plan, options));
     CS_SCOPED(cs_export) export = {0};
     if (job.writer->create_export)

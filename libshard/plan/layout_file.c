@@ -92,7 +92,7 @@ cs_status cs_plan_write_layout(const cs_plan *plan, const char *path, bool overw
     cs_json_end_object(&json);
 
     cs_staging staging;
-    cs_status status = cs_staging_begin(&staging, path, overwrite, cs_staging_new_job());
+    cs_status status = cs_staging_begin_file(&staging, path, overwrite, NULL);
     if (status == CS_OK)
         status = publish(&staging, &json.text);
     cs_staging_end(&staging);

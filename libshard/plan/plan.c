@@ -107,7 +107,7 @@ static cs_status create(cs_plan **plan, cs_checkpoint *source, const cs_plan_opt
     if (source->init.enabled && options->dtype == CS_NO_DTYPE)
         (*plan)->options.dtype = source->model.dtype;
     cs_catalog_init(&(*plan)->target);
-    cs_status status = build(*plan);
+    cs_status status = cs_path_recall_failure(build(*plan));
     if (status != CS_OK) {
         cs_plan_free(*plan);
         *plan = NULL;

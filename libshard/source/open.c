@@ -244,8 +244,9 @@ cs_status cs_open_tolerantly(cs_checkpoint **checkpoint, const char *path,
     CS_TRY(CS_NEW(*checkpoint, 1));
     (*checkpoint)->context = cs_context_resolve(context);
     cs_catalog_init(&(*checkpoint)->contents.catalog);
-    cs_status status =
-        open_into(*checkpoint, path, options ? options : &(cs_open_options){0}, problems);
+    cs_storage_refresh();
+    cs_status status = cs_path_recall_failure(
+        open_into(*checkpoint, path, options ? options : &(cs_open_options){0}, problems));
     if (status != CS_OK) {
         cs_close(*checkpoint);
         *checkpoint = NULL;

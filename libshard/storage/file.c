@@ -9,7 +9,8 @@
 
 cs_status cs_file_open(cs_file *file, const char *path) {
     *file = (cs_file){.storage = cs_storage_of(path), .fd = -1};
-    CS_TRY(cs_path_stat(&file->opened, path));
+    CS_TRY(file->storage->open ? file->storage->open(file, path)
+                               : cs_path_stat(&file->opened, path));
     if (file->opened.kind == CS_ABSENT)
         return cs_fail(CS_DAMAGED, "%s: the file is missing; copy or download it again", path);
     if (file->opened.kind != CS_FILE)
@@ -116,6 +117,19 @@ cs_status cs_file_copy(const char *to, const char *from) {
         CS_TRY(cs_file_write(&copy, done, buffer, step));
     }
     return cs_file_sync(&copy);
+}
+
+bool cs_files_are_equal(const char *one, const char *other) {
+    CS_SCOPED_FILE a = {0}, b = {0};
+    bool are_same =
+        cs_file_open(&a, one) == CS_OK && cs_file_open(&b, other) == CS_OK && a.size == b.size;
+    char of_a[16 * CS_KIB], of_b[sizeof of_a];
+    for (uint64_t done = 0; are_same && done < a.size; done += sizeof of_a) {
+        size_t step = CS_MIN(a.size - done, sizeof of_a);
+        are_same = cs_file_read(&a, done, of_a, step) == CS_OK &&
+                   cs_file_read(&b, done, of_b, step) == CS_OK && memcmp(of_a, of_b, step) == 0;
+    }
+    return are_same;
 }
 
 /* ---- What is found in place of a file ---- */

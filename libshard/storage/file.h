@@ -13,7 +13,9 @@ typedef struct {
     char *path;
     uint64_t size;
     bool writable, is_scratch;
+    bool grows;     /* its writer sets this, and the final `size` before it syncs */
     cs_stat opened; /* tells whether a file being read has been replaced or changed */
+    void *state;    /* what another storage keeps for it */
     atomic_int fd;  /* of a local file, or -1 */
 } cs_file;
 
@@ -39,6 +41,8 @@ cs_status cs_file_read(cs_file *file, uint64_t offset, void *data, size_t size);
 cs_status cs_file_write(cs_file *file, uint64_t offset, const void *data, size_t size);
 /* The CRC remainder (see crc32c.h) of a stretch of any length. */
 cs_status cs_file_remainder(uint32_t *remainder, cs_file *file, uint64_t offset, uint64_t size);
+/* In an object store, a file takes each byte once, and appears at the first sync that finds it
+ * whole. */
 cs_status cs_file_sync(cs_file *file);
 cs_status cs_file_check_unchanged(const cs_file *file);
 
@@ -54,6 +58,9 @@ cs_status cs_file_load(cs_text *content, const char *path, uint64_t limit);
 cs_status cs_file_save(const char *path, const cs_text *content);
 /* Creates a synced copy that is open to nobody whom the original shuts out. */
 cs_status cs_file_copy(const char *to, const char *from);
+
+/* False too if either cannot be read. */
+bool cs_files_are_equal(const char *one, const char *other);
 
 /* ---- What people find in place of a file: what a failed download left, or another format ---- */
 

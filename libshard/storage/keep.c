@@ -93,19 +93,6 @@ static bool is_same_file(const struct stat *a, const struct stat *b) {
     return a->st_ino == b->st_ino && a->st_dev == b->st_dev;
 }
 
-static bool have_same_bytes(const char *one, const char *other) {
-    CS_SCOPED_FILE a = {0}, b = {0};
-    bool are_same =
-        cs_file_open(&a, one) == CS_OK && cs_file_open(&b, other) == CS_OK && a.size == b.size;
-    char of_a[16 * CS_KIB], of_b[sizeof of_a];
-    for (uint64_t done = 0; are_same && done < a.size; done += sizeof of_a) {
-        size_t step = CS_MIN(a.size - done, sizeof of_a);
-        are_same = cs_file_read(&a, done, of_a, step) == CS_OK &&
-                   cs_file_read(&b, done, of_b, step) == CS_OK && memcmp(of_a, of_b, step) == 0;
-    }
-    return are_same;
-}
-
 /* Changes the entry's new path to the first of NAME.old, NAME.old-2, ... that both folders lack. */
 static cs_status find_free_name(entry *found) {
     cs_path taken = found->new_path, beside;
@@ -163,7 +150,7 @@ static cs_status keep_entry(walk *self, entry *found) {
     if (!found->in_new.st_mode)
         return link_or_copy(found);
     CS_TRY(cs_sorted_names_insert(self->settled, found->name.text));
-    if (has_successor && have_same_bytes(found->new_path.text, found->old_path.text))
+    if (has_successor && cs_files_are_equal(found->new_path.text, found->old_path.text))
         return CS_OK;
     CS_TRY(find_free_name(found));
     return link_or_copy(found);

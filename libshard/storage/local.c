@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/file.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -199,11 +200,27 @@ static cs_status remove_path(cs_storage *self, const char *path) {
     return CS_OK;
 }
 
+static cs_status lock_folder(cs_folder_lock *lock, const char *folder) {
+    CS_TRY(cs_folder_establish(folder));
+    lock->fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (lock->fd < 0)
+        return cs_fail_errno("%s", folder);
+    if (flock(lock->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        return cs_fail(CS_REFUSED, "%s is locked", folder);
+    return CS_OK;
+}
+
+static void unlock_folder(cs_folder_lock *lock) {
+    if (lock->fd >= 0)
+        close(lock->fd);
+}
+
 cs_storage cs_local_storage = {
     .stat = stat_path,
     .list = list,
     .read = read_file,
     .close = close_file,
+    .resolve = cs_local_resolve,
     .create = create_file,
     .write = write_file,
     .sync = sync_file,
@@ -213,6 +230,9 @@ cs_storage cs_local_storage = {
     .begin = cs_local_begin,
     .commit = cs_local_commit,
     .end = cs_local_end,
+    .clear = cs_local_clear,
+    .lock = lock_folder,
+    .unlock = unlock_folder,
 };
 
 int cs_open_unnamed(const char *folder) {

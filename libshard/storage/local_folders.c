@@ -30,9 +30,7 @@ cs_status cs_path_check_local(const char *path) {
     return CS_OK;
 }
 
-cs_status cs_path_resolve(cs_path *resolved, const char *path) {
-    if (!cs_path_is_local(path))
-        return cs_path_printf(resolved, "%s", path);
+cs_status cs_local_resolve(cs_path *resolved, const char *path) {
     if (realpath(path, resolved->text))
         return CS_OK;
     const char *name = cs_path_name(path);
@@ -41,7 +39,7 @@ cs_status cs_path_resolve(cs_path *resolved, const char *path) {
 
     cs_path parent;
     CS_TRY(cs_path_parent(&parent, path));
-    CS_TRY(cs_path_resolve(resolved, parent.text));
+    CS_TRY(cs_local_resolve(resolved, parent.text));
     if (*name == '\0' || strcmp(name, ".") == 0)
         return CS_OK;
     parent = *resolved;

@@ -28,6 +28,19 @@ bool cs_path_exists(const char *path);
 bool cs_path_is_folder(const char *path);
 mode_t cs_path_mode(const char *path);
 
+/* How many requests a loop over remote files keeps under way. */
+#define CS_REMOTE_REQUESTS 8
+
+/* Over a network, anything may fail at any time, and must never be taken for absent. So the first
+ * such failure that a thread has passed over stays on record, and this returns it, once, in
+ * place of `status`. Opening, planning and committing call it, as must whoever else acts on what is
+ * not there. */
+cs_status cs_path_recall_failure(cs_status status);
+/* Puts the last error on that record, if `status` is a failure and `path` is not local. */
+cs_status cs_path_record_failure(cs_status status, const char *path);
+/* Makes each storage forget the listings and settings that it has kept. */
+void cs_storage_refresh(void);
+
 /* The entries of a folder in name order, hidden ones included. A failure leaves none. */
 cs_status cs_folder_list(cs_names *names, const char *folder);
 bool cs_folder_is_empty(const char *folder);
@@ -35,6 +48,17 @@ bool cs_folder_is_empty(const char *folder);
 cs_status cs_path_rename(const char *from, const char *to);
 /* Deletes a file or an empty folder. A folder that has entries stays, and is no failure. */
 cs_status cs_path_delete(const char *path);
+
+/* Keeps other processes from locking a folder, which it creates, until it is freed or this process
+ * dies. CS_REFUSED means that another has it. Free it after a failure too; it may be zeroed. */
+typedef struct {
+    cs_storage *storage;
+    int fd;
+    void *state;
+} cs_folder_lock;
+
+cs_status cs_folder_lock_take(cs_folder_lock *lock, const char *folder);
+void cs_folder_lock_free(cs_folder_lock *lock);
 
 bool cs_path_is_local(const char *path);
 /* Fails for what is spelled as a place that is not on this machine's file system, such as a URL, or

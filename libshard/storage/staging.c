@@ -18,7 +18,7 @@
 #include <time.h>
 #include <unistd.h>
 
-static cs_status refuse_existing(const char *destination) {
+cs_status cs_refuse_existing(const char *destination) {
     return cs_fail(CS_REFUSED, "%s already exists; pass {overwrite} to replace it", destination);
 }
 
@@ -38,7 +38,7 @@ cs_status cs_local_check_output(cs_storage *self, const char *destination, bool 
         return cs_fail(CS_REFUSED, "%s is a mount point; name a folder inside it", destination);
     if (S_ISDIR(own.st_mode) && access(resolved.text, W_OK) != 0)
         return cs_fail(CS_REFUSED, "%s is read-only; name a new folder", destination);
-    return overwrite || cs_folder_is_empty(resolved.text) ? CS_OK : refuse_existing(destination);
+    return overwrite || cs_folder_is_empty(resolved.text) ? CS_OK : cs_refuse_existing(destination);
 }
 
 uint64_t cs_staging_new_job(void) {
@@ -155,7 +155,7 @@ static void clear_away(const char *destination, const char *own) {
             cs_path_remove(doomed.text);
 }
 
-void cs_staging_clear(const char *destination) {
+void cs_local_clear(const char *destination) {
     clear_away(destination, "");
 }
 
@@ -263,7 +263,7 @@ static cs_status publish(const cs_staging *staging, const char *from, const stru
     if (!cs_path_exists(to) || cs_folder_is_empty(to))
         return rename(from, to) == 0 ? CS_OK : cs_fail_errno("cannot create %s", to);
     if (!staging->overwrite)
-        return refuse_existing(to);
+        return cs_refuse_existing(to);
     if (!is_same_entry(to, old))
         return cs_fail(CS_REFUSED, "%s: another job has just written it; run the command again",
                        to);

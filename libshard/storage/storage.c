@@ -8,10 +8,10 @@
 
 /* The rows that are always there. The local one has no prefix, and takes the paths that are left.
  */
-static cs_storage *const table[] = {&cs_local_storage};
+static cs_storage *const table[] = {&cs_local_storage, &cs_s3_storage};
 
 static cs_storage *mounted;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t mounts_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static cs_storage *find_mounted(const char *path) {
     cs_storage *row = mounted;
@@ -22,30 +22,30 @@ static cs_storage *find_mounted(const char *path) {
 
 bool cs_storage_mount(cs_storage *storage) {
     assert(!cs_ends_with(storage->prefix, "/"));
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&mounts_lock);
     bool is_free = !find_mounted(storage->prefix);
     if (is_free) {
         storage->next = mounted;
         mounted = storage;
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&mounts_lock);
     return is_free;
 }
 
 void cs_storage_unmount(cs_storage *storage) {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&mounts_lock);
     cs_storage **link = &mounted;
     while (*link && *link != storage)
         link = &(*link)->next;
     if (*link)
         *link = storage->next;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&mounts_lock);
 }
 
 cs_storage *cs_storage_of(const char *path) {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&mounts_lock);
     cs_storage *row = find_mounted(path);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&mounts_lock);
     for (size_t i = 0; !row && i < CS_LENGTH(table); i++)
         if (table[i]->prefix && cs_path_within(path, table[i]->prefix))
             row = table[i];
@@ -81,11 +81,44 @@ cs_status cs_path_require(cs_stat *found, const char *path) {
                                     : CS_OK;
 }
 
+cs_status cs_path_resolve(cs_path *resolved, const char *path) {
+    const cs_storage *storage = cs_storage_of(path);
+    return storage->resolve ? storage->resolve(resolved, path)
+                            : cs_path_printf(resolved, "%s", path);
+}
+
+void cs_storage_refresh(void) {
+    for (size_t i = 0; i < CS_LENGTH(table); i++)
+        if (table[i]->refresh)
+            table[i]->refresh();
+}
+
+static _Thread_local struct {
+    cs_status status;
+    char message[CS_MESSAGE_SIZE];
+} passed_over;
+
+cs_status cs_path_record_failure(cs_status status, const char *path) {
+    if (status != CS_OK && passed_over.status == CS_OK && !cs_path_is_local(path)) {
+        passed_over.status = status;
+        snprintf(passed_over.message, sizeof passed_over.message, "%s", cs_last_error());
+    }
+    return status;
+}
+
+cs_status cs_path_recall_failure(cs_status status) {
+    cs_status recorded = passed_over.status;
+    passed_over.status = CS_OK;
+    return recorded == CS_OK ? status : cs_fail(recorded, "%s", passed_over.message);
+}
+
 static cs_stat stat_quietly(const char *path) {
     char earlier[CS_MESSAGE_SIZE];
     snprintf(earlier, sizeof earlier, "%s", cs_last_error());
-    cs_stat found;
-    if (cs_path_stat(&found, path) != CS_OK)
+    cs_stat found = {.kind = CS_ABSENT, .mode = ACCESSPERMS};
+    if (passed_over.status != CS_OK && !cs_path_is_local(path))
+        return found; /* the job will fail, and each look would wait for all its retries */
+    if (cs_path_record_failure(cs_path_stat(&found, path), path) != CS_OK)
         cs_set_error("%s", earlier);
     return found;
 }
@@ -115,13 +148,14 @@ cs_status cs_folder_list(cs_names *names, const char *folder) {
 
 bool cs_folder_is_empty(const char *folder) {
     CS_SCOPED(cs_names) entries = {0};
-    return cs_folder_list(&entries, folder) == CS_OK && entries.count == 0;
+    return cs_path_record_failure(cs_folder_list(&entries, folder), folder) == CS_OK &&
+           entries.count == 0;
 }
 
 cs_status cs_path_rename(const char *from, const char *to) {
     cs_storage *storage;
     CS_TRY(cs_storage_to_write(&storage, to));
-    assert(storage == cs_storage_of(from));
+    assert(storage == cs_storage_of(from) && storage->rename);
     return storage->rename(storage, from, to);
 }
 
@@ -131,41 +165,85 @@ cs_status cs_path_delete(const char *path) {
     return storage->remove(storage, path);
 }
 
+cs_status cs_folder_lock_take(cs_folder_lock *lock, const char *folder) {
+    cs_storage *storage;
+    CS_TRY(cs_storage_to_write(&storage, folder));
+    *lock = (cs_folder_lock){storage, .fd = -1};
+    return storage->lock(lock, folder);
+}
+
+void cs_folder_lock_free(cs_folder_lock *lock) {
+    if (lock->storage)
+        lock->storage->unlock(lock);
+    lock->storage = NULL;
+}
+
 cs_status cs_staging_check(const char *destination, bool overwrite) {
     CS_TRY(cs_path_check_writable(destination));
     cs_storage *storage = cs_storage_of(destination);
     return storage->check_output(storage, destination, overwrite);
 }
 
-static cs_status begin(cs_staging *staging, const char *destination, bool overwrite, uint64_t job,
+void cs_staging_clear(const char *destination) {
+    const cs_storage *storage = cs_storage_of(destination);
+    if (storage->clear)
+        storage->clear(destination);
+}
+
+static cs_status begin(cs_staging *staging, const char *destination, uint64_t job,
                        const char *mark) {
-    *staging = (cs_staging){.overwrite = overwrite, .lock = -1};
+    staging->lock = -1;
+    CS_TRY(cs_path_recall_failure(CS_OK));
     CS_TRY(cs_storage_to_write(&staging->storage, destination));
     return staging->storage->begin(staging, destination, job, mark);
 }
 
 cs_status cs_staging_begin(cs_staging *staging, const char *destination, bool overwrite,
                            uint64_t job) {
-    return begin(staging, destination, overwrite, job, NULL);
+    *staging = (cs_staging){.overwrite = overwrite};
+    return begin(staging, destination, job, NULL);
 }
 
 cs_status cs_staging_resume(cs_staging *staging, const char *destination, bool overwrite,
                             const char *mark) {
-    return begin(staging, destination, overwrite, cs_staging_new_job(), mark);
+    *staging = (cs_staging){.overwrite = overwrite};
+    return begin(staging, destination, cs_staging_new_job(), mark);
+}
+
+cs_status cs_staging_begin_file(cs_staging *staging, const char *destination, bool overwrite,
+                                const char *mark) {
+    *staging = (cs_staging){.overwrite = overwrite, .is_file = true};
+    return begin(staging, destination, cs_staging_new_job(), mark);
 }
 
 cs_status cs_staging_commit(cs_staging *staging, cs_output_lister *list) {
+    CS_TRY(cs_path_recall_failure(CS_OK));
     return staging->storage->commit(staging, NULL, list);
 }
 
 cs_status cs_staging_commit_file(cs_staging *staging, const char *member) {
+    CS_TRY(cs_path_recall_failure(CS_OK));
     return staging->storage->commit(staging, member, NULL);
 }
 
+static _Atomic uint64_t part_memory = CS_PART_MEMORY;
+
+void cs_staging_lend(cs_staging *staging, uint64_t bytes) {
+    staging->lent += bytes;
+    part_memory += bytes;
+}
+
+uint64_t cs_part_memory(void) {
+    return part_memory;
+}
+
 static void end(cs_staging *staging, bool keep) {
-    if (staging->is_owner)
+    part_memory -= staging->lent;
+    if (staging->is_owner || staging->state)
         staging->storage->end(staging, keep);
     staging->is_owner = false;
+    staging->state = NULL;
+    staging->lent = 0;
 }
 
 void cs_staging_end(cs_staging *staging) {

@@ -1,6 +1,6 @@
-/* The table of storages. A row is a place where files live: the local file system, or a model on
- * the Hub that is read by range. A path's prefix chooses the row, and a path that no row claims is
- * local. The rest of the library sees only path.h, file.h and staging.h, which call the row.
+/* The table of storages. A row is a place where files live: the local file system, S3, or a model
+ * on the Hub that is read by range. A path's prefix chooses the row, and a path that no row claims
+ * is local. The rest of the library sees only path.h, file.h and staging.h, which call the row.
  *
  * To add a storage, fill a cs_storage and list it in `table` in storage.c; or mount it, if it
  * lasts only while a checkpoint is open. Each operation keeps
@@ -21,14 +21,19 @@ struct cs_storage {
     cs_status (*read)(cs_file *file, uint64_t offset, void *data, size_t size);
     void (*close)(cs_file *file); /* may be NULL */
 
+    /* These three may be NULL too. `open` fills `file->opened` in place of `stat`. */
+    cs_status (*open)(cs_file *file, const char *path);
+    cs_status (*resolve)(cs_path *resolved, const char *path);
+    void (*refresh)(void); /* cs_storage_refresh */
+
     /* A read-only row leaves the rest NULL. */
 
     /* cs_file_create, or cs_file_take_over unless `is_new`. It fills `file->opened`. */
     cs_status (*create)(cs_file *file, bool is_new);
     cs_status (*write)(cs_file *file, uint64_t offset, const void *data, size_t size);
     cs_status (*sync)(cs_file *file);
-    cs_status (*rename)(cs_storage *self, const char *from, const char *to);
-    cs_status (*remove)(cs_storage *self, const char *path); /* cs_path_delete */
+    cs_status (*rename)(cs_storage *self, const char *from, const char *to); /* may be NULL */
+    cs_status (*remove)(cs_storage *self, const char *path);                 /* cs_path_delete */
 
     /* cs_staging_check. */
     cs_status (*check_output)(cs_storage *self, const char *destination, bool overwrite);
@@ -38,8 +43,13 @@ struct cs_storage {
                        const char *mark);
     /* cs_staging_commit, or with a `member` cs_staging_commit_file. */
     cs_status (*commit)(cs_staging *staging, const char *member, cs_output_lister *list);
-    /* For the owner: cs_staging_end, or with `keep` cs_staging_abandon. */
+    /* For the owner, and whoever has a `state`: cs_staging_end, or with `keep` cs_staging_abandon.
+     */
     void (*end)(cs_staging *staging, bool keep);
+    void (*clear)(const char *destination); /* cs_staging_clear; may be NULL */
+
+    cs_status (*lock)(cs_folder_lock *lock, const char *folder); /* cs_folder_lock_take */
+    void (*unlock)(cs_folder_lock *lock);
 
     cs_storage *next; /* in the table */
 };
@@ -51,6 +61,9 @@ void cs_storage_unmount(cs_storage *storage);
 cs_storage *cs_storage_of(const char *path);
 /* Likewise, but fails for a read-only row. */
 cs_status cs_storage_to_write(cs_storage **storage, const char *path);
+
+/* Says that only {overwrite} replaces it. */
+cs_status cs_refuse_existing(const char *destination);
 
 /* ---- Calls that are under way. A thread that is stuck in storage cannot be cancelled, so the
  * library only keeps a list, from which a program's watchdog can tell what is stuck. ---- */
@@ -79,5 +92,9 @@ cs_status cs_local_begin(cs_staging *staging, const char *destination, uint64_t 
                          const char *mark);
 cs_status cs_local_commit(cs_staging *staging, const char *member, cs_output_lister *list);
 void cs_local_end(cs_staging *staging, bool keep);
+void cs_local_clear(const char *destination);
+cs_status cs_local_resolve(cs_path *resolved, const char *path);
+
+extern cs_storage cs_s3_storage; /* s3/row.c */
 
 #endif

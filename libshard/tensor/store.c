@@ -2,6 +2,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "base/pool.h"
 #include "storage/path.h"
 
 #include <assert.h>
@@ -50,19 +51,34 @@ cs_status cs_store_restrict(const cs_store *store, mode_t allowed) {
     return CS_OK;
 }
 
-cs_status cs_store_sync(cs_store *store, const cs_context *context) {
+static cs_status sync_file(void *files, size_t index) {
+    return cs_data_file_sync(((cs_data_file **)files)[index]);
+}
+
+cs_status cs_store_sync_files(cs_store *store, cs_range files, const cs_context *context) {
     uint64_t done = 0, total = 0;
-    for (size_t i = 0; i < store->file_count; i++)
+    for (int64_t i = files.begin; i < files.end; i++)
         total += store->files[i].file.size;
-    for (size_t i = 0; i < store->file_count; i++) {
-        cs_file *file = &store->files[i].file;
-        if (!file->path)
-            continue;
-        done += file->size; /* as in `total`: syncing settles a compressed file's size */
-        CS_TRY(cs_data_file_sync(&store->files[i]));
-        CS_TRY(cs_progress(context, "syncing", done, total));
+    for (int64_t i = files.begin; i < files.end;) {
+        cs_data_file *batch[CS_REMOTE_REQUESTS];
+        size_t count = 0;
+        for (size_t most = 1; count < most && i < files.end; i++) {
+            const cs_file *file = &store->files[i].file;
+            if (!file->path)
+                continue;
+            most = cs_path_is_local(file->path) ? 1 : CS_LENGTH(batch);
+            done += file->size; /* as in `total`: syncing settles a compressed file's size */
+            batch[count++] = &store->files[i];
+        }
+        CS_TRY(cs_for_each(count, (int)count, sync_file, (void *)batch));
+        if (count > 0)
+            CS_TRY(cs_progress(context, "syncing", done, total));
     }
     return CS_OK;
+}
+
+cs_status cs_store_sync(cs_store *store, const cs_context *context) {
+    return cs_store_sync_files(store, (cs_range){0, (int64_t)store->file_count}, context);
 }
 
 void cs_store_remember(const cs_store *store, cs_memo *memo) {

@@ -79,6 +79,9 @@ typedef struct {
     /* For an output: writes the files that describe the data, once that and the fingerprints are
      * complete. Of the processes that share a folder, one is its owner. */
     cs_status (*seal)(cs_store *store, const char *folder, bool is_owner);
+    /* Optional, for an output: writes what `seal` would, as far as it only waits for this tensor's
+     * values. Any thread may call it, once they are written. */
+    cs_status (*finish_tensor)(cs_store *store, size_t index, cs_role role);
     /* Optional: the checks of structure that are too slow for every open. */
     cs_status (*audit)(cs_store *store, cs_problems *problems);
     /* Optional, for a format whose files repeat values that it lists once: fails if those of this
@@ -131,6 +134,7 @@ const cs_store *cs_store_base(const cs_store *store);
 /* Applies cs_path_restrict to each of its files. */
 cs_status cs_store_restrict(const cs_store *store, mode_t allowed);
 cs_status cs_store_sync(cs_store *store, const cs_context *context);
+cs_status cs_store_sync_files(cs_store *store, cs_range files, const cs_context *context);
 void cs_store_remember(const cs_store *store, cs_memo *memo);
 /* After a failure, releases the threads that wait for their turn to write. */
 void cs_store_abandon(cs_store *store);

@@ -40,7 +40,7 @@ cs_status cs_train_check_options(const cs_train_options *options) {
     CS_TRY(require(options->model || options->resume, "give a model with {model}"));
     CS_TRY(require(options->data || options->resume, "give the training data with {data}"));
     CS_TRY(require(options->out, "give the run's folder with {out}"));
-    CS_TRY(cs_path_check_local(options->out));
+    CS_TRY(cs_path_check_writable(options->out));
     if (options->strategy.offload_dir)
         CS_TRY(cs_path_check_local(options->strategy.offload_dir));
     CS_TRY(cs_mesh_check_axes(options->strategy.mesh));

@@ -34,7 +34,10 @@ static cs_status find_other_below(cs_path *other, const char *step, const char *
     cs_path path;
     cs_stat found;
     CS_TRY(cs_path_join(&path, step, name));
-    cs_status status = cs_path_require(&found, path.text);
+    /* An object store may still list a folder that has lost its last file. */
+    cs_status status = (cs_path_is_local(step) ? cs_path_require : cs_path_stat)(&found, path.text);
+    if (status == CS_OK && found.kind == CS_ABSENT)
+        return CS_OK;
     if (!found.is_link) /* where a link leads does not matter */
         CS_TRY(status);
     if (*name && (found.is_link || found.kind != CS_FOLDER)) {
@@ -76,18 +79,20 @@ cs_status cs_run_check_room(const char *run, int64_t start) {
     return CS_OK;
 }
 
-/* A step whose save was killed may never be saved again. */
-static void clear_unfinished(const char *run) {
+/* A step whose save was killed may never be saved again. What it left is beside its name on a disk,
+ * and under its name in an object store. */
+static void clear_unfinished(const char *run, int64_t newest) {
+    const char *prefix = cs_path_is_local(run) ? "." CS_STEP_PREFIX : CS_STEP_PREFIX;
     CS_SCOPED(cs_names) entries = {0};
     if (cs_folder_list(&entries, run) != CS_OK)
         return;
     for (size_t i = 0; i < entries.count; i++) {
         const char *name = entries.items[i];
-        cs_path step;
-        if (cs_starts_with(name, "." CS_STEP_PREFIX) &&
-            cs_run_step_path(&step, run, strtoll(name + strlen("." CS_STEP_PREFIX), NULL, 10)) ==
-                CS_OK)
-            cs_staging_clear(step.text);
+        int64_t step =
+            cs_starts_with(name, prefix) ? strtoll(name + strlen(prefix), NULL, 10) : newest;
+        cs_path path;
+        if (step != newest && cs_run_step_path(&path, run, step) == CS_OK)
+            cs_staging_clear(path.text);
     }
 }
 
@@ -106,7 +111,9 @@ static void remove_step(const char *run, int64_t step, const char *pruned) {
     /* What a link leads to is a copy that the user has put elsewhere, so only the link goes. */
     cs_stat found;
     cs_path_stat(&found, path.text);
-    if (other.text[0] && !found.is_link)
+    if (cs_path_recall_failure(CS_OK) != CS_OK)
+        return;
+    if (!cs_path_is_local(run) || (other.text[0] && !found.is_link))
         leave_only_others(path.text);
     else if (cs_path_rename(path.text, pruned) == CS_OK && cs_folder_sync(run) == CS_OK)
         cs_path_remove(pruned);
@@ -116,8 +123,9 @@ void cs_run_prune(const char *run, const cs_pruning *pruning) {
     cs_path pruned;
     if (cs_path_join(&pruned, run, PRUNED) != CS_OK)
         return;
-    cs_path_remove(pruned.text);
-    clear_unfinished(run);
+    if (cs_path_is_local(run))
+        cs_path_remove(pruned.text);
+    clear_unfinished(run, pruning->newest);
     int kept = 1; /* the newest */
     int64_t oldest = pruning->keep > 0 ? 0 : pruning->previous + 1;
     for (int64_t step = INT64_MAX; (step = cs_run_latest(run, step - 1)) >= oldest;) {
@@ -129,4 +137,5 @@ void cs_run_prune(const char *run, const cs_pruning *pruning) {
         if (goes)
             remove_step(run, step, pruned.text);
     }
+    cs_path_recall_failure(CS_OK); /* what could not be seen stays until the next time */
 }

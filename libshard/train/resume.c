@@ -81,7 +81,8 @@ cs_status cs_origin_find(cs_origin *origin, const cs_train_options *options, cs_
     if (origin->resumes)
         CS_TRY(find_base(&origin->base, run, options->model));
     if (!origin->resumes && !options->model)
-        return cs_fail(CS_INVALID, "%s has no step to resume; give a model with {model}", run);
+        return cs_path_recall_failure(
+            cs_fail(CS_INVALID, "%s has no step to resume; give a model with {model}", run));
     return cs_path_printf(&origin->path, "%s", origin->resumes ? run : options->model);
 }
 

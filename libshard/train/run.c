@@ -11,12 +11,9 @@
 #include "train/options.h"
 #include "train/prune.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <malloc.h>
 #include <string.h>
-#include <sys/file.h>
 
 /* Whether `out` has a step with the run's id. This lets a run go on there from a copy of one of its
  * steps, such as a resharded one. */
@@ -65,13 +62,11 @@ static cs_status claim_folder(cs_trainer *trainer, const cs_checkpoint *source) 
         trainer->origin.resumes &&
         (trainer->origin.is_in_out || cs_path_within(model.text, run.text) ||
          holds_step_of(out, &trainer->progress.run));
-    CS_TRY(check_steps(trainer));
-    CS_TRY(cs_folder_establish(run.text));
-    trainer->run_lock = open(run.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (trainer->run_lock < 0)
-        return cs_fail_errno("%s", out);
-    if (flock(trainer->run_lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return cs_fail(CS_REFUSED, "%s: another trainer is using this folder", out);
+    CS_TRY(cs_path_recall_failure(check_steps(trainer)));
+    cs_status status = cs_folder_lock_take(&trainer->run_lock, run.text);
+    if (status == CS_REFUSED)
+        return cs_fail(status, "%s: another trainer is using this folder", out);
+    CS_TRY(status);
     return cs_folder_sync(run.text); /* a killed run may have left its last step unsynced */
 }
 
@@ -161,12 +156,13 @@ static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_check
     cs_train_setup *setup = &self->setup;
     cs_path tokenizer;
     CS_TRY(find_tokenizer(&tokenizer, scratch, options, &self->progress.run, source));
-    cs_dataset_options reading = {.seq_len = setup->strategy.seq_len,
-                                  .vocab = self->network.model.vocab,
-                                  .model_folder = tokenizer.text,
-                                  .scratch_folder = options->out,
-                                  .shuffle = !options->no_shuffle,
-                                  .seed = options->seed};
+    cs_dataset_options reading = {
+        .seq_len = setup->strategy.seq_len,
+        .vocab = self->network.model.vocab,
+        .model_folder = tokenizer.text,
+        .scratch_folder = cs_path_is_local(options->out) ? options->out : cs_temporary_folder(),
+        .shuffle = !options->no_shuffle,
+        .seed = options->seed};
     CS_TRY(open_dataset(&self->data, self, options->data, "{data}", &reading));
     setup->samples = cs_dataset_samples(self->data);
     setup->steps = options->steps > 0 ? options->steps
@@ -247,7 +243,7 @@ cs_status cs_trainer_open_run(cs_trainer *trainer, cs_checkpoint *source) {
         CS_TRY(cs_identity_check(source, &trainer->options, &trainer->group->context));
     CS_TRY(claim_folder(trainer, source));
     cs_staging scratch = {0};
-    cs_status status = open_data(trainer, &scratch, source);
+    cs_status status = cs_path_recall_failure(open_data(trainer, &scratch, source));
     cs_staging_end(&scratch);
     if (status == CS_OK)
         status = make_record(trainer, source);

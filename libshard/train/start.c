@@ -189,7 +189,6 @@ cs_status cs_trainer_create(cs_trainer **trainer, cs_group *group,
     *self = (cs_trainer){.group = group,
                          .options = *options,
                          .setup = {.device = group->kind, .strategy = options->strategy},
-                         .run_lock = -1,
                          .saved_step = CS_NO_STEP};
     if (status == CS_OK)
         status = start(self);
@@ -218,8 +217,7 @@ void cs_trainer_free(cs_trainer *trainer) {
     free(trainer->rules);
     cs_dataset_close(trainer->data);
     cs_dataset_close(trainer->eval_data);
-    if (trainer->run_lock >= 0)
-        close(trainer->run_lock);
+    cs_folder_lock_free(&trainer->run_lock);
     free(trainer);
 }
 

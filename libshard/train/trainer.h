@@ -29,7 +29,7 @@ struct cs_trainer {
     cs_origin origin;
     bool has_default_batch;   /* on rank 0 */
     bool is_origin_blameless; /* the start failed on the data or the output, not on the origin */
-    int run_lock;             /* a descriptor, or -1 */
+    cs_folder_lock run_lock;
 
     cs_dataset *data, *eval_data; /* on rank 0 */
     int64_t eval_samples;

@@ -18,7 +18,7 @@ from support.command import (
     strict_json,
 )
 
-MODULES = ["mpi", "cuda", "nccl", "hdf5", "hub"]
+MODULES = ["mpi", "cuda", "nccl", "hdf5", "hub", "s3"]
 
 
 @pytest.fixture(autouse=True)

@@ -185,7 +185,7 @@ def test_an_existing_folder_keeps_its_access_list(llama):
 
 
 @pytest.mark.parametrize(
-    "place", ["s3://bucket/out", "gs:/bucket/out", "me@host:out", "~/out", "~", "$OUT/model", "-"]
+    "place", ["az://bucket/out", "gs:/bucket/out", "me@host:out", "~/out", "~", "$OUT/model", "-"]
 )
 def test_no_output_goes_to_a_local_folder_that_was_not_meant(job, place):
     for line in [

@@ -1,4 +1,5 @@
-add_library(fuzz_targets OBJECT bundle.c checkpoint.c mutate.c repair.c targets.c training_data.c)
+add_library(fuzz_targets OBJECT bundle.c checkpoint.c mutate.c repair.c s3.c targets.c
+  training_data.c)
 target_link_libraries(fuzz_targets PUBLIC shard)
 
 add_executable(fuzz_replay replay.c)

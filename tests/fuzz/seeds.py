@@ -401,6 +401,13 @@ def tokens_seeds():
         yield {"data.txt": "the hat\r\nat \u00e9\U0001f600\r".encode(encoding)} | tokenizer
 
 
+def s3_seeds():
+    yield {"config": b"# x\n[default]\n[profile 'a']\nregion: b\ns3 =\n  region = c\n"}
+    yield {"path": b"s3://bucket/a//./b/../c d/"}
+    job = {"holder": "0" * 16, "job": "f" * 16, "process": "boot/1/2", "phase": "committed"}
+    yield {"lease": compact(job | {"staged": ["a/b", "c"], "removed": ["d"]})}
+
+
 TARGETS = {
     "safetensors": safetensors_seeds,
     "index": index_seeds,
@@ -412,6 +419,7 @@ TARGETS = {
     "compressed": compressed_seeds,
     "tokenizer": tokenizer_seeds,
     "tokens": tokens_seeds,
+    "s3": s3_seeds,
 }
 
 

@@ -12,11 +12,17 @@ static const struct {
     const char *name;
     fuzz_fn *run;
 } targets[] = {
-    {"safetensors", fuzz_checkpoint}, {"index", fuzz_checkpoint},
-    {"manifest", fuzz_checkpoint},    {"zip", fuzz_checkpoint},
-    {"pickle", fuzz_checkpoint},      {"layout", fuzz_checkpoint},
-    {"ranks", fuzz_checkpoint},       {"compressed", fuzz_checkpoint},
-    {"tokens", fuzz_tokens},          {"tokenizer", fuzz_tokenizer},
+    {"safetensors", fuzz_checkpoint},
+    {"index", fuzz_checkpoint},
+    {"manifest", fuzz_checkpoint},
+    {"zip", fuzz_checkpoint},
+    {"pickle", fuzz_checkpoint},
+    {"layout", fuzz_checkpoint},
+    {"ranks", fuzz_checkpoint},
+    {"compressed", fuzz_checkpoint},
+    {"tokens", fuzz_tokens},
+    {"tokenizer", fuzz_tokenizer},
+    {"s3", fuzz_s3},
 };
 
 fuzz_fn *fuzz_target(const char *name) {

@@ -12,7 +12,7 @@ typedef struct {
 
 typedef cs_status fuzz_fn(const fuzz_case *given);
 
-fuzz_fn fuzz_checkpoint, fuzz_tokenizer, fuzz_tokens;
+fuzz_fn fuzz_checkpoint, fuzz_tokenizer, fuzz_tokens, fuzz_s3;
 
 /* Exits if there is no target of that name. */
 fuzz_fn *fuzz_target(const char *name);

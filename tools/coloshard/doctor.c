@@ -172,6 +172,7 @@ static const part parts[] = {
     {"nccl", "nccl", "several GPU ranks", "the CUDA Toolkit and NCCL", true},
     {"hdf5", "hdf5", "HDF5 files", "libhdf5-dev", false},
     {"hub", "hub", "Hub names", "libcurl4-openssl-dev and libssl-dev", false},
+    {"s3", "s3", "s3:// paths", "libcurl4-openssl-dev, libssl-dev and libexpat1-dev", false},
     {"openblas", .is_excused = true},
     {"cublas", "cuda", "training on a GPU", "the CUDA Toolkit", true},
 };

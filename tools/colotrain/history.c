@@ -1,5 +1,6 @@
 #include "history.h"
 
+#include "base/clock.h"
 #include "base/json_read.h"
 #include "base/memory.h"
 
@@ -8,19 +9,23 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define STEPS_FILE "metrics.jsonl"
-#define EVALUATIONS_FILE "eval.jsonl"
+#define UPLOAD_SECONDS 60
 
 /* The members of each line. Other trainers' logs have the same names, and some of these. */
 static const char *const step_keys[] = {"step",       "loss",    "grad_norm", "loss_scale",
                                         "peak_bytes", "skipped", NULL};
 static const char *const evaluation_keys[] = {"step", "loss", "perplexity", "tokens", NULL};
 
-run_path in_run(const cs_train_options *options, const char *name) {
+run_path in_folder(const char *folder, const char *name) {
     run_path path;
-    snprintf(path.text, sizeof path.text, "%s%s%s", options->out,
-             cs_ends_with(options->out, "/") ? "" : "/", name);
+    if (snprintf(path.text, sizeof path.text, "%s%s%s", folder,
+                 cs_ends_with(folder, "/") ? "" : "/", name) < 0)
+        path.text[0] = '\0';
     return path;
+}
+
+run_path in_run(const cs_train_options *options, const char *name) {
+    return in_folder(options->out, name);
 }
 
 /* ---- Telling colotrain's files from others of the same names, by what they hold ---- */
@@ -175,36 +180,41 @@ typedef struct {
     owner of_steps, of_evaluations, of_picture;
 } record_files;
 
-static cs_status refuse_other(const run_path *path, owner found) {
+static cs_status refuse_other(run_path path, owner found) {
     if (found != SOMEONE_ELSE)
         return CS_OK;
     return cs_fail(
         CS_REFUSED,
         "%s is not a file that colotrain wrote, and this run would write there; move it, "
         "or name another --out",
-        path->text);
+        path.text);
 }
 
-static cs_status survey(record_files *found, const cs_train_options *options) {
-    *found = (record_files){in_run(options, STEPS_FILE), in_run(options, EVALUATIONS_FILE),
-                            .picture = in_run(options, CURVE_FILE)};
+static cs_status survey(record_files *found, mirror *local, const cs_train_options *options) {
+    CS_TRY(mirror_open(local, options->out));
+    const char *folder = local->folder.text;
+    *found = (record_files){in_folder(folder, STEPS_FILE), in_folder(folder, EVALUATIONS_FILE),
+                            .picture = in_folder(folder, CURVE_FILE)};
     CS_TRY(find_log_owner(&found->of_steps, found->steps.text, step_keys));
     CS_TRY(find_log_owner(&found->of_evaluations, found->evaluations.text, evaluation_keys));
     CS_TRY(find_picture_owner(&found->of_picture, found->picture.text));
-    CS_TRY(refuse_other(&found->steps, found->of_steps));
-    CS_TRY(refuse_other(&found->picture, found->of_picture));
-    return options->eval_data ? refuse_other(&found->evaluations, found->of_evaluations) : CS_OK;
+    CS_TRY(refuse_other(in_run(options, STEPS_FILE), found->of_steps));
+    CS_TRY(refuse_other(in_run(options, CURVE_FILE), found->of_picture));
+    return options->eval_data
+               ? refuse_other(in_run(options, EVALUATIONS_FILE), found->of_evaluations)
+               : CS_OK;
 }
 
 cs_status history_check(const cs_train_options *options) {
     record_files found;
-    return survey(&found, options);
+    CS_SCOPED(mirror) local = {0};
+    return survey(&found, &local, options);
 }
 
 cs_status history_open(history *record, const cs_train_options *options,
                        const cs_train_setup *setup) {
     record_files found;
-    CS_TRY(survey(&found, options));
+    CS_TRY(survey(&found, &record->local, options));
     /* With --resume auto, a run that has saved no step yet starts again over its own lines. */
     bool is_own =
         setup->continues_run || (options->resume && strcmp(options->resume, CS_RESUME_AUTO) == 0);
@@ -212,13 +222,15 @@ cs_status history_open(history *record, const cs_train_options *options,
         return cs_fail(CS_REFUSED,
                        "%s is the log of an earlier run; name another --out, or pass --overwrite "
                        "to replace it",
-                       found.steps.text);
+                       in_run(options, STEPS_FILE).text);
     *record = (history){.steps = {.path = found.steps, .last_step = -1},
                         .evaluations = {.path = found.evaluations, .last_step = -1},
-                        .picture = found.picture};
+                        .picture = found.picture,
+                        .local = record->local,
+                        .owns_evaluations = found.of_evaluations != SOMEONE_ELSE};
     int64_t steps_done = setup->continues_run ? setup->first_step : 0;
     CS_TRY(open_log(&record->steps, steps_done));
-    if (found.of_evaluations != SOMEONE_ELSE)
+    if (record->owns_evaluations)
         CS_TRY(open_log(&record->evaluations, steps_done));
     return steps_done == 0 ? remove_file(record->picture.text) : CS_OK;
 }
@@ -255,7 +267,8 @@ cs_status history_add_step(history *record, const cs_step_metrics *metrics) {
     cs_json_put_bool(&json, "skipped", metrics->skipped);
     cs_json_put_real(&json, "disk_wait_s", metrics->disk_wait);
     cs_json_put_bool(&json, "prefetched", metrics->prefetched);
-    return end_line(&record->steps, &json);
+    CS_TRY(end_line(&record->steps, &json));
+    return cs_now() - record->local.last_upload > UPLOAD_SECONDS ? history_upload(record) : CS_OK;
 }
 
 cs_status history_add_evaluation(history *record, int64_t step, const cs_evaluation *evaluation) {
@@ -266,12 +279,23 @@ cs_status history_add_evaluation(history *record, int64_t step, const cs_evaluat
     return end_line(&record->evaluations, &json);
 }
 
-cs_status history_draw(const history *record) {
+cs_status history_upload(history *record) {
+    CS_TRY(mirror_upload(&record->local, STEPS_FILE));
+    return record->owns_evaluations ? mirror_upload(&record->local, EVALUATIONS_FILE) : CS_OK;
+}
+
+cs_status history_draw(history *record) {
+    CS_TRY(history_upload(record));
     CS_SCOPED(cs_text) svg = {0};
     draw_curves(&svg, &record->steps.losses, &record->evaluations.losses);
     CS_TRY(cs_text_status(&svg));
     draft picture;
     CS_TRY(begin_draft(&picture, record->picture.text));
     fwrite(svg.data, 1, svg.length, picture.stream);
-    return end_draft(&picture, CS_OK);
+    CS_TRY(end_draft(&picture, CS_OK));
+    return mirror_upload(&record->local, CURVE_FILE);
+}
+
+void history_free(history *record) {
+    mirror_free(&record->local);
 }

@@ -6,6 +6,8 @@
 
 #include <limits.h>
 
+#define STEPS_FILE "metrics.jsonl"
+#define EVALUATIONS_FILE "eval.jsonl"
 #define CURVE_FILE "loss.svg"
 
 /* A path that does not fit is still too long when it is cut, so the system refuses it. */
@@ -13,6 +15,7 @@ typedef struct {
     char text[PATH_MAX + 1];
 } run_path;
 
+run_path in_folder(const char *folder, const char *name);
 /* The path of `name` in the run's folder. */
 run_path in_run(const cs_train_options *options, const char *name);
 
@@ -41,6 +44,20 @@ typedef struct {
 void curve_add(curve *losses, int64_t step, double loss);
 void draw_curves(cs_text *svg, const curve *training, const curve *held_out);
 
+/* ---- A local folder for the record (mirror.c) ---- */
+
+typedef struct {
+    const char *out;
+    run_path folder; /* `out` itself, unless that is in an object store */
+    bool is_temporary;
+    double last_upload;
+} mirror;
+
+/* Fetches the record's files if it must. Free it after a failure too. */
+cs_status mirror_open(mirror *self, const char *out);
+cs_status mirror_upload(mirror *self, const char *name);
+void mirror_free(mirror *self);
+
 /* ---- The record (history.c) ---- */
 
 /* A file with a line for each of some steps, in rising order. */
@@ -53,6 +70,8 @@ typedef struct {
 typedef struct {
     step_log steps, evaluations;
     run_path picture;
+    mirror local;
+    bool owns_evaluations;
 } history;
 
 /* Fails if a file that the run would write is there already, and is not of colotrain's making. */
@@ -64,6 +83,9 @@ cs_status history_open(history *record, const cs_train_options *options,
 cs_status history_add_step(history *record, const cs_step_metrics *metrics);
 /* Does nothing for a step that has its line already. */
 cs_status history_add_evaluation(history *record, int64_t step, const cs_evaluation *evaluation);
-cs_status history_draw(const history *record);
+/* For a run in an object store. Adding steps does it too, now and then. */
+cs_status history_upload(history *record);
+cs_status history_draw(history *record);
+void history_free(history *record);
 
 #endif

@@ -143,9 +143,16 @@ static cs_status take_step(run *self) {
     return CS_OK;
 }
 
+/* The record goes first, so that no saved step lacks its lines. */
+static cs_status save(run *self, bool in_background) {
+    if (self->speaks)
+        defer(self, history_upload(&self->record));
+    return cs_trainer_save(self->trainer, in_background);
+}
+
 static cs_status save_and_go_on(run *self) {
     double start = cs_now();
-    CS_TRY(cs_trainer_save(self->trainer, true));
+    CS_TRY(save(self, true));
     self->so_far.save_pauses += cs_now() - start;
     self->so_far.saves++;
     return CS_OK;
@@ -193,7 +200,7 @@ static cs_status train(run *self) {
     if (!self->stopped)
         CS_TRY(check_trained(&self->so_far));
     if (!parsed->train.no_save)
-        CS_TRY(cs_trainer_save(self->trainer, false));
+        CS_TRY(save(self, false));
     if (self->stopped)
         return CS_OK;
     CS_TRY(check_last_loss(last));
@@ -237,6 +244,7 @@ exit_code run_as_rank(arguments *parsed) {
     self.speaks = cs_group_rank(self.group) == 0;
     exit_code code = train_and_report(&self);
     fflush(stdout);
+    history_free(&self.record);
     cs_trainer_free(self.trainer);
     free(self.recalled_strings);
     return leave_ranks(self.group, code);

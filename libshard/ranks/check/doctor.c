@@ -8,6 +8,7 @@
 #include "ranks/check/checks.h"
 #include "ranks/comm/group.h"
 #include "source/hub/library.h"
+#include "storage/s3/library.h"
 
 #include <string.h>
 
@@ -42,7 +43,10 @@ cs_status cs_library_version(cs_label *version, const char *name) {
         ((const cs_hdf5_library *)table)->describe(version->text, sizeof version->text);
     } else if (strcmp(name, "hub") == 0) {
         CS_TRY(cs_module_find(&table, name, CS_HUB_LIBRARY_SYMBOL, CS_MODULE_PRIVATE));
-        ((const cs_hub_library *)table)->describe(version->text, sizeof version->text);
+        ((const cs_hub_library *)table)->http->describe(version->text, sizeof version->text);
+    } else if (strcmp(name, "s3") == 0) {
+        CS_TRY(cs_module_find(&table, name, CS_S3_LIBRARY_SYMBOL, CS_MODULE_PRIVATE));
+        ((const cs_s3_library *)table)->http->describe(version->text, sizeof version->text);
     } else if (strcmp(name, "openblas") == 0) {
         CS_TRY(cs_blas_load());
         *version = cs_label_printf("%s", cs_blas_configuration());

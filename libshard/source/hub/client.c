@@ -32,19 +32,6 @@ typedef struct {
     bool may_retry;
 } transfer;
 
-cs_status cs_url_append(cs_path *url, const char *text, const char *kept) {
-    for (size_t length = strlen(url->text); *text; text++) {
-        if (length + sizeof "%FF" > sizeof url->text)
-            return cs_fail(CS_UNSUPPORTED, "%.200s...: the address is too long", url->text);
-        char lower = (char)(*text | 0x20);
-        bool is_plain = (lower >= 'a' && lower <= 'z') || strchr("0123456789-._~", *text) ||
-                        strchr(kept, *text);
-        length += (size_t)snprintf(url->text + length, sizeof "%FF", is_plain ? "%c" : "%%%02X",
-                                   (unsigned char)*text);
-    }
-    return CS_OK;
-}
-
 cs_status cs_hub_connect(cs_hub_client *client) {
     if (client->session)
         return CS_OK;
@@ -53,13 +40,13 @@ cs_status cs_hub_connect(cs_hub_client *client) {
                        client->settings.cache.text);
     CS_TRY(cs_module_find((const void **)&client->library, "hub", CS_HUB_LIBRARY_SYMBOL,
                           CS_MODULE_PRIVATE));
-    client->session = client->library->open();
+    client->session = client->library->http->open();
     return client->session ? CS_OK : cs_out_of_memory();
 }
 
 void cs_hub_disconnect(cs_hub_client *client) {
     if (client->session)
-        client->library->close(client->session);
+        client->library->http->close(client->session);
     client->session = NULL;
 }
 
@@ -229,7 +216,7 @@ static cs_status ask(transfer *self, cs_path *url, bool *is_moved) {
     self->verdict = CS_OK;
     self->last_heard = cs_now();
     cs_http_outcome outcome =
-        client->library->get(client->session, &request, &location, cs_set_error);
+        client->library->http->send(client->session, &request, &location, cs_set_error);
     client->has_answered |= self->reply.code != 0;
     if (self->verdict != CS_OK) {
         self->may_retry = self->verdict == CS_TIMED_OUT && client->has_answered;

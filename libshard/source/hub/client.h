@@ -55,7 +55,4 @@ cs_status cs_hub_report(const cs_hub_client *client);
 cs_status cs_hub_pause(const cs_hub_client *client, double seconds);
 void cs_hub_disconnect(cs_hub_client *client);
 
-/* Appends `text` as part of a URL, leaving the characters in `kept` as they are. */
-cs_status cs_url_append(cs_path *url, const char *text, const char *kept);
-
 #endif

@@ -244,6 +244,7 @@ cs_status cs_container_create(cs_container **container, cs_file *file, const cha
     self->end = first_block(self);
     self->remainder = self->header_remainder = cs_crc_extend(0, header->data, header->length);
     CS_TRY(cs_file_take_over(file, path, self->end.stored));
+    file->grows = true;
     return cs_file_write(file, sizeof(cs_preamble), header->data, header->length);
 }
 

@@ -9,5 +9,5 @@ if(NOT CURL_FOUND OR NOT OPENSSL_FOUND)
   return()
 endif()
 
-add_coloshard_module(hub library.c)
+add_coloshard_module(hub library.c ${PROJECT_SOURCE_DIR}/libshard/storage/http/module/curl.c)
 target_link_libraries(coloshard_hub PRIVATE CURL::libcurl OpenSSL::Crypto Threads::Threads)

@@ -1,0 +1,15 @@
+if(NOT COLOSHARD_S3)
+  message(STATUS "Skipping the S3 module: COLOSHARD_S3 is off")
+  return()
+endif()
+find_package(CURL QUIET)
+find_package(OpenSSL QUIET COMPONENTS Crypto)
+find_package(EXPAT QUIET)
+if(NOT CURL_FOUND OR NOT OPENSSL_FOUND OR NOT EXPAT_FOUND)
+  message(STATUS "Skipping the S3 module: libcurl, OpenSSL or Expat was not found")
+  return()
+endif()
+
+add_coloshard_module(s3 library.c ../../http/module/curl.c)
+target_link_libraries(coloshard_s3 PRIVATE CURL::libcurl OpenSSL::Crypto EXPAT::EXPAT
+  Threads::Threads)
