@@ -27,8 +27,11 @@ pip_packages=('deepspeed==0.20.*' 'peft==0.22.*' 'botocore==1.*')
 trainer_packages=('megatron-core==0.21.*' 'torchtitan==0.2.2' 'torchdata==0.11.*' 'tabulate==0.10.*'
     'tyro==1.*' docstring-parser typeguard 'diffusers==0.43.*' pillow requests urllib3
     charset-normalizer 'spmd-types==0.3.*')
-# Each of these goes in a folder of its own, releases/NAME, in the environment's prefix.
-other_releases=('megatron-core==0.12.3' 'torchtitan==0.4.0')
+# Each of these goes in a folder of its own, releases/NAME, in the environment's prefix, with the
+# packages that follow it. transformers would import torchvision if it could see it.
+other_releases=('megatron-core==0.12.3' 'torchtitan==0.4.0' 'timm==1.0.* torchvision==0.28.*'
+    'colossalai==0.5.0 transformers==4.51.3 tokenizers==0.21.4 huggingface-hub==0.36.0
+    peft==0.13.2 accelerate==1.6.0')
 
 say() {
     printf '\n==> %s\n' "$*" >&2
@@ -98,10 +101,11 @@ create_python_environment() {
     say "Installing with pip: ${pip_packages[*]}"
     DS_ACCELERATOR=cpu DS_BUILD_OPS=0 "$folder/bin/python" -m pip install --quiet "${pip_packages[@]}"
     say "Installing with pip, without their dependencies: ${trainer_packages[*]} ${other_releases[*]}"
-    local release install=("$folder/bin/python" -m pip install --quiet --no-deps)
+    local release group install=("$folder/bin/python" -m pip install --quiet --no-deps)
     "${install[@]}" "${trainer_packages[@]}"
     for release in "${other_releases[@]}"; do
-        "${install[@]}" --target "$folder/releases/${release%%==*}" "$release"
+        read -ra group <<<"${release//$'\n'/ }"
+        "${install[@]}" --target "$folder/releases/${release%%==*}" "${group[@]}"
     done
     "$folder/bin/python" -c 'import mypy, numpy, pytest, ruff, safetensors, torch, transformers'
     touch "$folder/complete"
