@@ -78,7 +78,8 @@ static cs_status write_piece(void *user, const cs_piece *piece) {
     const cs_slab *slab = self->slab;
     bool is_current = !passes->balances || cs_ranks_contain(passes->current, piece->rank);
     cs_slice slice;
-    if (!(is_current && is_first_pass(passes)) && cs_slab_slice(&slice, slab, &piece->box)) {
+    bool is_read_twice = passes->balances && !(is_current && is_first_pass(passes));
+    if (is_read_twice && cs_slab_slice(&slice, slab, &piece->box)) {
         uint64_t after = cs_dtype_bytes(slab->dtype, cs_box_count(&piece->box, piece->shape->ndim) -
                                                          slice.part.end);
         passes->balances[piece->rank - passes->ranks.first] ^=

@@ -51,7 +51,8 @@ static bool keeps_fingerprint(const cs_plan *plan, const cs_flow *flow, cs_role 
 static cs_status note_written(writing *self, const cs_tile *tile) {
     const cs_flow *flow = &self->plan->flows[tile->item];
     const cs_store_ops *ops = self->store->ops;
-    int64_t written = self->written[tile->item] += cs_range_length(tile->range);
+    int64_t length = cs_range_length(tile->range);
+    int64_t written = atomic_fetch_add(&self->written[tile->item], length) + length;
     if (ops->finish_tensor &&
         written == cs_shape_count(&self->plan->target.tensors[flow->tensor].shape))
         for (int r = 0; r < flow->role_count; r++)

@@ -25,14 +25,19 @@ cs_status cs_data_file_keep_checksums(cs_data_file *file) {
     return CS_NEW(file->checksums, cs_data_file_blocks(file));
 }
 
+/* Nobody can open an unfinished object, and its first part would wait in memory until the end. */
+static size_t bytes_held_back(const cs_data_file *file) {
+    return cs_path_is_local(file->file.path) ? sizeof file->opening : 0;
+}
+
 cs_status cs_data_file_create(cs_data_file *file, const char *path, const cs_text *header,
                               uint64_t data_size) {
     file->header_size = header->length;
     file->header_checksum = cs_crc32c(header->data, header->length);
-    size_t held = sizeof file->opening;
-    assert(header->length >= held);
-    memcpy(file->opening, header->data, held);
+    assert(header->length >= sizeof file->opening);
+    memcpy(file->opening, header->data, sizeof file->opening);
     CS_TRY(cs_file_take_over(&file->file, path, header->length + data_size));
+    size_t held = bytes_held_back(file);
     return cs_file_write(&file->file, held, header->data + held, header->length - held);
 }
 
@@ -53,7 +58,7 @@ cs_status cs_data_file_sync(cs_data_file *file) {
         CS_TRY(cs_container_finish(file->container, &file->file));
         file->header_checksum = file->container->head_checksum;
     } else if (file->header_size > 0) {
-        CS_TRY(cs_file_write(&file->file, 0, file->opening, sizeof file->opening));
+        CS_TRY(cs_file_write(&file->file, 0, file->opening, bytes_held_back(file)));
     }
     return cs_file_sync(&file->file);
 }

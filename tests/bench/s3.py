@@ -16,10 +16,8 @@ from statistics import median
 import frame
 import measure
 import opt_model
+import s3_server
 from frame import judge, positive
-
-sys.path.append(str(Path(__file__).resolve().parents[1]))
-from support import s3_server
 
 
 def parse_options() -> argparse.Namespace:

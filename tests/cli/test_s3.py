@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bench.s3_server import KEY_ID, SECRET
 from support import tensors
 from support.command import (
     COLOTRAIN,
@@ -33,7 +34,6 @@ from support.command import (
     train,
 )
 from support.s3 import bucket, contents, proxy, proxy_to, server  # noqa: F401
-from support.s3_server import KEY_ID, SECRET
 
 # The tests of faults try every so many of a job's writes. 1 tries them all, in some minutes.
 STRIDE = int(os.environ.get("COLOSHARD_S3_STRIDE", "11"))
@@ -134,10 +134,17 @@ def test_what_cannot_work_is_refused(bucket, llama):
     assert bucket.names() == before
 
 
-@pytest.mark.parametrize("options", ["--mesh 12", "--mesh 3 --compress", "--mesh 2x3 --dtype bf16"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "distribute --mesh 12 --dtype bf16",
+        "distribute --mesh 2x2 --compress",
+        "merge --max-shard-size 9MB",
+    ],
+)
 def test_more_files_than_memory_has_parts_for_need_no_disk(bucket, options):
-    save_matrices("big.safetensors", 4, 8000)  # 66 MB
-    job = f"distribute big.safetensors {options} --max-memory 16MiB -o"
+    save_matrices("big.safetensors", 8, 4000)  # 66 MB
+    job = f"{options} big.safetensors --max-memory 16MiB -o"
     run(job, "out")
     # Creating a temporary file would fail.
     usage = run(job, bucket / "out", under=MEASURED, env={"TMPDIR": "/dev/null/none"})

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 
 import pytest
 
+from bench.s3_server import KEY_ID, SECRET, Server, client_environment, find_tool
 from support.command import BUILD
-from support.s3_server import KEY_ID, SECRET, Server, client_environment, find_tool
 
 BUCKET = "tests"
 folders = itertools.count()

@@ -220,7 +220,7 @@ static cs_status find(cs_stat *found, cs_s3_version *version, const char *path) 
         cs_path staging;
         CS_TRY(cs_s3_staging_folder(&staging, over.folder.text, over.record->job.text));
         CS_TRY(cs_path_join(&version->path, staging.text, over.inner));
-    } else if (hides(&over, over.inner)) {
+    } else if (over.record && hides(&over, over.inner)) {
         return CS_OK;
     }
     bool may_be_folder = true, has_overlay = over.record != NULL;

@@ -39,6 +39,8 @@ static void kept_error_free(const kept_error *kept) {
     cs_set_error("%s", kept->text);
 }
 
+#define KEEP_ERROR() __attribute__((unused)) CS_SCOPED(kept_error) earlier = keep_error()
+
 static cs_label id_of(uint64_t job) {
     return cs_label_printf("%016" PRIx64, job);
 }
@@ -62,7 +64,7 @@ static cs_status describe_job(cs_s3_job *job, const char *destination, uint64_t 
 
 /* Clears up after a dead job. */
 static void clear(const char *destination, bool is_file) {
-    CS_SCOPED(kept_error) earlier = keep_error();
+    KEEP_ERROR();
     CS_SCOPED(cs_s3_record) found = {0};
     cs_s3_job job;
     if (describe_job(&job, destination, cs_staging_new_job(), is_file) == CS_OK &&
@@ -222,7 +224,7 @@ void cs_s3_end(cs_staging *staging, bool keep) {
     cs_s3_job *job = staging->state;
     if (!job)
         return;
-    CS_SCOPED(kept_error) earlier = keep_error();
+    KEEP_ERROR();
     cs_s3_job_leave(job);
     cs_s3_upload_free(job->ready);
     if (job->lease)
@@ -245,6 +247,6 @@ cs_status cs_s3_lock(cs_folder_lock *lock, const char *folder) {
 }
 
 void cs_s3_unlock(cs_folder_lock *lock) {
-    CS_SCOPED(kept_error) earlier = keep_error();
+    KEEP_ERROR();
     cs_s3_lease_end(lock->state, true);
 }
