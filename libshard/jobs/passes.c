@@ -15,6 +15,11 @@ cs_status cs_tiling_add_flow(cs_tiling *tiling, const cs_plan *plan, size_t flow
     return cs_tiling_add(tiling, flow, range, its->source_dtype, room);
 }
 
+cs_status cs_keep_tiles_in_order(void *state, cs_tile *tile) {
+    (void)state, (void)tile;
+    return CS_OK;
+}
+
 /* ---- Which ranks go together ---- */
 
 static int end_of(cs_ranks ranks) {
@@ -142,14 +147,20 @@ static cs_status tile_flow(cs_tiling *tiling, const cs_passes *self, size_t numb
     return CS_OK;
 }
 
-static cs_status move_tile_again(void *state, cs_tile *tile) {
+static cs_status read_tile_again(void *state, cs_tile *tile) {
     const cs_passes *self = state;
     const cs_plan *plan = self->plan;
     const cs_flow *flow = &plan->flows[tile->item];
     cs_ref origin = {self->input, cs_flow_origin(plan, flow), flow->source_role};
-    CS_TRY(cs_peek(tile->buffers[0], origin, tile->range, cs_tile_scratch(tile, 1)));
+    return cs_peek(tile->buffers[0], origin, tile->range, cs_tile_scratch(tile, 1));
+}
+
+static cs_status write_tile(void *state, cs_tile *tile) {
+    const cs_passes *self = state;
+    const cs_plan *plan = self->plan;
+    const cs_flow *flow = &plan->flows[tile->item];
     for (const cs_role *role = flow->roles; role < flow->roles + flow->role_count; role++) {
-        cs_slab slab = {&cs_ref_tensor(origin)->shape, tile->range, flow->source_dtype,
+        cs_slab slab = {&plan->target.tensors[flow->tensor].shape, tile->range, flow->source_dtype,
                         tile->buffers[0]};
         CS_TRY(cs_plan_cast(&slab, &(cs_report){0}, plan, flow, *role, tile->buffers[2]));
         CS_TRY(cs_passes_write(self, &slab, flow->tensor, *role, tile->buffers[1]));
@@ -167,7 +178,8 @@ static cs_status pass_again(cs_passes *self, cs_budget budget) {
     for (size_t i = 0; i < plan->flow_count; i++)
         CS_TRY(tile_flow(&tiling, self, i));
     CS_TRY(cs_stream(&(cs_job){"writing more ranks", &tiling, .state = self,
-                               .work = move_tile_again, .abandon = abandon},
+                               .work = read_tile_again, .in_turn = cs_keep_tiles_in_order,
+                               .after_turn = write_tile, .abandon = abandon},
                      &plan->source->context));
     for (int rank = self->current.first; rank < end_of(self->current); rank++)
         if (self->balances[rank - self->ranks.first] != 0)

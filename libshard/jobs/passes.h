@@ -32,6 +32,10 @@ cs_status cs_passes_write(const cs_passes *passes, const cs_slab *slab, size_t t
 cs_status cs_passes_finish(cs_passes *passes, cs_budget budget);
 void cs_passes_free(cs_passes *passes);
 
+/* An empty `in_turn`, between reading and writing. Without it, the other threads would run ahead of
+ * a slow read, and leave ever more parts waiting for it. */
+cs_status cs_keep_tiles_in_order(void *state, cs_tile *tile);
+
 /* Adds a range of a flow, as the item with the flow's number. */
 cs_status cs_tiling_add_flow(cs_tiling *tiling, const cs_plan *plan, size_t flow, cs_range range);
 

@@ -60,13 +60,19 @@ static cs_status note_written(writing *self, const cs_tile *tile) {
     return CS_OK;
 }
 
-static cs_status move_tile(void *state, cs_tile *tile) {
+static cs_status read_tile(void *state, cs_tile *tile) {
     writing *self = state;
     const cs_flow *flow = &self->plan->flows[tile->item];
-    cs_slab source;
-    CS_TRY(cs_reader_fill(&source, &self->reader, cs_flow_origin(self->plan, flow),
+    return cs_reader_fill(&(cs_slab){0}, &self->reader, cs_flow_origin(self->plan, flow),
                           flow->source_role, tile->range, tile->buffers[0],
-                          cs_tile_scratch(tile, 1)));
+                          cs_tile_scratch(tile, 1));
+}
+
+static cs_status write_tile(void *state, cs_tile *tile) {
+    writing *self = state;
+    const cs_flow *flow = &self->plan->flows[tile->item];
+    cs_slab source = {&self->plan->target.tensors[flow->tensor].shape, tile->range,
+                      flow->source_dtype, tile->buffers[0]};
     for (const cs_role *role = flow->roles; role < flow->roles + flow->role_count; role++) {
         cs_slab slab = source;
         CS_TRY(cs_plan_cast(&slab, self->report, self->plan, flow, *role, tile->buffers[2]));
@@ -269,7 +275,9 @@ static cs_status produce(writing *self, const char *path, const cs_write_options
     CS_TRY(cs_stream(&(cs_job){.activity = "writing",
                                .tiling = &self->tiling,
                                .state = self,
-                               .work = move_tile,
+                               .work = read_tile,
+                               .in_turn = self->is_remote ? cs_keep_tiles_in_order : NULL,
+                               .after_turn = write_tile,
                                .abandon = abandon,
                                .pause = self->is_remote ? NULL : record,
                                .bytes_between_pauses = bytes_between_entries(self)},

@@ -90,6 +90,8 @@ cs_status cs_s3_chunk_read(const cs_s3_chunk *chunk, size_t offset, char *data, 
 
 void cs_s3_chunks_begin_sending(void) {
     pthread_mutex_lock(&lock);
+    while (sending >= CS_REMOTE_REQUESTS)
+        pthread_cond_wait(&freed, &lock);
     sending++;
     pthread_mutex_unlock(&lock);
 }

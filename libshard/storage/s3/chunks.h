@@ -19,7 +19,8 @@ typedef struct {
 cs_status cs_s3_chunk_write(cs_s3_chunk *chunk, size_t offset, const char *data, size_t size);
 cs_status cs_s3_chunk_read(const cs_s3_chunk *chunk, size_t offset, char *data, size_t size);
 
-/* Promises a call of cs_s3_chunks_free with `were_sent`. */
+/* Waits until few enough parts are being sent, and promises a call of cs_s3_chunks_free with
+ * `were_sent`. */
 void cs_s3_chunks_begin_sending(void);
 void cs_s3_chunks_free(cs_s3_chunk *chunks, size_t count, bool were_sent);
 

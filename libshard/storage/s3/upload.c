@@ -4,8 +4,11 @@
 #include "storage/s3/folders.h"
 
 #include <assert.h>
+#include <errno.h>
 
 typedef struct {
+    cs_s3_upload *upload;
+    size_t number;
     uint64_t filled;
     cs_s3_chunk chunks[];
 } waiting_part;
@@ -16,9 +19,15 @@ struct cs_s3_upload {
     uint64_t size, part_size;
     bool is_sent, is_ready, is_complete;
 
-    pthread_mutex_t lock; /* guards what follows */
+    pthread_mutex_t beginning; /* guards these two */
     cs_s3_multipart multipart;
     bool has_begun;
+
+    pthread_mutex_t lock; /* guards what follows */
+    pthread_cond_t part_sent;
+    int sending;
+    cs_status status; /* of the first part that failed */
+    char *message;
     uint64_t written;
     size_t part_count;
     waiting_part **waiting; /* NULL before a part's first byte, and once it is sent */
@@ -28,8 +37,12 @@ struct cs_s3_upload {
 cs_status cs_s3_upload_create(cs_s3_upload **upload, const char *path, uint64_t size) {
     cs_s3_job *job = cs_s3_job_at(path);
     CS_TRY(CS_NEW(*upload, 1));
-    **upload =
-        (cs_s3_upload){.job = job, size, cs_s3_part_size(size), .lock = PTHREAD_MUTEX_INITIALIZER};
+    **upload = (cs_s3_upload){.job = job,
+                              size,
+                              cs_s3_part_size(size),
+                              .beginning = PTHREAD_MUTEX_INITIALIZER,
+                              .lock = PTHREAD_MUTEX_INITIALIZER,
+                              .part_sent = PTHREAD_COND_INITIALIZER};
     if (job)
         job->unfinished++;
     return cs_copy_string(&(*upload)->path, job && job->is_file ? job->destination.text : path);
@@ -41,7 +54,14 @@ static size_t chunks_a_part(const cs_s3_upload *self) {
 
 /* The next two hold the lock. */
 
+static cs_status recall_failure(const cs_s3_upload *self) {
+    return self->status == CS_OK
+               ? CS_OK
+               : cs_fail(self->status, "%s", self->message ? self->message : "out of memory");
+}
+
 static cs_status find_part(waiting_part **part, cs_s3_upload *self, size_t number) {
+    CS_TRY(recall_failure(self));
     if (number >= CS_S3_MAX_PARTS)
         return cs_fail(CS_UNSUPPORTED,
                        "%s: a compressed file above %s cannot be uploaded; use more files",
@@ -85,22 +105,59 @@ static cs_status read_part(void *user, uint64_t offset, char *data, size_t size)
     return CS_OK;
 }
 
-static cs_status send_part(cs_s3_upload *self, waiting_part *part, size_t number) {
-    cs_s3_chunks_begin_sending();
+/* Once `sending` has dropped, the upload may be freed. */
+static void end_sending(waiting_part *part, cs_status status, char *etag) {
+    cs_s3_upload *self = part->upload;
+    size_t number = part->number;
+    cs_s3_chunks_free(part->chunks, chunks_a_part(self), true);
     pthread_mutex_lock(&self->lock);
-    cs_status status = begin(self);
-    pthread_mutex_unlock(&self->lock);
-    char *etag = NULL;
-    if (status == CS_OK)
-        status = cs_s3_put_part(&etag, &self->multipart, number,
-                                (cs_s3_body){part->filled, .read = read_part, part});
-    pthread_mutex_lock(&self->lock);
+    free(part);
     self->etags[number] = etag;
     self->waiting[number] = NULL;
+    if (status != CS_OK && self->status == CS_OK) {
+        self->status = status;
+        cs_copy_string(&self->message, cs_last_error());
+    }
+    self->sending--;
+    pthread_cond_broadcast(&self->part_sent);
     pthread_mutex_unlock(&self->lock);
-    cs_s3_chunks_free(part->chunks, chunks_a_part(self), true);
-    free(part);
-    return status;
+}
+
+static void *send_in_background(void *argument) {
+    waiting_part *part = argument;
+    cs_s3_upload *self = part->upload;
+    pthread_mutex_lock(&self->beginning);
+    cs_status status = begin(self);
+    pthread_mutex_unlock(&self->beginning);
+    char *etag = NULL;
+    if (status == CS_OK)
+        status = cs_s3_put_part(&etag, &self->multipart, part->number,
+                                (cs_s3_body){part->filled, .read = read_part, part});
+    end_sending(part, status, etag);
+    return NULL;
+}
+
+/* A tile may fill the parts of many files, which must not have to wait for each other. */
+static void send_part(cs_s3_upload *self, waiting_part *part, size_t number) {
+    part->upload = self;
+    part->number = number;
+    cs_s3_chunks_begin_sending();
+    pthread_mutex_lock(&self->lock);
+    self->sending++;
+    pthread_mutex_unlock(&self->lock);
+    pthread_t thread;
+    errno = pthread_create(&thread, NULL, send_in_background, part);
+    if (errno == 0)
+        pthread_detach(thread);
+    else
+        end_sending(part, cs_fail_errno("cannot start a thread"), NULL);
+}
+
+static void await_parts(cs_s3_upload *self) {
+    pthread_mutex_lock(&self->lock);
+    while (self->sending > 0)
+        pthread_cond_wait(&self->part_sent, &self->lock);
+    pthread_mutex_unlock(&self->lock);
 }
 
 /* One thread copies at a time, so that parts fill up one after another, and not all by halves. */
@@ -132,7 +189,9 @@ static cs_status write_in_part(cs_s3_upload *self, uint64_t offset, const char *
     pthread_mutex_unlock(&self->lock);
     uint64_t whole = CS_MIN(self->part_size, end - number * self->part_size);
     assert(filled <= whole);
-    return filled == whole ? send_part(self, part, number) : CS_OK;
+    if (filled == whole)
+        send_part(self, part, number);
+    return CS_OK;
 }
 
 cs_status cs_s3_upload_write(cs_s3_upload *upload, uint64_t offset, const char *data, size_t size,
@@ -169,6 +228,8 @@ cs_status cs_s3_upload_sync(cs_s3_upload *upload, uint64_t size) {
     assert(upload->written <= size);
     if (upload->written < size || upload->is_sent)
         return CS_OK;
+    await_parts(upload);
+    CS_TRY(recall_failure(upload));
     upload->is_sent = true;
     size_t number = (CS_MAX(size, 1) - 1) / upload->part_size;
     if (size == 0 || upload->waiting[number]) {
@@ -176,7 +237,9 @@ cs_status cs_s3_upload_sync(cs_s3_upload *upload, uint64_t size) {
         CS_TRY(find_part(&last, upload, number));
         if (!upload->job && size < upload->part_size)
             return put_whole(upload, last);
-        CS_TRY(send_part(upload, last, number));
+        send_part(upload, last, number);
+        await_parts(upload);
+        CS_TRY(recall_failure(upload));
     }
     if (!upload->job || !upload->job->is_file)
         return complete(upload, upload->job ? "" : NULL);
@@ -197,6 +260,7 @@ void cs_s3_upload_close(cs_s3_upload *upload) {
 void cs_s3_upload_free(cs_s3_upload *upload) {
     if (!upload)
         return;
+    await_parts(upload);
     if (!upload->job && upload->has_begun && !upload->is_complete)
         cs_s3_abort(&upload->multipart);
     for (size_t i = 0; i < upload->part_count; i++) {
@@ -208,6 +272,7 @@ void cs_s3_upload_free(cs_s3_upload *upload) {
     cs_s3_multipart_free(&upload->multipart);
     free((void *)upload->waiting);
     free((void *)upload->etags);
+    free(upload->message);
     free(upload->path);
     free(upload);
 }

@@ -1,5 +1,5 @@
-/* A file that is written by position, in any order, as a multipart upload. The thread that gives a
- * part its last byte sends it. */
+/* A file that is written by position, in any order, as a multipart upload. A part that has its
+ * last byte is sent in the background; a later write, or the sync, reports a failure. */
 #ifndef CS_S3_UPLOAD_H
 #define CS_S3_UPLOAD_H
 
