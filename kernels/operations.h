@@ -76,30 +76,47 @@ typedef struct {
     const void *x, *factor; /* the last may be NULL */
 } cs_activation;
 
-/* Turns each pair (i, i + head_size / 2) of each head by its token's angle i, in place. */
+/* Turns each pair (i, i + width / 2) of each head by its token's angle i, in place. A head may go
+ * on beyond `width`, and that part stays as it is. */
 typedef struct {
     cs_dtype dtype;
-    int64_t samples, length, heads, head_size;
-    void *x;            /* [samples * length, heads, head_size] */
-    const float *turns; /* [length, head_size]: a position's cosines, then its sines */
+    int64_t tokens, heads, width;
+    void *x;
+    int64_t stride, head_stride; /* from one token to the next, and from one head to the next */
+    const int32_t *positions;    /* [tokens] */
+    const float *turns; /* a row of `width` for each position: its cosines, then its sines */
     bool backward;      /* negates the sines */
 } cs_rotation;
 
 /* Causal attention: out = dropout(softmax(scale * q k^T)) v, for each sample and head. Query head h
- * uses KV head h / (heads / kv_heads). Memory grows linearly with `length`. */
+ * uses KV head h / (heads / kv_heads). Memory grows linearly with `length`.
+ *
+ * A sample may be packed from several records. A token's position is then 0 where a record starts,
+ * and otherwise one more than the token's before, and a query sees only its own record's keys. */
 typedef struct {
     cs_dtype dtype;
     int64_t samples, length, heads, kv_heads, head_size;
     int64_t window; /* a query sees this many keys, itself included; 0: all before it */
     float scale;
     cs_dropout dropout;
-    int64_t first_head;          /* of this rank, for dropout */
-    const void *q, *k, *v;       /* a token's heads are side by side */
-    int64_t q_stride, kv_stride; /* from one token to the next */
-    void *out;                   /* [samples * length, heads * head_size] */
-    float *log_sums;             /* [samples, heads, length]: of the exponentials of the scores */
-    void *workspace;             /* of cs_attention_workspace bytes */
+    int64_t first_head;            /* of this rank, for dropout */
+    const void *q, *k, *v;         /* a token's heads are side by side */
+    int64_t q_stride, kv_stride;   /* from one token to the next */
+    void *out;                     /* [samples * length, heads * head_size] */
+    float *log_sums;               /* [samples, heads, length]: of the exponentials of the scores */
+    void *workspace;               /* of cs_attention_workspace bytes */
+    const int32_t *positions;      /* [samples * length]; NULL if each sample is one record */
+    const int32_t *host_positions; /* the same in host memory, to choose the products by */
 } cs_attention;
+
+/* The first key that a query sees, as an index in their sample. It never falls as `query` grows. */
+CS_INLINE int64_t cs_first_key(const cs_attention *attention, const int32_t *positions,
+                               int64_t sample, int64_t query) {
+    int64_t earlier = positions ? positions[sample * attention->length + query] : query;
+    if (attention->window > 0 && earlier >= attention->window)
+        earlier = attention->window - 1;
+    return earlier < query ? query - earlier : 0;
+}
 
 /* One rank's part of a row of logits. With no columns, `largest` is -infinity and the rest 0. */
 typedef struct {

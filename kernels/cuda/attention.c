@@ -78,16 +78,29 @@ static pass lay_out(cs_device *device, const cs_attention *attention, int64_t fi
     return self;
 }
 
+/* The first key that the tile's first query sees in any sample of the pass. */
+static int64_t first_key_seen(const cs_attention *attention, const cs_score_tile *tile) {
+    int64_t first = tile->first_query;
+    int64_t last_sample = (tile->first_group + tile->groups - 1) / attention->kv_heads;
+    for (int64_t sample = tile->first_group / attention->kv_heads; sample <= last_sample;
+         sample++) {
+        int64_t key = cs_first_key(attention, attention->host_positions, sample, tile->first_query);
+        first = CS_MIN(first, key);
+    }
+    return first;
+}
+
 /* Moves on to the next queries, with the keys that any of them sees. False after the last. */
 static bool next_tile(pass *self) {
     const cs_attention *attention = self->attention;
     cs_score_tile *tile = &self->tile;
     tile->first_query += tile->queries;
     tile->queries = CS_MIN(CS_ATTENTION_TILE, attention->length - tile->first_query);
-    int64_t hidden = attention->window > 0 ? tile->first_query + 1 - attention->window : 0;
-    tile->first_key = CS_MAX(hidden, 0) / CS_TENSOR_CORE_STEP * CS_TENSOR_CORE_STEP;
+    if (tile->queries == 0)
+        return false;
+    tile->first_key = first_key_seen(attention, tile) / CS_TENSOR_CORE_STEP * CS_TENSOR_CORE_STEP;
     tile->keys = cs_tensor_core_padded(tile->first_query + tile->queries) - tile->first_key;
-    return tile->queries > 0;
+    return true;
 }
 
 static matrices tokens_of(const cs_packed_heads *packed, int64_t first, int64_t count) {

@@ -76,7 +76,8 @@ struct query {
                     attention.heads / attention.kv_heads, blockIdx.x);
         start = blockIdx.x * tile.keys;
         end = at.position + 1 - tile.first_key;
-        first = attention.window > 0 && attention.window < end ? end - attention.window : 0;
+        first =
+            cs_first_key(&attention, attention.positions, at.sample, at.position) - tile.first_key;
         log_sum = attention.log_sums +
                   ((at.sample * attention.heads + at.head) * attention.length + at.position);
         dropout_key = mask.row_key(at.token, attention.first_head + at.head);

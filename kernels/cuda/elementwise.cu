@@ -86,24 +86,25 @@ __global__ void activate_backward(void *dx, void *dfactor, const void *dy,
 
 template <cs_dtype dtype> __global__ void rotate(cs_rotation rotation) {
     constexpr int length = wide<dtype>;
-    int64_t heads = rotation.samples * rotation.length * rotation.heads;
-    int64_t half = rotation.head_size / 2;
-    walk<length>(heads, half, [&](int64_t head, int64_t pair, int64_t left) {
-        int64_t at = head * rotation.head_size + pair;
-        int64_t turn = head / rotation.heads % rotation.length * rotation.head_size + pair;
-        auto low = load<dtype>(rotation.x, at, left);
-        auto high = load<dtype>(rotation.x, at + half, left);
-        auto cosines = load<CS_F32, length>(rotation.turns, turn, left);
-        auto sines = load<CS_F32, length>(rotation.turns, turn + half, left);
-        float new_low[length], new_high[length];
-        for (int i = 0; i < length; i++) {
-            float sine = rotation.backward ? -sines[i] : sines[i];
-            new_low[i] = low[i] * cosines[i] - high[i] * sine;
-            new_high[i] = high[i] * cosines[i] + low[i] * sine;
-        }
-        store<dtype>(rotation.x, at, left, new_low);
-        store<dtype>(rotation.x, at + half, left, new_high);
-    });
+    int64_t half = rotation.width / 2;
+    walk<length>(rotation.tokens * rotation.heads, half,
+                 [&](int64_t row, int64_t pair, int64_t left) {
+                     int64_t token = row / rotation.heads, head = row - token * rotation.heads;
+                     int64_t at = token * rotation.stride + head * rotation.head_stride + pair;
+                     int64_t turn = rotation.positions[token] * rotation.width + pair;
+                     auto low = load<dtype>(rotation.x, at, left);
+                     auto high = load<dtype>(rotation.x, at + half, left);
+                     auto cosines = load<CS_F32, length>(rotation.turns, turn, left);
+                     auto sines = load<CS_F32, length>(rotation.turns, turn + half, left);
+                     float new_low[length], new_high[length];
+                     for (int i = 0; i < length; i++) {
+                         float sine = rotation.backward ? -sines[i] : sines[i];
+                         new_low[i] = low[i] * cosines[i] - high[i] * sine;
+                         new_high[i] = high[i] * cosines[i] + low[i] * sine;
+                     }
+                     store<dtype>(rotation.x, at, left, new_low);
+                     store<dtype>(rotation.x, at + half, left, new_high);
+                 });
 }
 
 template <cs_dtype dtype>
@@ -147,8 +148,8 @@ cs_status cs_cuda_activate_backward(cs_device *device, void *dx, void *dfactor, 
 }
 
 cs_status cs_cuda_rotate(cs_device *device, const cs_rotation *rotation) {
-    int64_t heads = rotation->samples * rotation->length * rotation->heads;
-    cudaLaunchConfig_t grid = walk_grid(heads, rotation->head_size / 2, rotation->dtype, device);
+    int64_t heads = rotation->tokens * rotation->heads;
+    cudaLaunchConfig_t grid = walk_grid(heads, rotation->width / 2, rotation->dtype, device);
     return LAUNCH("a rotation", grid, FOR_DTYPE(rotate, rotation->dtype), *rotation);
 }
 

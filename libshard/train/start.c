@@ -46,21 +46,17 @@ static cs_status broadcast_progress(cs_trainer *self) {
     return cs_group_broadcast(self->group, &self->progress, sizeof self->progress, 0);
 }
 
-static cs_status upload_positions(cs_trainer *self) {
+static cs_status upload_rope(cs_trainer *self) {
     const cs_activations *memory = &self->activations;
     const cs_network *network = &self->network;
     cs_device *device = self->group->device;
-    int64_t count = memory->rope_table ? memory->length * network->model.head_size : memory->tokens;
-    size_t size = cs_dtype_bytes(CS_F32, count);
+    if (!memory->rope_table)
+        return CS_OK;
+    size_t size = cs_dtype_bytes(CS_F32, memory->length * network->model.head_size);
     void *table;
     CS_TRY(device->kernels->alloc_pinned(device, &table, size));
-    if (memory->rope_table)
-        cs_rope_fill(table, &network->architecture.rope, memory->length, network->model.head_size);
-    for (int64_t i = 0; memory->positions && i < count; i++)
-        ((int32_t *)table)[i] =
-            (int32_t)(i % memory->length + network->architecture.position_offset);
-    void *place = memory->rope_table ? (void *)memory->rope_table : memory->positions;
-    cs_status status = device->kernels->upload(device, place, table, size);
+    cs_rope_fill(table, &network->architecture.rope, memory->length, network->model.head_size);
+    cs_status status = device->kernels->upload(device, memory->rope_table, table, size);
     if (status == CS_OK)
         status = device->kernels->finish(device);
     device->kernels->free_pinned(device, table);
@@ -77,7 +73,7 @@ static cs_status allocate_for_passes(cs_trainer *self) {
     CS_TRY(CS_NEW(self->activations.tapes, self->network.model.layers + 1));
     cs_activations_lay_out(&self->activations, self->activation_memory, self->activations.tapes,
                            &self->network, &setup->strategy, setup->device);
-    CS_TRY(upload_positions(self));
+    CS_TRY(upload_rope(self));
     CS_TRY(device->kernels->alloc_pinned(device, (void **)&self->squares,
                                          self->network.parameter_count * sizeof *self->squares));
     return cs_batch_create(&self->batch, self->group, &setup->strategy);

@@ -13,7 +13,7 @@ enum { TILE_QUERIES = 64, TILE_KEYS = 256, LARGEST_HEAD = CS_CPU_LARGEST_HEAD };
 /* From one row of a tile to the next. A whole vector can be read and written from any score on. */
 enum { TILE_STRIDE = TILE_KEYS + 16 };
 
-/* Positions in a sample. */
+/* Tokens of a sample. */
 typedef struct {
     int64_t start, end;
 } span;
@@ -42,9 +42,9 @@ static span tile_from(int64_t start, int64_t size, int64_t end) {
          (tile) = tile_from((tile).end, size, (positions).end))
 
 /* The keys that any of the queries sees. */
-static span keys_seen(const cs_attention *attention, span queries) {
-    int64_t first = attention->window > 0 ? queries.start - attention->window + 1 : 0;
-    return (span){CS_MAX(first, 0), queries.end};
+static span keys_seen(const cs_attention *attention, int64_t sample, span queries) {
+    return (span){cs_first_key(attention, attention->positions, sample, queries.start),
+                  queries.end};
 }
 
 /* One query's row of a tile. */
@@ -56,7 +56,7 @@ typedef struct {
 
 static score_row row_of(const cs_attention *attention, const score_tile *tile, int64_t row) {
     int64_t query = tile->queries.start + row;
-    span seen = overlap(keys_seen(attention, (span){query, query + 1}), tile->keys);
+    span seen = overlap(keys_seen(attention, tile->sample, (span){query, query + 1}), tile->keys);
     return (score_row){
         .first_column = size_of(seen) > 0 ? seen.start - tile->keys.start : 0,
         .count = size_of(seen),
@@ -210,7 +210,7 @@ static void attend_queries(const void *job, int64_t number, int64_t end, void *s
     memset(space->weighted, 0, bytes_of(CS_F32, rows * size));
 
     cs_operand q = query_rows(space->q, attention, &tile, attention->q, attention->q_stride);
-    span seen = keys_seen(attention, tile.queries);
+    span seen = keys_seen(attention, tile.sample, tile.queries);
     FOR_EACH_TILE (tile.keys, seen, TILE_KEYS) {
         cs_operand k = key_rows(space->k_or_v, attention, &tile, attention->k);
         multiply_qk(space->scores, attention, &tile, q, k, attention->scale);
@@ -313,7 +313,7 @@ static void sweep_queries(backward_space *space, const backward_job *job, const 
                           score_tile tile) {
     const cs_attention *attention = job->attention;
     int64_t size = attention->head_size, rows = size_of(tile.queries);
-    span seen = overlap(keys_seen(attention, tile.queries), plan->keys);
+    span seen = overlap(keys_seen(attention, tile.sample, tile.queries), plan->keys);
     if (size_of(seen) == 0)
         return;
     cs_operand q = query_rows(space->q, attention, &tile, attention->q, attention->q_stride);

@@ -62,12 +62,13 @@ static void rotate_tokens(const void *job, int64_t start, int64_t end, void *scr
     (void)scratch;
     const cs_rotation rotation = *(const cs_rotation *)job;
     cs_dtype dtype = rotation.dtype;
-    int64_t half = rotation.head_size / 2;
+    int64_t half = rotation.width / 2;
     float direction = rotation.backward ? -1 : 1;
     for (int64_t token = start; token < end; token++) {
-        const float *cosines = rotation.turns + token % rotation.length * rotation.head_size;
-        for (int64_t head = token * rotation.heads; head < (token + 1) * rotation.heads; head++) {
-            void *low = element(rotation.x, dtype, head * rotation.head_size);
+        const float *cosines = rotation.turns + rotation.positions[token] * rotation.width;
+        for (int64_t head = 0; head < rotation.heads; head++) {
+            void *low =
+                element(rotation.x, dtype, token * rotation.stride + head * rotation.head_stride);
             void *high = element(low, dtype, half);
             FOR_EACH_VECTOR (i, 0, half) {
                 floats cosine = load(cosines, CS_F32, i, half);
@@ -81,7 +82,7 @@ static void rotate_tokens(const void *job, int64_t start, int64_t end, void *scr
 }
 
 cs_status ON_PATH(rotate)(cs_device *device, const cs_rotation *rotation) {
-    cs_parallel_rows(device, rotation->samples * rotation->length,
-                     rotation->heads * rotation->head_size, rotate_tokens, rotation);
+    cs_parallel_rows(device, rotation->tokens, rotation->heads * rotation->width, rotate_tokens,
+                     rotation);
     return CS_OK;
 }

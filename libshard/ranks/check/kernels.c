@@ -154,10 +154,17 @@ static void try_rotation(cs_trial *t) {
     if (!t->shape->rope)
         return;
     int64_t size = t->shape->head_size;
-    cs_rotation rotation = {t->dtype, 2, LEAST, 3, size, .backward = t->variant == 1};
+    cs_rotation rotation = {t->dtype,
+                            ROWS,
+                            3,
+                            size,
+                            .stride = 3 * size,
+                            .head_stride = size,
+                            .backward = t->variant == 1};
     t->sizes = cs_label_printf("head size %" PRId64, size);
-    rotation.x = values(t, rotation.samples * rotation.length * rotation.heads * size);
-    rotation.turns = floats(t, rotation.length * size);
+    rotation.x = values(t, ROWS * rotation.stride);
+    rotation.positions = cs_trial_random(t, CS_I32, ROWS, 0, LEAST);
+    rotation.turns = floats(t, LEAST * size);
     MATH(t, rotate, &rotation);
     cs_trial_compare(t, rotation.backward ? "dx" : "x", rotation.x);
 }
@@ -179,6 +186,15 @@ static cs_attention attention_sizes(const cs_trial *t) {
     return call;
 }
 
+/* Two records in each sample, which meet at another place in each. */
+static void pack_records(int32_t *positions, const cs_attention *call) {
+    for (int64_t sample = 0; sample < call->samples; sample++) {
+        int64_t second = call->length / 8 + 3 * sample;
+        for (int64_t i = 0; i < call->length; i++)
+            *positions++ = (int32_t)(i < second ? i : i - second);
+    }
+}
+
 static void try_attention(cs_trial *t) {
     cs_attention call = attention_sizes(t);
     t->sizes = cs_label_printf("head size %" PRId64 ", %" PRId64 " heads on %" PRId64 ", %" PRId64
@@ -188,6 +204,10 @@ static void try_attention(cs_trial *t) {
     call.q_stride = call.heads * call.head_size;
     call.kv_stride = call.kv_heads * call.head_size;
     int64_t queries = tokens * call.q_stride, keys = tokens * call.kv_stride;
+    int32_t positions[LONGEST];
+    pack_records(positions, &call);
+    call.host_positions = positions;
+    call.positions = cs_trial_given(t, CS_I32, tokens, positions);
     call.q = values(t, queries);
     call.k = values(t, keys);
     call.v = values(t, keys);

@@ -38,13 +38,16 @@ static void fill(char *to, const cs_trial_array *array, uint64_t key, float low,
     }
 }
 
-/* A NaN for `low` asks for a blank array. */
-static cs_status make_array(cs_trial *trial, cs_trial_array *array, float low, float high) {
+/* Without `given` values, a NaN for `low` asks for a blank array. */
+static cs_status make_array(cs_trial *trial, cs_trial_array *array, const void *given, float low,
+                            float high) {
     char *host;
     size_t size = bytes_of(array);
     CS_TRY(CS_NEW(host, size));
     *(trial->is_reference ? &array->on_cpu : &array->staged) = host;
-    if (isnan(low))
+    if (given)
+        memcpy(host, given, size);
+    else if (isnan(low))
         memset(host, 0xff, size);
     else
         fill(host, array, (uint64_t)(array - trial->arrays), low, high);
@@ -59,15 +62,24 @@ static void *in_this_run(const cs_trial *trial, const cs_trial_array *array) {
     return trial->is_reference ? array->on_cpu : array->on_device;
 }
 
-void *cs_trial_random(cs_trial *trial, cs_dtype dtype, int64_t count, float low, float high) {
+static void *add_array(cs_trial *trial, cs_dtype dtype, int64_t count, const void *given, float low,
+                       float high) {
     if (trial->status != CS_OK)
         return NULL;
     assert(trial->array_count < CS_TRIAL_ARRAYS);
     cs_trial_array *array = &trial->arrays[trial->array_count++];
     array->dtype = dtype;
     array->count = count;
-    trial->status = make_array(trial, array, low, high);
+    trial->status = make_array(trial, array, given, low, high);
     return trial->status == CS_OK ? in_this_run(trial, array) : NULL;
+}
+
+void *cs_trial_random(cs_trial *trial, cs_dtype dtype, int64_t count, float low, float high) {
+    return add_array(trial, dtype, count, NULL, low, high);
+}
+
+void *cs_trial_given(cs_trial *trial, cs_dtype dtype, int64_t count, const void *values) {
+    return add_array(trial, dtype, count, values, 0, 0);
 }
 
 void *cs_trial_blank(cs_trial *trial, cs_dtype dtype, int64_t count) {

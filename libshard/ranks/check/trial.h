@@ -46,6 +46,8 @@ cs_status cs_trials_run(cs_device *device, const cs_model_shape *shape, const cs
 void *cs_trial_random(cs_trial *trial, cs_dtype dtype, int64_t count, float low, float high);
 /* NaNs, so that a value which the operation fails to write shows. */
 void *cs_trial_blank(cs_trial *trial, cs_dtype dtype, int64_t count);
+/* A copy of values that are in host memory. */
+void *cs_trial_given(cs_trial *trial, cs_dtype dtype, int64_t count, const void *values);
 /* Compares the array, as the case leaves it, in the name of the last operation. NULL is ignored. */
 void cs_trial_compare(cs_trial *trial, const char *output, const void *array);
 

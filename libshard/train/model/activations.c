@@ -126,9 +126,8 @@ size_t cs_activations_lay_out(cs_activations *self, void *memory, cs_tape *tapes
     self->inputs = take_words(&from, 1);
     self->targets = take_words(&from, 1);
     self->losses = take_words(&from, 1);
-    if (network->architecture.rope.kind == CS_NO_ROPE)
-        self->positions = take_words(&from, 1);
-    else
+    self->positions = take_words(&from, 1);
+    if (network->architecture.rope.kind != CS_NO_ROPE)
         self->rope_table =
             take_bytes(&from, cs_dtype_bytes(CS_F32, self->length * model->head_size));
     if (model->embedding != model->hidden)

@@ -1,12 +1,15 @@
 #include "train/model/batch.h"
 
+enum { ID_ARRAYS = 3 }; /* inputs, targets and positions */
+
 static size_t token_count(const cs_strategy *strategy) {
     return (size_t)(strategy->global_batch * strategy->seq_len);
 }
 
 size_t cs_batch_bytes(const cs_strategy *strategy) {
     size_t tokens = token_count(strategy);
-    return 2 * tokens * sizeof(int32_t) + tokens / (size_t)strategy->mesh.dp * sizeof(float);
+    return ID_ARRAYS * tokens * sizeof(int32_t) +
+           tokens / (size_t)strategy->mesh.dp * sizeof(float);
 }
 
 cs_status cs_batch_create(cs_batch *batch, cs_group *group, const cs_strategy *strategy) {
@@ -14,7 +17,8 @@ cs_status cs_batch_create(cs_batch *batch, cs_group *group, const cs_strategy *s
     CS_TRY(group->device->kernels->alloc_pinned(group->device, &memory, cs_batch_bytes(strategy)));
     *batch = (cs_batch){group, strategy, .inputs = memory};
     batch->targets = batch->inputs + token_count(strategy);
-    batch->losses = (float *)(batch->targets + token_count(strategy));
+    batch->positions = batch->targets + token_count(strategy);
+    batch->losses = (float *)(batch->positions + token_count(strategy));
     return CS_OK;
 }
 
@@ -29,8 +33,10 @@ static cs_status read_samples(cs_batch *batch, cs_dataset *dataset, int64_t posi
     for (int64_t i = 0; i < count; i++)
         CS_TRY(cs_dataset_read(batch->inputs + i * length, batch->targets + i * length, dataset,
                                position + i));
+    for (int64_t i = 0; i < count * length; i++)
+        batch->positions[i] = (int32_t)(i % length);
     for (size_t i = (size_t)(count * length); i < token_count(batch->strategy); i++) {
-        batch->inputs[i] = 0;
+        batch->inputs[i] = batch->positions[i] = 0;
         batch->targets[i] = CS_NO_TARGET;
     }
     return CS_OK;
@@ -41,7 +47,7 @@ cs_status cs_batch_fill(cs_batch *batch, cs_dataset *dataset, int64_t position, 
     size_t tokens = token_count(batch->strategy);
     CS_TRY(cs_group_agree_with_root(
         group, group->rank == 0 ? read_samples(batch, dataset, position, count) : CS_OK));
-    CS_TRY(cs_group_broadcast(group, batch->inputs, 2 * tokens * sizeof *batch->inputs, 0));
+    CS_TRY(cs_group_broadcast(group, batch->inputs, ID_ARRAYS * tokens * sizeof *batch->inputs, 0));
     batch->counted = 0;
     for (size_t i = 0; i < tokens; i++)
         batch->counted += batch->targets[i] != CS_NO_TARGET;
@@ -59,6 +65,7 @@ cs_status cs_batch_upload(const cs_batch *batch, const cs_activations *memory, i
     int64_t offset = cs_batch_offset(batch, pass);
     size_t size = (size_t)memory->tokens * sizeof *batch->inputs;
     CS_TRY(device->kernels->upload(device, memory->inputs, batch->inputs + offset, size));
+    CS_TRY(device->kernels->upload(device, memory->positions, batch->positions + offset, size));
     return device->kernels->upload(device, memory->targets, batch->targets + offset, size);
 }
 

@@ -11,8 +11,9 @@ typedef struct {
     cs_group *group;
     const cs_strategy *strategy;
     int32_t *inputs, *targets; /* [global batch, length] */
-    float *losses;             /* of this rank's tokens, pass after pass */
-    int64_t counted;           /* the targets that count towards the loss */
+    int32_t *positions; /* likewise: 0 where a record starts, and else one more than the last */
+    float *losses;      /* of this rank's tokens, pass after pass */
+    int64_t counted;    /* the targets that count towards the loss */
 } cs_batch;
 
 size_t cs_batch_bytes(const cs_strategy *strategy);

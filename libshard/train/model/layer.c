@@ -87,7 +87,9 @@ static cs_attention attention_of(const layer *self) {
         .kv_stride = self->memory->kv_stride,
         .out = self->tape->attended,
         .log_sums = self->tape->log_sums,
-        .workspace = self->memory->workspace};
+        .workspace = self->memory->workspace,
+        .positions = self->memory->positions,
+        .host_positions = self->pass->host_positions};
 }
 
 /* Queries and keys go the same way: a projection, perhaps a norm of each head, perhaps RoPE. */
@@ -110,8 +112,8 @@ static head_path path_of(const layer *self, cs_slot projection, void *values) {
                        module,
                        cs_norm_of(self->pass, module, tape.values, tape.statistics, heads, size),
                        tape.values,
-                       {memory->dtype, memory->samples, memory->length, heads, size, values,
-                        memory->rope_table, false}};
+                       {memory->dtype, memory->tokens, heads, size, values, heads * size, size,
+                        memory->positions, memory->rope_table, false}};
 }
 
 static cs_status path_forward(const layer *self, void *y, cs_slot projection, const void *x) {

@@ -39,6 +39,7 @@ typedef struct {
     float gradient_scale; /* of each token's loss */
     uint64_t dropout_key;
     int64_t first_token;
+    const int32_t *host_positions; /* what `memory->positions` was uploaded from */
 } cs_pass;
 
 /* ---- The units. `modules` are by slot. Backward updates `memory->dresidual` in place. ---- */

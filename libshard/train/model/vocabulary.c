@@ -18,8 +18,13 @@ static cs_lookup tokens_of(const cs_pass *pass) {
 }
 
 static cs_lookup positions_of(const cs_pass *pass, const cs_module *table) {
-    return (cs_lookup){pass->memory->dtype,     pass->memory->tokens, table->columns,
-                       pass->memory->positions, .count = table->rows, .frozen = -1};
+    return (cs_lookup){pass->memory->dtype,
+                       pass->memory->tokens,
+                       table->columns,
+                       pass->memory->positions,
+                       .first = -pass->network->architecture.position_offset,
+                       .count = table->rows,
+                       .frozen = -1};
 }
 
 cs_status cs_embed_forward(const cs_pass *pass, const cs_module *modules) {
@@ -32,7 +37,7 @@ cs_status cs_embed_forward(const cs_pass *pass, const cs_module *modules) {
         cs_linear map = cs_linear_of(pass, &modules[CS_PROJECT_IN], rows, false);
         CS_TRY(cs_linear_forward(pass, y, memory->dtype, &map));
     }
-    if (!memory->positions)
+    if (!modules[CS_POSITIONS].weight)
         return CS_OK;
     cs_lookup positions = positions_of(pass, &modules[CS_POSITIONS]);
     CS_TRY(CS_MATH(pass, embed, memory->branch, modules[CS_POSITIONS].weight, &positions));
@@ -48,7 +53,7 @@ cs_status cs_embed_backward(const cs_pass *pass, const cs_module *modules) {
     cs_dropout dropout = cs_dropout_at(pass, CS_DROP_EMBEDDING, 0);
     if (dropout.rate > 0)
         CS_TRY(cs_add(pass, dresidual, NULL, dresidual, NULL, dropout));
-    if (memory->positions) {
+    if (cs_unit_weight(&pass->network->units[0], CS_POSITIONS)) {
         cs_lookup positions = positions_of(pass, &modules[CS_POSITIONS]);
         CS_TRY(CS_MATH(pass, embed_backward, modules[CS_POSITIONS].dweight, dresidual, &positions));
     }

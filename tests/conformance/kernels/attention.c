@@ -25,7 +25,8 @@ typedef struct {
 static query query_at(const cs_attention *call, int64_t index) {
     query u = {.token = index / call->heads, .head = index % call->heads};
     u.position = u.token % call->length;
-    u.first_key = u.token - (call->window > 0 ? CS_MIN(u.position, call->window - 1) : u.position);
+    int64_t earlier = call->host_positions ? call->host_positions[u.token] : u.position;
+    u.first_key = u.token - (call->window > 0 ? CS_MIN(earlier, call->window - 1) : earlier);
     u.column = u.head * call->head_size;
     u.kv_column = u.head / (call->heads / call->kv_heads) * call->head_size;
     u.log_sum = (u.token / call->length * call->heads + u.head) * call->length + u.position;
@@ -128,6 +129,22 @@ static void shift_scores(const attention *a) {
     }
 }
 
+/* Records of one token, short ones, and ones that cross tiles. */
+static void pack_records(trial *t, cs_attention *call) {
+    int64_t tokens = call->samples * call->length, left = 0;
+    int32_t *host = trial_memory(t, (size_t)(tokens + 1) * sizeof *host);
+    array *positions = output(t, "positions", CS_I32, 1, tokens);
+    for (int64_t token = 0; token < tokens; token++, left--) {
+        if (left == 0 || token % call->length == 0)
+            left = 1 + below(t, below(t, 2) ? 3 : 2 * call->length / 3 + 1);
+        else
+            host[token] = host[token - 1] + 1;
+        set(positions, 0, token, host[token]);
+    }
+    call->positions = positions->device;
+    call->host_positions = host;
+}
+
 static attention make_attention(trial *t) {
     cs_attention call = {.dtype = t->dtype,
                          .samples = t->sizes[0],
@@ -141,6 +158,8 @@ static attention make_attention(trial *t) {
     const int64_t windows[] = {call.length / 3 + 1, 1, call.length - 1, call.length + 2};
     if (option(t, "windowed"))
         call.window = windows[t->choices.exhaustive ? choose(t, "window", 4) : 0];
+    if (vary(t, "packed", 2))
+        pack_records(t, &call);
     int64_t tokens = call.samples * call.length;
     int64_t width = call.heads * call.head_size, kv_width = call.kv_heads * call.head_size;
     call.q_stride = vary_stride(t, "q_padding", width);
