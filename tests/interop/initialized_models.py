@@ -141,6 +141,13 @@ def changed_before_it_was_sharded():
         coloshard.initialize(fsdp2(model))
 
 
+def changed_after_it_was_sharded():
+    model = fsdp2(on_meta(MODELS["gpt2"]))
+    nn.init.zeros_(model.transformer.wpe.weight)
+    with pytest.raises(coloshard.UnsupportedError, match="initialize transformer.wpe.weight: they"):
+        coloshard.initialize(model)
+
+
 def different_seeds():
     with pytest.raises(coloshard.InvalidError, match="different seeds"):
         coloshard.initialize(fsdp2(on_meta(MODELS["gpt2"])), seed=dist.get_rank())

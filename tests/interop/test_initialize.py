@@ -3,8 +3,10 @@ test_initialize_ranks.py has the published architectures, and the meshes."""
 
 import copy
 import dataclasses
+import gc
 import pickle
 import random
+import weakref
 
 import numpy
 import pytest
@@ -254,6 +256,102 @@ def test_an_initializer_applied_afterwards_is_not_lost(name):
     with pytest.raises(coloshard.UnsupportedError, match="initialize weight: they were changed"):
         initialized(build)
     assert disagreements(tensors(initialized(build, build=build)), build) == []
+
+
+LAYERS = {
+    "plain": lambda: nn.Linear(40, 50),
+    "converted": lambda: nn.Linear(40, 50).double(),
+    "copied": lambda: copy.deepcopy(nn.Linear(40, 50)),
+}
+WRITES = APPLIED | {"in place": lambda it: nn.init.zeros_(it.weight)}
+
+
+@pytest.mark.parametrize("finish", [lambda it: it, copy.deepcopy], ids=["itself", "its copy"])
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_after_the_constructor_is_refused(write, layer, finish):
+    model = on_meta(LAYERS[layer])
+    WRITES[write](model)
+    with pytest.raises(coloshard.UnsupportedError, match="initialize weight: they were changed"):
+        coloshard.initialize(finish(model))
+
+
+def test_a_write_to_a_buffer_is_refused():
+    model = on_meta(lambda: nn.BatchNorm1d(4))
+    model.running_var.fill_(3)
+    with pytest.raises(coloshard.UnsupportedError, match="initialize running_var: they were"):
+        coloshard.initialize(model)
+
+
+def test_what_materialize_loaded_is_not_overwritten_and_the_remedy_works():
+    def build():
+        return nn.Sequential(nn.Linear(4, 4, bias=False), nn.LayerNorm(4))
+
+    save_file({"0.weight": torch.eye(4)}, "body.safetensors")
+    coloshard.materialize(model := on_meta(build), "body.safetensors", strict=False)
+    with pytest.raises(coloshard.UnsupportedError, match="0.weight.* call initialize first"):
+        coloshard.initialize(model)
+    coloshard.materialize(model := initialized(build), "body.safetensors", strict=False)
+    assert torch.equal(model[0].weight, torch.eye(4)) and model[1].weight.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_watching_leaves_a_constructors_variables_alone(device):
+    class Remembering(nn.Module):
+        def __init__(self, width):
+            self.arguments = locals()
+            del self.arguments["self"], self.arguments["__class__"]
+            super().__init__()
+            scratch = torch.ones(3)
+            self.layer, alive = nn.Linear(width, width), weakref.ref(scratch)
+            del scratch
+            self.is_freed = alive() is None
+
+    with torch.device(device):
+        model = Remembering(3)
+    assert model.arguments == {"width": 3} and model.is_freed
+
+
+class Copying(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.norm, self.row = nn.LayerNorm(2), nn.Parameter(torch.empty(2).copy_(table[:2]))
+
+
+def test_watching_keeps_no_argument_alive():
+    model = on_meta(lambda: nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(2))).to_empty(device="cpu")
+    weight = weakref.ref(model[0].weight)
+    model[0] = nn.Identity()
+    assert weight() is None
+    coloshard.initialize(model)
+    assert model[1].weight.tolist() == [1, 1]
+
+    table = torch.full((1 << 20,), 5.0)
+    with torch.device("meta"):
+        early, late = Copying(table), Copying(table)
+    coloshard.initialize(early)
+    assert early.row.tolist() == [5, 5]
+    del table
+    gc.collect()
+    with pytest.raises(coloshard.UnsupportedError, match="initialize row: "):
+        coloshard.initialize(late)
+
+
+def test_a_model_from_inference_mode_can_be_copied():
+    with torch.inference_mode():
+        model = on_meta(lambda: nn.Linear(2, 3).apply(APPLIED["skipped on meta"]))
+        assert copy.deepcopy(model).weight.shape == (3, 2)
+
+
+def test_watched_parameters_compile():
+    def decay(layer):
+        layer.weight.data.mul_(0.5)
+        return layer.weight.data + layer.weight.is_meta
+
+    layer = initialized(lambda: nn.LayerNorm(2))
+    assert torch.compile(decay, backend="eager", fullgraph=True)(layer).tolist() == [0.5, 0.5]
+    outside = torch.compiler.disable(decay, recursive=False)  # what it calls is still compiled
+    assert torch.compile(lambda: outside(layer), backend="eager")().tolist() == [0.25, 0.25]
 
 
 def test_what_is_applied_may_change_other_things():

@@ -19,6 +19,7 @@ CASES = {
         *(f"as_on_one_rank fsdp2 {it}" for it in MODELS),
         "as_on_one_rank tp llama",
         "changed_before_it_was_sharded",
+        "changed_after_it_was_sharded",
         "different_seeds",
         "peak_memory",
         "under_zero3 gpt2",

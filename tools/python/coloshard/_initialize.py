@@ -19,7 +19,7 @@ from ._errors import InvalidError, UnsupportedError, listed
 from ._matching import _WRAPPERS
 from ._materialize import _allocate, _default_device, _fsdp_modules
 from ._ranks import together
-from ._recipes import mark_of
+from ._recipes import mark_of, writes_to
 from ._tape import Tape, seeded
 
 Build = Callable[[], nn.Module]
@@ -35,6 +35,10 @@ _UNSEEN = (
 _CHANGED = f"they were changed or replaced after their modules were constructed. {_PASS_BUILD}"
 _NOT_REPEATED = f"their constructors, run again, make no tensors of those shapes. {_PASS_BUILD}"
 _SHAPELESS = "it has no shape yet. Build that layer with its sizes, and not as a lazy module"
+_LOADED = (
+    "materialize has filled them, and their values would be lost. To give new values to what a "
+    "source lacks, call initialize first, and then materialize with strict=False"
+)
 _NOT_BUILT = "the model that build= makes has no tensors of those names and shapes"
 _UNWRITTEN = (
     "they come from torch.empty or the like, and the model does not write all of their values. "
@@ -123,6 +127,9 @@ def _targets(model: nn.Module) -> dict[torch.Tensor, list[_Slot]]:
         _refuse([slot] if nn.parameter.is_lazy(tensor) else [], _SHAPELESS)
         tensors.setdefault(tensor, []).append(slot)
     hollow = [slots[0] for it, slots in tensors.items() if it.is_meta and slots[0].position is None]
+    if not hollow:
+        owners = ((slots[0], mark_of(slots[0].module)) for slots in tensors.values())
+        _refuse([slot for slot, mark in owners if mark and mark.is_loaded], _LOADED)
     unfinished = {mark.recipe for slot in hollow if (mark := mark_of(slot.module))}
 
     def is_eager(slot: _Slot) -> bool:
@@ -193,10 +200,14 @@ def _by_recipes(model: nn.Module, slots: dict[torch.Tensor, _Slot], tape: Tape) 
         """Even a meta tensor counts its in-place writes, and a new twin has only the
         constructor's."""
         twin, mark = slot.within(as_constructed(slot.module)), mark_of(slot.module)
-        if not isinstance(twin, nn.Parameter) or not twin.is_meta or mark is None:
+        if twin is None or not twin.is_meta or mark is None or slot.position is not None:
             return False
-        plain = target if target.is_meta and not _shares.is_sharded(target) else twin
-        return bool(mark.aliases.get(slot.name, plain)._version > twin._version)
+        is_sharded = _shares.is_sharded(target)
+        if is_sharded and target.is_meta and writes_to(target):  # Sharding made a new tensor.
+            return True
+        plain = target if target.is_meta and not is_sharded else twin
+        writes = mark.inherited[slot.name] + writes_to(mark.aliases.get(slot.name, plain))
+        return writes > writes_to(twin)
 
     _refuse([slot for it, slot in slots.items() if was_written_since(it, slot)], _CHANGED)
     return lambda slot: twin_of(slot.module)

@@ -18,6 +18,7 @@ from . import (
     _conflicts,
     _loading,
     _matching,
+    _recipes,
     _resume,
     _shares,
     _ties,
@@ -128,6 +129,7 @@ def materialize(
         _loading.fill(handle, reads, group)
         with together(group):
             _ties.restore(model)
+        _recipes.note_loaded(model)
         if resumption:
             result = resumption.added_to(result, group)
         fresh = restoration.fresh if restoration else ()

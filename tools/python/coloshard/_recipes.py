@@ -14,27 +14,64 @@ import copy
 import dataclasses
 import functools
 import itertools
-import re
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map
 
 _MARK = "_coloshard_mark"
 # These wrap a finished model, and initialize nothing.
 _WRAPPERS = ("torch.distributed.", "torch._dynamo.")
-_IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv|idiv)__")
+_MAX_KEPT_BYTES = 1 << 20  # of a tensor among a constructor's arguments
 _serials = itertools.count()
 _is_rebuilding = ContextVar("is_rebuilding", default=False)
-_is_applying = ContextVar("is_applying", default=False)
+# The module that each call in progress makes, by the frame and the instruction that called.
+_calls: weakref.WeakValueDictionary[tuple[int, CodeType, int], nn.Module]
+_calls = weakref.WeakValueDictionary()
+
+_Identity = tuple["Recipe", str, int]
+
+
+class _GivenModule:
+    """An argument, with the children that it had then. It does not keep their memory alive."""
+
+    def __init__(self, module: nn.Module) -> None:
+        mark = mark_of(module)
+        self.identity = mark.identity() if mark else None
+        self.original, self.kind = weakref.ref(module), type(module).__name__
+        self.children = {name: _remembered(it) for name, it in module._modules.items()}
+
+    def recipes(self) -> list["Recipe"]:
+        below = [recipe for it in filter(None, self.children.values()) for recipe in it.recipes()]
+        return [self.identity[0], *below] if self.identity else below
+
+
+class _GivenTensor:
+    """A large argument. Once it is freed, whatever is computed from it counts as unwritten."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._original, self._hollow = weakref.ref(tensor), torch.empty_like(tensor, device="meta")
+
+    def get(self) -> torch.Tensor:
+        tensor = self._original()
+        return self._hollow if tensor is None else tensor
+
+
+def _remembered(argument: Any) -> Any:
+    if isinstance(argument, nn.Module):
+        return _GivenModule(argument)
+    is_dense = type(argument) is torch.Tensor and argument.layout == torch.strided
+    if is_dense and not argument.is_meta and argument.nbytes > _MAX_KEPT_BYTES:
+        return _GivenTensor(argument)
+    return _snapshot(argument)
 
 
 class Recipe:
@@ -42,11 +79,8 @@ class Recipe:
 
     def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.serial, self.cls, self.dtype = next(_serials), cls, torch.get_default_dtype()
-        self.arguments = tree_map(_snapshot, (args, kwargs))
+        self.arguments = tree_map(_remembered, (args, kwargs))
         self.counts: Counter[str] = Counter()  # of the modules made so far, by class
-        # The modules among the arguments, with the children that each has at this moment.
-        given = (it for it in tree_leaves(self.arguments) if isinstance(it, nn.Module))
-        self.children = {it: dict(it._modules) for module in given for it in module.modules()}
 
     def next_mark(self, kind: str) -> "Mark":
         """Each class is counted apart, so that a module which only the first run makes, in a lazy
@@ -65,15 +99,30 @@ class Mark:
     aliases: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     # Tensors that got memory in spite of the meta device, as torch.Tensor(3, 4) does.
     eager: set[str] = dataclasses.field(default_factory=set)
-    # Meta tensors that were assigned, or written by `apply`, outside any constructor.
+    # Meta tensors that were assigned outside any constructor.
     assigned: set[str] = dataclasses.field(default_factory=set)
+    # The in-place writes that a parameter had had when it was copied, outside any constructor.
+    inherited: Counter[str] = dataclasses.field(default_factory=Counter)
+    parameters: dict[str, Any] = dataclasses.field(default_factory=dict)  # the module's own dict
+    is_loaded: bool = False  # by materialize
 
-    def __deepcopy__(self, memo: object) -> "Mark":
+    def identity(self) -> _Identity:
+        return self.recipe, self.kind, self.place
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Mark":
         """A constructor may go on to initialize its copy afresh, so that has a place of its own.
         Any other copy has the values of its original."""
         builder = mark_of(_under_construction())
-        mark = builder.recipe.next_mark(self.kind) if builder else self
-        return dataclasses.replace(mark, aliases={}, eager={*self.eager}, assigned={*self.assigned})
+        parameters = copy.deepcopy(self.parameters, memo)  # which the module's copy gets too
+        writes = Counter({name: writes_to(it) for name, it in self.aliases.items()})
+        return dataclasses.replace(
+            builder.recipe.next_mark(self.kind) if builder else self,
+            aliases={name: it.detach() for name, it in parameters.items() if _is_hollow(it)},
+            eager={*self.eager},
+            assigned={*self.assigned},
+            inherited=Counter() if builder else self.inherited + writes,
+            parameters=parameters,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled model holds None instead, so that it loads without this package."""
@@ -84,6 +133,20 @@ def mark_of(module: nn.Module | None) -> Mark | None:
     return None if module is None else module.__dict__.get(_MARK)
 
 
+def note_loaded(model: nn.Module) -> None:
+    for mark in filter(None, map(mark_of, model.modules())):
+        mark.is_loaded = True
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it has been written in place. What inference mode made keeps no count."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _is_hollow(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and type(tensor) is nn.Parameter and tensor.is_meta
+
+
 def _snapshot(argument: Any) -> Any:
     """Configs are copied, since constructors and their callers often change them."""
     if dataclasses.is_dataclass(argument) or isinstance(argument, argparse.Namespace):
@@ -92,16 +155,25 @@ def _snapshot(argument: Any) -> Any:
     return argument
 
 
+def _call_in(frame: FrameType) -> tuple[int, CodeType, int]:
+    return id(frame), frame.f_code, frame.f_lasti
+
+
 def _under_construction() -> nn.Module | None:
-    """The innermost module whose `__init__` is running."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not rebuild.__code__:
-        if frame.f_code.co_name == "__init__" and frame.f_code.co_argcount:
-            owner = frame.f_locals.get(frame.f_code.co_varnames[0])
-            if issubclass(type(owner), nn.Module):
-                return owner
-        frame = frame.f_back
+    """The innermost module whose `__init__` is running. Asking a frame for its `self` would rewrite
+    the dict that `locals()` gave the program there, and keep deleted variables alive."""
+    frame = sys._getframe()
+    while (caller := frame.f_back) and frame.f_code is not rebuild.__code__:
+        module = _calls.get(_call_in(caller))
+        if module is not None and _is_constructor(frame.f_code, type(module)):
+            return module
+        frame = caller
     return None
+
+
+def _is_constructor(code: CodeType, cls: type[nn.Module]) -> bool:
+    own = getattr(cls.__init__, "__code__", None)
+    return code is own if own else code.co_name == "__init__"
 
 
 def _is_meta(device: object) -> bool:
@@ -116,6 +188,10 @@ def default_device_is_meta() -> bool:
 
 def _note_construction(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     parent, kind = _under_construction(), type(module).__qualname__
+    caller = sys._getframe(1)
+    while caller.f_code.co_name == "__new__" and caller.f_back:
+        caller = caller.f_back
+    _calls[_call_in(caller)] = module
     if parent is not None:
         # If the parent is not on record, then neither is what it does to this child.
         if mark := mark_of(parent):
@@ -133,6 +209,7 @@ def _note_registration(module: nn.Module, name: str, tensor: torch.Tensor | None
     if type(tensor) not in (torch.Tensor, nn.Parameter):  # None, or the result of sharding
         return
     assert tensor is not None
+    mark.parameters = module._parameters
     mark.eager.discard(name)
     if _under_construction() is None:
         if tensor.is_meta:
@@ -143,64 +220,36 @@ def _note_registration(module: nn.Module, name: str, tensor: torch.Tensor | None
         mark.aliases[name] = tensor.detach()
 
 
-class _Writes(TorchFunctionMode):  # type: ignore[misc]
-    """Finds the meta storages that are written, even in ways that no version counter notices."""
+def _count_hidden_writes() -> None:
+    """A meta parameter counts its in-place writes, but not those through `.data`, nor those that
+    `trunc_normal_` and others skip because it is on the meta device. This makes it count them."""
+    data, is_meta = torch.Tensor.data, torch.Tensor.is_meta
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.storages: set[int] = set()
+    def caller() -> str:
+        return str(sys._getframe(2).f_globals.get("__name__"))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, caller = getattr(func, "__name__", ""), sys._getframe(1).f_globals.get("__name__", "")
-        if func == torch.Tensor.is_meta.__get__:  # trunc_normal_ and others ask, and do no more.
-            is_write = caller == "torch.nn.init"
-        elif func == torch.Tensor.data.__set__:  # Module.to does this too.
-            is_write = not caller.startswith("torch.")
-        else:
-            is_write = name != "requires_grad_" and bool(_IN_PLACE.fullmatch(name))
-        tensor = args[0] if args else (kwargs or {}).get("tensor")
-        if is_write and (storage := _meta_storage(tensor)):
-            self.storages.add(storage)
-        return func(*args, **(kwargs or {}))
+    def get_data(self: nn.Parameter) -> torch.Tensor:
+        return self.detach() if _is_hollow(self) else data.__get__(self)
 
+    def set_data(self: nn.Parameter, values: torch.Tensor) -> None:
+        if _is_hollow(self) and not caller().startswith("torch."):  # Module.to keeps the values.
+            torch.autograd.graph.increment_version(self)
+        data.__set__(self, values)
 
-def _meta_storage(tensor: Any) -> int | None:
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
-    return tensor.untyped_storage()._cdata if is_plain and tensor.is_meta else None
+    def get_is_meta(self: nn.Parameter) -> bool:
+        answer: bool = is_meta.__get__(self)
+        if answer and caller() == "torch.nn.init":
+            torch.autograd.graph.increment_version(self)
+        return answer
 
-
-def _watch_apply() -> None:
-    """`model.apply(init_weights)` is the usual way to initialize a model after its constructor."""
-    plain_apply = nn.Module.apply
-
-    @functools.wraps(plain_apply)
-    def apply(self: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Module:
-        if _is_applying.get() or _is_rebuilding.get() or _under_construction() is not None:
-            return plain_apply(self, fn)
-        watched = [
-            (mark, name, storage)
-            for module in self.modules()
-            if (mark := mark_of(module))
-            for name, tensor in module._parameters.items()
-            if (storage := _meta_storage(tensor))
-        ]
-        writes, token = _Writes(), _is_applying.set(True)
-        try:
-            with writes if watched else contextlib.nullcontext():
-                return plain_apply(self, fn)
-        finally:
-            _is_applying.reset(token)
-            for mark, name, storage in watched:
-                if storage in writes.storages:
-                    mark.assigned.add(name)
-
-    nn.Module.apply = apply
+    nn.Parameter.data = property(get_data, set_data)
+    nn.Parameter.is_meta = property(get_is_meta)
 
 
 @functools.cache
 def _watch_changes() -> None:
     """Only programs that build a model on the meta device pay for these."""
-    _watch_apply()
+    _count_hidden_writes()
     nn.modules.module.register_module_parameter_registration_hook(_note_registration)
     nn.modules.module.register_module_buffer_registration_hook(_note_registration)
 
@@ -225,12 +274,15 @@ def _with_prerequisites(recipes: Iterable[Recipe]) -> list[Recipe]:
     while pending:
         if (recipe := pending.pop()) not in found:
             found.add(recipe)
-            pending += [mark.recipe for mark in filter(None, map(mark_of, recipe.children))]
+            given = (it for it in tree_leaves(recipe.arguments) if isinstance(it, _GivenModule))
+            pending += [earlier for it in given for earlier in it.recipes()]
     return sorted(found, key=lambda recipe: recipe.serial)
 
 
-def _stand_in(module: nn.Module) -> nn.Module:
+def _stand_in(given: _GivenModule) -> nn.Module:
     """For an argument without a recipe, such as a loaded backbone, which must not be changed."""
+    if (module := given.original()) is None:
+        raise LookupError(f"the {given.kind} that it was given no longer exists")
     twin = object.__new__(type(module))
     vars(twin).update(
         {k: copy.copy(v) if isinstance(v, dict) else v for k, v in vars(module).items()}
@@ -242,26 +294,28 @@ def _stand_in(module: nn.Module) -> nn.Module:
 
 def rebuild(recipes: Iterable[Recipe], device: str) -> Callable[[nn.Module], nn.Module | None]:
     """Follows the recipes again. Gives a function from a module to its twin."""
-    twins: dict[tuple[Recipe, str, int], nn.Module] = {}
+    twins: dict[_Identity, nn.Module] = {}
 
     def twin_of(module: nn.Module) -> nn.Module | None:
         mark = mark_of(module)
-        return twins.get((mark.recipe, mark.kind, mark.place)) if mark else None
+        return twins.get(mark.identity()) if mark else None
 
-    def twin_of_argument(recipe: Recipe, argument: Any) -> Any:
-        if not isinstance(argument, nn.Module):
+    def twin_of_argument(argument: Any) -> Any:
+        if isinstance(argument, _GivenTensor):
+            return argument.get()
+        if not isinstance(argument, _GivenModule):
             return device if _is_meta(argument) else _snapshot(argument)
-        twin = twin_of(argument)
+        twin = twins.get(argument.identity) if argument.identity else None
         twin = _stand_in(argument) if twin is None else twin
-        children = recipe.children[argument].items()
-        vars(twin)["_modules"] = {name: twin_of_argument(recipe, it) for name, it in children}
+        children = argument.children.items()
+        vars(twin)["_modules"] = {name: twin_of_argument(it) for name, it in children}
         return twin
 
     dtype, token = torch.get_default_dtype(), _is_rebuilding.set(True)
     try:
         for recipe in _with_prerequisites(recipes):
             torch.set_default_dtype(recipe.dtype)
-            args, kwargs = tree_map(functools.partial(twin_of_argument, recipe), recipe.arguments)
+            args, kwargs = tree_map(twin_of_argument, recipe.arguments)
             built = recipe.cls(*args, **kwargs)
             again = vars(built)[_MARK].recipe
             for module in built.modules():
