@@ -315,6 +315,10 @@ cs_status cs_read(void *out, cs_checkpoint *checkpoint, size_t index, cs_role ro
  * a little of each row, that is all of those rows, unless the files are split in the same way. */
 cs_status cs_read_cost(int64_t *elements, cs_checkpoint *checkpoint,
                        const cs_read_request *request);
+/* Whether the working values of two tensors are the same bytes of the files, as when torch.save
+ * stores a tied head. It reads no values, so two that are not may still be equal. */
+cs_status cs_checkpoint_shares_bytes(bool *are_shared, cs_checkpoint *checkpoint, size_t first,
+                                     size_t second);
 
 /* A checksum may cover far more than one process wants: in a torch.save file, a whole tensor.
  * Processes that read a checkpoint together can pool their checks, rather than each read the rest:

@@ -171,6 +171,18 @@ cs_status cs_read_cost(int64_t *elements, cs_checkpoint *checkpoint,
     return cs_box_read_cost(elements, tensor, &request->box);
 }
 
+cs_status cs_checkpoint_shares_bytes(bool *are_shared, cs_checkpoint *checkpoint, size_t first,
+                                     size_t second) {
+    *are_shared = false;
+    if (CS_MAX(first, second) >= cs_checkpoint_catalog(checkpoint)->count)
+        return cs_fail(CS_INVALID, "%s has no tensor %zu", checkpoint->contents.path,
+                       CS_MAX(first, second));
+    const cs_store *store = store_of(checkpoint);
+    return store ? cs_refs_share_bytes(are_shared, (cs_ref){store, first, CS_WORKING},
+                                       (cs_ref){store, second, CS_WORKING})
+                 : CS_OK;
+}
+
 cs_status cs_read(void *out, cs_checkpoint *checkpoint, size_t index, cs_role role,
                   const cs_box *box) {
     const cs_catalog *catalog = cs_checkpoint_catalog(checkpoint);

@@ -6,6 +6,7 @@
 #include "storage/path.h"
 
 #include <assert.h>
+#include <string.h>
 
 cs_piece cs_piece_whole(cs_ref tensor) {
     const cs_shape *shape = &cs_ref_tensor(tensor)->shape;
@@ -17,6 +18,59 @@ cs_piece cs_piece_passed_on(cs_ref tensor, size_t index) {
     piece.source = (cs_ref){tensor.store->inner, index, tensor.role};
     piece.is_exclusive = true;
     return piece;
+}
+
+/* Where a tensor's values are, down to the files, as numbers that are equal only if that is. */
+typedef struct {
+    int64_t *numbers;
+    size_t count;
+    bool is_unknown; /* as some are computed, or in files that are not here */
+} address;
+
+static cs_status append(address *self, const int64_t *numbers, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        CS_TRY(CS_GROW(self->numbers, self->count));
+        self->numbers[self->count++] = numbers[i];
+    }
+    return CS_OK;
+}
+
+static cs_status append_tensor(address *self, cs_ref tensor);
+
+static cs_status append_piece(void *user, const cs_piece *piece) {
+    address *self = user;
+    self->is_unknown |= piece->compute || piece->derive || !(piece->file || piece->source.store);
+    if (self->is_unknown)
+        return CS_OK;
+    size_t ndim = (size_t)piece->shape->ndim;
+    int64_t start = piece->file ? (int64_t)piece->offset : piece->first;
+    int64_t head[] = {piece->shape->ndim, piece->strides != NULL, (intptr_t)piece->file, start};
+    CS_TRY(append(self, head, CS_LENGTH(head)));
+    CS_TRY(append(self, piece->shape->dims, ndim));
+    CS_TRY(append(self, piece->box.offset, ndim));
+    CS_TRY(append(self, piece->box.size, ndim));
+    CS_TRY(append(self, piece->strides, piece->strides ? ndim : 0));
+    return piece->file ? CS_OK : append_tensor(self, piece->source);
+}
+
+static cs_status append_tensor(address *self, cs_ref tensor) {
+    CS_TRY(cs_list_pieces(tensor,
+                          &(cs_piece_query){cs_ref_range(tensor), append_piece, .user = self}));
+    int64_t end[] = {-1, cs_ref_dtype(tensor)};
+    return append(self, end, CS_LENGTH(end));
+}
+
+cs_status cs_refs_share_bytes(bool *are_shared, cs_ref a, cs_ref b) {
+    address first = {0}, second = {0};
+    cs_status status = append_tensor(&first, a);
+    if (status == CS_OK)
+        status = append_tensor(&second, b);
+    *are_shared = status == CS_OK && !first.is_unknown && !second.is_unknown &&
+                  first.count == second.count &&
+                  memcmp(first.numbers, second.numbers, first.count * sizeof *first.numbers) == 0;
+    free(first.numbers);
+    free(second.numbers);
+    return status;
 }
 
 cs_store cs_store_around(cs_store *inner, const cs_store_ops *ops, const cs_catalog *catalog) {

@@ -123,6 +123,10 @@ cs_piece cs_piece_whole(cs_ref tensor);
 /* Likewise, for a wrapper: its values are those of tensor `index` of the inner store. */
 cs_piece cs_piece_passed_on(cs_ref tensor, size_t index);
 
+/* Whether two tensors are the same bytes of the same files, as torch.save stores a tied one. It
+ * reads no values, so false says nothing about those. */
+cs_status cs_refs_share_bytes(bool *are_shared, cs_ref a, cs_ref b);
+
 /* The start of a store that wraps `inner`. */
 cs_store cs_store_around(cs_store *inner, const cs_store_ops *ops, const cs_catalog *catalog);
 /* For a wrapper that takes over `catalog`, which is `inner`'s: moves the tensors to `kept`, where

@@ -228,6 +228,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cs_catalog_tie": (cs_tie_info, c_void_p, c_size_t),
     "cs_checkpoint_require_values": (c_int, c_void_p),
     "cs_read_cost": (c_int, POINTER(c_int64), c_void_p, POINTER(cs_read_request)),
+    "cs_checkpoint_shares_bytes": (c_int, POINTER(c_bool), c_void_p, c_size_t, c_size_t),
     "cs_checks_defer": (None, c_void_p),
     "cs_checks_export": (c_size_t, POINTER(cs_partial_checksum), c_size_t, c_void_p),
     "cs_checks_complete": (c_int, c_void_p, POINTER(cs_partial_checksum), c_size_t),

@@ -96,6 +96,12 @@ class Handle:
         check(library().cs_read_cost(elements, self.pointer, request.packed()))
         return elements.value
 
+    def shares_bytes(self, first: "Tensor", second: "Tensor") -> bool:
+        """Whether the files hold the two just once, so that they need no comparing."""
+        answer, indices = ctypes.c_bool(), (first._index, second._index)
+        check(library().cs_checkpoint_shares_bytes(answer, self.pointer, *indices))
+        return answer.value
+
     def defer_checks(self) -> None:
         """What is read from now on may be trusted only after complete_checks."""
         library().cs_checks_defer(self.pointer)

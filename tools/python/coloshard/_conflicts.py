@@ -27,6 +27,11 @@ def _differing(handle: Handle, match: Match, piece: Part) -> list[str]:
     return [it.name for it in match.rivals if not torch.equal(own, _bits(handle, it, piece))]
 
 
+def _without_aliases(handle: Handle, match: Match) -> Match:
+    rivals = [it for it in match.rivals if not handle.shares_bytes(match.stored, it)]
+    return match._replace(rivals=rivals)
+
+
 def find(handle: Handle, matches: list[Match], group: dist.ProcessGroup | None) -> tuple[str, ...]:
     """The rivals whose values are not the stored tensor's. Collective: the ranks that hold a box
     divide its comparison among themselves."""
@@ -37,6 +42,7 @@ def find(handle: Handle, matches: list[Match], group: dist.ProcessGroup | None) 
         return os.path.abspath(handle.source), match.stored.name, rivals, part.box
 
     with together(group) as held:
+        matches = [_without_aliases(handle, it) for it in matches]
         # Even without rivals, a way of sharding that cannot be filled is refused here.
         parts = [(it, part) for it in matches for part in _shares.parts(it.name, it.target)]
         tied = [(match, part) for match, part in parts if match.rivals]
