@@ -1,17 +1,13 @@
 """Loads each kind of source into each kind of shard on four ranks, and counts what they read.
 
-Usage: reading_ranks.py CASE...
-Each rank leaves rank-N.json, from each case to its traceback, or to null if it passed. The sources
-are in the current folder; test_materialize_reads.py makes those that need no ranks.
+test_materialize_reads.py names the cases, and makes the sources that need no ranks. A case asserts
+only after its last collective, so that a failure leaves no rank waiting.
 """
 
 import contextlib
 import functools
-import json
 import re
 import shutil
-import sys
-import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -24,9 +20,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import coloshard
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from support.trainers.deepspeed import import_deepspeed, on_ranks  # noqa: E402
+from support import forked_ranks
+from support.trainers.deepspeed import import_deepspeed
 
 RANKS = 4
 ZERO3 = {
@@ -112,7 +107,7 @@ def bytes_read():
     return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
-def save_sources():
+def saves_sources():
     for target in rows, columns:
         dcp.save({"model": target("cpu").state_dict()}, checkpoint_id=f"dcp-{target.__name__}")
     model = partitions("cpu")
@@ -181,6 +176,13 @@ def replicas_divide_the_comparison_of_a_tie():
         with damaged("tied.pt", torch.load("tied.pt")["head"][100, :8]):
             fails_on_every_rank(tied("meta"), "tied.pt")
     assert more < 1.6 * (1 << 20)  # all of one, which it keeps, and a quarter of both
+
+
+def a_tie_that_is_stored_once_is_read_once():
+    more = load(tied("meta"), "shared.pt")[0] - load(columns("meta"), "weights.pt")[0]
+    with pytest.raises(coloshard.MismatchError, match="different values: head"):
+        coloshard.materialize(tied("meta"), "one-storage.pt")
+    assert more < 1.1 * (1 << 20)
 
 
 def flip(path, offset, bit=1):
@@ -272,22 +274,7 @@ def blames_the_rank_whose_copy_is_damaged(source):
         coloshard.materialize(replicated_rows("meta"), copy if is_at_fault else source)
 
 
-def attempt(case):
-    """A case asserts only after its last collective, so that a failure leaves no rank waiting."""
-    function, *arguments = case.split()
-    try:
-        globals()[function](*arguments)
-    except (Exception, pytest.fail.Exception):
-        return traceback.format_exc()
-    return None
-
-
-def run_cases(cases):
-    save_sources()
-    outcomes = {case: attempt(case) for case in cases}
-    Path(f"rank-{dist.get_rank()}.json").write_text(json.dumps(outcomes))
-
-
 if __name__ == "__main__":
     import_deepspeed()
-    on_ranks(RANKS, run_cases, sys.argv[1:])
+    coloshard.materialize(plain("meta"), "whole.safetensors")  # for what is imported on first use
+    forked_ranks.run_cases(globals())

@@ -1,19 +1,12 @@
 """Saves and resumes models of each kind with `coloshard.save` and `coloshard.materialize`.
 
-Usage: saving_models.py "RANKS CASE"...
-The cases run in order. Each rank leaves a line in outcomes.jsonl for each: its traceback, or null
-if it passed. test_save_ranks.py makes the sources, in the current folder.
+test_save_ranks.py names the cases, and makes their sources in the current folder.
 """
 
 import functools
-import gc
-import importlib
-import itertools
 import json
 import os
 import random
-import sys
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 import coloshard
 import sharded_models
 from sharded_models import ODD_SHAPES, ZERO3, deepspeed, mesh, odd_model
-from support import data, reference
+from support import data, forked_ranks, reference
 from support.reference import Recipe
 
 RECIPE = Recipe(steps=6, lr=3e-3, schedule="linear", warmup=2, clip=0, betas=(0.8, 0.95))
@@ -341,33 +334,11 @@ def among_some_ranks():
         assert (saved["odd"][...] == side).all()
 
 
-def run_rank(rank, ranks, meeting, cases):
-    dist.init_process_group("gloo", meeting.resolve().as_uri(), rank=rank, world_size=ranks)
-    os.environ["LOCAL_RANK"] = str(rank)
-    for case in cases:
-        _, function, *arguments = case.split()
-        failure = None
-        try:
-            globals()[function](*arguments)
-        except (Exception, pytest.fail.Exception):
-            print(failure := traceback.format_exc(), file=sys.stderr)
-        with open("outcomes.jsonl", "a") as outcomes:
-            outcomes.write(json.dumps([case, rank, failure]) + "\n")
-        dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":  # the ranks are forked, so that the imports are paid for once
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    for module in "deepspeed", "transformers.models.llama.modeling_llama":
-        importlib.import_module(module)
+if __name__ == "__main__":
+    deepspeed()
     transformers.logging.disable_progress_bar()
     warm = Trainer("plain")  # for what is imported on first use
     warm.load("model", resume="warm")
     warm.train(1)
     warm.save("warm")
-    gc.freeze()
-    launches = itertools.groupby(sys.argv[1:], lambda case: int(case.split()[0]))
-    for number, (count, cases) in enumerate(launches):
-        arguments = (count, Path(f"meeting-{number}"), list(cases))
-        torch.multiprocessing.start_processes(run_rank, arguments, count, start_method="fork")
+    forked_ranks.run_cases(globals())

@@ -1,18 +1,9 @@
 """Fills FSDP2, tensor-parallel and ZeRO-3 models with `coloshard.materialize`.
 
-Usage: sharded_models.py RANKS CASE...
-Each rank leaves rank-N.json, from each case to its traceback, or to null if it passed. The sources
-are in the current folder; test_materialize_ranks.py makes them.
+test_materialize_ranks.py names the cases, and makes their sources in the current folder.
 """
 
 import functools
-import gc
-import importlib
-import json
-import os
-import sys
-import traceback
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,9 +18,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from transformers.initialization import no_init_weights
 
 import coloshard
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from support import forms, tiny  # noqa: E402
+from support import forked_ranks, forms, tiny
+from support.trainers.deepspeed import import_deepspeed as deepspeed
 
 TOKENS = torch.tensor([[1, 5, 100, 42, 7, 3, 64]])
 ODD_SHAPES = {"gain": (), "one": (1,), "few": (3, 5), "odd": (13, 7), "cube": (5, 6, 7)}
@@ -39,17 +29,6 @@ ZERO3 = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
 @functools.cache
 def mesh(**axes):
     return dist.init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
-
-
-@functools.cache
-def deepspeed():
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    os.environ.setdefault("LOCAL_RANK", str(dist.get_rank()))
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__.clear()  # so that it compiles nothing
-    gc.freeze()  # it collects garbage at every turn, and would walk all the imports
-    return deepspeed
 
 
 def build(folder):
@@ -323,33 +302,14 @@ def one_rank_sees_a_broken_tie():
     assert caught.value.result.conflicting == ("lm_head.weight",)
 
 
-def attempt(case):
-    function, *arguments = case.split()
-    try:
-        globals()[function](*arguments)
-    except (Exception, pytest.fail.Exception):
-        traceback.print_exc()
-        return traceback.format_exc()
-    return None
-
-
-def run_cases(cases, **meeting):
-    dist.init_process_group("gloo", **meeting)
-    outcomes = {case: attempt(case) for case in cases}
-    Path(f"rank-{dist.get_rank()}.json").write_text(json.dumps(outcomes))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def run_forked(rank, ranks, cases):
-    run_cases(cases, init_method=Path("meeting").resolve().as_uri(), rank=rank, world_size=ranks)
-
-
 if __name__ == "__main__":
-    if dist.is_torchelastic_launched():
-        run_cases(sys.argv[2:])
-    else:  # forked, so that the imports are paid for once
-        importlib.import_module("transformers.modeling_utils")
-        count = int(sys.argv[1])
-        arguments = (count, sys.argv[2:])
-        torch.multiprocessing.start_processes(run_forked, arguments, count, start_method="fork")
+    deepspeed()
+    transformers.logging.disable_progress_bar()
+    for kind in tiny.NAMED:  # for what is imported on first use
+        with torch.device("meta"):
+            tiny.build(transformers.AutoConfig.from_pretrained(f"hub/{kind}"))
+    with torch.device("meta"):
+        warm = build("llama")
+    coloshard.materialize(warm, "llama")
+    warm(TOKENS, labels=TOKENS).loss.backward()
+    forked_ranks.run_cases(globals())

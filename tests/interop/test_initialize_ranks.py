@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.forked_ranks import assert_passed, launch
+from support.forked_ranks import assert_passed, each_case, in_folder, launch
 
 MODELS = [
     *["albert", "bert", "gpt2", "opt", "t5", "llama", "composite", "vit"],
@@ -29,11 +29,10 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    launch(Path(__file__).with_name("initialized_models.py"), CASES, "timm", folder)
-    return folder
+    with in_folder(tmp_path_factory.mktemp("ranks")):
+        return launch(Path(__file__).with_name("initialized_models.py"), CASES, "timm")
 
 
-@pytest.mark.parametrize(("ranks", "case"), [(n, case) for n in CASES for case in CASES[n]])
+@each_case(CASES)
 def test_on_every_rank(launched, ranks, case):
     assert_passed(launched, ranks, case)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.forked_ranks import assert_passed, launch
+from support.forked_ranks import assert_passed, in_folder, launch
 
 CASES = [
     *(f"fills_a_lazy_model {it}" for it in ["llama", "gpt2", "bert"]),
@@ -19,9 +19,8 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    launch(Path(__file__).with_name("colossalai_models.py"), {2: CASES}, "colossalai", folder)
-    return folder
+    with in_folder(tmp_path_factory.mktemp("ranks")):
+        return launch(Path(__file__).with_name("colossalai_models.py"), {2: CASES}, "colossalai")
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,9 +1,6 @@
 """`coloshard.materialize` on several CPU ranks. The cases themselves are in sharded_models.py."""
 
-import functools
-import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,16 +8,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import coloshard
 from sharded_models import ODD_SHAPES
 from support import forms, tiny
 from support.command import run
 from support.edits import flip_bit
+from support.forked_ranks import assert_passed, each_case, in_folder, launch
 
-TORCHRUN = (
-    "-m torch.distributed.run --nproc-per-node 2"
-    " --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-)
 SAVED = {"dcp": ["mixtral", "gemma3", "qwen3_vl_moe"], "zero3": ["qwen3_moe", "qwen2_5_vl"]}
 CASES = {
     2: [
@@ -98,41 +91,19 @@ def make_sources(tiny_model):
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory, tiny_model):
-    """The folder with each rank's results, from one launch for each number of ranks."""
-
-    @functools.cache
-    def launch(ranks):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.chdir(tmp_path_factory.mktemp("ranks"))
-            make_sources(tiny_model)
-            if ranks == 2:
-                make_families()
-            run(
-                TORCHRUN if ranks == 2 else "",
-                Path(__file__).with_name("sharded_models.py"),
-                ranks,
-                *map(Path, CASES[ranks]),  # which keeps each whole
-                program=sys.executable,
-                env={
-                    "PYTHONPATH": str(Path(coloshard.__file__).parents[1]),
-                    "GLOO_SOCKET_IFNAME": "lo",
-                    "TORCHDYNAMO_DISABLE": "1",
-                },
-            )
-            return Path.cwd()
-
-    return launch
+    with in_folder(tmp_path_factory.mktemp("ranks")):
+        make_sources(tiny_model)
+        make_families()
+        return launch(Path(__file__).with_name("sharded_models.py"), CASES)
 
 
-@pytest.mark.parametrize(("ranks", "case"), [(n, case) for n in CASES for case in CASES[n]])
+@each_case(CASES)
 def test_on_every_rank(launched, ranks, case):
-    for rank in range(ranks):
-        outcome = json.loads((launched(ranks) / f"rank-{rank}.json").read_text())
-        assert outcome[case] is None, f"rank {rank}: {outcome[case]}"
+    assert_passed(launched, ranks, case)
 
 
 @pytest.mark.parametrize(("trainer", "kind"), [(it, kind) for it in SAVED for kind in SAVED[it]])
 def test_what_the_ranks_save_merges_to_the_hubs_form(launched, trainer, kind):
-    hub = launched(2) / "hub" / kind
-    run("merge", launched(2) / trainer / kind, "--base", hub, "-o out")
+    hub = launched / "hub" / kind
+    run("merge", launched / trainer / kind, "--base", hub, "-o out")
     forms.assert_same_weights("out", hub)

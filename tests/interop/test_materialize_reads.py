@@ -2,15 +2,14 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-import coloshard
 from support.command import run
+from support.forked_ranks import assert_passed, in_folder, launch
 
 RANKS = 4
 SHAPES = {
@@ -25,6 +24,7 @@ SOURCES = ["whole.safetensors", "compressed", *CHECKSUMMED]
 TARGETS = ["rows", "columns", "rows_and_columns", "partitions"]
 REPLICATED = ["replicated_rows", "replicated_columns"]
 CASES = [
+    "saves_sources",
     *(f"reads_its_share {source} {target}" for source in SOURCES for target in TARGETS),
     *(f"reads_its_share {source} {it}" for source in ["mesh-3", "zero3"] for it in REPLICATED),
     "reads_its_share own-{} rows",
@@ -32,6 +32,7 @@ CASES = [
     "columns_from_the_files_of_two_ranks",
     "two_models_stay_apart",
     "replicas_divide_the_comparison_of_a_tie",
+    "a_tie_that_is_stored_once_is_read_once",
     "finds_damage mesh-3 rows",
     "finds_damage tp-2 columns",
     "finds_damage weights.pt columns",
@@ -54,6 +55,9 @@ def make_sources():
 
     embedding = torch.randn(256, 1024)
     torch.save(weights | {"embedding": embedding, "head": embedding.clone()}, "tied.pt")
+    torch.save(weights | {"embedding": embedding, "head": embedding}, "shared.pt")
+    halves = dict(zip(["embedding", "head"], torch.randn(2, 256, 1024), strict=True))
+    torch.save(weights | halves, "one-storage.pt")
     for row in 0, 16, 32, 255:  # one for each rank to find
         head = embedding.index_fill(0, torch.tensor(row), 1)
         torch.save(weights | {"embedding": embedding, "head": head}, f"untied-{row}.pt")
@@ -69,23 +73,14 @@ def make_sources():
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reads")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
+def launched(tmp_path_factory):
+    with in_folder(tmp_path_factory.mktemp("reads")):
         make_sources()
-        run(
-            Path(__file__).with_name("reading_ranks.py"),
-            *map(Path, CASES),  # which keeps each whole
-            program=sys.executable,
-            env={"PYTHONPATH": str(Path(coloshard.__file__).parents[1]), "OMP_NUM_THREADS": "1"},
-        )
-    found = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(RANKS)]
+        folder = launch(Path(__file__).with_name("reading_ranks.py"), {RANKS: CASES})
+    yield folder
     shutil.rmtree(folder)
-    return found
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_on_every_rank(outcomes, case):
-    for rank, outcome in enumerate(outcomes):
-        assert outcome[case] is None, f"rank {rank}: {outcome[case]}"
+def test_on_every_rank(launched, case):
+    assert_passed(launched, RANKS, case)

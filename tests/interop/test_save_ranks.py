@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from saving_models import RECIPE, SAVED_AT
 from support import forms, parity, reference, tiny
 from support.command import assert_verifies, metrics, report, run, train
 from support.dcp import assert_dcp_loads
+from support.forked_ranks import assert_passed, each_case, in_folder, launch
 
 FORMATS = ["dcp", "torchtitan", "megatron", "deepspeed"]
 FAMILIES = ["mixtral", "gemma3", "qwen3_vl_moe"]
@@ -42,11 +42,7 @@ OTHER_CASES = {
     ],
     4: ["resumes hsdp_tp hsdp@4", "odd_dtensors", "drifted_replicas", "among_some_ranks"],
 }
-CASES = [
-    f"{ranks} {case}"
-    for ranks in STRATEGIES
-    for case in [*(f"saves {it}" for it in STRATEGIES[ranks]), *OTHER_CASES[ranks]]
-]
+CASES = {n: [*(f"saves {it}" for it in STRATEGIES[n]), *OTHER_CASES[n]] for n in STRATEGIES}
 
 
 def make_sources(tiny_model):
@@ -63,27 +59,14 @@ def make_sources(tiny_model):
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory, tiny_model):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("saving"))
+    with in_folder(tmp_path_factory.mktemp("saving")):
         make_sources(tiny_model)
-        environment = {
-            "PYTHONPATH": str(Path(coloshard.__file__).parents[1]),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "TORCHDYNAMO_DISABLE": "1",
-            "HF_HUB_OFFLINE": "1",
-        }
-        script = Path(__file__).with_name("saving_models.py")
-        run(script, *map(Path, CASES), program=sys.executable, env=environment)
-        return Path.cwd()
+        return launch(Path(__file__).with_name("saving_models.py"), CASES)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_on_every_rank(launched, case):
-    outcomes = map(json.loads, (launched / "outcomes.jsonl").read_text().splitlines())
-    failures = {rank: failure for name, rank, failure in outcomes if name == case}
-    assert len(failures) == int(case.split()[0])
-    for rank, failure in failures.items():
-        assert failure is None, f"rank {rank}: {failure}"
+@each_case(CASES)
+def test_on_every_rank(launched, ranks, case):
+    assert_passed(launched, ranks, case)
 
 
 @pytest.mark.parametrize("name", RUNS)

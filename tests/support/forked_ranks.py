@@ -1,9 +1,9 @@
 """Runs named cases on ranks that are forked from one process, so that imports are paid for once."""
 
+import contextlib
 import gc
 import json
 import os
-import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -12,11 +12,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.command import HANG_SECONDS
+from support.command import run
 
 
 def _run(rank, ranks, functions, cases):
     meeting = Path(f"meeting-of-{ranks}").resolve().as_uri()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=ranks)
     outcomes = dict.fromkeys(cases)
     for case in cases:
@@ -24,29 +25,53 @@ def _run(rank, ranks, functions, cases):
         try:
             functions[function](*arguments)
         except (Exception, pytest.fail.Exception):
+            traceback.print_exc()  # which may be all that is left, if the others now hang
             outcomes[case] = traceback.format_exc()
+        dist.barrier()
     Path(f"rank-{rank}-of-{ranks}.json").write_text(json.dumps(outcomes))
-    dist.barrier()
     dist.destroy_process_group()
 
 
 def run_cases(functions):
     """For the script that `launch` starts. A case is the name of a function, and its arguments."""
     gc.freeze()  # or every rank's collector would walk, and so copy, all the imports
-    for ranks, cases in json.loads(sys.argv[1]).items():
+    for ranks, cases in json.loads(Path("cases.json").read_text()).items():
         arguments = (int(ranks), functions, cases)
         torch.multiprocessing.start_processes(_run, arguments, int(ranks), start_method="fork")
 
 
-def launch(script, cases, release, folder):
-    """`cases` is from a number of ranks to its cases. `release` is a folder of tools/setup.sh's."""
-    packages, root = Path(sys.prefix, "releases", release), Path(__file__).parents[2]
-    if not packages.is_dir():
-        pytest.skip(f"there is no {packages}, which tests/run installs")
-    paths = os.pathsep.join(map(str, [packages, root / "tests", root / "tools/python"]))
-    env = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, script, json.dumps(cases)]
-    subprocess.run(command, cwd=folder, env=env, check=True, timeout=HANG_SECONDS)
+def launch(script, cases, release=None):
+    """Runs in the current folder, and returns that. `cases` is from a number of ranks to its cases,
+    which run in order. `release` is a folder of packages that tools/setup.sh makes."""
+    root = Path(__file__).parents[2]
+    paths = [root / "tests", root / "tools/python"]
+    if release:
+        paths.insert(0, Path(sys.prefix, "releases", release))
+        if not paths[0].is_dir():
+            pytest.skip(f"there is no {paths[0]}, which tests/run installs")
+    Path("cases.json").write_text(json.dumps(cases))
+    environment = {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+    run(script, program=sys.executable, env=environment)
+    return Path.cwd()
+
+
+@contextlib.contextmanager
+def in_folder(folder):
+    """For a module's fixture, which has no monkeypatch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        yield
+
+
+def each_case(cases):
+    """Gives a test `ranks` and `case`."""
+    return pytest.mark.parametrize(("ranks", "case"), [(n, it) for n in cases for it in cases[n]])
 
 
 def assert_passed(folder, ranks, case):
