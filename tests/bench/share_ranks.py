@@ -134,7 +134,7 @@ def run_rank(rank: int, meeting: str) -> None:
 
 if __name__ == "__main__":
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
-    importlib.import_module("coloshard._materialize")  # imports are reads too
+    importlib.import_module("coloshard._loading._materialize")  # imports are reads too
     deepspeed()
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (Path(scratch, "meeting").as_uri(),)

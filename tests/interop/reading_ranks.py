@@ -136,7 +136,7 @@ def in_many_rounds_and_cast():
     model.down._local_tensor = model.down._local_tensor.t().contiguous().t()
     model.to_empty(device="cpu")
     assert not model.down.to_local().is_contiguous()
-    with mock.patch("coloshard._exchange._ROUND_BYTES", 300_000):
+    with mock.patch("coloshard._loading._exchange._ROUND_BYTES", 300_000):
         coloshard.materialize(model, "weights.pt")
     assert_filled(model, "columns")
 
@@ -168,7 +168,7 @@ def tied(device):
 
 
 def replicas_divide_the_comparison_of_a_tie():
-    with mock.patch("coloshard._conflicts._COMPARED_BYTES", 1 << 16):
+    with mock.patch("coloshard._loading._conflicts._COMPARED_BYTES", 1 << 16):
         more = load(tied("meta"), "tied.pt")[0] - load(columns("meta"), "weights.pt")[0]
         for row in 0, 16, 32, 255:
             with pytest.raises(coloshard.MismatchError, match="different values: head"):

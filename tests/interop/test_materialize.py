@@ -132,7 +132,7 @@ def test_freed_memory_is_refused(llama):
 
 
 def test_large_and_strided_parameters(monkeypatch):
-    monkeypatch.setattr("coloshard._staging._HOST_BUFFER_BYTES", 128)
+    monkeypatch.setattr("coloshard._loading._staging._HOST_BUFFER_BYTES", 128)
     expected = {"large": torch.randn(1031, 1033), "strided": torch.randn(3, 5, 31)}
     save_file(expected, "w.safetensors")
     model = nn.Module()

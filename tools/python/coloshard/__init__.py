@@ -18,19 +18,20 @@ from ._errors import (
 )
 
 if TYPE_CHECKING:
-    from ._initialize import initialize
-    from ._materialize import materialize
-    from ._save import save
+    from ._initializing._initialize import initialize
+    from ._loading._materialize import materialize
+    from ._saving._save import save
 else:
+    _PACKAGES = {"initialize": "_initializing", "materialize": "_loading", "save": "_saving"}
 
     def __getattr__(name: str) -> object:
         """Imports torch only for those who need it."""
-        if name not in ("initialize", "materialize", "save"):
+        if name not in _PACKAGES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from . import _versions
 
         _versions.check_torch()
-        return getattr(importlib.import_module(f"._{name}", __name__), name)
+        return getattr(importlib.import_module(f".{_PACKAGES[name]}._{name}", __name__), name)
 
 
 def _watch_constructors() -> None:
@@ -38,7 +39,7 @@ def _watch_constructors() -> None:
     from . import _versions
 
     if _versions.has_usable_torch():
-        from . import _recipes
+        from ._initializing import _recipes
 
         _recipes.watch()
 

@@ -22,8 +22,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ._arrays import empty_torch
-from ._errors import UnsupportedError
+from .._arrays import empty_torch
+from .._errors import UnsupportedError
 from ._recipes import default_device_is_meta
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")

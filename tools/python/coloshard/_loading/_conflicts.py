@@ -5,12 +5,13 @@ import os
 import torch
 import torch.distributed as dist
 
-from . import _loading, _shares
-from ._arrays import empty_torch
-from ._checkpoint import Handle, Tensor
-from ._matching import Match
-from ._ranks import together
-from ._shares import Part
+from .._arrays import empty_torch
+from .._checkpoint import Handle, Tensor
+from .._model import _shares
+from .._model._matching import Match
+from .._model._ranks import together
+from .._model._shares import Part
+from . import _reading
 from ._staging import Read
 
 _COMPARED_BYTES = 16 << 20
@@ -54,5 +55,5 @@ def find(handle: Handle, matches: list[Match], group: dist.ProcessGroup | None) 
             for piece in pieces[holders.index(rank) :: len(holders)]:
                 conflicting += _differing(handle, match, piece)
     if conflicting:  # perhaps through damage, which the deferred checks would name
-        _loading.fill(handle, [], group)
+        _reading.fill(handle, [], group)
     return tuple(sorted(set(conflicting)))

@@ -1,12 +1,30 @@
-"""Keeps the ranks of a group in step, whichever of them fails."""
+"""Keeps the ranks of a group in step, whichever of them fails, and shares the cores among them."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
-from ._errors import RankError
+from .._errors import RankError
+
+# As torchrun, DeepSpeed, Open MPI and Slurm tell the number of ranks on this machine.
+_LOCAL_RANKS = (
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "SLURM_NTASKS_PER_NODE",
+)
+
+
+def default_threads() -> int:
+    """This rank's share of the cores, or 0 to leave it to the library."""
+    told = (os.environ.get(name, "") for name in _LOCAL_RANKS)
+    ranks = next((int(text) for text in told if text.isdecimal()), 1)
+    if ranks <= 1:
+        return 0
+    return max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // ranks))
 
 
 @contextlib.contextmanager

@@ -19,18 +19,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _abi, _background, _description, _division, _shares, _state, _versions
-from ._abi import Replacing, Role
-from ._adam import adam_of, is_engine
-from ._arrays import dtype_of
+from .. import _abi, _versions
+from .._abi import Replacing, Role
+from .._arrays import dtype_of
+from .._checkpoint import Source
+from .._errors import InvalidError, listed
+from .._library import check, interruptibly, library, log
+from .._model import _shares
+from .._model._adam import adam_of, is_engine
+from .._model._memory import fsdp_modules
+from .._model._ranks import default_threads, together
+from . import _background, _description, _division, _state
 from ._channel import Channel, channel_of
-from ._checkpoint import Source
 from ._description import Entry
 from ._division import Mesh, Place
-from ._errors import InvalidError, listed
-from ._library import check, interruptibly, library, log
-from ._materialize import _default_threads, _fsdp_modules
-from ._ranks import together
 
 _REPLACING = {
     None: Replacing.REPLACE_EARLIER,
@@ -64,7 +66,7 @@ class _Save:
     def __init__(self, model: nn.Module, group: dist.ProcessGroup | None) -> None:
         self.model, self.group = model, group
         self.ranks = set(dist.get_process_group_ranks(group)) if group else {0}
-        self.has_fsdp = bool(_fsdp_modules(model))
+        self.has_fsdp = bool(fsdp_modules(model))
 
     def describe(self, path: Source, optimizer: Any, step: int | None, state: Any) -> _Report:
         _background.finish()
@@ -74,7 +76,7 @@ class _Save:
             raise InvalidError(f"{given!r} cannot be a path")
         # The program may change its folder while the save goes on.
         self.path = given if "://" in given or given[0] == "~" else os.path.join(os.getcwd(), given)
-        for module in _fsdp_modules(self.model):
+        for module in fsdp_modules(self.model):
             module.reshard()  # after a forward pass, the parameters may be gathered copies
 
         adam = None if optimizer is None else adam_of(self.model, optimizer)
@@ -303,7 +305,7 @@ def save(
             job.stage(background)
 
     def write() -> None:
-        job.write(channel, _REPLACING[overwrite], threads or _default_threads())
+        job.write(channel, _REPLACING[overwrite], threads or default_threads())
 
     if background:
         return _background.start(write, job.path)

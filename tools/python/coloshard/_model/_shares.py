@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from ._arrays import empty_torch
-from ._errors import UnsupportedError
+from .._arrays import empty_torch
+from .._errors import UnsupportedError
 
 Runs = list[range]  # the indices held of one dimension, in local order
 

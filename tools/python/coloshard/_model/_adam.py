@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._errors import InvalidError, UnsupportedError
+from .._library import log
 from . import _shares
-from ._errors import InvalidError, UnsupportedError
-from ._library import log
 from ._shares import Part
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from ._arrays import dtype_of, empty_torch
-from ._checkpoint import Handle
-from ._shares import Part
+from .._arrays import dtype_of, empty_torch
+from .._checkpoint import Handle
+from .._model._shares import Part
 from ._staging import Read, carve, room
 
 _ROUND_BYTES = 32 << 20  # what a rank reads before it sends

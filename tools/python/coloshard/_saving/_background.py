@@ -10,8 +10,8 @@ from concurrent.futures import Future
 
 import torch
 
-from ._arrays import empty_torch
-from ._library import log
+from .._arrays import empty_torch
+from .._library import log
 
 _ALIGNMENT = 64
 

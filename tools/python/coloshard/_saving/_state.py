@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from ._abi import DTYPES
-from ._arrays import dtype_of, torch_dtype
-from ._errors import UnsupportedError
+from .._abi import DTYPES
+from .._arrays import dtype_of, torch_dtype
+from .._errors import UnsupportedError
 
 _MAX_ARRAY_BYTES = 16 << 20
 _MAX_DEPTH = 64

@@ -11,40 +11,26 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import (
-    _background,
-    _buffers,
-    _colossalai,
-    _conflicts,
-    _loading,
-    _matching,
-    _recipes,
-    _resume,
-    _shares,
-    _ties,
-    _versions,
-)
-from ._abi import TieCheck
-from ._adam import adam_of, is_engine
-from ._arrays import dtype_of
-from ._checkpoint import Handle, Source
-from ._errors import MismatchError, Result, listed
-from ._library import log
-from ._matching import Match, Rename
-from ._ranks import together
+from .. import _versions
+from .._abi import TieCheck
+from .._arrays import dtype_of
+from .._checkpoint import Handle, Source
+from .._errors import MismatchError, Result, listed
+from .._initializing import _recipes
+from .._library import log
+from .._model import _buffers, _matching, _shares, _ties
+from .._model._adam import adam_of, is_engine
+from .._model._matching import Match, Rename
+from .._model._memory import allocate, default_device, fsdp_modules
+from .._model._ranks import default_threads, together
+from .._saving import _background
+from . import _colossalai, _conflicts, _reading, _resume
 from ._staging import Read
 
 _UNTOUCHED = "neither stored nor computable, so uninitialized if to_empty made them: %s"
 _INCOMPUTABLE = (
     "these buffers are on the meta device, and are neither stored nor computable: %s. Assign them "
     "their values first, or give their modules a reset_parameters that writes them"
-)
-# As torchrun, DeepSpeed, Open MPI and Slurm tell the number of ranks on this machine.
-_LOCAL_RANKS = (
-    "LOCAL_WORLD_SIZE",
-    "LOCAL_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "SLURM_NTASKS_PER_NODE",
 )
 
 
@@ -77,7 +63,7 @@ def materialize(
     the source gives only the weights.
     """
     wrapped, model = model, model.get_submodule("module") if is_engine(model) else model
-    for module in _fsdp_modules(model):
+    for module in fsdp_modules(model):
         module.reshard()  # after a forward pass, the parameters may be gathered copies
     tensors = list(_matching.tensors_of(model))
     if group is None and any(map(_shares.is_sharded, tensors)):
@@ -94,7 +80,7 @@ def materialize(
             saved = None if resume is None else _resume.find_saved(resume)
             if saved:  # which has the model's own names
                 source, rename = saved, None
-            handle = _open(source, None if rename else model, threads or _default_threads())
+            handle = _open(source, None if rename else model, threads or default_threads())
             cleanup.callback(handle.close)
             if group is not None:
                 handle.defer_checks()
@@ -122,11 +108,11 @@ def materialize(
             for tensor, dtype in dtypes.items():
                 tensor.data = torch.empty_like(tensor, dtype=dtype)
             hollow = [tensor for tensor in tensors if tensor.is_meta]
-            _allocate(model, hollow, torch.device(device or _default_device(tensors)))
+            allocate(model, hollow, torch.device(device or default_device(tensors)))
             for tensor in {*hollow, *computed} - {match.target for match in matches}:
                 _fill_unmatched(tensor, computed.get(tensor))
             reads = _prepare_reads(matches) + (restoration.prepare() if restoration else [])
-        _loading.fill(handle, reads, group)
+        _reading.fill(handle, reads, group)
         with together(group):
             _ties.restore(model)
         _recipes.note_loaded(model)
@@ -149,38 +135,6 @@ def _open(source: Source, model: nn.Module | None, threads: int) -> Handle:
     with tempfile.TemporaryDirectory() as base:
         Path(base, "config.json").write_text(config, encoding="utf-8")
         return Handle(source, ties, threads, base)
-
-
-def _default_threads() -> int:
-    """This rank's share of the cores, or 0 to leave it to the library."""
-    told = (os.environ.get(name, "") for name in _LOCAL_RANKS)
-    ranks = next((int(text) for text in told if text.isdecimal()), 1)
-    if ranks <= 1:
-        return 0
-    return max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // ranks))
-
-
-def _default_device(tensors: list[torch.Tensor]) -> str:
-    meshes = (tensor.device_mesh for tensor in tensors if hasattr(tensor, "device_mesh"))
-    return next((str(mesh.device_type) for mesh in meshes), "cpu")
-
-
-def _fsdp_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if hasattr(module, "_get_fsdp_state")]
-
-
-def _allocate(model: nn.Module, tensors: list[torch.Tensor], device: torch.device) -> None:
-    # torch cannot swap a tensor while a view or a weak reference points to it.
-    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-    for module in recurrent:
-        module._flat_weight_refs = []
-    for tensor in sorted(tensors, key=lambda it: it._base is None):
-        _shares.allocate(tensor, device)
-    for module in recurrent:
-        module._init_flat_weights()
-    if _fsdp_modules(model):
-        # FSDP2 now adopts the memory and pads uneven shards. Later, that would copy their values.
-        model._apply(lambda tensor: tensor)
 
 
 def _fill_unmatched(tensor: torch.Tensor, value: torch.Tensor | None) -> None:

@@ -10,13 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _abi, _shares, _state
-from ._adam import MOMENTS, Adam, Group
-from ._checkpoint import Handle, Source, Tensor
-from ._description import names_of
-from ._errors import DamagedError, InvalidError, Result, UnsupportedError, listed
-from ._library import check, decode, interruptibly, library, log
-from ._matching import Match
+from .. import _abi
+from .._checkpoint import Handle, Source, Tensor
+from .._errors import DamagedError, InvalidError, Result, UnsupportedError, listed
+from .._library import check, decode, interruptibly, library, log
+from .._model import _shares
+from .._model._adam import MOMENTS, Adam, Group
+from .._model._matching import Match
+from .._saving import _state
+from .._saving._description import names_of
 from ._staging import Read
 
 _MAX_PATH = 4096

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ._library import log
+from .._library import log
 from ._shares import is_sharded, uses_ddp
 
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from . import _abi
-from ._abi import Status
-from ._library import check, context, library
+from .. import _abi
+from .._abi import Status
+from .._library import check, context, library
 
 _TIMEOUT = datetime.timedelta(minutes=30)
 

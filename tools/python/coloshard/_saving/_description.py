@@ -12,14 +12,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from . import _abi, _shares, _state
-from ._adam import Adam, Roles, is_engine
-from ._arrays import dtype_of
-from ._buffers import unstored
-from ._errors import InvalidError, UnsupportedError
-from ._library import log
-from ._matching import tensors_of
-from ._ties import declared_ties
+from .. import _abi
+from .._arrays import dtype_of
+from .._errors import InvalidError, UnsupportedError
+from .._library import log
+from .._model import _shares
+from .._model._adam import Adam, Roles, is_engine
+from .._model._buffers import unstored
+from .._model._matching import tensors_of
+from .._model._ties import declared_ties
+from . import _state
 
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 

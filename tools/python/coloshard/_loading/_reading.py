@@ -2,9 +2,9 @@
 
 import torch.distributed as dist
 
+from .._checkpoint import Handle
+from .._model._ranks import together
 from . import _exchange, _staging
-from ._checkpoint import Handle
-from ._ranks import together
 from ._staging import Read
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from . import _shares
+from .._model import _shares
 
 Box = tuple[range, ...]
 

@@ -14,11 +14,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from . import _recipes, _shares, _ties
-from ._errors import InvalidError, UnsupportedError, listed
-from ._matching import _WRAPPERS
-from ._materialize import _allocate, _default_device, _fsdp_modules
-from ._ranks import together
+from .._errors import InvalidError, UnsupportedError, listed
+from .._model import _shares, _ties
+from .._model._matching import _WRAPPERS
+from .._model._memory import allocate, default_device, fsdp_modules
+from .._model._ranks import together
+from . import _recipes
 from ._recipes import mark_of, writes_to
 from ._tape import Tape, seeded
 
@@ -86,7 +87,7 @@ def initialize(
     Where the initialization cannot be known, UnsupportedError is raised before the model is
     changed. `device` and `group` are as for `materialize`.
     """
-    for module in _fsdp_modules(model):
+    for module in fsdp_modules(model):
         module.reshard()
     targets = _targets(model)
     if group is None and any(map(_shares.is_sharded, targets)):
@@ -98,9 +99,9 @@ def initialize(
     if len(set(seeds)) > 1:
         raise InvalidError("the ranks have different seeds; pass the same one on every rank")
     with torch.no_grad(), together(group):
-        place = torch.device(device or _default_device(list(targets)))
+        place = torch.device(device or default_device(list(targets)))
         _replace_attributes(targets, twins, tape, place)
-        _allocate(model, [it for it in targets if it.is_meta], place)
+        allocate(model, [it for it in targets if it.is_meta], place)
         for target, slots in targets.items():
             _fill(str(slots[0]), target, tape, twins[target])
         _ties.restore(model)

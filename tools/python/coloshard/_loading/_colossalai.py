@@ -13,9 +13,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from ._buffers import unstored
-from ._errors import UnsupportedError
-from ._shares import Part
+from .._errors import UnsupportedError
+from .._model._buffers import unstored
+from .._model._shares import Part
 
 # The attributes of a parameter that ShardFormer has split or padded.
 _SPLIT = ("dist_layout", "shard_fn", "_padding_dim")

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from ._arrays import dtype_of, empty_torch
-from ._checkpoint import Handle, Request, Tensor
-from ._shares import Part
+from .._arrays import dtype_of, empty_torch
+from .._checkpoint import Handle, Request, Tensor
+from .._model._shares import Part
 
 _HOST_BUFFER_BYTES = 16 << 20
 # Large enough to give each of the library's threads a few tiles.

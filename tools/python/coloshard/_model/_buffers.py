@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from ._library import log
+from .._library import log
 from ._shares import whole_shape
 
 Initializer = Callable[[nn.Module], None]

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ._abi import DTYPES, MAX_DIMS
-from ._arrays import dtype_of, torch_dtype
+from .._abi import DTYPES, MAX_DIMS
+from .._arrays import dtype_of, torch_dtype
+from .._checkpoint import Checkpoint, Handle, Tensor
+from .._errors import Result, UnsupportedError
 from ._buffers import unstored
-from ._checkpoint import Checkpoint, Handle, Tensor
-from ._errors import Result, UnsupportedError
 from ._shares import is_sharded, uses_ddp, whole_shape
 from ._ties import declared_ties, outermost
 

@@ -1,0 +1,1 @@
+"""`initialize`: gives a model on the meta device its constructor's values."""

@@ -1,0 +1,1 @@
+"""`materialize`: fills a model and its optimizer from a checkpoint."""

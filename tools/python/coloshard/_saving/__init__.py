@@ -1,0 +1,1 @@
+"""`save`: writes a model and its optimizer as a checkpoint."""
