@@ -18,6 +18,7 @@ cs_adam cs_adam_of(const cs_train_state *train) {
     if (train->global_batch > 0) { /* the run is colotrain's */
         cs_adam_offer(&all, CS_PEAK_LR, train->lr, CS_RECORDED);
         recall(&all, CS_BETA1, 2, train, "betas");
+        recall(&all, CS_MIN_LR, 1, train, "min-lr");
         recall(&all, CS_EPS, 1, train, "eps");
         recall(&all, CS_WEIGHT_DECAY, 1, train, "weight-decay");
         cs_adam_offer(&all, CS_SPARES_SOME, train->run.length > 0, CS_RECORDED);

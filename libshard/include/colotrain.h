@@ -50,7 +50,9 @@ typedef struct {
     double clip; /* the largest gradient norm; 0: any */
     cs_schedule schedule;
     int64_t warmup;
-    double loss_scale; /* the first, in fp16 */
+    double loss_scale;   /* the first, in fp16 */
+    double warmup_share; /* if `warmup` is 0: this share of the steps, rounded up; below 1 */
+    double min_lr;       /* where a linear or a cosine schedule ends */
 } cs_optimizer_options;
 
 #define CS_RESUME_AUTO "auto"
@@ -69,17 +71,21 @@ typedef struct {
 
     cs_strategy strategy;
     cs_optimizer_options optimizer;
-    int64_t steps;  /* in all, not those that are left; 0: one pass over the data */
+    int64_t steps;  /* in all, not those that are left; 0: as `epochs` says */
     double dropout; /* negative: the config's */
     uint64_t seed;
     bool no_shuffle;
     int64_t eval_every; /* only recorded, for the caller that resumes the run; 0: none */
     cs_strings include; /* as in cs_plan_options; a resumed run keeps the files of its step */
+    double
+        epochs; /* if `steps` is 0: the whole batches in this many passes over the data; 0: one */
+    bool keep_best; /* never prune the step with the least held-out loss; see cs_evaluation */
 } cs_train_options;
 
 cs_train_options cs_train_defaults(void);
 /* A step records its run's options. If `resume` finds such a step, this sets every option to its
  * recorded value, except `model`, `init`, `out`, `resume`, `overwrite`, `no_save` and the mesh.
+ * It leaves `steps` 0 if `epochs` was set or is recorded.
  * Set those that are to change afterwards: the trainer notes each difference. `group` may be NULL.
  * `*strings` holds the paths; free() it after the trainer, even if this fails. */
 cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *group);
@@ -188,6 +194,11 @@ cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *tr
 
 /* ---- Trainers ---- */
 
+typedef struct {
+    int64_t step; /* 0 if there is none */
+    double loss;  /* held out */
+} cs_best_step;
+
 /* What is in effect, with every default filled in. */
 typedef struct {
     const char *family;
@@ -200,6 +211,9 @@ typedef struct {
     const char *resumed_from; /* or NULL */
     int64_t samples;          /* in one pass over the data */
     bool continues_run; /* it resumes the run that `out` holds, and does not start one there */
+    int64_t warmup;     /* in steps */
+    float embedding_dropout, attention_dropout, residual_dropout;
+    cs_best_step best; /* with `keep_best`, of the steps that are saved so far */
 } cs_train_setup;
 
 typedef struct {
@@ -220,6 +234,9 @@ typedef struct {
 typedef struct {
     double loss;    /* the mean over counted tokens, without dropout */
     int64_t tokens; /* counted */
+    /* With `keep_best`: this step is not saved yet, and has a lower loss than the best. Saving it
+     * now makes it the best. */
+    bool is_best;
 } cs_evaluation;
 
 typedef struct cs_trainer cs_trainer;
@@ -245,6 +262,9 @@ cs_status cs_trainer_evaluate(cs_trainer *trainer, cs_evaluation *evaluation);
  * not. With `in_background`, and memory for a copy of the state, it returns once the copy is made;
  * a later step or save completes it. Otherwise the checkpoint is on disk when it returns. */
 cs_status cs_trainer_save(cs_trainer *trainer, bool in_background);
+
+/* The path of the best step of a run that had `keep_best`, as its last step records it. */
+cs_status cs_run_best_step(char *path, size_t size, const char *run);
 
 /* For a program's own files in a run's folder. If that is in an object store, such as
  * s3://bucket/run, it keeps them in a local folder, and mirrors them either way: `to` becomes a

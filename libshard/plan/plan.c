@@ -1,5 +1,6 @@
 #include "plan/plan.h"
 
+#include "base/context.h"
 #include "base/input_limits.h"
 #include "base/memory.h"
 
@@ -73,7 +74,27 @@ static cs_status arrange(cs_plan *plan) {
     return has_new_tensors ? lay_out_again(plan) : CS_OK;
 }
 
+/* A run's precision suits the machines that it ran on, and says nothing of the model. So its export
+ * goes back to the dtype that the model came in. */
+static void restore_dtype(cs_plan *plan) {
+    const cs_catalog *step = &plan->source->contents.catalog;
+    const char *recorded = cs_run_record_get(&step->train.run, CS_BASE_DTYPE);
+    cs_plan_options *options = &plan->options;
+    if (!recorded || options->goal != CS_MERGE || options->dtype != CS_NO_DTYPE ||
+        options->adapter || plan->leader)
+        return;
+    cs_dtype dtype = cs_dtype_parse(recorded);
+    if (!cs_dtype_is_castable(dtype) || dtype == cs_catalog_main_dtype(step))
+        return;
+    options->dtype = dtype;
+    plan->restores_dtype = true;
+    cs_note(&plan->source->context,
+            "writing %s, as the model was before training; {dtype} chooses another",
+            cs_dtype_torch_name(dtype));
+}
+
 static cs_status build(cs_plan *plan) {
+    restore_dtype(plan);
     CS_TRY(cs_plan_adapter(plan));
     const cs_catalog *source = &plan->source->contents.catalog;
     plan->target.family = source->family;

@@ -68,6 +68,7 @@ struct cs_plan {
     size_t flow_count;
     cs_training training;
     cs_config_edits config_edits;
+    bool restores_dtype; /* `options.dtype` was not given, and is that of a run's base */
     /* These two are empty on a rank that got its plan from another. */
     cs_side_files side_files; /* that the output gets */
     cs_names left_out;        /* the paths of the other files and folders beside the source */

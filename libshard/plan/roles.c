@@ -70,6 +70,8 @@ static bool is_left_untrained(const cs_plan *plan, const cs_tensor *origin) {
 }
 
 static bool is_cast(const cs_plan *plan, const cs_tensor *origin) {
+    if (plan->restores_dtype && origin->is_buffer) /* training has not cast it */
+        return false;
     return !is_left_untrained(plan, origin) && plan->options.dtype != CS_NO_DTYPE &&
            cs_dtype_is_castable(origin->dtype[CS_WORKING]) &&
            !cs_plan_keeps_dtype(plan, stored_as(plan, origin)) &&

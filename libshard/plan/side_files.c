@@ -92,6 +92,13 @@ static cs_status sift_folder(const choice *self, const char *root, const char *p
     return CS_OK;
 }
 
+/* The card that came into a run with its base describes that model, and not the trained one. */
+static bool is_stale_card(const cs_plan *plan, const char *name) {
+    bool is_colotrains = plan->source->contents.catalog.train.global_batch > 0;
+    return plan->options.goal == CS_MERGE && is_colotrains &&
+           fnmatch("read?([ _])me?([-_.]*)", name, FNM_EXTMATCH | FNM_PATHNAME | FNM_CASEFOLD) == 0;
+}
+
 /* A checkpoint keeps all the files that it was written with. A merge makes the folder that people
  * publish, and so takes only the model's own. */
 static cs_status take_sources_files(const choice *self) {
@@ -104,7 +111,8 @@ static cs_status take_sources_files(const choice *self) {
         CS_TRY(cs_model_files_choose(&own, files));
     for (size_t i = 0; i < files->names.count; i++) {
         const char *name = files->names.items[i];
-        if (is_included(self, name) || !only_own || cs_sorted_names_contain(&own, name))
+        bool travels = !only_own || cs_sorted_names_contain(&own, name);
+        if (is_included(self, name) || (travels && !is_stale_card(plan, name)))
             CS_TRY(cs_side_files_put(&plan->side_files, name, files->paths.items[i]));
         else if (contents->holds_side_files)
             CS_TRY(cs_names_add(&plan->left_out, name));

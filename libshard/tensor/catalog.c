@@ -62,6 +62,21 @@ const char *cs_run_record_get(const cs_run_record *record, const char *key) {
     return NULL;
 }
 
+cs_dtype cs_catalog_main_dtype(const cs_catalog *catalog) {
+    uint64_t counts[CS_DTYPE_COUNT] = {0};
+    cs_dtype most = CS_NO_DTYPE;
+    for (size_t i = 0; i < catalog->count; i++) {
+        const cs_tensor *tensor = &catalog->tensors[i];
+        cs_dtype dtype = tensor->dtype[CS_WORKING];
+        if (tensor->is_buffer || !cs_dtype_is_castable(dtype))
+            continue;
+        counts[dtype] += (uint64_t)cs_shape_count(&tensor->shape);
+        if (counts[dtype] > counts[most])
+            most = dtype;
+    }
+    return most;
+}
+
 void cs_catalog_init(cs_catalog *catalog) {
     *catalog = (cs_catalog){.mesh = {.pp = 1, .dp = 1, .ep = 1, .tp = 1}, .stem = cs_stems[0]};
 }

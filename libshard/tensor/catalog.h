@@ -42,6 +42,8 @@ typedef struct {
 
 /* The entry that tells one run's steps from another's. */
 #define CS_RUN_ID "id"
+/* The dtype of the model that the run began with, which its export gets. */
+#define CS_BASE_DTYPE "base_dtype"
 
 cs_status cs_run_record_add(cs_run_record *record, const char *key, const char *value);
 /* NULL if there is no such key. */
@@ -110,6 +112,9 @@ struct cs_catalog {
 cs_status cs_pairs_add(cs_pairs *pairs, const char *key, const char *value);
 const char *cs_pairs_get(const cs_pairs *pairs, const char *key);
 void cs_pairs_free(cs_pairs *pairs);
+
+/* The float dtype that most of the parameters have; CS_NO_DTYPE if there are none to cast. */
+cs_dtype cs_catalog_main_dtype(const cs_catalog *catalog);
 
 void cs_catalog_init(cs_catalog *catalog);
 void cs_catalog_free(cs_catalog *catalog);

@@ -68,6 +68,10 @@ cs_status cs_identity_record(cs_run_record *record, cs_checkpoint *source,
     bool is_named_file = !resumes && cs_path_exists(options->model);
     CS_TRY(cs_lasting_path(&origin, is_named_file ? options->model : source->contents.path));
     CS_TRY(cs_run_record_add(record, ORIGIN, origin.text));
+    cs_dtype dtype = source->init.enabled ? source->model.dtype
+                                          : cs_catalog_main_dtype(&source->contents.catalog);
+    if (dtype != CS_NO_DTYPE)
+        CS_TRY(cs_run_record_add(record, CS_BASE_DTYPE, cs_dtype_name(dtype)));
     if (resumes)
         return CS_OK;
     CS_TRY(cs_run_record_add(record, MODEL, options->model));
@@ -78,7 +82,8 @@ cs_status cs_identity_record(cs_run_record *record, cs_checkpoint *source,
 }
 
 cs_status cs_identity_copy(cs_run_record *record, const cs_run_record *earlier) {
-    static const char *const keys[] = {ORIGIN, MODEL, INIT_SEED, FINGERPRINTS, SAMPLES};
+    static const char *const keys[] = {ORIGIN,       MODEL,   INIT_SEED,
+                                       FINGERPRINTS, SAMPLES, CS_BASE_DTYPE};
     for (size_t i = 0; i < CS_LENGTH(keys); i++) {
         const char *value = cs_run_record_get(earlier, keys[i]);
         if (value)
@@ -186,7 +191,7 @@ cs_status cs_identity_check(const cs_checkpoint *step, const cs_train_options *o
     return cs_fail(
         CS_REFUSED,
         "%s is not the model that %s was trained from%s%s: %s. To train it, name another "
-        "{out} and leave out {resume}; to go on with that run, leave out {model}",
+        "{out} and leave out {resume}; to resume that run, leave out {model}",
         options->model, step->contents.path, origin ? ", which was at " : "", origin ? origin : "",
         difference);
 }

@@ -48,6 +48,11 @@ cs_status cs_train_check_options(const cs_train_options *options) {
     CS_TRY(require(is_amount(optimizer->lr) && is_amount(optimizer->weight_decay) &&
                        is_amount(optimizer->clip),
                    "{lr}, {weight_decay} and {clip} are finite and not negative"));
+    CS_TRY(require(is_amount(optimizer->min_lr) && optimizer->min_lr <= optimizer->lr,
+                   "{min_lr} is from 0 to {lr}"));
+    CS_TRY(require(is_fraction(optimizer->warmup_share),
+                   "{warmup_share} is from 0 up to, but not, 1"));
+    CS_TRY(require(is_amount(options->epochs), "{epochs} is finite and not negative"));
     CS_TRY(require(is_amount(optimizer->eps) && (float)optimizer->eps > 0, "{eps} is above 0"));
     CS_TRY(require(is_fraction(optimizer->betas[0]) && is_fraction(optimizer->betas[1]),
                    "{betas} are from 0 up to, but not, 1"));
@@ -60,7 +65,18 @@ cs_status cs_train_check_options(const cs_train_options *options) {
                    "{steps}, {warmup} and {keep_last} are not negative");
 }
 
-typedef enum { INT, COUNT, UNSIGNED, REAL, TWO_REALS, SWITCH, CHOICE, PRECISION, PATH } value_kind;
+typedef enum {
+    INT,
+    COUNT,
+    UNSIGNED,
+    REAL,
+    TWO_REALS,
+    SWITCH,
+    CHOICE,
+    PRECISION,
+    WARMUP,
+    PATH
+} value_kind;
 
 typedef struct {
     const char *key;     /* in the record */
@@ -81,6 +97,7 @@ static const char *const schedules[] = {"constant", "linear", "cosine", NULL};
 static const setting settings[] = {
     {SETTING("data", data), .kind = PATH},
     {SETTING("steps", steps), .kind = COUNT},
+    {SETTING("epochs", epochs), .kind = REAL, .unset = "unset"},
     {SETTING("zero", strategy.zero_stage), .kind = INT},
     {SETTING("precision", strategy.precision), .kind = PRECISION},
     {SETTING("global-batch", strategy.global_batch), .kind = COUNT},
@@ -92,8 +109,9 @@ static const setting settings[] = {
     {SETTING("device-memory", strategy.device_memory), .kind = UNSIGNED, .unset = "unset"},
     {SETTING("host-memory", strategy.host_memory), .kind = UNSIGNED, .unset = "unset"},
     {SETTING("lr", optimizer.lr), .kind = REAL},
+    {SETTING("min-lr", optimizer.min_lr), .kind = REAL},
     {SETTING("schedule", optimizer.schedule), .kind = CHOICE, .words = schedules},
-    {SETTING("warmup", optimizer.warmup), .kind = COUNT},
+    {CS_OPTION_KEY("warmup"), "warmup", offsetof(cs_train_options, optimizer), .kind = WARMUP},
     {SETTING("weight-decay", optimizer.weight_decay), .kind = REAL},
     {SETTING("betas", optimizer.betas), .kind = TWO_REALS},
     {SETTING("eps", optimizer.eps), .kind = REAL},
@@ -106,6 +124,7 @@ static const setting settings[] = {
     {SETTING("eval-every", eval_every), .kind = COUNT},
     {SETTING("save-every", save_every), .kind = COUNT},
     {SETTING("keep-last", keep_last), .kind = INT, .unset = "all"},
+    {SETTING("keep-best", keep_best), .kind = SWITCH},
 };
 
 static const char *const switch_words[] = {"off", "on", NULL};
@@ -134,6 +153,11 @@ static const char *precision_word(cs_dtype dtype) {
     return NULL;
 }
 
+/* As on the command line, one number stands for two fields: below 1, it is a share. */
+static double warmup_number(const cs_optimizer_options *optimizer) {
+    return optimizer->warmup > 0 ? (double)optimizer->warmup : optimizer->warmup_share;
+}
+
 static cs_status format(cs_path *text, const setting *option, const void *field) {
     const double *reals = field;
     switch (option->kind) {
@@ -143,6 +167,7 @@ static cs_status format(cs_path *text, const setting *option, const void *field)
     case REAL: return cs_path_printf(text, "%s", real_label(reals[0]).text);
     case TWO_REALS:
         return cs_path_printf(text, "%s,%s", real_label(reals[0]).text, real_label(reals[1]).text);
+    case WARMUP: return cs_path_printf(text, "%s", real_label(warmup_number(field)).text);
     case SWITCH: return cs_path_printf(text, "%s", switch_words[*(const bool *)field]);
     case CHOICE: return cs_path_printf(text, "%s", option->words[*(const int *)field]);
     case PRECISION: return cs_path_printf(text, "%s", precision_word(*(const cs_dtype *)field));
@@ -199,6 +224,15 @@ static bool parse_reals(double *values, int count, const char *text) {
     return true;
 }
 
+static bool parse_warmup(cs_optimizer_options *optimizer, const char *text) {
+    double number;
+    if (!parse_reals(&number, 1, text) || !is_amount(number) || number >= 0x1p63)
+        return false;
+    optimizer->warmup = (int64_t)number;
+    optimizer->warmup_share = number < 1 ? number : 0;
+    return true;
+}
+
 static bool parse_word(int *index, const char *text, const char *const *words) {
     for (int i = 0; words[i]; i++) {
         if (strcmp(words[i], text) == 0) {
@@ -222,6 +256,7 @@ static bool parse(void *field, const setting *option, const char *text) {
     case COUNT: return parse_whole(field, text, INT64_MAX);
     case UNSIGNED: return parse_whole(field, text, UINT64_MAX);
     case REAL: return parse_reals(field, 1, text);
+    case WARMUP: return parse_warmup(field, text);
     case TWO_REALS: return parse_reals(field, 2, text);
     case SWITCH:
         is_valid = parse_word(&index, text, switch_words);

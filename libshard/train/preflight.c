@@ -39,7 +39,7 @@ static cs_status read_progress(cs_trainer *self, const cs_checkpoint *source) {
     if (!self->origin.resumes) {
         if (has_moments)
             cs_note(&self->group->context,
-                    "starting at step 0 with a new optimizer; to carry on from the one in %s, "
+                    "starting at step 0 with a new optimizer; to resume the one in %s, "
                     "pass it to {resume}",
                     source->contents.path);
         return CS_OK;
@@ -145,7 +145,7 @@ cs_status cs_trainer_measure_cluster(cs_trainer *trainer) {
         .host_budget = strategy->host_memory ? strategy->host_memory : ~worst[HOST_LACK],
         .streaming = group->caller,
         .checkpoints = cs_checkpoints_at_once(&trainer->options),
-        .saves_in_background = trainer->options.save_every > 0};
+        .saves_in_background = trainer->options.save_every > 0 || trainer->options.keep_best};
     return CS_OK;
 }
 

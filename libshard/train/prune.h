@@ -13,7 +13,8 @@ cs_status cs_run_check_room(const char *run, int64_t start);
 typedef struct {
     const char *id;
     int64_t previous, newest;
-    int keep; /* of its own steps; 0: all */
+    int keep;     /* of its own steps; 0: all */
+    int64_t best; /* one more to keep, whatever its age; 0: none */
     /* Any other step after `previous` is left from an earlier attempt, and is removed. With this,
      * so is one of another run, or one that cannot be read. */
     bool discards_other_runs;

@@ -110,7 +110,7 @@ cs_status cs_origin_advise(cs_status status, const cs_origin *origin) {
         cs_text_printf(
             &message,
             CS_NAME_OPTIONS(
-                ". To go on from %s instead, change {resume} in this command to: {resume} "),
+                ". To resume from %s instead, change {resume} in this command to: {resume} "),
             cs_path_name(earlier.text));
         cs_text_add_shell_path(&message, earlier.text);
         if (origin->is_in_out)
@@ -159,9 +159,14 @@ cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *g
     CS_TRY(status);
     if (group)
         CS_TRY(cs_group_broadcast(group, record, sizeof *record, 0));
+    bool has_epochs = options->epochs > 0;
     status = cs_settings_apply(options, record);
-    if (options->no_save)
+    if (has_epochs || options->epochs > 0)
+        options->steps = 0;
+    if (options->no_save) {
         options->save_every = options->keep_last = 0;
+        options->keep_best = false;
+    }
     return cs_origin_advise(cs_blame(status, "%s", origin.path.text), &origin);
 }
 

@@ -26,7 +26,7 @@ cs_status cs_origin_find(cs_origin *origin, const cs_train_options *options, cs_
 cs_status cs_origin_open(cs_checkpoint **checkpoint, const cs_origin *origin,
                          const cs_context *context);
 /* Returns `status`, which came of reading the origin. If it says that a run's newest step is
- * damaged, the message gains the way to go on from the step before. */
+ * damaged, the message gains the way to resume from the step before. */
 cs_status cs_origin_advise(cs_status status, const cs_origin *origin);
 
 #endif

@@ -10,9 +10,11 @@
 #include "train/identity.h"
 #include "train/options.h"
 #include "train/prune.h"
+#include "train/zero/optimizer.h"
 
 #include <inttypes.h>
 #include <malloc.h>
+#include <math.h>
 #include <string.h>
 
 /* Whether `out` has a step with the run's id. This lets a run go on there from a copy of one of its
@@ -39,7 +41,7 @@ static cs_status check_steps(const cs_trainer *self) {
                        out, latest, self->origin.path.text, start);
     if (!may_discard && latest > start)
         return cs_fail(CS_REFUSED,
-                       "%s already has step-%" PRId64 "; pass {resume} auto to carry on from it, "
+                       "%s already has step-%" PRId64 "; pass {resume} auto to resume from it, "
                        "name another {out}, or pass {overwrite} to discard it",
                        out, latest);
     return cs_run_check_room(out, start);
@@ -80,7 +82,9 @@ static void note_options(const cs_trainer *trainer) {
     if (strategy->offload_dir && strategy->offload != CS_OFFLOAD_DISK &&
         strategy->offload != CS_OFFLOAD_AUTO)
         cs_note(context, "{offload_dir} has no effect without {offload} disk or auto");
-    if (optimizer->warmup >= trainer->setup.steps)
+    if (optimizer->min_lr > 0 && optimizer->schedule == CS_CONSTANT)
+        cs_note(context, "{min_lr} has no effect on a constant {schedule}");
+    if (cs_warmup_steps(optimizer, trainer->setup.steps) >= trainer->setup.steps)
         cs_note(context, "{warmup} lasts the whole run, so the rate never reaches {lr}");
     if (strategy->seq_len > trainer->network.architecture.length)
         cs_note(context,
@@ -100,7 +104,7 @@ static void place_in_data(cs_trainer *self) {
     if (progress->present && progress->data == 0 && progress->samples == 0) {
         progress->samples = progress->step * self->setup.strategy.global_batch;
         cs_note(context,
-                "%s comes from another trainer and has no position in the data; carrying on at "
+                "%s comes from another trainer and has no position in the data; resuming at "
                 "sample %" PRId64 ", its step times {global_batch}",
                 self->origin.path.text, progress->samples);
     } else if (progress->present && progress->data != data) {
@@ -115,6 +119,23 @@ static void place_in_data(cs_trainer *self) {
     progress->present = true;
     progress->data = data;
     progress->order = order;
+}
+
+/* Epochs are counted from the position in the data, so they hold if a resume changes the batch. */
+static cs_status count_steps(cs_trainer *self) {
+    const cs_train_options *options = &self->options;
+    cs_train_setup *setup = &self->setup;
+    int64_t batch = setup->strategy.global_batch;
+    if (options->steps > 0 || options->epochs == 0) {
+        setup->steps = options->steps > 0 ? options->steps : CS_MAX(setup->samples / batch, 1);
+        return CS_OK;
+    }
+    double samples = round(options->epochs * (double)setup->samples);
+    if (samples >= 0x1p62)
+        return cs_fail(CS_INVALID, "{epochs} is too large");
+    int64_t left = CS_MAX((int64_t)samples - self->progress.samples, 0);
+    setup->steps = CS_MAX(self->progress.step + left / batch, 1);
+    return CS_OK;
 }
 
 /* The tokenizer reads a folder, so an archive's side files are unpacked into a temporary one. */
@@ -165,18 +186,18 @@ static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_check
         .seed = options->seed};
     CS_TRY(open_dataset(&self->data, self, options->data, "{data}", &reading));
     setup->samples = cs_dataset_samples(self->data);
-    setup->steps = options->steps > 0 ? options->steps
-                                      : CS_MAX(setup->samples / setup->strategy.global_batch, 1);
     if (setup->samples < setup->strategy.global_batch)
         cs_note(&self->group->context,
                 "%s has only %" PRId64 " samples, so every batch repeats some", options->data,
                 setup->samples);
     place_in_data(self);
+    CS_TRY(count_steps(self));
     if (!options->eval_data)
         return CS_OK;
     reading.shuffle = false;
     CS_TRY(open_dataset(&self->eval_data, self, options->eval_data, "{eval_data}", &reading));
     self->eval_samples = cs_dataset_samples(self->eval_data);
+    cs_trainer_recall_best(self);
     return CS_OK;
 }
 
@@ -216,6 +237,8 @@ static cs_status make_record(cs_trainer *self, cs_checkpoint *source) {
     /* The default folder is not recorded, since it moves with the run. */
     settled.strategy.offload_dir = self->options.strategy.offload_dir;
     settled.steps = self->setup.steps;
+    if (self->options.steps > 0)
+        settled.epochs = 0;
     cs_run_record record = {0};
     CS_TRY(progress->run.length > 0
                ? cs_identity_copy(&record, &progress->run)

@@ -88,7 +88,10 @@ static void prune(const cs_trainer *self) {
                  &(cs_pruning){.id = cs_run_record_get(&self->progress.run, CS_RUN_ID),
                                .previous = self->safe_step,
                                .newest = self->saved_step,
-                               .keep = self->save_prunes ? self->options.keep_last : 0,
+                               .keep = self->save_prunes && !self->setup.best.step
+                                           ? self->options.keep_last
+                                           : 0,
+                               .best = self->setup.best.step,
                                .discards_other_runs = self->options.overwrite});
 }
 
@@ -99,6 +102,8 @@ cs_status cs_trainer_complete_save(cs_trainer *trainer) {
     cs_status status = cs_save_complete(save);
     if (status == CS_OK)
         status = cs_group_agree(trainer->group, adopt_side_files(trainer));
+    if (status == CS_OK)
+        trainer->setup.best = trainer->saving_best;
     if (status == CS_OK && save->staging.is_owner)
         prune(trainer);
     if (status == CS_OK)
@@ -111,6 +116,7 @@ cs_status cs_trainer_complete_save(cs_trainer *trainer) {
 
 static cs_status begin_save(cs_trainer *self, const char *path, bool in_background) {
     self->shard->plan->target.train = self->progress;
+    CS_TRY(cs_trainer_record_best(self, &self->shard->plan->target.train.run));
     /* The start has made sure that later steps may go, but not the one that it resumed at. */
     bool replaces = self->options.overwrite || self->progress.step > self->setup.first_step;
     CS_TRY(cs_save_begin(&self->save, self->shard, path, replaces));

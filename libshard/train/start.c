@@ -5,6 +5,7 @@
 #include "folder/names.h"
 #include "models/families/families.h"
 #include "train/options.h"
+#include "train/zero/optimizer.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -39,9 +40,11 @@ static cs_status broadcast_model(cs_trainer *self) {
 }
 
 static cs_status broadcast_progress(cs_trainer *self) {
-    int64_t *counts[] = {&self->setup.samples, &self->setup.steps, &self->eval_samples};
+    int64_t *counts[] = {&self->setup.samples, &self->setup.steps, &self->eval_samples,
+                         &self->eval_fingerprint};
     for (size_t i = 0; i < CS_LENGTH(counts); i++)
         CS_TRY(cs_group_broadcast(self->group, counts[i], sizeof *counts[i], 0));
+    CS_TRY(cs_group_broadcast(self->group, &self->setup.best, sizeof self->setup.best, 0));
     CS_TRY(cs_group_broadcast(self->group, &self->setup.continues_run, sizeof(bool), 0));
     return cs_group_broadcast(self->group, &self->progress, sizeof self->progress, 0);
 }
@@ -142,6 +145,18 @@ static cs_status find_mesh(cs_trainer *self) {
     return given ? status : cs_blame(status, "without {mesh}, the mesh is the checkpoint's");
 }
 
+static void complete_setup(cs_trainer *self) {
+    cs_train_setup *setup = &self->setup;
+    const cs_architecture *architecture = &self->network.architecture;
+    setup->first_step = self->progress.step;
+    setup->resumed_from = self->origin.resumes ? self->origin.path.text : NULL;
+    setup->warmup = cs_warmup_steps(&self->options.optimizer, setup->steps);
+    /* A place where the family has no dropout has a negative rate. */
+    setup->embedding_dropout = CS_MAX(architecture->embedding_dropout, 0);
+    setup->attention_dropout = CS_MAX(architecture->attention_dropout, 0);
+    setup->residual_dropout = CS_MAX(architecture->residual_dropout, 0);
+}
+
 static cs_status start(cs_trainer *self) {
     cs_group *group = self->group;
     cs_train_setup *setup = &self->setup;
@@ -168,9 +183,8 @@ static cs_status start(cs_trainer *self) {
     if (self->origin.resumes)
         keep_frozen(self);
     CS_TRY(cs_group_agree(group, allocate_for_passes(self)));
-    setup->first_step = self->progress.step;
+    complete_setup(self);
     self->safe_step = self->origin.resumes ? setup->first_step : CS_NO_STEP;
-    setup->resumed_from = self->origin.resumes ? self->origin.path.text : NULL;
     return cs_group_break_on(group, cs_zero_start(&self->zero));
 }
 

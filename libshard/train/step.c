@@ -207,5 +207,6 @@ cs_status cs_trainer_evaluate(cs_trainer *trainer, cs_evaluation *evaluation) {
     }
     cs_zero_invalidate(&trainer->zero); /* so that every step uses the chunks in the same order */
     evaluation->loss /= (double)evaluation->tokens;
+    evaluation->is_best = cs_trainer_offer_best(trainer, evaluation->loss);
     return CS_OK;
 }

@@ -7,7 +7,8 @@
  *     planner/  what all that takes of memory, where it goes, and what would fit instead
  *
  * Here, resume.c finds the checkpoint to start from, and start.c loads it, calling on preflight.c
- * and run.c before any weights are read. step.c trains and evaluates, and save.c saves. */
+ * and run.c before any weights are read. step.c trains and evaluates, save.c saves,
+ * and best.c keeps track of the step with the least held-out loss. */
 #ifndef CS_TRAIN_TRAINER_H
 #define CS_TRAIN_TRAINER_H
 
@@ -33,6 +34,7 @@ struct cs_trainer {
 
     cs_dataset *data, *eval_data; /* on rank 0 */
     int64_t eval_samples;
+    int64_t eval_fingerprint; /* of those samples; see best.c */
     cs_batch batch;
 
     cs_network network;
@@ -53,6 +55,9 @@ struct cs_trainer {
     bool save_prunes;
     int64_t saved_step; /* the latest whose save has begun, or CS_NO_STEP */
     int64_t safe_step;  /* the latest that was resumed from or saved in full, or CS_NO_STEP */
+
+    cs_best_step candidate;   /* the latest evaluation that beat the best */
+    cs_best_step saving_best; /* what `setup.best` will be once the save under way is whole */
 };
 
 /* On rank 0: completes the strategy and the progress from the source, or refuses it. */
@@ -71,6 +76,13 @@ cs_status cs_trainer_check_gpu(const cs_trainer *trainer);
 
 /* Lets the shard reach the state, which must be allocated. */
 void cs_trainer_connect_hooks(cs_trainer *trainer);
+
+/* On rank 0, with the data open: takes over the best step that the origin records, if it holds. */
+void cs_trainer_recall_best(cs_trainer *trainer);
+/* Whether the current step, with this held-out loss, becomes the best if it is saved. */
+bool cs_trainer_offer_best(cs_trainer *trainer, double loss);
+/* Adds the best step to the record of the save that begins. */
+cs_status cs_trainer_record_best(cs_trainer *trainer, cs_run_record *record);
 
 /* Collective. Completes the save that is under way, if there is one. */
 cs_status cs_trainer_complete_save(cs_trainer *trainer);

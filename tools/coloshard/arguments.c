@@ -130,6 +130,8 @@ static const option options[] = {
      "merge this PEFT adapter into the weights"},
     {"--adapter", NULL, MERGE, NULL, FIELD(plan.adapter),
      "write the adapter inside SRC as a PEFT folder, unmerged"},
+    {"--best", NULL, MERGE, NULL, FIELD(best),
+     "of a run trained with --keep-best, take the best step and not the last"},
     {"--weights", "A,B,...", MERGE, parse_weights, FIELD(weights),
      "the sources' proportions in the mean (default: equal)"},
     {"--role", "ROLE", DIFF, parse_role, FIELD(diff.roles),

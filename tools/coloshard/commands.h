@@ -46,7 +46,7 @@ typedef struct {
     cs_write_options write;
     const char *output, *base, *entry, *layout_output;
     cs_device_kind device;
-    bool root_reads;
+    bool root_reads, best;
     cs_init init;
     bool has_seed;
     cs_diff_options diff;

@@ -135,10 +135,15 @@ static exit_code dispatch(char *const *words) {
         print_line("coloshard " CS_VERSION);
         return EXIT_DONE;
     }
-    for (size_t i = 0; i < CS_LENGTH(commands); i++)
+    suggestion best = {.typed = first};
+    consider_spelling(&best, "--version", "--version");
+    for (size_t i = 0; i < CS_LENGTH(commands); i++) {
         if (strcmp(first, commands[i].name) == 0)
             return run(&commands[i], words + 1);
-    return conclude(cs_fail(CS_INVALID, "\"%s\" is not a command; see `coloshard --help`", first));
+        consider_spelling(&best, commands[i].name, commands[i].name);
+    }
+    return conclude(cs_fail(CS_INVALID, "\"%s\" is not a command%s; see `coloshard --help`", first,
+                            did_you_mean(&best).text));
 }
 
 int main(int argc, char **argv) {

@@ -77,6 +77,16 @@ static void sources_free(sources *self) {
         cs_close(self->items[i]);
 }
 
+static cs_status open_source(cs_checkpoint **source, const char *path, const arguments *parsed,
+                             const cs_open_options *options) {
+    char best[PATH_MAX];
+    if (parsed->best) {
+        CS_TRY(cs_run_best_step(best, sizeof best, path));
+        print_note("using %s, the run's best step", best);
+    }
+    return cs_open(source, parsed->best ? best : path, options, &parsed->common.context);
+}
+
 static exit_code write_alone(arguments *parsed, cs_goal goal) {
     double start = cs_now();
     CS_SCOPED(sources) opened = {0};
@@ -96,8 +106,7 @@ static exit_code write_alone(arguments *parsed, cs_goal goal) {
                                .init = parsed->init,
                                .no_download = parsed->write.dry_run};
     for (int i = 0; i < parsed->source_count; i++)
-        TRY_OR_CONCLUDE(
-            cs_open(&opened.items[i], parsed->sources[i], &options, &parsed->common.context));
+        TRY_OR_CONCLUDE(open_source(&opened.items[i], parsed->sources[i], parsed, &options));
     cs_plan_options planning = parsed->plan;
     planning.mean = (cs_mean){opened.items + 1, (size_t)parsed->source_count - 1,
                               parsed->weights.count > 0 ? parsed->weights.values : NULL};

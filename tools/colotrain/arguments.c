@@ -50,6 +50,11 @@ static cs_status check_complete(const cs_train_options *train, bool is_final) {
     if (train->no_save && (train->save_every || train->keep_last))
         return cs_fail(CS_INVALID, "--no-save conflicts with %s",
                        train->save_every ? "--save-every" : "--keep-last");
+    if (train->no_save && train->keep_best)
+        return cs_fail(CS_INVALID, "--no-save conflicts with --keep-best");
+    if (is_final && train->keep_best && !(train->eval_data && train->eval_every))
+        return cs_fail(CS_INVALID, "--keep-best needs --eval-data FILE and --eval-every N%s",
+                       train->resume ? "; --no-keep-best turns it off" : "");
     if (is_final && train->eval_every && !train->eval_data)
         return cs_fail(CS_INVALID, "--eval-every needs --eval-data FILE");
     return CS_OK;
@@ -69,6 +74,8 @@ static cs_status apply_words(arguments *parsed) {
 cs_status parse_arguments(arguments *parsed, char *const *words) {
     *parsed = (arguments){words, .common = common_defaults(words), .train = cs_train_defaults()};
     CS_TRY(apply_words(parsed));
+    if (parsed->train.steps > 0 && parsed->train.epochs > 0)
+        return cs_fail(CS_INVALID, "--steps conflicts with --epochs");
     return parsed->common.help || parsed->version
                ? CS_OK
                : check_complete(&parsed->train, !parsed->train.resume);

@@ -60,12 +60,12 @@ void show_progress(progress *so_far) {
                          now - so_far->last_logged >= pause;
     if (worth_logging)
         so_far->last_logged = now;
-    cs_label line =
-        cs_label_printf("step %s/%s  loss %.4f  %s  %s left%s", count_label(last->step).text,
-                        count_label(so_far->setup->steps).text, last->loss,
-                        rate_label(last->tokens, last->seconds).text,
-                        duration_label(seconds_left(so_far, now)).text,
-                        last->skipped ? "  (overflow, skipped)" : "");
+    cs_label line = cs_label_printf("step %s/%s  loss %.4f  lr %.1e  grad %.3g  %s  %s left%s",
+                                    count_label(last->step).text,
+                                    count_label(so_far->setup->steps).text, last->loss, last->lr,
+                                    last->grad_norm, rate_label(last->tokens, last->seconds).text,
+                                    duration_label(seconds_left(so_far, now)).text,
+                                    last->skipped ? "  (overflow, skipped)" : "");
     show_status(line.text, worth_logging);
 }
 
@@ -97,7 +97,32 @@ static void report_memory(const cs_train_setup *setup) {
         report_tier(footprint, tier);
 }
 
-void report_setup(const cs_train_setup *setup) {
+static void report_optimizer(const cs_optimizer_options *optimizer, int64_t warmup) {
+    cs_label schedule =
+        optimizer->schedule == CS_CONSTANT
+            ? cs_label_printf("constant")
+            : cs_label_printf("%s decay to %g",
+                              optimizer->schedule == CS_LINEAR ? "linear" : "cosine",
+                              optimizer->min_lr);
+    cs_label start = warmup > 0 ? cs_label_printf("warm-up to step %s", count_label(warmup).text)
+                                : cs_label_printf("no warm-up");
+    cs_label clip = optimizer->clip > 0
+                        ? cs_label_printf("gradient norm clipped to %g", optimizer->clip)
+                        : cs_label_printf("no clipping");
+    print_news("rate      %g, %s, %s", optimizer->lr, start.text, schedule.text);
+    print_news("optimizer AdamW, weight decay %g, %s", optimizer->weight_decay, clip.text);
+}
+
+static cs_label dropout_label(const cs_train_setup *setup) {
+    double embedding = setup->embedding_dropout, attention = setup->attention_dropout,
+           residual = setup->residual_dropout;
+    return embedding == attention && attention == residual
+               ? cs_label_printf("%g", attention)
+               : cs_label_printf("%g on embeddings, %g on attention, %g on residuals", embedding,
+                                 attention, residual);
+}
+
+void report_setup(const cs_train_options *options, const cs_train_setup *setup) {
     const cs_strategy *strategy = &setup->strategy;
     print_news("model     %s, %s parameters", setup->family,
                cs_count_label(setup->parameters).text);
@@ -110,6 +135,10 @@ void report_setup(const cs_train_setup *setup) {
     print_news("steps     %s, which is %.2f passes over %s samples", count_label(setup->steps).text,
                (double)setup->steps * (double)strategy->global_batch / (double)setup->samples,
                count_label(setup->samples).text);
+    report_optimizer(&options->optimizer, setup->warmup);
+    print_news("dropout   %s", dropout_label(setup).text);
+    print_news("seed      %" PRIu64 "%s", options->seed,
+               options->no_shuffle ? ", with the data in order" : "");
     if (setup->resumed_from)
         print_news("resumed   after step %s, from %s", count_label(setup->first_step).text,
                    setup->resumed_from);
@@ -117,8 +146,9 @@ void report_setup(const cs_train_setup *setup) {
 }
 
 void report_evaluation(const progress *so_far) {
-    print_news("held out  loss %.4f, perplexity %.2f at step %s", so_far->held_out.loss,
-               exp(so_far->held_out.loss), count_label(so_far->held_out_step).text);
+    print_news("held out  loss %.4f, perplexity %.2f at step %s%s", so_far->held_out.loss,
+               exp(so_far->held_out.loss), count_label(so_far->held_out_step).text,
+               so_far->held_out.is_best ? ", the best so far" : "");
 }
 
 void put_peak_bytes(cs_json_writer *json, const cs_step_metrics *metrics) {
@@ -149,8 +179,12 @@ static void put_setup(cs_json_writer *json, const cs_train_setup *setup) {
     cs_json_put_string(json, "resumed_from", setup->resumed_from);
 }
 
+static run_path checkpoint_of(const arguments *parsed, int64_t step) {
+    return in_run(&parsed->train, cs_label_printf("step-%" PRId64, step).text);
+}
+
 static run_path last_checkpoint(const arguments *parsed, const progress *so_far) {
-    return in_run(&parsed->train, cs_label_printf("step-%" PRId64, so_far->last.step).text);
+    return checkpoint_of(parsed, so_far->last.step);
 }
 
 static double disk_wait_share(const progress *so_far) {
@@ -180,15 +214,24 @@ static exit_code show_json(const arguments *parsed, const progress *so_far, bool
         put_evaluation(&json, &so_far->held_out);
         cs_json_end_object(&json);
     }
+    const cs_best_step *best = &so_far->setup->best;
+    if (best->step > 0) {
+        cs_json_begin_object(&json, "best");
+        cs_json_put_count(&json, "step", (uint64_t)best->step);
+        cs_json_put_real(&json, "loss", best->loss);
+        cs_json_put_string(&json, "checkpoint", checkpoint_of(parsed, best->step).text);
+        cs_json_end_object(&json);
+    }
     cs_json_put_real(&json, "seconds", cs_now() - so_far->started);
     return print_json(&json);
 }
 
-static void suggest_merge(const char *run) {
+static void suggest_merge(const char *run, bool has_best) {
     CS_SCOPED(cs_text) folder = {0};
     cs_text_add_shell_path(&folder, run);
     if (cs_text_status(&folder) == CS_OK)
-        print_news("next      coloshard merge %s -o merged", folder.data);
+        print_news("next      coloshard merge %s%s -o merged", folder.data,
+                   has_best ? " --best" : "");
 }
 
 static void show_summary(const arguments *parsed, const progress *so_far) {
@@ -203,7 +246,7 @@ static void show_summary(const arguments *parsed, const progress *so_far) {
             print_news("waited    for the disk %.0f%% of the steps' time",
                        100 * disk_wait_share(so_far));
     } else {
-        print_news("trained   already to step %s; raise --steps to go further",
+        print_news("trained   already to step %s; raise --steps or --epochs to go further",
                    count_label(last->step).text);
     }
     if (so_far->skipped > 0)
@@ -213,7 +256,11 @@ static void show_summary(const arguments *parsed, const progress *so_far) {
     if (parsed->train.no_save)
         return;
     print_news("saved     %s", last_checkpoint(parsed, so_far).text);
-    suggest_merge(parsed->train.out);
+    const cs_best_step *best = &so_far->setup->best;
+    if (best->step > 0)
+        print_news("best      %s, with held-out loss %.4f", checkpoint_of(parsed, best->step).text,
+                   best->loss);
+    suggest_merge(parsed->train.out, best->step > 0);
 }
 
 exit_code report_end(const arguments *parsed, const progress *so_far, bool stopped) {
@@ -229,7 +276,7 @@ void report_stop(const arguments *parsed, const progress *so_far) {
     if (parsed->train.no_save)
         cs_set_error("%s; nothing was saved, because of --no-save", place.text);
     else
-        cs_set_error("%s, which is saved as %s; to go on, repeat the command with --resume auto",
+        cs_set_error("%s, which is saved as %s; to resume, repeat the command with --resume auto",
                      place.text, last_checkpoint(parsed, so_far).text);
     print_error();
 }

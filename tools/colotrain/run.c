@@ -129,7 +129,7 @@ static cs_status prepare(run *self) {
     CS_TRY(cs_group_agree_with_root(
         self->group, self->speaks ? history_open(&self->record, options, setup) : CS_OK));
     if (self->speaks)
-        report_setup(setup);
+        report_setup(options, setup);
     return setup->first_step == 0 ? evaluate(self) : CS_OK;
 }
 
@@ -183,6 +183,22 @@ static cs_status check_last_loss(const cs_step_metrics *last) {
         last->step);
 }
 
+/* A save comes before its step's evaluation, which can be long. But a step records which is the
+ * best, so to keep that one the evaluation must come first. */
+static cs_status save_and_evaluate_if_due(run *self) {
+    const cs_train_options *options = &self->parsed->train;
+    int64_t step = self->so_far.last.step;
+    bool saves = is_due(step, options->save_every), evaluates = is_due(step, options->eval_every);
+    if (evaluates && options->keep_best) {
+        CS_TRY(evaluate_or_stop(self));
+        return !self->stopped && (saves || self->so_far.held_out.is_best) ? save_and_go_on(self)
+                                                                          : CS_OK;
+    }
+    if (saves)
+        CS_TRY(save_and_go_on(self));
+    return evaluates ? evaluate_or_stop(self) : CS_OK;
+}
+
 static cs_status train(run *self) {
     const arguments *parsed = self->parsed;
     const cs_step_metrics *last = &self->so_far.last;
@@ -192,19 +208,19 @@ static cs_status train(run *self) {
         if (last->step == steps)
             break;
         self->stopped = last->stop_requested;
-        if (!self->stopped && is_due(last->step, parsed->train.save_every))
-            CS_TRY(save_and_go_on(self));
-        if (!self->stopped && is_due(last->step, parsed->train.eval_every))
-            CS_TRY(evaluate_or_stop(self));
+        if (!self->stopped)
+            CS_TRY(save_and_evaluate_if_due(self));
     }
     if (!self->stopped)
         CS_TRY(check_trained(&self->so_far));
+    if (!self->stopped && parsed->train.keep_best)
+        CS_TRY(evaluate_or_stop(self));
     if (!parsed->train.no_save)
         CS_TRY(save(self, false));
     if (self->stopped)
         return CS_OK;
     CS_TRY(check_last_loss(last));
-    return evaluate_or_stop(self);
+    return parsed->train.keep_best ? CS_OK : evaluate_or_stop(self);
 }
 
 /* Rank 0's last words. */

@@ -54,11 +54,11 @@ void progress_count_step(progress *so_far, const cs_step_metrics *metrics);
 void show_progress(progress *so_far);
 int64_t steps_taken(const progress *so_far);
 
-void report_setup(const cs_train_setup *setup);
+void report_setup(const cs_train_options *options, const cs_train_setup *setup);
 void report_evaluation(const progress *so_far);
 /* For a run that is complete or was stopped, and whose last step has been saved if it was to be. */
 exit_code report_end(const arguments *parsed, const progress *so_far, bool stopped);
-/* Says on stderr where the run stopped, and how to go on. */
+/* Says on stderr where the run stopped, and how to resume. */
 void report_stop(const arguments *parsed, const progress *so_far);
 
 /* Members of a JSON object. */

@@ -1,5 +1,7 @@
 #include "common/options.h"
 
+#include "base/memory.h"
+
 #include <assert.h>
 #include <getopt.h>
 #include <string.h>
@@ -84,12 +86,43 @@ static struct listed_option *find_option(option_list *list, int code, const char
     return NULL;
 }
 
+/* What transformers' and TRL's scripts call some options, where that is not close to our name. */
+static const struct {
+    const char *theirs, *ours;
+} other_names[] = {
+    {"learning-rate", "--lr"},
+    {"num-train-epochs", "--epochs"},
+    {"max-steps", "--steps"},
+    {"batch-size", "--global-batch"},
+    {"per-device-train-batch-size", "--micro-batch"},
+    {"max-length", "--seq-len"},
+    {"lr-scheduler-type", "--schedule"},
+    {"max-grad-norm", "--clip"},
+    {"save-steps", "--save-every"},
+    {"eval-steps", "--eval-every"},
+    {"save-total-limit", "--keep-last"},
+    {"gradient-checkpointing", "--recompute"},
+};
+
+static cs_status refuse_unknown(const option_list *list, const char *word) {
+    suggestion best = {.typed = word};
+    for (int i = 0; i < list->count; i++) {
+        const char *name = list->items[i].entry->name;
+        consider_spelling(&best, name, name);
+        for (size_t j = 0; j < CS_LENGTH(other_names); j++)
+            if (strcmp(other_names[j].ours, name) == 0)
+                consider_spelling(&best, other_names[j].theirs, name);
+    }
+    return cs_fail(CS_INVALID, "%s is not an option of this command%s", word,
+                   did_you_mean(&best).text);
+}
+
 /* `code` is what getopt_long has just made of `word`. */
 static cs_status take_option(char *parsed, option_list *list, int code, const char *word) {
     struct listed_option *found =
         find_option(list, code == '?' || code == ':' ? optopt : code, word);
     if (!found)
-        return cs_fail(CS_INVALID, "%s is not an option of this command", word);
+        return refuse_unknown(list, word);
     const option *entry = found->entry;
     if (code == '?')
         return cs_fail(CS_INVALID, "%s takes no value", entry->name);

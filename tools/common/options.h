@@ -37,6 +37,20 @@ cs_status parse_int_within(int *value, const char *text, int least, int most);
 const char *take_number(double *number, const char *text); /* finite, and not negative */
 const char *take_whole(uint64_t *number, const char *text);
 
+/* ---- Mistyped words (spelling.c) ---- */
+
+typedef struct {
+    const char *typed;
+    const char *name; /* the closest so far, or NULL */
+    size_t distance;
+} suggestion;
+
+/* Suggests `name` if the typed word is close to this spelling of it, and closer than to the rest.
+ */
+void consider_spelling(suggestion *best, const char *spelling, const char *name);
+/* " (did you mean --steps?)", or nothing. */
+cs_label did_you_mean(const suggestion *best);
+
 /* ---- Tables (options.c) ---- */
 
 /* A program gives each of its commands a bit. */

@@ -31,6 +31,17 @@ static cs_status parse_probability(void *field, const char *text) {
     return valid ? CS_OK : expected("a number from 0 to below 1", text);
 }
 
+static cs_status parse_warmup(void *field, const char *text) {
+    cs_optimizer_options *optimizer = field;
+    optimizer->warmup = 0;
+    if (parse_probability(&optimizer->warmup_share, text) == CS_OK)
+        return CS_OK;
+    optimizer->warmup_share = 0;
+    return parse_count(&optimizer->warmup, text) == CS_OK
+               ? CS_OK
+               : expected("a whole number of steps, or a share below 1 such as 0.03", text);
+}
+
 static cs_status parse_kept_steps(void *field, const char *text) {
     *(int *)field = 0;
     return strcmp(text, "all") == 0 ? CS_OK : parse_int_within(field, text, 1, INT_MAX);
@@ -44,14 +55,19 @@ const option job_options[] = {
     {"--out", "RUN", ANY, parse_text, FIELD(out), "the folder for checkpoints and metrics"},
     {"--steps", "N", ANY, parse_positive_count, FIELD(steps),
      "the total, resumed steps included (default: one pass over the data)"},
+    {"--epochs", "N", ANY, parse_positive, FIELD(epochs),
+     "passes over the data, such as 3 or 0.5, in place of --steps"},
     {0},
 };
 
 const option optimizer_options[] = {
     {"--lr", "X", ANY, parse_non_negative, OPTIMIZER(lr), "the peak learning rate (default 2e-5)"},
+    {"--min-lr", "X", ANY, parse_non_negative, OPTIMIZER(min_lr),
+     "the rate at which the schedule ends (default 0)"},
     {"--schedule", "NAME", ANY, parse_schedule, OPTIMIZER(schedule),
      "constant, linear or cosine (default)"},
-    {"--warmup", "N", ANY, parse_count, OPTIMIZER(warmup), "steps of rising rate (default 0)"},
+    {"--warmup", "N", ANY, parse_warmup, 0,
+     "steps of rising rate, or below 1 a share of the steps (default 0)"},
     {"--weight-decay", "X", ANY, parse_non_negative, OPTIMIZER(weight_decay),
      "on tensors of two or more dimensions (default 0)"},
     {"--betas", "A,B", ANY, parse_betas, OPTIMIZER(betas), "of AdamW (default 0.9,0.999)"},
@@ -73,11 +89,14 @@ const option run_options[] = {
      "held-out data, evaluated at the start and the end; or none"},
     {"--keep-last", "N", ANY, parse_kept_steps, FIELD(keep_last),
      "keep only the newest N checkpoints, or all (default)"},
+    {"--keep-best", NULL, ANY, NULL, FIELD(keep_best),
+     "also save and keep the step with the least held-out loss"},
+    {"--no-keep-best", NULL, ANY, parse_off, FIELD(keep_best), "undo --keep-best in a resumed run"},
     {"--include", "GLOB", ANY, parse_list_item, FIELD(include),
      "also copy these files from beside SRC into each step; may be repeated"},
     {"--no-save", NULL, ANY, NULL, FIELD(no_save), "write no checkpoint"},
     {"--resume", "auto|DIR", ANY, parse_text, FIELD(resume),
-     "go on from a step or a run, with its options; auto: from RUN"},
+     "resume a step or a run, with its options; auto: RUN, if it has a step"},
     {"--save-every", "N", ANY, parse_count, FIELD(save_every),
      "save every N steps, besides the last; 0 is off"},
     {"--eval-every", "N", ANY, parse_count, FIELD(eval_every),

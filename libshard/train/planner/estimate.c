@@ -16,7 +16,7 @@ static cs_cluster assume_cluster(const cs_train_options *train, cs_device_kind k
                         .host_budget = strategy->host_memory ? strategy->host_memory : CS_UNLIMITED,
                         .streaming = cs_context_resolve(context),
                         .checkpoints = cs_checkpoints_at_once(train),
-                        .saves_in_background = train->save_every > 0};
+                        .saves_in_background = train->save_every > 0 || train->keep_best};
 }
 
 /* Leaves the candidate at the first mesh that fits, or else at the first that can be run at all.

@@ -194,12 +194,18 @@ cs_placement cs_place(const cs_demand *demand, const cs_strategy *strategy,
     return roomy;
 }
 
+static int64_t saves_before_last(int64_t steps, int64_t every) {
+    return every > 0 ? (steps - 1) / every : 0;
+}
+
 int64_t cs_checkpoints_at_once(const cs_train_options *options) {
-    if (options->no_save || options->save_every <= 0)
+    int64_t best_every = options->keep_best ? options->eval_every : 0; /* each may be the best */
+    if (options->no_save || (options->save_every <= 0 && best_every <= 0))
         return !options->no_save;
-    int64_t saves = options->steps > 0 ? (options->steps - 1) / options->save_every + 1 : 0;
-    int64_t before_pruning = (int64_t)options->keep_last + 1;
-    if (saves == 0)
+    int64_t saves = 1 + saves_before_last(options->steps, options->save_every) +
+                    saves_before_last(options->steps, best_every);
+    int64_t before_pruning = (int64_t)options->keep_last + 1 + options->keep_best;
+    if (options->steps <= 0)
         return before_pruning;
     return CS_MIN(options->keep_last > 0 ? CS_MIN(saves, before_pruning) : saves, MOST_CHECKPOINTS);
 }

@@ -9,13 +9,20 @@
 #define MAX_LOSS_SCALE 0x1p64
 #define CLIP_EPSILON 1e-6
 
+int64_t cs_warmup_steps(const cs_optimizer_options *options, int64_t steps) {
+    return options->warmup > 0 ? options->warmup
+                               : (int64_t)ceil((double)steps * options->warmup_share);
+}
+
 double cs_learning_rate(const cs_optimizer_options *options, int64_t updates, int64_t steps) {
-    if (updates < options->warmup)
-        return options->lr * (double)updates / (double)options->warmup;
-    double done = (double)(updates - options->warmup) / (double)CS_MAX(steps - options->warmup, 1);
+    int64_t warmup = cs_warmup_steps(options, steps);
+    if (updates < warmup)
+        return options->lr * (double)updates / (double)warmup;
+    double done = (double)(updates - warmup) / (double)CS_MAX(steps - warmup, 1);
+    double fall = options->lr - options->min_lr;
     switch (options->schedule) {
-    case CS_LINEAR: return options->lr * fmax(1 - done, 0);
-    case CS_COSINE: return options->lr * 0.5 * (1 + cos(M_PI * done));
+    case CS_LINEAR: return options->min_lr + fall * fmax(1 - done, 0);
+    case CS_COSINE: return options->min_lr + fall * 0.5 * (1 + cos(M_PI * done));
     default: return options->lr;
     }
 }

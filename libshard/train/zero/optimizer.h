@@ -4,6 +4,7 @@
 
 #include "train/zero/state.h"
 
+int64_t cs_warmup_steps(const cs_optimizer_options *options, int64_t steps);
 /* For the update that follows `updates` others, in a run of `steps`. */
 double cs_learning_rate(const cs_optimizer_options *options, int64_t updates, int64_t steps);
 
