@@ -30,6 +30,7 @@ typedef struct {
     cs_operand a, b;
     const void *bias; /* [columns], or NULL; needs an `out` in `dtype` */
     bool accumulate;  /* never with a bias */
+    float scale;      /* multiplies a x b, unless it is 0 */
 } cs_matmul;
 
 /* out = base + dropout(x + bias), all [rows, width] but the bias. `out` may be `x` or `base`. */

@@ -155,5 +155,6 @@ cs_status cs_cuda_matmul(cs_device *device, const cs_matmul *product) {
     }
     if (product->depth == 0)
         return CS_OK;
-    return cs_blas_multiply(device, &rest, &(cs_gemm_batch){.count = 1, .scale = 1});
+    float scale = product->scale != 0 ? product->scale : 1;
+    return cs_blas_multiply(device, &rest, &(cs_gemm_batch){.count = 1, .scale = scale});
 }

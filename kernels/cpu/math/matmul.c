@@ -71,7 +71,7 @@ static void multiply_tile(const void *job, int64_t number, int64_t end, void *sc
         .columns = tile.columns,
         .out = in_place ? tile.out : space->sums,
         .out_stride = in_place ? tile.out_stride : tile.columns,
-        .scale = 1,
+        .scale = tile.scale != 0 ? tile.scale : 1,
         .accumulate = true,
     };
     start_sums(panel.out, panel.out_stride, &tile);

@@ -135,6 +135,7 @@ size_t cs_activations_lay_out(cs_activations *self, void *memory, cs_tape *tapes
     self->dresidual = take(&from, model->hidden);
     self->branch = take(&from, model->hidden);
     self->dbranch_input = take(&from, model->hidden);
+    self->low_rank = take(&from, network->lora.rank);
 
     cs_tape tape = {0};
     for (int64_t layer = 0; layer <= model->layers; layer++) {

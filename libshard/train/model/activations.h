@@ -43,6 +43,7 @@ typedef struct {
     void *dresidual; /* the gradient of the residual stream */
     void *branch;    /* a branch's output, or the gradient of that */
     void *dbranch_input;
+    void *low_rank; /* [N, rank]: between LoRA's factors */
 
     /* A layer's scratch, which shares its memory with the head's. */
     void *wide; /* the MLP's activated values, and then their gradient */

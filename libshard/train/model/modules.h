@@ -22,12 +22,20 @@ cs_status cs_process_groups_wait(const cs_process_groups *groups);
 /* Blocks until the device and the collectives have nothing left to do. */
 cs_status cs_process_groups_synchronize(const cs_process_groups *groups);
 
-/* The weights and gradients of one slot of a unit, in device memory. What the model lacks is NULL.
- */
+/* One of LoRA's factors: A [rank, inputs] or B [outputs, rank], for all tp ranks' features. */
+typedef struct {
+    const void *values;
+    float *gradient;
+    const cs_parameter *parameter;
+} cs_factor;
+
+/* The weights and gradients of one slot of a unit, in device memory. What the model lacks is NULL,
+ * as are the gradients of what LoRA freezes. */
 typedef struct {
     const void *weight, *bias;
     float *dweight, *dbias;
     int64_t rows, columns; /* of the weight, as it is stored */
+    cs_factor a, b;
 } cs_module;
 
 typedef struct {
@@ -70,7 +78,8 @@ typedef struct {
 cs_linear cs_linear_of(const cs_pass *pass, const cs_module *module, const void *x,
                        bool inputs_first);
 cs_status cs_linear_forward(const cs_pass *pass, void *y, cs_dtype y_dtype, const cs_linear *map);
-/* The gradient of the input: overwrites `dx`, or adds to it. */
+/* The gradient of the input: overwrites `dx`, which may be `x`, or adds to it. The gradients of
+ * LoRA's factors come of the same products, and so are computed here too. */
 cs_status cs_linear_backward_input(const cs_pass *pass, void *dx, bool accumulate, const void *dy,
                                    const cs_linear *map);
 /* The gradients of the weight and the bias. */

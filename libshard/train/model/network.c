@@ -11,22 +11,22 @@ static int64_t aligned(int64_t elements) {
 
 const cs_parameter *cs_unit_weight(const cs_unit *unit, cs_slot slot) {
     CS_FOR_EACH_MEMBER(member, unit)
-    if (member->slot == slot && !member->is_bias)
+    if (member->slot == slot && member->kind == CS_WEIGHT)
         return member->parameter;
     return NULL;
 }
 
-static cs_holding tp_holding(const cs_network *self, const cs_tensor *tensor) {
+cs_holding cs_network_holding(const cs_network *self, const cs_tensor *tensor) {
     cs_holding holding;
     cs_split_holding(&holding, &tensor->split, &tensor->shape,
                      (cs_mesh){.dp = 1, .tp = self->mesh.tp}, self->tp_index);
     return holding;
 }
 
-static cs_parameter *add_parameter(cs_network *self, const cs_catalog *catalog, size_t index,
-                                   cs_slot slot) {
+cs_parameter *cs_network_add_parameter(cs_network *self, const cs_catalog *catalog, size_t index,
+                                       cs_slot slot) {
     const cs_tensor *tensor = &catalog->tensors[index];
-    cs_holding holding = tp_holding(self, tensor);
+    cs_holding holding = cs_network_holding(self, tensor);
     int64_t rows = holding.local.ndim > 0 ? holding.local.dims[0] : 1, columns = 1;
     for (int d = 1; d < holding.local.ndim; d++)
         columns *= holding.local.dims[d];
@@ -44,16 +44,20 @@ static cs_parameter *add_parameter(cs_network *self, const cs_catalog *catalog, 
         .is_replica = holding.count > 0 && holding.boxes[0].copy > 0,
         .sharers = spans_heads ? self->mesh.tp : cs_split_repeats(&tensor->split, self->mesh)};
     self->shard_size += aligned(shard);
-    return self->by_tensor[index] = parameter;
+    return parameter;
+}
+
+void cs_unit_add(cs_unit *unit, cs_parameter *parameter, cs_slot slot, cs_member_kind kind,
+                 int dp) {
+    unit->members[unit->count++] = (cs_member){parameter, slot, kind, unit->size};
+    unit->size += aligned(parameter->shard * dp);
 }
 
 static void add_member(cs_network *self, cs_unit *unit, const cs_catalog *catalog, size_t index,
                        cs_slot slot, bool is_bias) {
-    cs_parameter *parameter = self->by_tensor[index];
-    if (!parameter)
-        parameter = add_parameter(self, catalog, index, slot);
-    unit->members[unit->count++] = (cs_member){parameter, slot, is_bias, unit->size};
-    unit->size += aligned(parameter->shard * self->mesh.dp);
+    if (!self->by_tensor[index])
+        self->by_tensor[index] = cs_network_add_parameter(self, catalog, index, slot);
+    cs_unit_add(unit, self->by_tensor[index], slot, is_bias ? CS_BIAS : CS_WEIGHT, self->mesh.dp);
 }
 
 /* For each unit, slot, and weight or bias: the tensor's index plus 1. */
@@ -110,7 +114,7 @@ static cs_status measure(cs_network *self, const cs_catalog *catalog) {
     if (!cs_shape_equal(&table->shape, &catalog->tensors[head->tensor].shape))
         return cs_fail(CS_DAMAGED, "%s and %s differ in shape", table->name,
                        catalog->tensors[head->tensor].name);
-    cs_holding holding = tp_holding(self, table);
+    cs_holding holding = cs_network_holding(self, table);
     self->first_id = holding.count > 0 ? holding.boxes[0].global.offset[0] : 0;
     self->vocab = tokens->rows;
     self->embedding = tokens->columns;
@@ -125,7 +129,7 @@ static cs_status allocate(cs_network *network, const cs_catalog *catalog, int ra
     network->dp_index = rank / catalog->mesh.tp;
     network->tp_index = rank % catalog->mesh.tp;
     CS_TRY(CS_NEW(network->units, units));
-    CS_TRY(CS_NEW(network->parameters, catalog->count));
+    CS_TRY(CS_NEW(network->parameters, catalog->count * (network->lora.rank > 0 ? 3 : 1)));
     network->by_tensor = calloc(catalog->count, sizeof(cs_parameter *));
     return network->by_tensor ? CS_OK : cs_out_of_memory();
 }
@@ -134,19 +138,25 @@ cs_status cs_network_build(cs_network *network, const cs_catalog *catalog, int r
     network->unit_count = (int)network->model.layers + 2;
     CS_TRY(allocate(network, catalog, rank, network->unit_count));
     CS_TRY(fill_units(network, catalog));
-    return measure(network, catalog);
+    CS_TRY(measure(network, catalog));
+    return network->lora.rank > 0 ? cs_network_add_factors(network, catalog) : CS_OK;
 }
 
 void cs_network_free(cs_network *network) {
     free(network->parameters);
     free(network->by_tensor);
     free(network->units);
+    free(network->by_factor);
+    cs_catalog_free(&network->factors);
 }
 
-int64_t cs_network_largest_pair(const cs_network *network) {
+int64_t cs_network_largest_pair(const cs_network *network, bool of_gradients) {
     int64_t largest = 0;
-    for (int unit = 1; unit < network->unit_count; unit++)
-        largest = CS_MAX(largest, network->units[unit - 1].size + network->units[unit].size);
+    for (const cs_unit *unit = network->units + 1; unit < network->units + network->unit_count;
+         unit++) {
+        int64_t left_out = of_gradients ? unit[-1].base_size + unit->base_size : 0;
+        largest = CS_MAX(largest, unit[-1].size + unit->size - left_out);
+    }
     return largest;
 }
 
@@ -154,6 +164,11 @@ cs_status cs_network_read_model(cs_network *network, const cs_checkpoint *source
     const char *path = source->contents.path,
                *config = source->contents.store ? cs_side_files_config(&source->side_files) : path;
     const cs_catalog *catalog = &source->contents.catalog;
+    if (cs_catalog_is_adapter(catalog))
+        return cs_fail(CS_INVALID,
+                       "%s is a LoRA adapter, not a model; give its base to {model} and it to "
+                       "{lora}, or make a model of it with `coloshard merge`",
+                       path);
     if (!config)
         return cs_fail(CS_INVALID,
                        "%s: training needs the model's %s beside its weights, or with {resume} in "

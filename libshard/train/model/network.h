@@ -5,33 +5,50 @@
 
 #include "models/architecture.h"
 #include "source/checkpoint.h"
+#include "train/model/lora.h"
+
+/* Some of a weight's inputs or outputs: `count` that lie from `local` on in this tp rank's part of
+ * it, and from `global` on in the whole. */
+typedef struct {
+    int64_t local, global, count;
+} cs_feature_run;
+
+typedef struct {
+    int count;
+    cs_feature_run runs[CS_MAX_SECTIONS];
+} cs_features;
 
 /* This tp rank's part of a tensor, as [rows, columns], whose rows dp divides. Counts are elements.
  */
 typedef struct {
-    size_t tensor; /* in the catalog */
+    size_t tensor; /* in the catalog, or for a LoRA factor in the network's `factors` */
     int64_t rows, columns;
     int64_t shard;  /* the size of each dp rank's shard, padded to be equal */
     cs_range own;   /* this rank's shard, without padding */
     int64_t offset; /* of its shard among those of all parameters; dp times that, of its whole */
     bool decays;
-    bool is_frozen;  /* it is not updated, and its gradient does not count */
-    bool is_replica; /* another tp rank counts it towards the gradient's norm */
-    int sharers;     /* the tp ranks that each compute a part of its gradient */
+    bool is_frozen;       /* it is not updated, and its gradient does not count */
+    bool is_base;         /* frozen under LoRA, so it has no gradient, master or moments at all */
+    bool is_replica;      /* another tp rank counts it towards the gradient's norm */
+    int sharers;          /* the tp ranks that each compute a part of its gradient */
+    cs_features features; /* of a LoRA factor: those that this rank computes with */
 } cs_parameter;
+
+typedef enum { CS_WEIGHT, CS_BIAS, CS_FACTOR_A, CS_FACTOR_B, CS_MEMBER_KINDS } cs_member_kind;
 
 typedef struct {
     cs_parameter *parameter;
     cs_slot slot;
-    bool is_bias;
+    cs_member_kind kind;
     int64_t offset; /* of its padded whole in the unit's buffer */
 } cs_member;
 
 /* The embeddings, a layer, or the head. A tied table is a member of the first and the last. */
 typedef struct {
-    cs_member members[2 * CS_SLOT_COUNT];
+    cs_member members[CS_MEMBER_KINDS * CS_SLOT_COUNT];
     int count;
     int64_t size;
+    int64_t base_size; /* of the first members, which have no gradients under LoRA */
 } cs_unit;
 
 #define CS_FOR_EACH_MEMBER(member, unit)                                                           \
@@ -41,16 +58,23 @@ typedef struct {
 typedef struct {
     cs_model model;
     cs_architecture architecture;
+    cs_lora lora;
     cs_mesh mesh;
     int dp_index, tp_index;
 
-    cs_parameter *parameters; /* in the order that forward uses them */
+    cs_parameter *parameters; /* in the order that forward uses them; then any factors, likewise */
     size_t parameter_count;
     cs_parameter **by_tensor; /* NULL for a buffer */
     int64_t shard_size;       /* all shards together */
     cs_unit *units;
     int unit_count;
     bool tied;
+
+    /* Under LoRA. The factors' shards come first, so that the parts of the state that only they
+     * have can end there. */
+    cs_catalog factors;
+    cs_parameter **by_factor;
+    int64_t factor_size;
 
     int64_t heads, kv_heads, mlp, vocab; /* on this rank */
     int64_t first_id;
@@ -60,13 +84,24 @@ typedef struct {
 
 /* Sets the network's model and architecture, if the source is one that can be trained. */
 cs_status cs_network_read_model(cs_network *network, const cs_checkpoint *source);
-/* `network` starts zeroed but for its model and architecture. Free it even after a failure. */
+/* `network` starts zeroed but for its model, architecture and LoRA. Free it even after a failure.
+ */
 cs_status cs_network_build(cs_network *network, const cs_catalog *catalog, int rank);
 void cs_network_free(cs_network *network);
 
 /* The weight in that slot, or NULL. */
 const cs_parameter *cs_unit_weight(const cs_unit *unit, cs_slot slot);
-/* The most elements that two neighbouring units have together. */
-int64_t cs_network_largest_pair(const cs_network *network);
+/* The most elements that two neighbouring units have together: all, or those with gradients. */
+int64_t cs_network_largest_pair(const cs_network *network, bool of_gradients);
+
+/* ---- The steps of cs_network_build that network.c and factors.c share ---- */
+
+/* This tp rank's part of a tensor, before dp divides it. */
+cs_holding cs_network_holding(const cs_network *network, const cs_tensor *tensor);
+cs_parameter *cs_network_add_parameter(cs_network *network, const cs_catalog *catalog, size_t index,
+                                       cs_slot slot);
+void cs_unit_add(cs_unit *unit, cs_parameter *parameter, cs_slot slot, cs_member_kind kind, int dp);
+/* Freezes the parameters so far, which are those of `base`, and adds LoRA's factors. */
+cs_status cs_network_add_factors(cs_network *network, const cs_catalog *base);
 
 #endif

@@ -53,7 +53,7 @@ cs_status cs_embed_backward(const cs_pass *pass, const cs_module *modules) {
     cs_dropout dropout = cs_dropout_at(pass, CS_DROP_EMBEDDING, 0);
     if (dropout.rate > 0)
         CS_TRY(cs_add(pass, dresidual, NULL, dresidual, NULL, dropout));
-    if (cs_unit_weight(&pass->network->units[0], CS_POSITIONS)) {
+    if (modules[CS_POSITIONS].dweight) {
         cs_lookup positions = positions_of(pass, &modules[CS_POSITIONS]);
         CS_TRY(CS_MATH(pass, embed_backward, modules[CS_POSITIONS].dweight, dresidual, &positions));
     }
@@ -63,7 +63,8 @@ cs_status cs_embed_backward(const cs_pass *pass, const cs_module *modules) {
         CS_TRY(cs_linear_backward_input(pass, drows, false, dresidual, &map));
     }
     cs_lookup tokens = tokens_of(pass);
-    return CS_MATH(pass, embed_backward, modules[CS_TOKENS].dweight, drows, &tokens);
+    float *dtable = modules[CS_TOKENS].dweight;
+    return dtable ? CS_MATH(pass, embed_backward, dtable, drows, &tokens) : CS_OK;
 }
 
 /* The tp ranks exchange three numbers a token, and no logits. */

@@ -66,8 +66,10 @@ cs_state_size cs_state_size_of(const cs_network *network) {
     return (cs_state_size){.shard = network->shard_size,
                            .whole = network->shard_size * dp,
                            .layer = network->units[1].size / dp,
-                           .pair = cs_network_largest_pair(network),
-                           .sharers = dp};
+                           .pair = cs_network_largest_pair(network, false),
+                           .sharers = dp,
+                           .factors = {network->factor_size, network->factor_size * dp,
+                                       cs_network_largest_pair(network, true)}};
 }
 
 cs_policy cs_policy_choose(cs_state_size size, const cs_strategy *strategy, bool offloads) {
@@ -88,17 +90,20 @@ cs_policy cs_policy_choose(cs_state_size size, const cs_strategy *strategy, bool
         policy.dtype[CS_GRADIENT] = CS_BF16;
     }
 
+    bool has_factors = size.factors.shard > 0;
     for (cs_part part = 0; part < CS_PART_COUNT; part++) {
-        size_t shard = cs_dtype_bytes(policy.dtype[part], size.shard);
+        bool of_all = part == CS_WORKING || !has_factors;
+        size_t shard = cs_dtype_bytes(policy.dtype[part], of_all ? size.shard : size.factors.shard);
+        size_t whole = cs_dtype_bytes(policy.dtype[part], of_all ? size.whole : size.factors.whole);
         if (policy.storage[part] != part || (size.is_frozen && part != CS_WORKING))
             continue;
-        policy.whole[part] =
-            policy.is_whole[part] ? cs_dtype_bytes(policy.dtype[part], size.whole) : 0;
+        policy.whole[part] = policy.is_whole[part] ? whole : 0;
         policy.shards[part] = policy.is_whole[part] && !offloads ? 0 : shard;
     }
     if (!policy.is_whole[CS_WORKING])
         policy.weight_buffer = cs_dtype_bytes(strategy->precision, size.pair);
     if (!policy.is_whole[CS_GRADIENT] && !size.is_frozen)
-        policy.gradient_buffer = cs_dtype_bytes(CS_F32, size.pair);
+        policy.gradient_buffer =
+            cs_dtype_bytes(CS_F32, has_factors ? size.factors.pair : size.pair);
     return policy;
 }

@@ -45,6 +45,10 @@ typedef struct {
     int64_t pair;         /* the most that two neighbouring units have when they are gathered */
     int sharers;          /* the ranks that divide a parameter */
     bool is_frozen;       /* in an estimate: it has no state but its working weights */
+    struct {
+        int64_t shard, whole, pair;
+    } factors; /* LoRA's, among those above. If there are any, the rest have only working weights.
+                */
 } cs_state_size;
 
 cs_state_size cs_state_size_of(const cs_network *network);

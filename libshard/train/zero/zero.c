@@ -32,10 +32,11 @@ static char *whole_of(const cs_zero *self, cs_part part, int unit, const cs_memb
     bool weights = part == CS_WORKING;
     cs_dtype dtype = weights ? policy->dtype[part] : CS_F32;
     char *start = weights ? self->weight_buffer : self->gradient_buffer;
+    int64_t left_out = weights ? 0 : unit_at(self, unit)->base_size;
     if (unit % 2 == 1)
         start += (weights ? policy->weight_buffer : policy->gradient_buffer) -
-                 cs_dtype_bytes(dtype, unit_at(self, unit)->size);
-    return start + cs_dtype_bytes(dtype, member->offset);
+                 cs_dtype_bytes(dtype, unit_at(self, unit)->size - left_out);
+    return start + cs_dtype_bytes(dtype, member->offset - left_out);
 }
 
 static cs_status record_event(const cs_zero *self, cs_unit_transfer *transfer, int unit) {
@@ -83,7 +84,7 @@ static cs_status start_gather(cs_zero *self, int number) {
     cs_sharded_array arrays[CS_LENGTH(unit->members)];
     size_t count = 0;
     CS_FOR_EACH_MEMBER(member, unit) {
-        if (whole && is_tied(self, member, CS_HEAD))
+        if (whole && (is_tied(self, member, CS_HEAD) || member->parameter->is_base))
             continue;
         char *weight = whole_of(self, CS_WORKING, number, member);
         if (self->state->policy.shards[CS_WORKING] > 0)
@@ -92,6 +93,10 @@ static cs_status start_gather(cs_zero *self, int number) {
     }
     CS_TRY(gather(self, arrays, count, self->state->policy.dtype[CS_WORKING]));
     return record_event(self, &self->gathers[number % 2], number);
+}
+
+static cs_factor *factor_of(cs_module *modules, const cs_member *member) {
+    return member->kind == CS_FACTOR_A ? &modules[member->slot].a : &modules[member->slot].b;
 }
 
 /* Points the modules at the unit's weights, which last until the next call, and prefetches
@@ -105,8 +110,10 @@ static cs_status bind_weights(cs_zero *zero, cs_module modules[CS_SLOT_COUNT], i
     memset(modules, 0, CS_SLOT_COUNT * sizeof *modules);
     CS_FOR_EACH_MEMBER(member, bound) {
         const void *values = whole_of(zero, CS_WORKING, unit, member);
-        if (member->is_bias)
+        if (member->kind == CS_BIAS)
             modules[member->slot].bias = values;
+        else if (member->kind != CS_WEIGHT)
+            *factor_of(modules, member) = (cs_factor){values, .parameter = member->parameter};
         else
             modules[member->slot] = (cs_module){values, .rows = member->parameter->rows,
                                                 .columns = member->parameter->columns};
@@ -132,7 +139,8 @@ static bool ends_gradient(const cs_zero *self, const cs_member *member) {
 
 /* Gradients that are held whole are summed over the passes first, and reduced once. */
 static bool is_reduced_now(const cs_zero *self, const cs_member *member) {
-    return !is_whole(self, CS_GRADIENT) || ends_gradient(self, member);
+    return !member->parameter->is_base &&
+           (!is_whole(self, CS_GRADIENT) || ends_gradient(self, member));
 }
 
 /* Moves this rank's shard of a reduced gradient into the state, and adds to its squared norm once
@@ -179,14 +187,20 @@ static cs_status bind_gradients(cs_zero *zero, cs_module modules[CS_SLOT_COUNT],
     const cs_unit *bound = unit_at(zero, unit);
     CS_FOR_EACH_MEMBER(member, bound) {
         const cs_parameter *parameter = member->parameter;
+        if (parameter->is_base)
+            continue;
         float *gradient = (float *)whole_of(zero, CS_GRADIENT, unit, member);
         if (!is_whole(zero, CS_GRADIENT) || begins_gradient(zero, member))
             CS_TRY(device->kernels->zero(
                 device, gradient,
                 cs_dtype_bytes(CS_F32, parameter->shard * zero->state->network->mesh.dp)));
         cs_module *module = &modules[member->slot];
-        *(member->is_bias ? &module->dbias : &module->dweight) = gradient;
-        if (!member->is_bias) {
+        if (member->kind == CS_BIAS) {
+            module->dbias = gradient;
+        } else if (member->kind != CS_WEIGHT) {
+            factor_of(modules, member)->gradient = gradient;
+        } else {
+            module->dweight = gradient;
             module->rows = parameter->rows;
             module->columns = parameter->columns;
         }
@@ -269,19 +283,25 @@ cs_status cs_zero_run_pass(cs_zero *zero, const cs_pass *pass, int64_t number, i
     return zero->is_last_pass ? finish_reduction(zero) : CS_OK;
 }
 
+/* Makes whole what no step gathers: everything at stage 0, and else a base that is held whole. */
+static cs_status gather_once(cs_zero *zero, const cs_parameter *parameter, cs_role role) {
+    const cs_policy *policy = &zero->state->policy;
+    if (policy->whole[role] == 0 ||
+        !(parameter->is_base ? role == CS_WORKING : replicates_all(zero)))
+        return CS_OK;
+    cs_sharded_array array = {cs_state_whole(zero->state, role, parameter),
+                              (size_t)parameter->shard};
+    if (policy->shards[role] > 0)
+        CS_TRY(copy_own_shard(zero, array.data, parameter));
+    return gather(zero, &array, 1, policy->dtype[role]);
+}
+
 cs_status cs_zero_start(cs_zero *zero) {
-    const cs_state *state = zero->state;
+    const cs_network *network = zero->state->network;
     cs_zero_invalidate(zero);
-    CS_FOR_EACH_ROLE (role) {
-        if (!replicates_all(zero) || state->policy.whole[role] == 0)
-            continue;
-        for (size_t i = 0; i < state->network->parameter_count; i++) {
-            const cs_parameter *parameter = &state->network->parameters[i];
-            cs_sharded_array array = {cs_state_whole(state, role, parameter),
-                                      (size_t)parameter->shard};
-            CS_TRY(gather(zero, &array, 1, state->policy.dtype[role]));
-        }
-    }
+    CS_FOR_EACH_ROLE (role)
+        for (size_t i = 0; i < network->parameter_count; i++)
+            CS_TRY(gather_once(zero, &network->parameters[i], role));
     return cs_process_groups_synchronize(zero->groups);
 }
 

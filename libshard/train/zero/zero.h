@@ -10,7 +10,8 @@
  * So only two neighbouring units are whole at a time. Even units take the start of a buffer and odd
  * units its end, and the buffer is as large as the largest pair. Weights that are held whole
  * (stages 1 and 2) are gathered once after each update. Gradients that are held whole (stages 0 and
- * 1) add up over the passes, and are reduced in the last. */
+ * 1) add up over the passes, and are reduced in the last. Under LoRA only the factors have
+ * gradients, and a base that is held whole is gathered just once. */
 #ifndef CS_TRAIN_ZERO_ZERO_H
 #define CS_TRAIN_ZERO_ZERO_H
 

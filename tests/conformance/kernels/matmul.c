@@ -6,13 +6,13 @@ static double operand_at(const array *stored, bool transposed, int64_t row, int6
 
 static void reference_matmul(array *out, const array *a, const array *b, const array *bias,
                              const cs_matmul *product) {
-    double error = fp32_error(product->depth);
+    double error = fp32_error(product->depth + 1), scale = product->scale != 0 ? product->scale : 1;
     for (int64_t i = 0; i < product->rows; i++) {
         for (int64_t j = 0; j < product->columns; j++) {
             double sum = product->accumulate ? at(out, i, j) : at_or(bias, 0, j, 0);
             double size = fabs(sum);
             for (int64_t k = 0; k < product->depth; k++) {
-                double term = operand_at(a, product->a.transposed, i, k) *
+                double term = scale * operand_at(a, product->a.transposed, i, k) *
                               operand_at(b, product->b.transposed, k, j);
                 sum += term;
                 size += fabs(term);
@@ -37,6 +37,7 @@ static void check_matmul(trial *t) {
     cs_matmul product = {.dtype = t->dtype, .rows = rows, .columns = columns, .depth = depth};
     product.a.transposed = option(t, "a_transposed");
     product.b.transposed = option(t, "b_transposed");
+    product.scale = rows % 2 == 1 && !product.a.transposed ? 0.375f : 0;
     product.out_dtype = t->dtype != CS_F32 && option(t, "fp32_out") ? CS_F32 : t->dtype;
     product.accumulate = option(t, "accumulate");
     bool biased = !product.accumulate && product.out_dtype == t->dtype && option(t, "bias");
