@@ -27,6 +27,8 @@ pip_packages=('deepspeed==0.20.*' 'peft==0.22.*' 'botocore==1.*')
 trainer_packages=('megatron-core==0.21.*' 'torchtitan==0.2.2' 'torchdata==0.11.*' 'tabulate==0.10.*'
     'tyro==1.*' docstring-parser typeguard 'diffusers==0.43.*' pillow requests urllib3
     charset-normalizer 'spmd-types==0.3.*')
+# TensorBoard's readers of event files, without what its server needs.
+reader_packages=('tensorboard==2.22.*' 'protobuf==7.*' 'absl-py==2.*')
 # Each of these goes in a folder of its own, releases/NAME, in the environment's prefix, with the
 # packages that follow it. transformers would import torchvision if it could see it.
 other_releases=('megatron-core==0.12.3' 'torchtitan==0.4.0' 'timm==1.0.* torchvision==0.28.*'
@@ -100,9 +102,10 @@ create_python_environment() {
     fi
     say "Installing with pip: ${pip_packages[*]}"
     DS_ACCELERATOR=cpu DS_BUILD_OPS=0 "$folder/bin/python" -m pip install --quiet "${pip_packages[@]}"
-    say "Installing with pip, without their dependencies: ${trainer_packages[*]} ${other_releases[*]}"
+    say "Installing with pip, without their dependencies: ${trainer_packages[*]}" \
+        "${reader_packages[*]} ${other_releases[*]}"
     local release group install=("$folder/bin/python" -m pip install --quiet --no-deps)
-    "${install[@]}" "${trainer_packages[@]}"
+    "${install[@]}" "${trainer_packages[@]}" "${reader_packages[@]}"
     for release in "${other_releases[@]}"; do
         read -ra group <<<"${release//$'\n'/ }"
         "${install[@]}" --target "$folder/releases/${release%%==*}" "${group[@]}"
@@ -120,7 +123,7 @@ prepare_python() {
     fi
     local cache=${XDG_CACHE_HOME:-$HOME/.cache}/coloshard pins lock
     pins="$torch_version ${python_packages[*]} ${pip_packages[*]}"
-    pins=$(cksum <<<"$pins ${trainer_packages[*]} ${other_releases[*]}")
+    pins=$(cksum <<<"$pins ${trainer_packages[*]} ${reader_packages[*]} ${other_releases[*]}")
     local folder=$cache/python-${pins%% *}
     mkdir -p "$cache"
     exec {lock}>"$folder.lock"
