@@ -20,14 +20,14 @@ target_link_libraries(shard_and_read PRIVATE coloshard_shared)
 
 # The programs again, on the shared library and the plumbing that lint_layers.py allows them. These
 # fail to link if a program calls anything else.
-set(plumbing "/base/(json_read|json_write|memory|status|text)[.]c")
+set(plumbing "/base/(crc32c|json_read|json_write|memory|status|text)[.]c")
 foreach(program coloshard colotrain)
   add_executable(${program}_on_shared $<TARGET_OBJECTS:${program}> $<TARGET_OBJECTS:tools_common>
     "$<FILTER:$<TARGET_OBJECTS:shard>,INCLUDE,${plumbing}>")
   add_dependencies(${program}_on_shared ${program})
   set_target_properties(${program}_on_shared PROPERTIES LINKER_LANGUAGE C)
   target_link_libraries(${program}_on_shared PRIVATE coloshard_settings coloshard_shared
-    ${CJSON_LIBRARY} ${UTF8PROC_LIBRARY} Threads::Threads m)
+    ${CJSON_LIBRARY} ${ISAL_LIBRARY} ${UTF8PROC_LIBRARY} Threads::Threads m)
 endforeach()
 
 add_executable(kernel_times bench/kernel_times.c)

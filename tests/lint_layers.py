@@ -47,7 +47,7 @@ LAYERS = [
 # What any C program needs. These know nothing of checkpoints, so the programs may share them.
 PLUMBING = [
     Path("libshard/base", f"{name}.h")
-    for name in ("clock", "json_read", "json_write", "memory", "status", "text")
+    for name in ("clock", "crc32c", "json_read", "json_write", "memory", "status", "text")
 ]
 
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shlex
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,6 +15,7 @@ from support.command import (
     COULD_NOT,
     assert_mentions,
     assert_verifies,
+    command_line,
     metrics,
     mpirun,
     refused,
@@ -78,7 +80,7 @@ def test_a_terminal_gets_one_line_redrawn(job, ranks):
 def test_quiet_prints_nothing_and_no_save_saves_nothing(job):
     result = train(job, EVALUATED, "--steps 2 --quiet --no-save")
     assert result.stdout + result.stderr == ""
-    assert sorted(os.listdir("run")) == ["eval.jsonl", "loss.svg", "metrics.jsonl"]
+    assert sorted(os.listdir("run")) == ["eval.jsonl", "loss.svg", "metrics.jsonl", "tensorboard"]
 
 
 @pytest.mark.mpi
@@ -151,7 +153,7 @@ def test_a_fresh_run_forgets_the_old_record_only_on_request(job, leave):
     refused(job, "--steps 1 --no-save", program=COLOTRAIN, code=COULD_NOT, saying=saying)
     train(job, "--steps 1 --no-save", leave)
     assert steps() == [1]
-    assert sorted(os.listdir("run")) == ["loss.svg", "metrics.jsonl"]
+    assert sorted(os.listdir("run")) == ["loss.svg", "metrics.jsonl", "tensorboard"]
     assert len(curve("training")) == 1
 
 
@@ -162,6 +164,35 @@ def test_the_curve_reads_as_the_logs_do(job):
         for (x, y), line in zip(curve(name), metrics("run", log), strict=True):
             drawn = step_at(x), loss_at(y + BASELINE)
             assert drawn == pytest.approx((line["step"], line["loss"]), abs=0.01)
+
+
+def test_the_curve_is_readable_after_its_first_drop(job):
+    Path("tokens.bin").write_bytes(bytes(2002))
+    train(job, "--steps 100 --lr 0.03 --threads 1 --no-save")
+    losses = [line["loss"] for line in metrics("run")]
+    assert losses[0] > 10 * max(losses[10:])
+    heights = [y for _, y in curve("training")[10:]]
+    assert max(heights) - min(heights) > 100  # pixels
+    assert axis("end", "y")(heights[0] + BASELINE) == pytest.approx(losses[10], rel=0.01)
+    assert f"reach {max(losses):.4g}, above the chart" in Path("run/loss.svg").read_text()
+
+
+def test_the_curve_is_drawn_during_the_run(job):
+    words = command_line(job, "--steps 100000 --threads 1 --no-save", program=COLOTRAIN)
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as trainer:
+        first = next(line for line in trainer.stderr if line.startswith("step"))
+        trainer.kill()
+    assert first.startswith("step 1/")
+    assert curve("training")
+
+
+def test_the_optimizers_settings_are_shown(job):
+    options = "--steps 4 --lr 0.01 --min-lr 1e-4 --warmup 0.3 --weight-decay 0.5 --dropout 0.25"
+    result = train(job, options, "--seed 77 --no-save")
+    shown = ["0.01, warm-up to step 2, cosine decay to 0.0001", "weight decay 0.5"]
+    assert_mentions(result.stdout, *shown, "dropout   0.25", "seed      77")
+    last = metrics("run")[-1]
+    assert f"lr {last['lr']:.1e}  grad {last['grad_norm']:.3g}" in result.stderr
 
 
 def test_a_long_curve_is_thinned_but_keeps_its_range(job):

@@ -111,7 +111,7 @@ def test_a_stop_honours_no_save(job):
     with training(job, "--no-save") as process:
         process.terminate()
         assert_mentions(last_words(process), "nothing was saved")
-    assert sorted(os.listdir("run")) == ["loss.svg", "metrics.jsonl"]
+    assert sorted(os.listdir("run")) == ["loss.svg", "metrics.jsonl", "tensorboard"]
 
 
 @pytest.mark.mpi

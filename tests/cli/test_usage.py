@@ -9,6 +9,7 @@ from support import tensors
 from support.command import (
     BUILD,
     CHECK_FAILED,
+    COLOTRAIN,
     COULD_NOT,
     WRONG_USAGE,
     assert_mentions,
@@ -183,6 +184,29 @@ def test_paths_may_hold_spaces_and_other_scripts(llama):
 def test_an_option_is_spelled_in_full(llama, word):
     saying = [f"{word} is not an option"]
     refused("merge llama -o out", word, code=WRONG_USAGE, saying=saying)
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("marge", "merge"),
+        ("merge --dtpye fp16", "--dtype"),
+        ("merge -overwrite", "--overwrite"),
+        ("merge --max_shard_size=1GB", "--max-shard-size"),
+        ("plan --learning_rate 1", "--lr"),
+        ("merge --learning_rate 1", None),
+        ("merge --" + "x" * 500, None),
+        ("colotrain --epoch 1", "--epochs"),
+        ("colotrain --warmup-ratio 0.1", "--warmup"),
+        ("colotrain --eval-dta x", "--eval-data"),
+        ("colotrain --banana", None),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistyped_word_gets_a_suggestion(line, meant):
+    program = {"program": COLOTRAIN} if line.startswith("colotrain") else {}
+    said = refused(line.removeprefix("colotrain "), code=WRONG_USAGE, **program).stderr
+    assert f"did you mean {meant}?" in said if meant else "did you mean" not in said
 
 
 @pytest.mark.parametrize(

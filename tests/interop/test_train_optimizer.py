@@ -4,8 +4,11 @@ import json
 import random
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+import transformers
 
 from support import parity, reference
 from support.command import metrics, train
@@ -44,6 +47,26 @@ def test_a_setting(change):
     assert_steps_match(steps, expected.steps)
     assert_weights_match("run", expected)
     parity.assert_tells_apart(steps, reference.train(model, samples, BASE).steps)
+
+
+@pytest.mark.parametrize(("schedule", "warmup"), [("cosine", 0.21), ("linear", 0.5), ("cosine", 1)])
+def test_a_warm_up_share_and_a_least_rate_through_a_resume(schedule, warmup):
+    parity.save_model("llama")
+    parity.write_tokens()
+    options = f"--lr 1e-3 --min-lr 2e-4 --schedule {schedule} --warmup {warmup} --seq-len 16"
+    train(parity.job(), options, "--steps 10 --save-every 2")
+    train("--resume run/step-2 --out run --overwrite --device cpu")
+
+    arguments = SimpleNamespace(warmup_steps=warmup)
+    warmup_steps = transformers.TrainingArguments.get_warmup_steps(arguments, 10)
+    name, least = {
+        "cosine": ("cosine_with_min_lr", {"min_lr": 2e-4}),
+        "linear": ("polynomial", {"lr_end": 2e-4}),
+    }[schedule]
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-3)
+    factor = transformers.get_scheduler(name, optimizer, warmup_steps, 10, least).lr_lambdas[0]
+    expected = [1e-3 * factor(step) for step in range(10)]
+    assert [line["lr"] for line in metrics("run")] == pytest.approx(expected, rel=1e-12)
 
 
 def test_the_defaults_and_the_wrap_into_new_epochs():

@@ -5,6 +5,7 @@
 enum { WIDTH = 800, HEIGHT = 450, LEFT = 72, RIGHT = WIDTH - 40, TOP = 48, BOTTOM = HEIGHT - 56 };
 #define MOST_TICKS 8
 #define MOST_MARKERS 64 /* more would hide the line */
+#define EARLY_SHARE 0.1 /* of the steps: where the first drop is taken to lie */
 #define TRAINING_COLOUR "#2563eb"
 #define HELD_OUT_COLOUR "#ea580c"
 
@@ -57,6 +58,25 @@ static void cover(frame *view, const curve *losses) {
         view->y.low = fmin(view->y.low, losses->points[i].least);
         view->y.high = fmax(view->y.high, losses->points[i].most);
     }
+}
+
+static double highest_after(const curve *losses, double step) {
+    double highest = -INFINITY;
+    for (int i = 0; i < losses->count; i++)
+        if (losses->points[i].step > step)
+            highest = fmax(highest, losses->points[i].most);
+    return highest;
+}
+
+/* The loss often falls further in the first few steps than in all the rest, which would then be a
+ * flat line. So the early losses may add no more to the axis than the later ones span. */
+static void crop_first_drop(frame *view, const curve *training, const curve *held_out) {
+    if (training->count * EARLY_SHARE < 1)
+        return;
+    double early = view->x.low + EARLY_SHARE * (view->x.high - view->x.low);
+    double later = fmax(highest_after(training, early), highest_after(held_out, early));
+    if (later > view->y.low)
+        view->y.high = fmin(view->y.high, later + (later - view->y.low));
 }
 
 /* Widens the axis to multiples of a tick that is 1, 2 or 5 times a power of ten. */
@@ -112,7 +132,7 @@ static void draw_band(cs_text *svg, const frame *view, const curve *losses, cons
 
 static void draw_series(cs_text *svg, const frame *view, const curve *losses, const char *id,
                         const char *colour, bool with_markers) {
-    cs_text_printf(svg, "<g id='%s'>\n", id);
+    cs_text_printf(svg, "<g id='%s' clip-path='url(#chart)'>\n", id);
     if (losses->halvings > 0)
         draw_band(svg, view, losses, colour);
     cs_text_printf(
@@ -144,6 +164,8 @@ void draw_curves(cs_text *svg, const curve *training, const curve *held_out) {
                   .y = {INFINITY, -INFINITY, .from = BOTTOM, .to = TOP}};
     cover(&view, training);
     cover(&view, held_out);
+    double highest = view.y.high;
+    crop_first_drop(&view, training, held_out);
     round_out(&view.x, 1);
     round_out(&view.y, fmax(1e-4 * fabs(fmax(view.y.high, 0)), 1e-6));
 
@@ -153,6 +175,13 @@ void draw_curves(cs_text *svg, const curve *training, const curve *held_out) {
         "font-family='sans-serif' font-size='13' fill='#374151'>\n%s",
         WIDTH, HEIGHT, WIDTH, HEIGHT, CURVE_TITLE);
     draw_axes(svg, &view);
+    cs_text_printf(svg, "<clipPath id='chart'><rect y='%d' width='%d' height='%d'/></clipPath>\n",
+                   TOP - 4, WIDTH, HEIGHT);
+    if (highest > view.y.high)
+        cs_text_printf(svg,
+                       "<text x='%d' y='%d' fill='#6b7280'>earlier losses reach %.4g, above the "
+                       "chart</text>\n",
+                       (LEFT + RIGHT) / 2 + 16, TOP + 16, highest);
     draw_series(svg, &view, training, "training", TRAINING_COLOUR, training->count == 1);
     draw_legend(svg, LEFT, training, "training", TRAINING_COLOUR);
     if (held_out->count > 0) {

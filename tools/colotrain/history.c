@@ -5,11 +5,13 @@
 #include "base/memory.h"
 
 #include <errno.h>
+#include <math.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define UPLOAD_SECONDS 60
+#define DRAW_SECONDS 5
 
 /* The members of each line. Other trainers' logs have the same names, and some of these. */
 static const char *const step_keys[] = {"step",       "loss",    "grad_norm", "loss_scale",
@@ -200,6 +202,9 @@ static cs_status survey(record_files *found, mirror *local, const cs_train_optio
     CS_TRY(find_picture_owner(&found->of_picture, found->picture.text));
     CS_TRY(refuse_other(in_run(options, STEPS_FILE), found->of_steps));
     CS_TRY(refuse_other(in_run(options, CURVE_FILE), found->of_picture));
+    struct stat facts;
+    if (stat(in_folder(folder, EVENTS_FOLDER).text, &facts) == 0 && !S_ISDIR(facts.st_mode))
+        return refuse_other(in_run(options, EVENTS_FOLDER), SOMEONE_ELSE);
     return options->eval_data
                ? refuse_other(in_run(options, EVALUATIONS_FILE), found->of_evaluations)
                : CS_OK;
@@ -232,21 +237,40 @@ cs_status history_open(history *record, const cs_train_options *options,
     CS_TRY(open_log(&record->steps, steps_done));
     if (record->owns_evaluations)
         CS_TRY(open_log(&record->evaluations, steps_done));
-    return steps_done == 0 ? remove_file(record->picture.text) : CS_OK;
+    const char *folder = record->local.folder.text;
+    if (steps_done == 0) {
+        CS_TRY(remove_file(record->picture.text));
+        CS_TRY(remove_file(in_folder(folder, EVENTS_FILE).text));
+    }
+    return events_open(folder, steps_done);
 }
 
-/* Closing the file each time is what shows the line to other hosts of a network file system. */
+static cs_status draw(history *record) {
+    record->next_drawing = cs_now() + DRAW_SECONDS;
+    CS_SCOPED(cs_text) svg = {0};
+    draw_curves(&svg, &record->steps.losses, &record->evaluations.losses);
+    CS_TRY(cs_text_status(&svg));
+    draft picture;
+    CS_TRY(begin_draft(&picture, record->picture.text));
+    fwrite(svg.data, 1, svg.length, picture.stream);
+    return end_draft(&picture, CS_OK);
+}
+
+/* Closing the file each time is what shows its end to other hosts of a network file system. */
+cs_status append_to_file(const char *path, const cs_text *content) {
+    CS_TRY(cs_text_status(content));
+    FILE *file = fopen(path, "ae");
+    if (!file)
+        return cs_fail_errno("cannot write %s", path);
+    bool is_whole = fwrite(content->data, 1, content->length, file) == content->length;
+    return fclose(file) == 0 && is_whole ? CS_OK : cs_fail_errno("cannot write %s", path);
+}
+
 static cs_status end_line(const step_log *log, cs_json_writer *json) {
     cs_json_end_object(json);
     CS_SCOPED(cs_text) line = json->text;
     cs_text_add(&line, "\n");
-    CS_TRY(cs_text_status(&line));
-    const char *path = log->path.text;
-    FILE *file = fopen(path, "ae");
-    if (!file)
-        return cs_fail_errno("cannot write %s", path);
-    bool is_whole = fwrite(line.data, 1, line.length, file) == line.length;
-    return fclose(file) == 0 && is_whole ? CS_OK : cs_fail_errno("cannot write %s", path);
+    return append_to_file(log->path.text, &line);
 }
 
 static cs_json_writer begin_line(step_log *log, int64_t step, double loss) {
@@ -268,7 +292,17 @@ cs_status history_add_step(history *record, const cs_step_metrics *metrics) {
     cs_json_put_real(&json, "disk_wait_s", metrics->disk_wait);
     cs_json_put_bool(&json, "prefetched", metrics->prefetched);
     CS_TRY(end_line(&record->steps, &json));
-    return cs_now() - record->local.last_upload > UPLOAD_SECONDS ? history_upload(record) : CS_OK;
+    /* The tags are those of transformers' Trainer, so that its runs share a chart with these. */
+    const scalar scalars[] = {
+        {"train/loss", metrics->loss},
+        {"train/grad_norm", metrics->grad_norm},
+        {"train/learning_rate", metrics->lr},
+        {"train/tokens_per_second", (double)metrics->tokens / metrics->seconds},
+        {0}};
+    CS_TRY(events_add(record->local.folder.text, metrics->step, scalars));
+    if (cs_now() - record->local.last_upload > UPLOAD_SECONDS)
+        return history_flush(record);
+    return cs_now() >= record->next_drawing ? draw(record) : CS_OK;
 }
 
 cs_status history_add_evaluation(history *record, int64_t step, const cs_evaluation *evaluation) {
@@ -276,23 +310,18 @@ cs_status history_add_evaluation(history *record, int64_t step, const cs_evaluat
         return CS_OK;
     cs_json_writer json = begin_line(&record->evaluations, step, evaluation->loss);
     put_evaluation(&json, evaluation);
-    return end_line(&record->evaluations, &json);
+    CS_TRY(end_line(&record->evaluations, &json));
+    const scalar scalars[] = {
+        {"eval/loss", evaluation->loss}, {"eval/perplexity", exp(evaluation->loss)}, {0}};
+    return events_add(record->local.folder.text, step, scalars);
 }
 
-cs_status history_upload(history *record) {
+cs_status history_flush(history *record) {
     CS_TRY(mirror_upload(&record->local, STEPS_FILE));
-    return record->owns_evaluations ? mirror_upload(&record->local, EVALUATIONS_FILE) : CS_OK;
-}
-
-cs_status history_draw(history *record) {
-    CS_TRY(history_upload(record));
-    CS_SCOPED(cs_text) svg = {0};
-    draw_curves(&svg, &record->steps.losses, &record->evaluations.losses);
-    CS_TRY(cs_text_status(&svg));
-    draft picture;
-    CS_TRY(begin_draft(&picture, record->picture.text));
-    fwrite(svg.data, 1, svg.length, picture.stream);
-    CS_TRY(end_draft(&picture, CS_OK));
+    if (record->owns_evaluations)
+        CS_TRY(mirror_upload(&record->local, EVALUATIONS_FILE));
+    CS_TRY(mirror_upload(&record->local, EVENTS_FILE));
+    CS_TRY(draw(record));
     return mirror_upload(&record->local, CURVE_FILE);
 }
 

@@ -1,4 +1,4 @@
-/* The run's record: metrics.jsonl, eval.jsonl and loss.svg. */
+/* The run's record: metrics.jsonl, eval.jsonl, loss.svg and the events for TensorBoard. */
 #ifndef COLOTRAIN_HISTORY_H
 #define COLOTRAIN_HISTORY_H
 
@@ -9,6 +9,8 @@
 #define STEPS_FILE "metrics.jsonl"
 #define EVALUATIONS_FILE "eval.jsonl"
 #define CURVE_FILE "loss.svg"
+#define EVENTS_FOLDER "tensorboard"
+#define EVENTS_FILE EVENTS_FOLDER "/events.out.tfevents.colotrain"
 
 /* A path that does not fit is still too long when it is cut, so the system refuses it. */
 typedef struct {
@@ -18,6 +20,19 @@ typedef struct {
 run_path in_folder(const char *folder, const char *name);
 /* The path of `name` in the run's folder. */
 run_path in_run(const cs_train_options *options, const char *name);
+
+cs_status append_to_file(const char *path, const cs_text *content);
+
+/* ---- Events for TensorBoard, in the local folder `run` (events.c) ---- */
+
+typedef struct {
+    const char *tag; /* NULL ends a list */
+    double value;
+} scalar;
+
+/* Begins the file, or withdraws what it has of the steps after `steps_done`. */
+cs_status events_open(const char *run, int64_t steps_done);
+cs_status events_add(const char *run, int64_t step, const scalar *scalars);
 
 /* ---- Losses, in fixed memory however long the run is, and their picture (curve.c) ---- */
 
@@ -72,6 +87,7 @@ typedef struct {
     run_path picture;
     mirror local;
     bool owns_evaluations;
+    double next_drawing; /* when */
 } history;
 
 /* Fails if a file that the run would write is there already, and is not of colotrain's making. */
@@ -83,9 +99,9 @@ cs_status history_open(history *record, const cs_train_options *options,
 cs_status history_add_step(history *record, const cs_step_metrics *metrics);
 /* Does nothing for a step that has its line already. */
 cs_status history_add_evaluation(history *record, int64_t step, const cs_evaluation *evaluation);
-/* For a run in an object store. Adding steps does it too, now and then. */
-cs_status history_upload(history *record);
-cs_status history_draw(history *record);
+/* Redraws the curve, and uploads the record of a run in an object store. Adding steps does both
+ * too, now and then. */
+cs_status history_flush(history *record);
 void history_free(history *record);
 
 #endif

@@ -146,7 +146,7 @@ static cs_status take_step(run *self) {
 /* The record goes first, so that no saved step lacks its lines. */
 static cs_status save(run *self, bool in_background) {
     if (self->speaks)
-        defer(self, history_upload(&self->record));
+        defer(self, history_flush(&self->record));
     return cs_trainer_save(self->trainer, in_background);
 }
 
@@ -225,7 +225,7 @@ static cs_status train(run *self) {
 
 /* Rank 0's last words. */
 static exit_code sum_up(run *self) {
-    defer(self, history_draw(&self->record));
+    defer(self, history_flush(&self->record));
     exit_code code = self->deferred == CS_OK
                          ? report_end(self->parsed, &self->so_far, self->stopped)
                          : conclude(cs_fail(self->deferred, "%s", self->deferred_message));
@@ -245,7 +245,7 @@ static exit_code train_and_report(run *self) {
     if (status != CS_OK) {
         exit_code code = conclude_together(self->group, status);
         if (self->speaks)
-            history_draw(&self->record); /* it may show what went wrong */
+            history_flush(&self->record); /* it may show what went wrong */
         return code;
     }
     exit_code code = self->speaks ? sum_up(self) : EXIT_DONE;
