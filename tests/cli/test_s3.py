@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import ssl
 import subprocess
 import threading
 from datetime import datetime, timedelta, timezone
@@ -180,11 +181,22 @@ def test_a_source_that_differs_in_a_later_pass_is_caught(bucket, proxy):
     assert (bucket.names("out"), bucket.uploads()) == ([], [])
 
 
-def test_listings_are_followed_to_their_end(bucket, llama):
-    bucket.upload(llama, "llama")
-    for number in range(1000):  # a page, before any of the model's files
-        bucket.put(f"llama/{number}.log", b"")
-    run("diff", bucket / "llama", "llama")
+def test_listings_are_followed_to_their_end(bucket, proxy, llama):
+    def ask_for_short_pages(request):
+        if request.command == "GET" and "prefix=" in request.path:
+            request.add_parameter("max-uploads=2" if "uploads=" in request.path else "max-keys=2")
+
+    for name in "llama", "out":
+        bucket.upload(llama, name)
+    for number in range(5):
+        bucket.abandon_upload(f"out/{number}")
+    proxy.fault = ask_for_short_pages
+    job = "--dtype fp16 --overwrite -o"
+    run("convert", bucket / "llama", job, bucket / "out", env=proxy.env)
+    run("convert llama", job, "out")
+    bucket.assert_holds("out", "out")
+    for marker in "continuation-token=", "key-marker=":
+        assert any(marker in request.path for request in proxy.seen)
 
 
 # ---- Faults ----
@@ -208,10 +220,10 @@ def count_writes(bucket, proxy, job, replaces):
 
 def which_is_there(url):
     """ "old" or "new", if all of it is there and sound, or else None."""
-    if attempt("inspect", url).returncode != 0:
+    if (found := attempt("inspect --json", url)).returncode != 0:
         return None
     assert_verifies(url)
-    name = {3: "old", 2: "new"}[report("inspect", url)["mesh"]["dp"]]
+    name = {3: "old", 2: "new"}[json.loads(found.stdout)["mesh"]["dp"]]
     run("diff", url, name)
     return name
 
@@ -251,6 +263,8 @@ def test_what_a_user_adds_after_a_kill_is_not_cleared_away(bucket, proxy, versio
     proxy.fault = lambda request: "rank-00001.json" in request.key and not job.kill()
     with start(versions, bucket / "out", env=proxy.env) as job:
         job.wait()
+    inside = run("convert llama -o", bucket / "out/inside", code=COULD_NOT)  # it would be hidden
+    assert_mentions(inside.stderr, "not finished")
     bucket.put("out/mine.txt", b"mine")
     run(versions.replace("--overwrite", ""), bucket / "out", code=COULD_NOT)
     assert (bucket.contents("out"), bucket.uploads()) == ({"mine.txt": b"mine"}, [])
@@ -344,11 +358,38 @@ def test_a_source_that_is_replaced_while_it_is_read_stops_the_job(bucket, proxy)
     assert not Path("b.safetensors").exists()
 
 
-def hold_at(proxy, number):
+def hold_at(proxy, number, among=lambda _: True, then=lambda _: False):
     """Holds up one write, and gives the events that say so and that let it go."""
     held, released = threading.Event(), threading.Event()
-    proxy.fault = at_write(number, lambda _: held.set() or not released.wait(60))
+    hold = at_write(number, lambda request: held.set() or not released.wait(60) or then(request))
+    proxy.fault = lambda request: among(request) and hold(request)
     return held, released
+
+
+def age_leases(request):
+    if not request.key.endswith("-job"):
+        return False
+    status, body, headers = request.forward()
+    return request.answer(status, body, headers | {"Last-Modified": "Mon, 01 Jan 2024 00:00:00"})
+
+
+@pytest.fixture
+def overtake(proxy, server):
+    """Stalls one job where `hold` says, while a second finds its lease old and takes over."""
+
+    def both(first_job, second_job, out, hold, fault=age_leases):
+        held, released = hold
+        ageing.fault = fault
+        with start(first_job, out, env=proxy.env) as first:
+            assert held.wait(60)
+            first.send_signal(signal.SIGSTOP)
+            second = attempt(second_job, out, env=ageing.env)
+            first.send_signal(signal.SIGCONT)
+            released.set()
+        assert second.returncode == 0, second.stderr
+
+    with proxy_to(server.port) as ageing:
+        yield both
 
 
 def test_a_second_writer_is_refused_while_the_first_lives(bucket, proxy, versions):
@@ -362,34 +403,50 @@ def test_a_second_writer_is_refused_while_the_first_lives(bucket, proxy, version
     bucket.assert_holds("out", "new")
 
 
+SECOND = "distribute llama --mesh 2 --dtype bf16 --overwrite -o"
+
+
 @pytest.mark.parametrize("replaces", [False, True])
-def test_a_writer_that_was_taken_for_dead_does_no_harm(bucket, proxy, server, versions, replaces):
-    """The first stalls with a write under way. The second finds its lease old, and takes over."""
+def test_a_writer_that_was_taken_for_dead_does_no_harm(bucket, proxy, overtake, versions, replaces):
     writes = count_writes(bucket, proxy, versions, replaces)
-    job = "distribute llama --mesh 2 --dtype bf16 --overwrite -o"
-    run(job, "second")
+    run(SECOND, "second")
+    for number in range(2, writes, STRIDE):
+        name = f"out{number}"
+        if replaces:
+            bucket.upload("old", name)
+        overtake(versions, SECOND, bucket / name, hold_at(proxy, number))
+        bucket.assert_holds(name, "second")
 
-    def age(request):
-        status, body, headers = request.forward()
-        return request.answer(
-            status, body, headers | {"Last-Modified": "Mon, 01 Jan 2024 00:00:00"}
-        )
 
-    with proxy_to(server.port) as ageing:
-        ageing.fault = lambda request: request.key.endswith("-job") and age(request)
-        for number in range(2, writes, STRIDE):
-            name = f"out{number}"
-            if replaces:
-                bucket.upload("old", name)
-            held, released = hold_at(proxy, number)
-            with start(versions, bucket / name, env=proxy.env) as first:
-                assert held.wait(60)
-                first.send_signal(signal.SIGSTOP)
-                second = attempt(job, bucket / name, env=ageing.env)
-                first.send_signal(signal.SIGCONT)
-                released.set()
-            assert second.returncode == 0, second.stderr
-            bucket.assert_holds(name, "second")
+def test_a_deletion_is_not_tried_again_after_the_lease_is_lost(bucket, proxy, overtake, versions):
+    """The second job writes the old files again, so they have the ETags that the first expects."""
+    again = "distribute llama --mesh 3 --overwrite -o"
+    run(again, bucket / "out")
+    hold = hold_at(proxy, 0, lambda r: r.command == "DELETE", lambda r: r.error(503, "SlowDown"))
+    overtake(versions, again, bucket / "out", hold)
+    bucket.assert_holds("out", "old")
+
+
+def test_a_late_copy_does_no_harm_where_uploads_are_not_listed(bucket, proxy, overtake, versions):
+    """So it is with MinIO, where the second job therefore cannot abort those of the first."""
+
+    def as_minio(request):
+        if request.command == "GET" and "uploads=" in request.path:
+            return request.answer(200, b"<ListMultipartUploadsResult/>")
+        return age_leases(request)
+
+    bucket.upload("old", "out")
+    run(SECOND, "second")
+    hold = hold_at(proxy, 0, lambda r: "/out/coloshard.json?uploadId" in r.path)
+    overtake(versions, SECOND, bucket / "out", hold, as_minio)
+    assert bucket.contents("out") == contents("second")
+
+
+def test_a_policy_that_would_stop_the_job_at_its_end_stops_it_at_once(bucket, proxy, llama):
+    proxy.fault = lambda r: "&uploads=" in r.path and r.error(403, "AccessDenied")
+    result = run("convert llama -o", bucket / "out", env=proxy.env, code=COULD_NOT)
+    assert "s3:ListBucketMultipartUploads" in result.stderr
+    assert not any(request.writes for request in proxy.seen)
 
 
 # ---- Settings and secrets ----
@@ -458,6 +515,28 @@ def test_secrets_reach_no_message_and_no_other_host(bucket, proxy, server):
             assert "HTTP" in said
             assert not any(secret in said for secret in (SECRET, "the-session-token", "Signature"))
         assert other.seen == []
+
+
+def certified_as(name):
+    """A server's TLS context, whose certificate is its own authority, and is left in ca.pem."""
+    key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem"
+    subject = f"-subj /CN=tests -addext subjectAltName={name}"
+    run("req -x509", key, subject, "-out ca.pem", program="openssl")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("ca.pem", "key.pem")
+    return tls
+
+
+def test_https_takes_the_ca_bundle_and_checks_the_name(bucket, server, llama):
+    trust = {"AWS_CA_BUNDLE": "ca.pem"}
+    for name, env in ("DNS:other.invalid", trust), ("IP:127.0.0.1", {}):
+        with proxy_to(server.port, certified_as(name)) as secure:
+            result = run("inspect", bucket / "x", env=secure.env | env, code=COULD_NOT)
+            assert_mentions(result.stderr, "certificate")
+            assert secure.seen == []
+    with proxy_to(server.port, certified_as("IP:127.0.0.1")) as secure:
+        run("convert llama -o", bucket / "out", env=secure.env | trust)
+        run("diff llama", bucket / "out", env=secure.env | trust)
 
 
 def test_a_bucket_in_another_region_is_found(bucket, proxy, llama):

@@ -16,8 +16,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from bench.s3_server import client_environment
 from support.command import BUILD, COULD_NOT, assert_mentions, attempt, metrics, mpirun, run
 from support.hub_server import Hub
+from support.s3 import proxy_to
 
 ROOT = Path(__file__).resolve().parents[2]
 MATRIX = "transformer.wte.weight"
@@ -90,6 +92,20 @@ def fetch_from_a_hub(programs, python, env):
             call(python, "-c", "import coloshard; coloshard.open('acme/tiny')", env=env)
 
 
+def ask_an_object_store(programs, python, env):
+    """The message takes a request that is signed and sent, and an answer that is parsed."""
+    with proxy_to(None) as store:
+        store.fault = lambda request: request.error(404, "NoSuchBucket")
+        env = client_environment(store.url) | env
+        env |= {"AWS_ENDPOINT_URL_S3": store.url, "AWS_PROFILE": "", "AWS_DEFAULT_PROFILE": ""}
+        results = [attempt("inspect s3://acme/tiny", program=programs / "coloshard", env=env)]
+        if python:
+            code = "__import__('coloshard').open('s3://acme/tiny')"
+            results.append(attempt("-c", code, program=python, env=env))
+        for result in results:
+            assert_mentions(result.stderr, "no such bucket")
+
+
 def run_main_job(programs, python=None, **settings):
     """Runs the job on gpt2/, and checks that no code came from the checkout or the build."""
     env = {"COLOSHARD_LIBRARY": "", "PYTHONPATH": "", **settings}
@@ -119,6 +135,9 @@ def run_main_job(programs, python=None, **settings):
     if (BUILD / "lib/coloshard/hub.so").exists():
         modules.add("hub.so")
         fetch_from_a_hub(programs, python, env)
+    if (BUILD / "lib/coloshard/s3.so").exists():
+        modules.add("s3.so")
+        ask_an_object_store(programs, python, env)
 
     log = "".join(path.read_text() for path in Path().glob("loaded.*"))
     loaded = {Path(name).resolve() for name in re.findall(r"calling init: (.+)", log)}

@@ -80,6 +80,9 @@ class Folder:
     def contents(self, name):
         return {inner: self.get(f"{name}/{inner}") for inner in self.names(name)}
 
+    def abandon_upload(self, name):
+        self.client.create_multipart_upload(Bucket=BUCKET, Key=self.prefix + name)
+
     def uploads(self):
         found = self.client.list_multipart_uploads(Bucket=BUCKET, Prefix=self.prefix)
         return [each["Key"] for each in found.get("Uploads", [])]
@@ -131,6 +134,18 @@ class Request(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # the client was killed
             super().handle()
 
+    def add_parameter(self, parameter):
+        """Signs the request again, since the signature covers its query."""
+        from botocore.auth import S3SigV4Auth
+        from botocore.awsrequest import AWSRequest
+        from botocore.credentials import Credentials
+
+        self.path += "&" + parameter
+        host = self.headers["Host"]
+        changed = AWSRequest(self.command, f"http://{host}{self.path}", {"Host": host})
+        S3SigV4Auth(Credentials(KEY_ID, SECRET), "s3", "us-east-1").add_auth(changed)
+        self.headers = changed.headers
+
     def forward(self):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as to:
             to.request(self.command, self.path, self.body or None, dict(self.headers))
@@ -161,13 +176,15 @@ class Request(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def proxy_to(port):
+def proxy_to(port, tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Request, bind_and_activate=False) as proxy:
         proxy.request_queue_size = 64
         proxy.server_bind()
         proxy.server_activate()
+        if tls:
+            proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
         proxy.target, proxy.seen, proxy.fault = port, [], lambda _: False
-        proxy.url = f"http://127.0.0.1:{proxy.server_port}"
+        proxy.url = f"{'https' if tls else 'http'}://127.0.0.1:{proxy.server_port}"
         proxy.env = {"AWS_ENDPOINT_URL": proxy.url}
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
         yield proxy

@@ -250,3 +250,16 @@ cs_status cs_s3_list_folder(cs_names *names, const char *folder) {
     pthread_mutex_unlock(&lock);
     return status;
 }
+
+cs_status cs_s3_check_not_hidden(const char *path) {
+    overlay over;
+    pthread_mutex_lock(&lock);
+    cs_status status = find_overlay(&over, path, false);
+    pthread_mutex_unlock(&lock);
+    CS_TRY(status);
+    return over.record ? cs_fail(CS_REFUSED,
+                                 "%s lies inside %s, which another job has not finished; let it "
+                                 "finish or run it again, or name another output",
+                                 path, over.folder.text)
+                       : CS_OK;
+}

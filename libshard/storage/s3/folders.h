@@ -15,6 +15,8 @@ typedef struct {
 /* Paths are resolved. `version` is filled for a file. */
 cs_status cs_s3_stat(cs_stat *found, cs_s3_version *version, const char *path);
 cs_status cs_s3_list_folder(cs_names *names, const char *folder);
+/* Fails if `path` is inside another job's unfinished output, which would hide what is written. */
+cs_status cs_s3_check_not_hidden(const char *path);
 /* Answers are kept for some seconds, since opening a checkpoint asks about many names. */
 void cs_s3_forget_folders(void);
 

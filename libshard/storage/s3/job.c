@@ -28,3 +28,11 @@ cs_s3_job *cs_s3_job_at(const char *path) {
     pthread_mutex_unlock(&lock);
     return job;
 }
+
+static cs_status check_job(const void *job) {
+    return cs_s3_job_check(job);
+}
+
+cs_s3_guard cs_s3_job_guard(const cs_s3_job *job) {
+    return (cs_s3_guard){job ? check_job : NULL, job};
+}

@@ -30,5 +30,7 @@ cs_s3_job *cs_s3_job_at(const char *path);
 static inline cs_status cs_s3_job_check(const cs_s3_job *job) {
     return cs_s3_lease_check(job->lease_path.text, job->id.text);
 }
+/* Makes that check. With NULL, it makes none. */
+cs_s3_guard cs_s3_job_guard(const cs_s3_job *job);
 
 #endif

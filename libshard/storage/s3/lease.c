@@ -274,6 +274,11 @@ cs_status cs_s3_lease_renew(cs_s3_lease *lease) {
     return status;
 }
 
+static cs_status check_held(const void *lease) {
+    const cs_s3_lease *self = lease;
+    return cs_s3_lease_check(self->path.text, self->record.holder.text);
+}
+
 void cs_s3_lease_end(cs_s3_lease *lease, bool deletes) {
     if (!lease)
         return;
@@ -284,7 +289,7 @@ void cs_s3_lease_end(cs_s3_lease *lease, bool deletes) {
     pthread_join(lease->renewer, NULL);
     CS_SCOPED(cs_s3_record) found = {0};
     if (deletes && read_own(&found, lease->path.text, lease->record.holder.text) == CS_OK)
-        cs_s3_delete(lease->path.text, found.etag.text);
+        cs_s3_delete(lease->path.text, found.etag.text, (cs_s3_guard){check_held, lease});
     cs_s3_record_free(&lease->record);
     free(lease);
 }

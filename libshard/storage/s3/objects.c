@@ -118,7 +118,8 @@ cs_status cs_s3_list(cs_s3_listing *listing, const char *folder, bool is_deep) {
 }
 
 cs_status cs_s3_list_uploads(cs_s3_listing *listing, const char *prefix) {
-    return list_pages(listing, prefix, UPLOADS);
+    return cs_blame(list_pages(listing, prefix, UPLOADS),
+                    "cannot list unfinished uploads (s3:ListBucketMultipartUploads)");
 }
 
 static const cs_s3_entry *search(const cs_s3_listing *listing, cs_s3_entry wanted) {
@@ -169,10 +170,10 @@ cs_status cs_s3_read(const char *path, const char *etag, uint64_t offset, void *
     return CS_OK;
 }
 
-cs_status cs_s3_delete(const char *path, const char *etag) {
+cs_status cs_s3_delete(const char *path, const char *etag, cs_s3_guard guard) {
     cs_label condition = cs_s3_condition(etag ? etag : "");
     return send_only(&(cs_s3_request){"DELETE", path, .headers = {etag ? condition.text : NULL},
-                                      .expected = {404, 412}});
+                                      .expected = {404, 412}, guard});
 }
 
 /* ---- Multipart uploads ---- */
@@ -239,7 +240,7 @@ cs_status cs_s3_copy_part(char **etag, const cs_s3_multipart *upload, size_t par
 }
 
 cs_status cs_s3_complete(const cs_s3_multipart *upload, char *const *etags, size_t parts,
-                         const char *replaces) {
+                         const char *replaces, cs_s3_guard guard) {
     CS_SCOPED(cs_text) xml = {0};
     cs_text_add(&xml,
                 "<CompleteMultipartUpload xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">");
@@ -257,7 +258,7 @@ cs_status cs_s3_complete(const cs_s3_multipart *upload, char *const *etags, size
                                                            replaces ? condition.text : NULL},
                                                .body = {xml.length, .data = xml.data},
                                                .root = "CompleteMultipartUploadResult",
-                                               .expected = {404, 412}}));
+                                               .expected = {404, 412}, guard}));
     if (reply.code < 400)
         return CS_OK;
     /* An earlier try may have done it, and only lost its answer. */

@@ -32,7 +32,7 @@ cs_status cs_s3_head(cs_s3_reply *reply, const char *path);
 /* Fails unless the object still has that ETag. */
 cs_status cs_s3_read(const char *path, const char *etag, uint64_t offset, void *data, size_t size);
 /* Leaves an object that no longer has that ETag. With NULL, any goes. */
-cs_status cs_s3_delete(const char *path, const char *etag);
+cs_status cs_s3_delete(const char *path, const char *etag, cs_s3_guard guard);
 /* The header by which a write replaces only the object with `etag`; or if that is "", none. */
 cs_label cs_s3_condition(const char *etag);
 
@@ -57,7 +57,7 @@ cs_status cs_s3_copy_part(char **etag, const cs_s3_multipart *upload, size_t par
                           uint64_t offset, uint64_t size, bool is_whole);
 /* `replaces` is as for cs_s3_condition, or NULL for whatever is there. */
 cs_status cs_s3_complete(const cs_s3_multipart *upload, char *const *etags, size_t parts,
-                         const char *replaces);
+                         const char *replaces, cs_s3_guard guard);
 cs_status cs_s3_abort(const cs_s3_multipart *upload);
 void cs_s3_multipart_free(cs_s3_multipart *upload);
 

@@ -11,7 +11,10 @@
  *
  * Whoever loses a lease while still alive must not be able to write. So every file of a job is a
  * multipart upload, however small, and the job checks its lease after beginning one. A new holder
- * first aborts all uploads. Either the check fails, or the upload is among those. */
+ * first aborts all uploads. Either the check fails, or the upload is among those.
+ *
+ * MinIO lists no uploads by folder, and nothing can abort a deletion. So each try at completing or
+ * deleting also follows a check of the lease, and names the version that it expects to find. */
 #include "storage/s3/output.h"
 
 #include "base/memory.h"
@@ -78,6 +81,15 @@ void cs_s3_clear(const char *destination) {
     clear(destination, false);
 }
 
+/* Many policies leave this out. A job would find that only after its commit, and could then neither
+ * put its files in place nor clear up. */
+static cs_status check_may_list_uploads(const char *resolved) {
+    CS_SCOPED(cs_s3_listing) uploads = {0};
+    cs_path prefix;
+    CS_TRY(cs_path_join(&prefix, resolved, ""));
+    return cs_s3_list_uploads(&uploads, prefix.text);
+}
+
 cs_status cs_s3_check_output(cs_storage *self, const char *destination, bool overwrite) {
     (void)self;
     cs_path resolved;
@@ -86,8 +98,9 @@ cs_status cs_s3_check_output(cs_storage *self, const char *destination, bool ove
     CS_TRY(check_not_bucket(resolved.text));
     cs_storage_refresh();
     CS_TRY(cs_path_stat(&found, resolved.text));
+    CS_TRY(cs_s3_check_not_hidden(resolved.text));
     if (found.kind == CS_ABSENT || overwrite)
-        return CS_OK;
+        return check_may_list_uploads(resolved.text);
     /* This may be the rerun of a job that was killed after its commit, and no other may come. */
     clear(resolved.text, found.kind == CS_FILE);
     return cs_refuse_existing(destination);
@@ -100,6 +113,7 @@ static cs_status choose_way(cs_s3_job *job, bool overwrite) {
     cs_stat found;
     cs_s3_version version;
     cs_s3_forget_folders();
+    CS_TRY(cs_s3_check_not_hidden(destination));
     CS_TRY(cs_s3_stat(&found, &version, destination));
     if (found.kind == CS_ABSENT)
         return job->is_file ? CS_OK : cs_s3_lease_advance(job->lease, CS_S3_CREATING, NULL, NULL);

@@ -310,6 +310,9 @@ static cs_status transmit(exchange *self, void *session) {
 static cs_status try_once(exchange *self) {
     memset(&self->try, 0, sizeof self->try);
     cs_s3_reply_free(self->reply);
+    const cs_s3_guard *guard = &self->request->guard;
+    if (guard->check)
+        CS_TRY(guard->check(guard->user));
     CS_TRY(cs_s3_settings_get(&self->settings));
     match_region(&self->settings.region, self->request->path, false);
     void *session = NULL;

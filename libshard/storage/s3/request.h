@@ -20,6 +20,13 @@ typedef struct {
     void *user;
 } cs_s3_body;
 
+/* What must hold just before each try of a request. Retries may outlast an outage of minutes, so
+ * one check before the first would not do. A zeroed one checks nothing. */
+typedef struct {
+    cs_status (*check)(const void *user);
+    const void *user;
+} cs_s3_guard;
+
 #define CS_S3_MAX_HEADERS 4
 
 typedef struct {
@@ -36,6 +43,7 @@ typedef struct {
     cs_xml_visitor *visit;
     void *user;
     long expected[2]; /* status codes that are answers, and not failures */
+    cs_s3_guard guard;
 } cs_s3_request;
 
 typedef struct {

@@ -132,7 +132,7 @@ static cs_status remove_path(cs_storage *self, const char *path) {
     (void)self;
     cs_path resolved;
     CS_TRY(cs_s3_resolve(&resolved, path));
-    cs_status status = cs_s3_delete(resolved.text, NULL);
+    cs_status status = cs_s3_delete(resolved.text, NULL, (cs_s3_guard){0});
     cs_s3_forget_folders();
     return status;
 }

@@ -40,12 +40,11 @@ static cs_status abort_uploads(const cs_s3_job *job, const char *prefix) {
                        &(sweep){job, prefix, .listing = &uploads});
 }
 
-/* Checking again leaves the least time in which a stalled holder could lose the lease. */
+/* The ETag alone is no guard, since a successor may write the same bytes again. */
 static cs_status delete_listed(const sweep *self, size_t index) {
     cs_path path;
     CS_TRY(path_of(&path, self, index));
-    CS_TRY(cs_s3_job_check(self->job));
-    return cs_s3_delete(path.text, self->listing->entries[index].tag);
+    return cs_s3_delete(path.text, self->listing->entries[index].tag, cs_s3_job_guard(self->job));
 }
 
 /* The user may have put files there since the job died. */
@@ -65,8 +64,9 @@ static cs_status delete_if_staged(void *user, size_t index) {
     const char *name = self->listing->entries[index].name;
     cs_path path;
     CS_TRY(path_of(&path, self, index));
-    return cs_starts_with(name, CS_S3_OWN) && strchr(name, '/') ? cs_s3_delete(path.text, NULL)
-                                                                : CS_OK;
+    return cs_starts_with(name, CS_S3_OWN) && strchr(name, '/')
+               ? cs_s3_delete(path.text, NULL, (cs_s3_guard){0})
+               : CS_OK;
 }
 
 static cs_status delete_where(const cs_s3_job *job, const char *prefix, cs_item_fn *delete) {
@@ -81,6 +81,7 @@ static cs_status delete_where(const cs_s3_job *job, const char *prefix, cs_item_
 
 typedef struct {
     char *to, *from;
+    const char *replaces; /* as for cs_s3_condition */
     uint64_t size;
     size_t first_part, parts;
     cs_s3_multipart upload;
@@ -93,10 +94,14 @@ typedef struct {
     char **etags;
 } batch;
 
-static cs_status add_copy(batch *self, const char *to, const char *from, uint64_t size) {
+static cs_status add_copy(batch *self, const char *to, const char *from, uint64_t size,
+                          const char *replaces) {
     CS_TRY(CS_GROW(self->copies, self->count));
     copy *added = &self->copies[self->count++];
-    *added = (copy){.size = size, self->parts, CS_MAX(CS_CEIL_DIV(size, cs_s3_part_size(size)), 1)};
+    *added = (copy){.replaces = replaces,
+                    size,
+                    self->parts,
+                    CS_MAX(CS_CEIL_DIV(size, cs_s3_part_size(size)), 1)};
     self->parts += added->parts;
     CS_TRY(cs_copy_string(&added->to, to));
     return cs_copy_string(&added->from, from);
@@ -122,7 +127,8 @@ static cs_status copy_part(void *user, size_t index) {
 static cs_status complete_copy(void *user, size_t index) {
     const batch *self = user;
     const copy *each = &self->copies[index];
-    return cs_s3_complete(&each->upload, self->etags + each->first_part, each->parts, NULL);
+    return cs_s3_complete(&each->upload, self->etags + each->first_part, each->parts,
+                          each->replaces, cs_s3_job_guard(self->job));
 }
 
 static cs_status copy_all(batch *self) {
@@ -150,7 +156,7 @@ static void batch_free(batch *self) {
 
 cs_status cs_s3_copy_file(const cs_s3_job *job, const char *to, const char *from, uint64_t size) {
     CS_SCOPED(batch) one = {.job = job};
-    CS_TRY(add_copy(&one, to, from, size));
+    CS_TRY(add_copy(&one, to, from, size, ""));
     return copy_all(&one);
 }
 
@@ -181,8 +187,10 @@ static cs_status copy_staged(const sweep *self, const char *staging, bool takes_
         cs_path to, from;
         CS_TRY(cs_path_join(&to, self->prefix, entry->name));
         CS_TRY(cs_path_join(&from, staging, entry->name));
+        const cs_s3_entry *old = cs_s3_listing_find(self->listing, entry->name);
+        bool has_stayed = old && strcmp(old->tag, entry->tag) == 0;
         if (is_index(entry->name) == takes_indexes)
-            CS_TRY(add_copy(&wave, to.text, from.text, entry->size));
+            CS_TRY(add_copy(&wave, to.text, from.text, entry->size, has_stayed ? old->tag : ""));
     }
     return wave.count > 0 ? copy_all(&wave) : CS_OK;
 }

@@ -9,7 +9,7 @@
  * deletes what is staged. The lease is then in CS_S3_STAGING, for the holder's own job. */
 cs_status cs_s3_settle(const cs_s3_job *job);
 
-/* Copies an object on the server. */
+/* Copies an object on the server, to a name that is free. */
 cs_status cs_s3_copy_file(const cs_s3_job *job, const char *to, const char *from, uint64_t size);
 
 #endif

@@ -207,7 +207,8 @@ cs_status cs_s3_upload_write(cs_s3_upload *upload, uint64_t offset, const char *
 static cs_status complete(cs_s3_upload *self, const char *replaces) {
     for (size_t i = 0; i < self->part_count; i++)
         assert(self->etags[i]);
-    CS_TRY(cs_s3_complete(&self->multipart, self->etags, self->part_count, replaces));
+    CS_TRY(cs_s3_complete(&self->multipart, self->etags, self->part_count, replaces,
+                          cs_s3_job_guard(self->job)));
     cs_s3_forget_folders();
     self->is_complete = true;
     if (self->job)
