@@ -218,8 +218,9 @@ static cs_status take_folder(const place *here) {
 }
 
 cs_status cs_model_files_find(cs_names *own, const char *folder) {
-    if (!cs_path_is_folder(folder))
-        return cs_folder_list(&(cs_names){0}, folder); /* fails, and says why */
+    CS_SCOPED(cs_names) entries = {0};
+    if (!cs_path_is_folder(folder)) /* Listing it says why, or the look has recorded its failure. */
+        return cs_folder_list(&entries, folder);
     return take_folder(&(place){own, .root = folder, .prefix = ""});
 }
 

@@ -195,7 +195,7 @@ def test_listings_are_followed_to_their_end(bucket, proxy, llama):
     run("convert", bucket / "llama", job, bucket / "out", env=proxy.env)
     run("convert llama", job, "out")
     bucket.assert_holds("out", "out")
-    for marker in "continuation-token=", "key-marker=":
+    for marker in "continuation-token=", "upload-id-marker=":
         assert any(marker in request.path for request in proxy.seen)
 
 
@@ -211,11 +211,16 @@ def versions(llama):
     return job
 
 
+counted = {}
+
+
 def count_writes(bucket, proxy, job, replaces):
-    if replaces:
-        bucket.upload("old", "count")
-    run(job, bucket / "count", env=proxy.env)
-    return sum(request.writes for request in proxy.seen)
+    if (job, replaces) not in counted:
+        if replaces:
+            bucket.upload("old", "count")
+        run(job, bucket / "count", env=proxy.env)
+        counted[job, replaces] = sum(request.writes for request in proxy.seen)
+    return counted[job, replaces]
 
 
 def which_is_there(url):
@@ -596,6 +601,7 @@ def test_a_run_lives_in_a_bucket(bucket, proxy, job):
     run("merge", bucket / "run", "-o merged")
 
 
+@pytest.mark.skipif(SANITIZED, reason="Python cannot load a sanitized library")
 def test_python_saves_and_loads(bucket, llama):
     import torch
     import transformers
