@@ -57,7 +57,7 @@ CASES = {
     "bf16-masters": dict(precision="bf16", config={"bf16": {"enabled": True, **BF16_STATES}}),
     "autotp": dict(stage=1, ranks=4, config=AUTOTP, converts=True),
     "autotp-fused": dict(
-        stage=2, precision="bf16", config=AUTOTP_FUSED, converts=True, model="fused"
+        stage=2, precision="fp16", config=AUTOTP_FUSED, converts=True, model="fused"
     ),
     "autotp-zero3": dict(stage=3, config=AUTOTP, converts=True, model="tied"),
     "autotp-stage-0": dict(stage=0, config=AUTOTP),
