@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 
 #define GAP ((size_t)64 << 10) /* a multiple of any host's page size */
+#define HUGE_PAGE ((size_t)2 << 20)
 
 typedef struct allocation {
     struct allocation *next;
@@ -112,11 +113,18 @@ cudaError_t cudaMalloc(void **devPtr, size_t size) {
     return cudaSuccess;
 }
 
+/* Only whole huge pages: giving back part of one would split it, and slow every set_open. */
+static void release_pages(char *start, size_t size) {
+    size_t before = -(uintptr_t)start % HUGE_PAGE;
+    if (size > before)
+        madvise(start + before, (size - before) / HUGE_PAGE * HUGE_PAGE, MADV_DONTNEED);
+}
+
 cudaError_t cudaFree(void *devPtr) {
     if (devPtr) {
         size_t size = take(&on_device, devPtr, "cudaFree");
         set_ends(devPtr, size, 0);
-        madvise(devPtr, size, MADV_DONTNEED);
+        release_pages(devPtr, size);
         device_bytes -= size;
     }
     return cudaSuccess;
