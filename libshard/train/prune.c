@@ -134,7 +134,7 @@ void cs_run_prune(const char *run, const cs_pruning *pruning) {
         bool goes = step > pruning->previous
                         ? pruning->discards_other_runs || cs_run_owns(run, step, pruning->id)
                         : cs_run_owns(run, step, pruning->id) && kept++ >= pruning->keep;
-        if (goes)
+        if (goes && (pruning->best == 0 || step != pruning->best))
             remove_step(run, step, pruned.text);
     }
     cs_path_recall_failure(CS_OK); /* what could not be seen stays until the next time */

@@ -592,7 +592,7 @@ def test_a_run_lives_in_a_bucket(bucket, proxy, job):
 
     assert "step-3" in (result := train(*remote, "--mesh 2", env=env)).stdout + result.stderr
     tops = {name.split("/")[0] for name in bucket.names("run")}
-    assert tops == {"step-5", "step-6", "metrics.jsonl", "loss.svg"}
+    assert tops == {"step-5", "step-6", "metrics.jsonl", "loss.svg", "tensorboard"}
     assert not any(".coloshard" in name for name in bucket.names()) and bucket.uploads() == []
     assert list(Path("tmp").glob("colotrain-*")) == []
     lines = [json.loads(line) for line in bucket.get("run/metrics.jsonl").splitlines()]

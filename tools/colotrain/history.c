@@ -242,7 +242,7 @@ cs_status history_open(history *record, const cs_train_options *options,
         CS_TRY(remove_file(record->picture.text));
         CS_TRY(remove_file(in_folder(folder, EVENTS_FILE).text));
     }
-    return record->local.is_temporary ? CS_OK : events_open(folder, steps_done);
+    return events_open(folder, steps_done);
 }
 
 static cs_status draw(history *record) {
@@ -299,8 +299,7 @@ cs_status history_add_step(history *record, const cs_step_metrics *metrics) {
         {"train/learning_rate", metrics->lr},
         {"train/tokens_per_second", (double)metrics->tokens / metrics->seconds},
         {0}};
-    if (!record->local.is_temporary)
-        CS_TRY(events_add(record->local.folder.text, metrics->step, scalars));
+    CS_TRY(events_add(record->local.folder.text, metrics->step, scalars));
     if (cs_now() - record->local.last_upload > UPLOAD_SECONDS)
         return history_flush(record);
     return cs_now() >= record->next_drawing ? draw(record) : CS_OK;
@@ -314,14 +313,14 @@ cs_status history_add_evaluation(history *record, int64_t step, const cs_evaluat
     CS_TRY(end_line(&record->evaluations, &json));
     const scalar scalars[] = {
         {"eval/loss", evaluation->loss}, {"eval/perplexity", exp(evaluation->loss)}, {0}};
-    return record->local.is_temporary ? CS_OK
-                                      : events_add(record->local.folder.text, step, scalars);
+    return events_add(record->local.folder.text, step, scalars);
 }
 
 cs_status history_flush(history *record) {
     CS_TRY(mirror_upload(&record->local, STEPS_FILE));
     if (record->owns_evaluations)
         CS_TRY(mirror_upload(&record->local, EVALUATIONS_FILE));
+    CS_TRY(mirror_upload(&record->local, EVENTS_FILE));
     CS_TRY(draw(record));
     return mirror_upload(&record->local, CURVE_FILE);
 }

@@ -5,9 +5,11 @@
 #include "base/clock.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-static const char *const record_names[] = {STEPS_FILE, EVALUATIONS_FILE, CURVE_FILE, NULL};
+static const char *const record_names[] = {STEPS_FILE, EVALUATIONS_FILE, CURVE_FILE, EVENTS_FILE,
+                                           NULL};
 
 cs_status mirror_open(mirror *self, const char *out) {
     *self = (mirror){.out = out, .last_upload = cs_now()};
@@ -19,6 +21,9 @@ cs_status mirror_open(mirror *self, const char *out) {
     if (!mkdtemp(self->folder.text))
         return cs_fail_errno("cannot create %s", self->folder.text);
     self->is_temporary = true;
+    run_path events = in_folder(self->folder.text, EVENTS_FOLDER);
+    if (mkdir(events.text, ACCESSPERMS) != 0)
+        return cs_fail_errno("cannot create %s", events.text);
     for (const char *const *name = record_names; *name; name++)
         CS_TRY(cs_run_mirror_file(in_folder(self->folder.text, *name).text,
                                   in_folder(out, *name).text));
@@ -37,6 +42,7 @@ void mirror_free(mirror *self) {
         return;
     for (const char *const *name = record_names; *name; name++)
         unlink(in_folder(self->folder.text, *name).text);
+    rmdir(in_folder(self->folder.text, EVENTS_FOLDER).text);
     rmdir(self->folder.text);
     self->is_temporary = false;
 }
