@@ -21,7 +21,7 @@ torch_version='2.13.*'
 python_packages=('transformers==5.17.*' 'safetensors==0.8.*' 'numpy==2.*' 'pytest==9.1.*'
     'pytest-xdist==3.*' 'ruff==0.16.*' 'mypy==1.20.*' 'h5py==3.*')
 # Always from pip: conda-forge's DeepSpeed is built for CUDA, and its PEFT is old.
-pip_packages=('deepspeed==0.20.*' 'peft==0.22.*' 'botocore==1.*')
+pip_packages=('deepspeed==0.20.*' 'peft==0.22.*' 'botocore==1.*' 'datasets==5.2.*')
 # The trainers whose checkpoints the tests make and load, with what they import to do that. Their
 # other dependencies are for GPUs, data and logging.
 trainer_packages=('megatron-core==0.21.*' 'torchtitan==0.2.2' 'torchdata==0.11.*' 'tabulate==0.10.*'

@@ -56,11 +56,13 @@ typedef struct {
 } cs_optimizer_options;
 
 #define CS_RESUME_AUTO "auto"
+#define CS_MAX_DATA_PATHS 100 /* of the training data, and of the held-out data */
 
 /* Start from cs_train_defaults. The strings must outlive the trainer. */
 typedef struct {
     const char *model; /* any checkpoint; with `resume`, NULL or the one that the run began with */
     bool init;         /* start from new weights for its config, by `seed`; see cs_init */
+    /* Files or folders. Chats and tables start a process of Python; see docs/data.md. */
     const char *data, *eval_data;
     const char *out;    /* the run's folder, which is created */
     const char *resume; /* NULL; a step or a run; or CS_RESUME_AUTO: `out`, if it has a step */
@@ -80,13 +82,16 @@ typedef struct {
     double
         epochs; /* if `steps` is 0: the whole batches in this many passes over the data; 0: one */
     bool keep_best; /* never prune the step with the least held-out loss; see cs_evaluation */
+    cs_strings more_data, more_eval_data; /* further paths, after `data` and `eval_data` */
+    bool no_pack;                         /* give each record a sample to itself */
+    int64_t show_samples;                 /* how many to put in the setup's `preview` */
 } cs_train_options;
 
 cs_train_options cs_train_defaults(void);
 /* A step records its run's options. If `resume` finds such a step, this sets every option to its
- * recorded value, except `model`, `init`, `out`, `resume`, `overwrite`, `no_save` and the mesh.
- * It leaves `steps` 0 if `epochs` was set or is recorded.
- * Set those that are to change afterwards: the trainer notes each difference. `group` may be NULL.
+ * recorded value, except `model`, `init`, `out`, `resume`, `overwrite`, `no_save`, `show_samples`
+ * and the mesh. It leaves `steps` 0 if `epochs` was set or is recorded. Set those that are to
+ * change afterwards: the trainer notes each difference. `group` may be NULL.
  * `*strings` holds the paths; free() it after the trainer, even if this fails. */
 cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *group);
 /* The checkpoint that a run with these options would start from, as this process sees the files:
@@ -213,7 +218,8 @@ typedef struct {
     bool continues_run; /* it resumes the run that `out` holds, and does not start one there */
     int64_t warmup;     /* in steps */
     float embedding_dropout, attention_dropout, residual_dropout;
-    cs_best_step best; /* with `keep_best`, of the steps that are saved so far */
+    cs_best_step best;   /* with `keep_best`, of the steps that are saved so far */
+    const char *preview; /* on rank 0, or NULL: the next samples as lines of text */
 } cs_train_setup;
 
 typedef struct {
@@ -222,7 +228,7 @@ typedef struct {
     double grad_norm; /* before clipping; not finite if the step was skipped */
     double lr, loss_scale;
     bool skipped;   /* fp16 gradients overflowed, so nothing was updated */
-    int64_t tokens; /* inputs of the global batch */
+    int64_t tokens; /* inputs of the global batch, without padding */
     double seconds;
     double disk_wait; /* of those seconds */
     bool prefetched;  /* offload knew the whole step from its warm-up, on every rank */

@@ -40,6 +40,9 @@ cs_status cs_train_check_options(const cs_train_options *options) {
     CS_TRY(require(options->model || options->resume, "give a model with {model}"));
     CS_TRY(require(options->data || options->resume, "give the training data with {data}"));
     CS_TRY(require(options->out, "give the run's folder with {out}"));
+    if (CS_MAX(options->more_data.count, options->more_eval_data.count) >= CS_MAX_DATA_PATHS)
+        return cs_fail(CS_INVALID, "{data} and {eval_data} take up to %d paths each; name a folder",
+                       CS_MAX_DATA_PATHS);
     CS_TRY(cs_path_check_writable(options->out));
     if (options->strategy.offload_dir)
         CS_TRY(cs_path_check_local(options->strategy.offload_dir));
@@ -120,6 +123,7 @@ static const setting settings[] = {
     {SETTING("dropout", dropout), .kind = REAL, .unset = "unset"},
     {SETTING("seed", seed), .kind = UNSIGNED},
     {SETTING("no-shuffle", no_shuffle), .kind = SWITCH},
+    {SETTING("no-pack", no_pack), .kind = SWITCH},
     {SETTING("eval-data", eval_data), .kind = PATH, .unset = "none"},
     {SETTING("eval-every", eval_every), .kind = COUNT},
     {SETTING("save-every", save_every), .kind = COUNT},
@@ -175,6 +179,29 @@ static cs_status format(cs_path *text, const setting *option, const void *field)
     }
 }
 
+/* The paths after an option's first have the keys "--data 2" and so on. */
+static cs_label path_key(const char *key, size_t index) {
+    return cs_label_printf("%s %zu", key, index + 2);
+}
+
+static cs_status record_paths(cs_run_record *record, const char *key, cs_strings paths) {
+    for (size_t i = 0; i < paths.count; i++) {
+        cs_path path;
+        CS_TRY(cs_lasting_path(&path, paths.items[i]));
+        CS_TRY(cs_blame(cs_run_record_add(record, path_key(key, i).text, path.text),
+                        "too many paths; name their folder"));
+    }
+    return CS_OK;
+}
+
+static cs_strings recall_paths(const char **paths, const cs_run_record *record, const char *key) {
+    size_t count = 0;
+    while (count < CS_MAX_DATA_PATHS &&
+           (paths[count] = cs_run_record_get(record, path_key(key, count).text)))
+        count++;
+    return (cs_strings){paths, count};
+}
+
 cs_status cs_settings_record(cs_run_record *record, const cs_train_options *options) {
     cs_train_options defaults = cs_train_defaults();
     for (const setting *option = settings; option < settings + CS_LENGTH(settings); option++) {
@@ -186,7 +213,8 @@ cs_status cs_settings_record(cs_run_record *record, const cs_train_options *opti
                         : format(&text, option, field));
         CS_TRY(cs_run_record_add(record, option->key, text.text));
     }
-    return CS_OK;
+    CS_TRY(record_paths(record, CS_OPTION_KEY("data"), options->more_data));
+    return record_paths(record, CS_OPTION_KEY("eval-data"), options->more_eval_data);
 }
 
 cs_status cs_settings_of(cs_run_record *record, const cs_catalog *catalog) {
@@ -281,7 +309,13 @@ static cs_label name_of(const char *key) {
     return cs_label_printf("%s", CS_NAME_OPTIONS(cs_label_printf("{%s}", field).text));
 }
 
-cs_status cs_settings_apply(cs_train_options *options, const cs_run_record *record) {
+cs_status cs_settings_apply(cs_train_options *options, cs_recalled *recalled) {
+    const cs_run_record *record = &recalled->record;
+    if (cs_run_record_get(record, CS_OPTION_KEY("data"))) {
+        options->more_data = recall_paths(recalled->more_data, record, CS_OPTION_KEY("data"));
+        options->more_eval_data =
+            recall_paths(recalled->more_eval_data, record, CS_OPTION_KEY("eval-data"));
+    }
     cs_train_options defaults = cs_train_defaults();
     for (const setting *option = settings; option < settings + CS_LENGTH(settings); option++) {
         char *field = (char *)options + option->offset;

@@ -9,6 +9,9 @@
 /* An option's key in a record. The stored format tells options from its other entries by "--". */
 #define CS_OPTION_KEY(name) "--" name
 
+/* Present in the record of a run that keeps the samples which coloshard 0.1.0 made of its data. */
+#define CS_JOINED_DOCUMENTS "joined_documents"
+
 /* Checks what can be told without opening anything. */
 cs_status cs_train_check_options(const cs_train_options *options);
 
@@ -16,8 +19,15 @@ cs_status cs_train_check_options(const cs_train_options *options);
 cs_status cs_settings_record(cs_run_record *record, const cs_train_options *options);
 /* The record of a checkpoint. One from before there were records still tells a few options. */
 cs_status cs_settings_of(cs_run_record *record, const cs_catalog *catalog);
-/* Sets the options that the record has. Their strings then point into it. */
-cs_status cs_settings_apply(cs_train_options *options, const cs_run_record *record);
+
+/* What the strings and lists of recalled options point into. */
+typedef struct {
+    cs_run_record record;
+    const char *more_data[CS_MAX_DATA_PATHS], *more_eval_data[CS_MAX_DATA_PATHS];
+} cs_recalled;
+
+/* Sets the options that the record has. */
+cs_status cs_settings_apply(cs_train_options *options, cs_recalled *recalled);
 /* Notes each option that `step` has recorded with another value than this run has. */
 void cs_settings_note_changes(const cs_run_record *before, const cs_run_record *now,
                               const char *step, const cs_context *context);

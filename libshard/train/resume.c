@@ -150,17 +150,17 @@ cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *g
     CS_TRY(cs_origin_find(&origin, options, group));
     if (!origin.resumes)
         return CS_OK;
-    cs_run_record *record;
-    cs_status status = CS_NEW(record, 1);
-    *strings = record;
+    cs_recalled *recalled;
+    cs_status status = CS_NEW(recalled, 1);
+    *strings = recalled;
     if (status == CS_OK && (!group || group->rank == 0))
-        status = read_record(record, &origin, group ? &group->context : NULL);
+        status = read_record(&recalled->record, &origin, group ? &group->context : NULL);
     CS_TRY(group ? cs_group_agree_with_root(group, status) : status);
     CS_TRY(status);
     if (group)
-        CS_TRY(cs_group_broadcast(group, record, sizeof *record, 0));
+        CS_TRY(cs_group_broadcast(group, &recalled->record, sizeof recalled->record, 0));
     bool has_epochs = options->epochs > 0;
-    status = cs_settings_apply(options, record);
+    status = cs_settings_apply(options, recalled);
     if (has_epochs || options->epochs > 0)
         options->steps = 0;
     if (options->no_save) {

@@ -227,6 +227,7 @@ void cs_trainer_free(cs_trainer *trainer) {
     free(trainer->rules);
     cs_dataset_close(trainer->data);
     cs_dataset_close(trainer->eval_data);
+    cs_text_free(&trainer->preview);
     cs_folder_lock_free(&trainer->run_lock);
     free(trainer);
 }

@@ -161,7 +161,7 @@ cs_status cs_trainer_step(cs_trainer *trainer, cs_step_metrics *metrics) {
                                                         progress->updates, trainer->setup.steps),
                                  .loss_scale = loss_scale_of(trainer),
                                  .skipped = sum.non_finite >= 0,
-                                 .tokens = strategy->global_batch * strategy->seq_len};
+                                 .tokens = trainer->batch.real};
     trainer->has_diverged = !isfinite(metrics->loss);
     if (progress->loss_scale > 0 ? !cs_rescale_loss(progress, metrics->skipped)
                                  : metrics->skipped) {

@@ -33,6 +33,8 @@ struct cs_trainer {
     cs_folder_lock run_lock;
 
     cs_dataset *data, *eval_data; /* on rank 0 */
+    bool joins_documents;         /* likewise; see cs_dataset_options */
+    cs_text preview;
     int64_t eval_samples;
     int64_t eval_fingerprint; /* of those samples; see best.c */
     cs_batch batch;
@@ -65,6 +67,8 @@ cs_status cs_trainer_configure(cs_shard_hooks *hooks, cs_plan_options *plan,
                                const cs_checkpoint *source);
 /* On rank 0: claims the run's folder, opens the data, and makes the run's record. */
 cs_status cs_trainer_open_run(cs_trainer *trainer, cs_checkpoint *source);
+/* The second of those, which also sets the number of steps. */
+cs_status cs_trainer_open_data(cs_trainer *trainer, const cs_checkpoint *source);
 
 /* Collective. Starts the device's math, and fills in the cluster. */
 cs_status cs_trainer_measure_cluster(cs_trainer *trainer);

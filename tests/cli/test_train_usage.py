@@ -1,5 +1,6 @@
 """colotrain refuses wrong options, data and launches, and says where the fault is."""
 
+import json
 import os
 import re
 import shutil
@@ -64,7 +65,7 @@ def test_a_wrong_option_is_named(words):
     refused(arguments, words, program=COLOTRAIN, code=WRONG_USAGE, saying=[name, "--help"])
 
 
-@pytest.mark.parametrize("name", ["--model", "--data", "--eval-data", "--out", "--resume"])
+@pytest.mark.parametrize("name", ["--model", "--out", "--resume"])
 def test_two_inputs_or_outputs_for_one_option_are_refused(job, name):
     saying = [name, "twice", "first", "second"]
     others = re.sub(rf"{name} \S+", "", job)
@@ -85,6 +86,16 @@ def test_two_inputs_or_outputs_for_one_option_are_refused(job, name):
 )
 def test_coloshard_refuses_them_too(gpt2, line):
     refused(line, code=WRONG_USAGE, saying=["twice"])
+
+
+def test_several_files_of_data_add_up_but_each_counts_once(job):
+    def samples(*words):
+        return json.loads(train(job, "--steps 1 --no-save --json --overwrite", *words).stdout)[
+            "samples"
+        ]
+
+    both = samples("--data=tokens.bin --data=held-out.bin")
+    assert both == samples() + samples("--data held-out.bin")
 
 
 def test_a_later_setting_wins_and_the_same_path_may_be_repeated(job):

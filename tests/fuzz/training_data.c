@@ -39,10 +39,10 @@ cs_status fuzz_tokenizer(const fuzz_case *given) {
 /* An id outside the vocabulary would index past the embedding. */
 static cs_status read_samples(cs_dataset *dataset) {
     for (int64_t i = 0; i < CS_MIN(cs_dataset_samples(dataset) + 1, MAX_SAMPLES); i++) {
-        int32_t inputs[SEQ_LEN], targets[SEQ_LEN];
-        CS_TRY(cs_dataset_read(inputs, targets, dataset, i));
+        int32_t inputs[SEQ_LEN], targets[SEQ_LEN], positions[SEQ_LEN];
+        CS_TRY(cs_dataset_read(&(cs_sample){inputs, targets, positions, 0}, dataset, i));
         for (int t = 0; t < SEQ_LEN; t++)
-            if (inputs[t] < 0 || inputs[t] >= VOCAB || targets[t] >= VOCAB)
+            if (inputs[t] < 0 || inputs[t] >= VOCAB || targets[t] >= VOCAB || positions[t] > t)
                 abort();
     }
     return CS_OK;
@@ -55,7 +55,9 @@ cs_status fuzz_tokens(const fuzz_case *given) {
                         given->files->count ? given->files->files[0].name.text : "absent"));
     cs_dataset_options options = {SEQ_LEN, VOCAB, given->input, given->input, .shuffle = true};
     cs_dataset *dataset;
-    cs_status status = cs_dataset_open(&dataset, path.text, &options, &(cs_context){.threads = 1});
+    setenv("COLOSHARD_PYTHON", "/dev/null", true); /* starting one for each case would be slow */
+    cs_status status = cs_dataset_open(&dataset, (cs_strings){CS_WORDS(path.text), 1}, &options,
+                                       &(cs_context){.threads = 1});
     if (status == CS_OK)
         status = read_samples(dataset);
     cs_dataset_close(dataset);

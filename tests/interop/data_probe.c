@@ -1,5 +1,5 @@
 /* Opens a data file and prints what the trainer would get, one event a line. Exits with the
- * cs_status. Usage: data_probe FILE MODEL SCRATCH [NAME=NUMBER...], with the names in `main`. */
+ * cs_status. Usage: data_probe PATH MODEL SCRATCH [NAME=NUMBER...], with the names in `main`. */
 #include "base/memory.h"
 #include "base/text.h"
 #include "train/data/dataset.h"
@@ -39,14 +39,16 @@ static void print_ids(const char *name, const int32_t *ids, int64_t count) {
 
 static cs_status print_samples(cs_dataset *dataset, int64_t seq_len, int64_t first, int64_t count) {
     int32_t *ids;
-    CS_TRY(CS_NEW(ids, 2 * seq_len));
+    CS_TRY(CS_NEW(ids, 3 * seq_len));
     cs_status status = CS_OK;
     for (int64_t position = first; position < first + count; position++) {
-        status = cs_dataset_read(ids, ids + seq_len, dataset, position);
+        cs_sample sample = {ids, ids + seq_len, ids + 2 * seq_len, 0};
+        status = cs_dataset_read(&sample, dataset, position);
         if (status != CS_OK)
             break;
         print_ids("inputs", ids, seq_len);
         print_ids("targets", ids + seq_len, seq_len);
+        print_ids("positions", sample.positions, sample.length);
     }
     free(ids);
     return status;
@@ -63,14 +65,19 @@ int main(int argc, char **argv) {
                                   .seq_len = setting("seq_len", 8),
                                   .vocab = setting("vocab", 1000),
                                   .shuffle = setting("seed", -1) >= 0,
-                                  .seed = (uint64_t)setting("seed", 0)};
+                                  .seed = (uint64_t)setting("seed", 0),
+                                  .no_pack = setting("no_pack", 0),
+                                  .joins_documents = setting("joins", 0),
+                                  .is_held_out = setting("held_out", 0),
+                                  .cache = setting("cache", 0) ? "cache.tokens" : NULL};
     uint64_t cancel_at = (uint64_t)setting("cancel_at", INT64_MAX);
     cs_context context = {.threads = (int)setting("threads", 2),
                           .note = print_note,
                           .progress = setting("progress", 0) ? print_progress : NULL,
                           .user = &cancel_at};
     cs_dataset *dataset;
-    cs_status status = cs_dataset_open(&dataset, argv[1], &options, &context);
+    cs_status status =
+        cs_dataset_open(&dataset, (cs_strings){CS_WORDS(argv[1]), 1}, &options, &context);
     if (status == CS_OK) {
         int64_t samples = cs_dataset_samples(dataset);
         printf("samples %" PRId64 "\n", samples);

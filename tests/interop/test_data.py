@@ -115,7 +115,7 @@ BAD_FILES = {
     "zero.txt": (b"", INVALID, "empty"),
     "table.csv": (b"text\nhello\n", UNSUPPORTED, "extension", ".jsonl"),
     "pointer.bin": (b"version https://git-lfs.github.com/spec/v1\n", DAMAGED, "git lfs pull"),
-    "packed.jsonl": (gzip.compress(b"{}"), UNSUPPORTED, "gzip"),
+    "packed.bin": (gzip.compress(RAW), UNSUPPORTED, "gzip"),
     "packed.txt.gz": (gzip.compress(b"a"), UNSUPPORTED, "gzip"),
 }
 
@@ -126,9 +126,9 @@ def test_bad_files(name):
     refused(saved(name, content), status=status, saying=saying)
 
 
-def test_a_folder_and_a_missing_file():
+def test_an_empty_folder_and_a_missing_file():
     Path("data.bin").mkdir()
-    refused("data.bin", status=UNSUPPORTED, saying=["a folder"])
+    refused("data.bin", status=INVALID, saying=["a folder without data"])
     refused("absent.bin", status=DAMAGED, saying=["missing"])
 
 

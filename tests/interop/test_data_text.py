@@ -24,6 +24,7 @@ from support.data import (
     refused,
     windows,
 )
+from support.tensors import crc32c
 from support.vocabulary import BEGIN, END, prose, save_tokenizer
 
 END_ID, BEGIN_ID = 0, 1
@@ -42,6 +43,9 @@ class Model:
     def packed(self, texts, seq_len=SEQ_LEN):
         encoded = self.tokenizer.encode_batch(texts)
         return windows([token for one in encoded for token in [*one.ids, END_ID]], seq_len)
+
+    def documents(self, texts, seq_len=SEQ_LEN):
+        return [sample for text in texts for sample in self.packed([text], seq_len)]
 
     def bare(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).ids
@@ -88,7 +92,8 @@ def test_characters_and_line_ends_across_the_edge_of_a_read(model, saver):
     for shift in range(7):
         text = "a" * shift + "😀\nb" * 10_000
         data = load(saved("a.txt", SAVERS[saver](text)), model.folder, count=0)
-        assert data == load(saved("a.jsonl", lines([{"text": text}])), model.folder, count=0)
+        saved("a.jsonl", lines([{"text": text}]))
+        assert data == load("a.jsonl", model.folder, count=0, joins=1)
 
 
 def test_a_long_document_on_any_number_of_threads(model):
@@ -141,7 +146,7 @@ def test_documents_among_blank_lines_and_other_keys(model, name):
     first, *rest = [json.dumps(extra | {"text": text}) for text in texts]
     content = f"\n{first}\n \t\n\ufeff" + " \n\n".join(rest)
     data = load(saved(name, content), model.folder, seq_len=1)
-    assert (data.samples, data.notes) == (model.packed(texts, 1), [])
+    assert (data.samples, data.notes) == (model.documents(texts, 1), [])
 
 
 def test_an_end_token_that_the_tokenizer_adds_is_not_repeated():
@@ -152,7 +157,7 @@ def test_an_end_token_that_the_tokenizer_adds_is_not_repeated():
     model.tokenizer.save("model/tokenizer.json")
     ids = model.bare("ba")
     documents = load(saved("a.jsonl", lines([{"text": "ba"}] * 2)), "model", seq_len=1)
-    assert documents.samples == windows([BEGIN_ID, *ids, END_ID] * 2, 1)
+    assert documents.samples == windows([BEGIN_ID, *ids, END_ID], 1) * 2
     pairs = load(saved("b.jsonl", lines([{"prompt": "ba", "completion": "ba"}])), "model")
     assert pairs.samples[0][0][: 2 * len(ids) + 2] == [BEGIN_ID, *ids, *ids, END_ID]
 
@@ -166,14 +171,17 @@ def test_prompts_are_masked_truncated_and_dropped(model, threads):
         for at, (a, b) in enumerate(sizes)
     ]
     content = lines({"prompt": p, "completion": c, "id": "x" * 50} for p, c in pairs)
-    data = load(saved("a.jsonl", "\n" + content), model.folder, threads=threads)
+    data = load(saved("a.jsonl", "\n" + content), model.folder, threads=threads, no_pack=1)
 
     expected = dict(enumerate((model.pair(*pair) for pair in pairs), start=2))
     dropped = [line for line, (_, targets) in expected.items() if max(targets) == NO_TARGET]
     kept = {line: sample for line, sample in expected.items() if line not in dropped}
     cut = [line for line, (_, targets) in kept.items() if END_ID not in targets]
     assert data.samples == list(kept.values())
-    for note, verb, at in zip(data.notes, ["truncated", "dropped"], [cut, dropped], strict=True):
+    *notes, advice = data.notes
+    longest = max(len(model.bare(prompt) + model.bare(completion)) for prompt, completion in pairs)
+    assert_mentions(advice, "% of the tokens that count", f"`seq_len` {longest + 1} would keep")
+    for note, verb, at in zip(notes, ["truncated", "dropped"], [cut, dropped], strict=True):
         assert note.startswith(f"a.jsonl: {len(at):,} records {verb}")
         assert note.endswith(f"line {at[0]}")
 
@@ -195,16 +203,36 @@ def test_the_fingerprint_covers_the_mask(model):
     assert fingerprint("1", "23") != fingerprint("12", "3")
 
 
-def test_a_file_of_both_kinds(model):
-    records = [
-        {"prompt": "ba", "completion": " be", "text": None},
-        {"prompt": None, "completion": None, "text": TEXT},
-        {"prompt": "do", "completion": " du", "text": "ignored"},
-    ]
-    data = load(saved("a.jsonl", lines(records)), model.folder)
-    assert data.samples == [*model.packed([TEXT]), model.pair("ba", " be"), model.pair("do", " du")]
+BOTH_KINDS = [
+    {"prompt": "ba", "completion": " be", "text": None},
+    {"prompt": None, "completion": None, "text": TEXT},
+    {"prompt": "do", "completion": " du", "text": "ignored"},
+]
+
+
+def test_a_long_document_among_prompts_loses_no_target(model):
+    data = load(saved("a.jsonl", lines(BOTH_KINDS)), model.folder, no_pack=1)
+    assert [data.samples[0], data.samples[-1]] == [model.pair("ba", " be"), model.pair("do", " du")]
+    targets = [it for _, targets in data.samples[1:-1] for it in targets if it != NO_TARGET]
+    assert targets == [*model.bare(TEXT), END_ID]
     assert_mentions(data.notes[0], '1 record read as "prompt"', "line 3")
-    assert_mentions(data.notes[1], "mixes", "2 samples")
+
+
+def test_the_samples_and_the_fingerprint_that_release_0_1_0_had(model):
+    later_keys = {"text": prose(7), "messages": [], "input_ids": [1]}
+    data = load(saved("a.jsonl", lines([*BOTH_KINDS, later_keys])), model.folder, joins=1)
+    pairs = [("ba", " be"), ("do", " du")]
+    assert data.samples == [*model.packed([TEXT, prose(7)]), *(model.pair(*it) for it in pairs)]
+    assert all(positions == list(range(len(positions))) for positions in data.positions)
+
+    ids = [it for text in [TEXT, prose(7)] for it in [BEGIN_ID, *model.bare(text), END_ID]]
+    stream_length, table = len(ids), []
+    for prompt, completion in pairs:
+        record = [BEGIN_ID, *model.bare(prompt), *model.bare(completion), END_ID]
+        table += [len(ids) - stream_length, len(record), 1 + len(model.bare(prompt))]
+        ids += record
+    stored = np.array(ids, "<i4").tobytes() + np.array(table, "<i8").tobytes()
+    assert data.fingerprint == f"{crc32c(stored):08x}"
 
 
 @pytest.mark.parametrize(
@@ -226,7 +254,6 @@ def test_a_file_of_both_kinds(model):
         (b'{"prompt": "a", "response": "b"}', DAMAGED, 'has "prompt", "response"'),
         (b'{"text": null}', DAMAGED, '"text" (null)'),
         (b"{}", DAMAGED, "no keys"),
-        (b'{"messages": []}', UNSUPPORTED, '"messages"'),
     ],
 )
 def test_bad_lines(model, line, status, saying):

@@ -109,7 +109,7 @@ def test_the_loss_is_the_mean_over_the_completions_of_the_whole_batch(options):
     assert min(counted(samples)) == 1 and max(counted(samples)) > 8
     recipe = Recipe(steps=8)
     expected = reference.train(model, samples, recipe)
-    steps = colotrain(recipe, "--data a.jsonl --eval-data b.jsonl", options)
+    steps = colotrain(recipe, "--data a.jsonl --eval-data b.jsonl --no-pack", options)
     assert_steps_match(steps, expected.steps)
     assert_weights_match("run", expected)
     first = metrics("run", "eval.jsonl")[0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from support.command import BUILD, HANG_SECONDS, assert_mentions
 
 DAMAGED, INVALID, UNSUPPORTED, REFUSED, SYSTEM, CANCELLED = 1, 2, 3, 4, 5, 7
-NO_TARGET = -1
+NO_TARGET, IGNORED = -1, -100
 SEQ_LEN, VOCAB = 8, 1000  # the probe's defaults
 
 
@@ -17,6 +17,23 @@ class Data(NamedTuple):
     samples: list
     notes: list
     progress: list
+    positions: list  # of each sample's tokens, without its padding
+
+    def records(self):
+        """As (ids, labels) in transformers' sense, in order."""
+        found = []
+        for (inputs, targets), positions in zip(self.samples, self.positions, strict=True):
+            starts = [at for at, position in enumerate(positions) if position == 0]
+            for start, end in zip(starts, [*starts[1:], len(positions)], strict=True):
+                assert positions[start:end] == list(range(end - start))
+                ids, labels = inputs[start:end], [NO_TARGET, *targets[start:end]]
+                if labels[-1] == NO_TARGET:
+                    labels.pop()
+                else:  # the sample's last token is only a target
+                    assert end == len(inputs)
+                    ids.append(labels[-1])
+                found.append((ids, [IGNORED if it == NO_TARGET else it for it in labels]))
+        return found
 
 
 def probe_line(path, model="no-model", scratch=".", **settings):
@@ -40,10 +57,13 @@ def load(path, *args, **settings):
     events = collections.defaultdict(list)
     for line in result.stdout.splitlines():
         name, rest = line.split(" ", 1)
-        events[name].append([*map(int, rest.split())] if name in ("inputs", "targets") else rest)
+        is_ids = name in ("inputs", "targets", "positions")
+        events[name].append([*map(int, rest.split())] if is_ids else rest)
     samples = list(zip(events["inputs"], events["targets"], strict=True))
     count, fingerprint = int(events["samples"][0]), events["fingerprint"][0]
-    return Data(count, fingerprint, samples, events["note"], events["progress"])
+    return Data(
+        count, fingerprint, samples, events["note"], events["progress"], events["positions"]
+    )
 
 
 def refused(path, *args, status, saying, **settings):

@@ -10,6 +10,14 @@ static cs_status parse_mesh(void *field, const char *text) {
     return cs_mesh_parse(field, &tp_named, text);
 }
 
+static const option data_options[] = {
+    {"--data", "FILE", ANY, parse_list_item, FIELD(data),
+     "JSON, JSONL, Parquet, text or tokens, or a folder; may be repeated"},
+    {"--eval-data", "FILE", ANY, parse_list_item, FIELD(eval_data),
+     "likewise, held out and evaluated at the start and the end; or none"},
+    {0},
+};
+
 static const option rank_options[] = {
     {"--mesh", "M", ANY, parse_mesh, FIELD(train.strategy.mesh),
      "8, 2x4 or dp=2,tp=4 (default: the checkpoint's, else 1)"},
@@ -27,6 +35,7 @@ static const option own_options[] = {
 };
 
 static const option_group groups[] = {
+    {data_options, 0, ANY, 0},
     {job_options, FIELD(train), ANY, 0},
     {rank_options, 0, ANY, 0},
     {strategy_options, FIELD(train.strategy), ANY, 0},
@@ -60,11 +69,23 @@ static cs_status check_complete(const cs_train_options *train, bool is_final) {
     return CS_OK;
 }
 
+static void take_paths(const char **first, cs_strings *more, cs_strings given) {
+    if (given.count == 0)
+        return;
+    *first = given.items[0];
+    *more = (cs_strings){given.items + 1, given.count - 1};
+}
+
 /* What the command line gives replaces what `parsed` has. */
 static cs_status apply_words(arguments *parsed) {
     CS_TRY(parse_options(parsed, &syntax, parsed->words));
     cs_train_options *train = &parsed->train;
+    take_paths(&train->data, &train->more_data, parsed->data);
+    take_paths(&train->eval_data, &train->more_eval_data, parsed->eval_data);
     if (train->eval_data && strcmp(train->eval_data, "none") == 0) {
+        if (train->more_eval_data.count > 0)
+            return cs_fail(CS_INVALID, "--eval-data none conflicts with --eval-data %s",
+                           train->more_eval_data.items[0]);
         train->eval_data = NULL;
         train->eval_every = 0;
     }
@@ -83,6 +104,8 @@ cs_status parse_arguments(arguments *parsed, char *const *words) {
 
 void free_arguments(arguments *parsed) {
     free((void *)parsed->train.include.items);
+    free((void *)parsed->data.items);
+    free((void *)parsed->eval_data.items);
 }
 
 cs_status recall_options(arguments *parsed, void **strings, cs_group *group) {

@@ -1,8 +1,10 @@
 #include "base/clock.h"
+#include "base/memory.h"
 #include "history.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 /* A log gets a line after each tenth of the time so far, within these bounds. */
 #define LEAST_LOG_SECONDS 5.0
@@ -122,6 +124,16 @@ static cs_label dropout_label(const cs_train_setup *setup) {
                                  attention, residual);
 }
 
+/* A line that is longer than a message may be is broken between two characters. */
+static void report_preview(const char *text) {
+    while (text && *text) {
+        size_t length = CS_MIN(strcspn(text, "\n"), CS_MESSAGE_SIZE);
+        length = cs_utf8_valid_length((cs_str){text, length});
+        print_news("%.*s", (int)length, text);
+        text += length + (text[length] == '\n');
+    }
+}
+
 void report_setup(const cs_train_options *options, const cs_train_setup *setup) {
     const cs_strategy *strategy = &setup->strategy;
     print_news("model     %s, %s parameters", setup->family,
@@ -143,6 +155,7 @@ void report_setup(const cs_train_options *options, const cs_train_setup *setup) 
         print_news("resumed   after step %s, from %s", count_label(setup->first_step).text,
                    setup->resumed_from);
     report_memory(setup);
+    report_preview(setup->preview);
 }
 
 void report_evaluation(const progress *so_far) {
@@ -202,6 +215,7 @@ static exit_code show_json(const arguments *parsed, const progress *so_far, bool
     if (steps_taken(so_far) > 0) {
         cs_json_put_real(&json, "loss", so_far->last.loss);
         cs_json_put_count(&json, "skipped_steps", (uint64_t)so_far->skipped);
+        cs_json_put_count(&json, "tokens", (uint64_t)so_far->tokens);
         cs_json_put_real(&json, "tokens_per_s", (double)so_far->tokens / so_far->step_seconds);
         put_peak_bytes(&json, &so_far->last);
         cs_json_put_real(&json, "disk_wait_share", disk_wait_share(so_far));

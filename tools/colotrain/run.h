@@ -11,6 +11,7 @@ typedef struct {
     common_arguments common;
     bool version;
     cs_train_options train;
+    cs_strings data, eval_data; /* as the command line gives them */
     device_choice device;
 } arguments;
 

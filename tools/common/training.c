@@ -47,11 +47,16 @@ static cs_status parse_kept_steps(void *field, const char *text) {
     return strcmp(text, "all") == 0 ? CS_OK : parse_int_within(field, text, 1, INT_MAX);
 }
 
+/* A plan reads no data, and so need not keep every path. */
+static cs_status parse_data_path(void *field, const char *text) {
+    return parse_text(field, text);
+}
+
 const option job_options[] = {
     {"--model", "SRC", ANY, parse_text, FIELD(model), "the checkpoint to start from"},
     {"--init", NULL, ANY, NULL, FIELD(init),
      "start from new weights; SRC may be a config.json alone"},
-    {"--data", "FILE", ANY, parse_text, FIELD(data), "a .txt, .jsonl, .bin or .npy file"},
+    {"--data", "FILE", ANY, parse_data_path, FIELD(data), "the training data"},
     {"--out", "RUN", ANY, parse_text, FIELD(out), "the folder for checkpoints and metrics"},
     {"--steps", "N", ANY, parse_positive_count, FIELD(steps),
      "the total, resumed steps included (default: one pass over the data)"},
@@ -85,7 +90,11 @@ const option run_options[] = {
     {"--seed", "N", ANY, parse_seed, FIELD(seed), "for the order of the data, dropout and --init"},
     {"--no-shuffle", NULL, ANY, NULL, FIELD(no_shuffle), "take the samples in order"},
     {"--shuffle", NULL, ANY, parse_off, FIELD(no_shuffle), "undo --no-shuffle in a resumed run"},
-    {"--eval-data", "FILE", ANY, parse_text, FIELD(eval_data),
+    {"--no-pack", NULL, ANY, NULL, FIELD(no_pack), "give each record a padded sample to itself"},
+    {"--pack", NULL, ANY, parse_off, FIELD(no_pack), "undo --no-pack in a resumed run"},
+    {"--show-samples", "N", ANY, parse_count, FIELD(show_samples),
+     "first print N samples as the model sees them, marking what counts"},
+    {"--eval-data", "FILE", ANY, parse_data_path, FIELD(eval_data),
      "held-out data, evaluated at the start and the end; or none"},
     {"--keep-last", "N", ANY, parse_kept_steps, FIELD(keep_last),
      "keep only the newest N checkpoints, or all (default)"},

@@ -1,303 +1,193 @@
-/* The calling thread cuts the text into chunks and gives them in turn to a ring of workers, each of
- * which encodes on a thread of its own. It collects the results in the same order, so the tokens,
- * the notes and the first error are the same however many workers there are. */
 #include "train/data/corpus.h"
 
 #include "base/crc32c.h"
 #include "base/memory.h"
 #include "train/data/meter.h"
-
-#include <assert.h>
-#include <errno.h>
-#include <inttypes.h>
-#include <string.h>
-#include <unistd.h>
-
-#define CHUNK_SIZE (128 * CS_KIB)
-#define MAX_CHUNK_SIZE (64 * CS_MIB)
-
-typedef struct {
-    cs_text_chunk chunk;
-    uint64_t end_offset;
-    enum { IDLE, RUNNING, FAILED_TO_START } state;
-    pthread_t thread;
-    cs_status status;
-    char message[CS_MESSAGE_SIZE];
-} worker;
+#include "train/data/prepare.h"
+#include "train/data/text_file.h"
+#include "train/data/token_cache.h"
 
 typedef struct {
     cs_corpus *corpus;
-    const char *scratch_folder;
+    const cs_dataset_options *options;
+    const cs_context *context;
     cs_tokenizer *tokenizer;
-    cs_text_rules rules;
-    cs_meter meter;
-    worker *workers;
-    size_t worker_count;
-
-    cs_file *file;
-    uint64_t offset; /* of the next block to read */
-    int64_t line;    /* likewise, from 1 */
-    cs_text pending; /* read, but in no chunk yet */
-    int64_t pending_line;
-    bool started, exhausted;
+    cs_preparation preparation;
 } corpus_builder;
 
-static int64_t count_lines(const char *text, size_t length) {
-    int64_t count = 0;
-    for (size_t i = 0; i < length; i++)
-        count += text[i] == '\n';
-    return count;
+static void corpus_builder_free(corpus_builder *self) {
+    cs_tokenizer_free(self->tokenizer);
+    cs_preparation_free(&self->preparation);
 }
 
-/* Adds the file's next block to the pending text, as valid UTF-8 with LF line ends. A character or
- * a CRLF that the block's end may cut in two is left for the next block. */
-static cs_status read_block(corpus_builder *self) {
-    enum { BLOCK = 64 * 1024, LONGEST_CHARACTER = 4 };
-    cs_file *file = self->file;
-    char block[BLOCK + 1];
-    size_t size = CS_MIN(file->size - self->offset, BLOCK), skipped = 0;
-    bool is_last = self->offset + size == file->size;
-    CS_TRY(cs_file_read(file, self->offset, block, size));
-    block[size] = '\0';
-    if (self->offset == 0) {
-        CS_TRY(cs_blame(cs_refuse_utf16((cs_str){block, size}), "%s", file->path));
-        skipped = cs_starts_with(block, CS_UTF8_BOM) ? strlen(CS_UTF8_BOM) : 0;
-    }
-    size -= !is_last && block[size - 1] == '\r';
-    size_t valid = cs_utf8_valid_length((cs_str){block, size});
-    size_t length = cs_unify_line_ends(block + skipped, valid - skipped);
-    cs_text_append(&self->pending, block + skipped, length);
-    self->line += count_lines(block + skipped, length);
-    self->offset += valid;
-    if (valid == size || (!is_last && size - valid < LONGEST_CHARACTER))
-        return cs_text_status(&self->pending);
-    return cs_fail(CS_DAMAGED,
-                   "%s: line %" PRId64 ": invalid UTF-8 at byte offset %" PRIu64
-                   "; save the file as UTF-8",
-                   file->path, self->line, self->offset);
-}
-
-/* Where the pending text may be cut, or 0. */
-static size_t find_cut(const corpus_builder *self) {
-    const cs_text *text = &self->pending;
-    if (!self->rules.is_jsonl)
-        return cs_tokenizer_cut(self->tokenizer, text->data, text->length);
-    const char *newline = memrchr(text->data, '\n', text->length);
-    return newline ? (size_t)(newline - text->data) + 1 : 0;
-}
-
-static cs_status read_to_cut(corpus_builder *self, size_t *cut) {
-    for (size_t wanted = CHUNK_SIZE; wanted <= MAX_CHUNK_SIZE; wanted *= 2) {
-        while (self->pending.length < wanted && self->offset < self->file->size)
-            CS_TRY(read_block(self));
-        self->exhausted = self->offset == self->file->size;
-        *cut = self->exhausted ? self->pending.length : find_cut(self);
-        if (*cut > 0 || self->exhausted)
-            return CS_OK;
-    }
-    return cs_fail(CS_UNSUPPORTED, "%s: line %" PRId64 ": more than %" PRIu64 " MiB %s",
-                   self->file->path, self->pending_line, MAX_CHUNK_SIZE / CS_MIB,
-                   self->rules.is_jsonl ? "in one line; each line must be one record"
-                                        : "of text in which the tokenizer has no place to pause; "
-                                          "split it into the records of a .jsonl");
-}
-
-static cs_status take_chunk(cs_text_chunk *chunk, corpus_builder *self) {
-    size_t cut;
-    CS_TRY(read_to_cut(self, &cut));
-    chunk->first_line = self->pending_line;
-    chunk->is_first = !self->started;
-    chunk->is_last = self->exhausted;
-    self->started = true;
-
-    cs_text_free(&chunk->text);
-    chunk->text = self->pending;
-    self->pending = (cs_text){0};
-    cs_text_append(&self->pending, chunk->text.data + cut, chunk->text.length - cut);
-    chunk->text.data[cut] = '\0';
-    chunk->text.length = cut;
-
-    self->pending_line = self->line - count_lines(self->pending.data, self->pending.length);
-    return cs_text_status(&self->pending);
-}
-
-static void keep_outcome(worker *self, cs_status status) {
-    self->status = status;
-    if (status != CS_OK)
-        snprintf(self->message, sizeof self->message, "%s", cs_last_error());
-}
-
-static void *encode(void *argument) {
-    worker *self = argument;
-    keep_outcome(self, cs_text_chunk_encode(&self->chunk));
-    return NULL;
-}
-
-static cs_status start(worker *next, corpus_builder *self) {
-    CS_TRY(take_chunk(&next->chunk, self));
-    next->end_offset = self->offset;
-    next->chunk.rules = &self->rules;
-    if (!next->chunk.encoder)
-        CS_TRY(cs_encoder_create(&next->chunk.encoder, self->tokenizer));
-    errno = pthread_create(&next->thread, NULL, encode, next);
-    return errno == 0 ? CS_OK : cs_fail_errno("cannot start a thread");
-}
-
-static cs_status cannot_write(const corpus_builder *self) {
-    return cs_fail_errno("cannot keep the tokenised data in %s", self->scratch_folder);
-}
-
-static cs_status create_spool(cs_spool *spool, const corpus_builder *self) {
-    int fd = cs_open_unnamed(self->scratch_folder);
-    if (fd >= 0 && (spool->file = fdopen(fd, "w+")))
-        return CS_OK;
-    cs_status status = cannot_write(self);
-    if (fd >= 0)
-        close(fd);
-    return status;
-}
-
-/* The first byte creates the file. */
-static cs_status append(cs_spool *spool, const corpus_builder *self, const void *data,
-                        size_t size) {
-    if (size == 0)
-        return CS_OK;
-    if (!spool->file)
-        CS_TRY(create_spool(spool, self));
-    if (fwrite(data, 1, size, spool->file) != size)
-        return cannot_write(self);
-    spool->size += size;
-    spool->remainder = cs_crc_extend(spool->remainder, data, size);
+static cs_status open_tokenizer(corpus_builder *self, const char *path) {
+    const char *folder = self->options->model_folder;
+    if (!folder)
+        return cs_fail(CS_INVALID, "%s: text needs a model folder with a tokenizer", path);
+    CS_TRY(cs_blame(cs_tokenizer_open(&self->tokenizer, folder), "cannot tokenise %s", path));
+    if (cs_tokenizer_specials(self->tokenizer).end < 0)
+        cs_note(self->context, "%s: the model names no end token, so none ends a text", path);
     return CS_OK;
 }
 
-static cs_status store(const corpus_builder *self, cs_text_chunk *chunk) {
+/* Reads the file, or what Python has made of it, with what the builder has so far. */
+static cs_status attempt_file(cs_text_need *need, corpus_builder *self, size_t index) {
+    const cs_input_file *given = &self->corpus->files->items[index];
+    bool is_prepared = cs_preparation_has(&self->preparation, index);
+    *need = CS_NEEDS_NOTHING;
+    if (!is_prepared && given->form > CS_DATA_JSONL) {
+        *need = CS_NEEDS_PYTHON;
+        return CS_UNSUPPORTED;
+    }
+    if (given->form == CS_DATA_TXT && !self->tokenizer)
+        CS_TRY(open_tokenizer(self, given->path));
+    cs_path path;
+    CS_TRY(is_prepared ? cs_preparation_output(&path, &self->preparation, index)
+                       : cs_path_printf(&path, "%s", given->path));
+    CS_SCOPED_FILE file = {0};
+    CS_TRY(cs_file_open(&file, path.text));
+    cs_text_rules rules = {.is_jsonl = given->form != CS_DATA_TXT,
+                           .prefers_text = self->options->joins_documents,
+                           .unit = cs_record_unit(given),
+                           .vocab = self->options->vocab,
+                           .tokenizer = self->tokenizer};
+    return cs_text_file_tokenise(&self->corpus->words, need, &file, given->path, &rules,
+                                 self->context);
+}
+
+/* Only its records tell whether a file needs the tokenizer or Python, which a model of token ids
+ * and a machine may well lack. So it is read until one does, and then again. */
+static cs_status add_file(corpus_builder *self, size_t index) {
     cs_corpus *corpus = self->corpus;
-    for (cs_record_note note = 0; note < CS_RECORD_NOTE_COUNT; note++)
-        cs_tally_add(&corpus->notes[note], chunk->notes[note]);
-    for (size_t i = 0; i < chunk->pair_count; i++)
-        chunk->pairs[i].first += (int64_t)(corpus->pair_ids.size / sizeof(int32_t));
-    CS_TRY(append(&corpus->documents, self, chunk->documents.ids,
-                  chunk->documents.count * sizeof(int32_t)));
-    CS_TRY(append(&corpus->pair_ids, self, chunk->pair_ids.ids,
-                  chunk->pair_ids.count * sizeof(int32_t)));
-    return append(&corpus->pairs, self, chunk->pairs, chunk->pair_count * sizeof(cs_pair));
-}
-
-static cs_status collect(corpus_builder *self, worker *oldest) {
-    if (oldest->state == FAILED_TO_START)
-        return cs_fail(oldest->status, "%s", oldest->message);
-    pthread_join(oldest->thread, NULL);
-    oldest->state = IDLE;
-    if (oldest->status != CS_OK)
-        return cs_fail(oldest->status, "%s: %s", self->file->path, oldest->message);
-    CS_TRY(store(self, &oldest->chunk));
-    return cs_meter_show(&self->meter, oldest->end_offset);
-}
-
-static cs_status run_workers(corpus_builder *self) {
-    for (size_t turn = 0, busy = 0; busy > 0 || !self->exhausted; turn++) {
-        worker *current = &self->workers[turn % self->worker_count];
-        if (current->state != IDLE) {
-            CS_TRY(collect(self, current));
-            busy--;
-        }
-        if (self->exhausted)
-            continue;
-        cs_status status = start(current, self);
-        current->state = status == CS_OK ? RUNNING : FAILED_TO_START;
-        busy++;
-        if (status != CS_OK) { /* report it in its turn, after any earlier fault */
-            keep_outcome(current, status);
-            self->exhausted = true;
-        }
+    int32_t mark[] = {CS_MARK_FILE, (int32_t)index};
+    CS_TRY(cs_spool_append(&corpus->words, mark, sizeof mark));
+    for (uint64_t start = corpus->words.size;;) {
+        cs_text_need need;
+        cs_status status = attempt_file(&need, self, index);
+        if (need == CS_NEEDS_TOKENIZER)
+            CS_TRY(open_tokenizer(self, corpus->files->items[index].path));
+        else if (need == CS_NEEDS_PYTHON && !cs_preparation_has(&self->preparation, index))
+            CS_TRY(cs_preparation_run(&self->preparation, corpus->files, index, self->options,
+                                      self->context));
+        else
+            return status;
+        CS_TRY(cs_spool_truncate(&corpus->words, start));
     }
-    return CS_OK;
 }
 
-/* The fingerprint is the CRC of the spools end to end. Without pairs, it therefore equals that of
- * the same ids in a token file. */
-static cs_status finish(const corpus_builder *self) {
-    cs_corpus *corpus = self->corpus;
-    const cs_spool *spools[] = {&corpus->documents, &corpus->pair_ids, &corpus->pairs};
-    uint32_t remainder = 0;
-    uint64_t size = 0;
-    for (size_t i = 0; i < CS_LENGTH(spools); i++) {
-        if (spools[i]->file && fflush(spools[i]->file) != 0)
-            return cannot_write(self);
-        remainder = cs_crc_shift(remainder, spools[i]->size) ^ spools[i]->remainder;
-        size += spools[i]->size;
-    }
-    corpus->fingerprint = cs_crc_finish(remainder, size);
-    corpus->stream_length = (int64_t)(corpus->documents.size / sizeof(int32_t));
-    corpus->pair_count = (int64_t)(corpus->pairs.size / sizeof(cs_pair));
-    return CS_OK;
+static cs_status build(cs_corpus *corpus, const cs_dataset_options *options,
+                       const cs_context *context) {
+    CS_SCOPED(corpus_builder) self = {.corpus = corpus, .options = options, .context = context};
+    for (size_t i = 0; i < corpus->files->count; i++)
+        if (!cs_holds_ids(&corpus->files->items[i]))
+            CS_TRY(add_file(&self, i));
+    return cs_spool_flush(&corpus->words);
 }
 
-static cs_status tokenise(corpus_builder *self, const char *model_folder) {
-    cs_file *file = self->file;
-    if (!model_folder)
-        return cs_fail(CS_INVALID, "%s: text needs a model folder with a tokenizer", file->path);
-    CS_TRY(cs_blame(cs_tokenizer_open(&self->tokenizer, model_folder), "cannot tokenise %s",
-                    file->path));
-    self->rules.specials = cs_tokenizer_specials(self->tokenizer);
-    if (self->rules.specials.end < 0)
-        cs_note(self->meter.context, "%s: the model names no end token, so none ends a text",
-                file->path);
-    CS_TRY(CS_NEW(self->workers, self->worker_count));
-    CS_TRY(cs_meter_show(&self->meter, 0));
-    CS_TRY(run_workers(self));
-    CS_TRY(cs_file_check_unchanged(file));
-    return finish(self);
-}
-
-cs_status cs_corpus_create(cs_corpus *corpus, cs_file *file, bool is_jsonl,
+cs_status cs_corpus_create(cs_corpus *corpus, const cs_input_files *files,
                            const cs_dataset_options *options, const cs_context *context) {
-    *corpus = (cs_corpus){0};
-    corpus_builder self = {
-        .corpus = corpus,
-        .scratch_folder = options->scratch_folder,
-        .rules = {.is_jsonl = is_jsonl, .seq_len = options->seq_len, .vocab = options->vocab},
-        .meter = {.context = context, .activity = "tokenising", .total = file->size},
-        .worker_count = (size_t)context->threads,
-        .file = file,
-        .line = 1,
-        .pending_line = 1,
-    };
-    cs_status status = tokenise(&self, options->model_folder);
-    for (size_t i = 0; self.workers && i < self.worker_count; i++) {
-        if (self.workers[i].state == RUNNING)
-            pthread_join(self.workers[i].thread, NULL);
-        cs_text_chunk_free(&self.workers[i].chunk);
-    }
-    free(self.workers);
-    cs_text_free(&self.pending);
-    cs_tokenizer_free(self.tokenizer);
-    return status;
+    *corpus = (cs_corpus){files, {.folder = options->scratch_folder}};
+    if (!options->cache)
+        return build(corpus, options, context);
+    cs_token_cache cache;
+    bool is_loaded;
+    CS_TRY(cs_token_cache_open(&cache, files, options, context));
+    CS_TRY(cs_token_cache_load(&corpus->words, &is_loaded, &cache));
+    if (is_loaded)
+        return CS_OK;
+    CS_TRY(build(corpus, options, context));
+    return cs_token_cache_save(&cache, &corpus->words);
 }
 
 void cs_corpus_close(cs_corpus *corpus) {
-    FILE *files[] = {corpus->documents.file, corpus->pair_ids.file, corpus->pairs.file};
-    for (size_t i = 0; i < CS_LENGTH(files); i++)
-        if (files[i])
-            fclose(files[i]);
+    cs_spool_free(&corpus->words);
 }
 
-static cs_status read_items(void *items, size_t size, cs_spool *spool, int64_t first,
-                            int64_t count) {
-    assert((uint64_t)(first + count) * size <= spool->size);
-    if (fseeko(spool->file, first * (off_t)size, SEEK_SET) != 0 ||
-        fread(items, size, (size_t)count, spool->file) != (size_t)count)
-        return cs_fail_errno("cannot read the tokenised data back");
+/* ---- Going through the records ---- */
+
+typedef struct {
+    const cs_corpus *corpus;
+    int64_t limit;
+    cs_record_visitor *visit;
+    void *state;
+
+    cs_record record; /* under way if `is_open` */
+    bool is_open;
+    int64_t words; /* that it has so far */
+    int32_t mark;  /* the one whose number comes next, or 0 */
+} record_scanner;
+
+static cs_status end_record(record_scanner *self) {
+    if (!self->is_open)
+        return CS_OK;
+    self->is_open = false;
+    self->record.length = self->record.is_labelled ? self->words / 2 : self->words;
+    CS_TRY(self->visit(self->state, &self->record));
+    self->record = (cs_record){.file = self->record.file};
     return CS_OK;
 }
 
-cs_status cs_corpus_read(int32_t *ids, cs_corpus *corpus, int64_t first, int64_t count) {
-    return read_items(ids, sizeof *ids, &corpus->documents, first, count);
+static void take_number(record_scanner *self, int32_t number, int64_t place) {
+    cs_record *record = &self->record;
+    const cs_input_files *files = self->corpus->files;
+    if (self->mark == CS_MARK_FILE) {
+        record->file = &files->items[(size_t)number % files->count];
+    } else if (self->mark == CS_MARK_TEXT_IGNORED) {
+        record->ignores_text = true;
+    } else {
+        record->line = number;
+        record->is_labelled = self->mark == CS_MARK_LABELLED;
+        record->first = place + 1;
+        self->is_open = true;
+        self->words = 0;
+    }
+    self->mark = 0;
 }
 
-cs_status cs_corpus_read_pair(cs_pair *pair, int32_t *ids, cs_corpus *corpus, int64_t index) {
-    CS_TRY(read_items(pair, sizeof *pair, &corpus->pairs, index, 1));
-    assert(1 <= pair->masked && pair->masked < pair->length);
-    return read_items(ids, sizeof *ids, &corpus->pair_ids, pair->first, pair->length);
+static void extend_record(record_scanner *self, const int32_t *words, int64_t count) {
+    cs_record *record = &self->record;
+    record->remainder = cs_crc_extend(record->remainder, words, (size_t)count * sizeof *words);
+    for (int64_t i = 0; record->is_labelled && i < count; i++) {
+        int64_t token = (self->words + i) / 2;
+        if ((self->words + i) % 2 == 0 || words[i] == 0 || token == 0)
+            continue;
+        if (record->counted++ == 0)
+            record->first_counted = token;
+        record->counted_within += token < self->limit;
+    }
+    self->words += count;
+}
+
+static cs_status scan_block(record_scanner *self, const int32_t *words, int64_t first,
+                            int64_t count) {
+    for (int64_t at = 0, end; at < count; at = end) {
+        end = at + 1;
+        if (self->mark) {
+            take_number(self, words[at], first + at);
+        } else if (words[at] < 0) {
+            CS_TRY(end_record(self));
+            self->mark = words[at];
+        } else {
+            while (end < count && words[end] >= 0)
+                end++;
+            extend_record(self, words + at, end - at);
+        }
+    }
+    return CS_OK;
+}
+
+cs_status cs_corpus_scan(const cs_corpus *corpus, int64_t limit, cs_record_visitor *visit,
+                         void *state, const cs_context *context) {
+    enum { BLOCK = 16 * 1024 };
+    int32_t words[BLOCK];
+    record_scanner self = {corpus, limit, visit, state, .record.file = corpus->files->items};
+    cs_meter meter = cs_meter_after_a_while(context, "packing", corpus->words.size);
+    int64_t total = (int64_t)(corpus->words.size / sizeof *words);
+    for (int64_t first = 0; first < total; first += BLOCK) {
+        int64_t count = CS_MIN(total - first, BLOCK);
+        CS_TRY(cs_meter_show(&meter, (uint64_t)first * sizeof *words));
+        CS_TRY(cs_spool_read(words, sizeof *words, &corpus->words, first, count));
+        CS_TRY(scan_block(&self, words, first, count));
+    }
+    return end_record(&self);
 }

@@ -1,35 +1,38 @@
-/* A text file's tokens, made once and kept on disk. */
+/* The tokens of a dataset's text files, made once and kept on disk. They do not depend on the
+ * length of a sample, or on the packing. */
 #ifndef CS_DATA_CORPUS_H
 #define CS_DATA_CORPUS_H
 
-#include "storage/file.h"
-#include "train/data/dataset.h"
-#include "train/data/text_chunk.h"
-
-#include <stdio.h>
-
-/* A temporary file without a name, which is first appended to and then read by position. */
-typedef struct {
-    FILE *file; /* NULL while it is empty */
-    uint64_t size;
-    uint32_t remainder; /* of the content's CRC */
-} cs_spool;
+#include "train/data/files.h"
+#include "train/data/spool.h"
 
 typedef struct {
-    cs_spool documents; /* int32 ids, end to end */
-    cs_spool pair_ids;  /* likewise */
-    cs_spool pairs;     /* a cs_pair for each, which points into `pair_ids` */
-    cs_tally notes[CS_RECORD_NOTE_COUNT];
-    int64_t stream_length, pair_count; /* the ids in `documents`, and the items in `pairs` */
-    uint32_t fingerprint;
+    const cs_input_files *files;
+    cs_spool words; /* as text_chunk.h describes them */
 } cs_corpus;
 
-/* `file` is a .txt or a .jsonl. Close the corpus even if this fails. */
-cs_status cs_corpus_create(cs_corpus *corpus, cs_file *file, bool is_jsonl,
+/* Passes over the files that hold ids. `files` must outlive it. Close it even if this fails. */
+cs_status cs_corpus_create(cs_corpus *corpus, const cs_input_files *files,
                            const cs_dataset_options *options, const cs_context *context);
 void cs_corpus_close(cs_corpus *corpus);
-/* Reads ids of the documents. */
-cs_status cs_corpus_read(int32_t *ids, cs_corpus *corpus, int64_t first, int64_t count);
-cs_status cs_corpus_read_pair(cs_pair *pair, int32_t *ids, cs_corpus *corpus, int64_t index);
+
+typedef struct {
+    const cs_input_file *file;
+    int64_t line;
+    bool is_labelled;  /* and so has two words a token; otherwise it is a document */
+    bool ignores_text; /* it has a "text" that is not used */
+    int64_t first;     /* its first word */
+    int64_t length;    /* in tokens */
+    /* Of a labelled record: its targets, those among its first `limit` tokens, and the place of the
+     * first. The first token of a record is never a target. */
+    int64_t counted, counted_within, first_counted;
+    uint32_t remainder; /* of the CRC of its words */
+} cs_record;
+
+typedef cs_status cs_record_visitor(void *state, const cs_record *record);
+
+/* Calls `visit` for each record in turn. */
+cs_status cs_corpus_scan(const cs_corpus *corpus, int64_t limit, cs_record_visitor *visit,
+                         void *state, const cs_context *context);
 
 #endif

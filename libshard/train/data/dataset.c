@@ -1,163 +1,91 @@
 #include "train/data/dataset.h"
 
 #include "base/context.h"
+#include "base/crc32c.h"
 #include "base/memory.h"
 #include "operations.h"
 #include "random.h"
-#include "storage/file.h"
-#include "storage/path.h"
-#include "train/data/corpus.h"
+#include "train/data/packing.h"
 #include "train/data/token_file.h"
 
 #include <inttypes.h>
-#include <string.h>
-#include <strings.h>
 
-/* A sample is a window of seq_len + 1 ids in the stream of documents, which shares its last id with
- * the next window, or else one prompt with its completion. The windows are numbered first. */
+/* A file of ids. Its samples are windows of seq_len + 1 ids, each of which shares its last id with
+ * the next. */
+typedef struct {
+    cs_file file;
+    cs_token_file tokens;
+    int64_t end; /* the number of the sample after its last */
+} id_stream;
+
+/* The streams' samples are numbered first, and then the corpus's. */
 struct cs_dataset {
-    int64_t seq_len;
+    int64_t seq_len, vocab;
     bool shuffle;
     uint64_t seed;
 
-    cs_file file;
-    bool is_text;
-    cs_token_file tokens; /* unless it is text */
-    cs_corpus corpus;     /* if it is */
-    int64_t stream_length, windows;
-    int32_t *sample; /* seq_len + 1 ids */
+    cs_input_files files;
+    id_stream *streams;
+    size_t stream_count;
+    int64_t windows;
+    cs_corpus corpus;
+    cs_packing packing;
+    uint32_t fingerprint;
+    cs_sequence sequence;
 };
 
-typedef enum { BIN, NPY, TXT, JSONL } data_form;
-
-#define KNOWN_FORMS ".bin, .npy, .txt or .jsonl"
-
-static const struct {
-    const char *extension;
-    data_form form;
-} forms[] = {
-    {".bin", BIN},     {".npy", NPY},    {".txt", TXT},
-    {".jsonl", JSONL}, {".json", JSONL}, {".ndjson", JSONL},
-};
-
-/* What people find in place of their data. A raw .bin has no signature of its own, so these are
- * long enough not to occur as its first tokens. */
-static const cs_impostor impostors[] = {
-    {CS_SIGNATURE("version https://git-lfs"), CS_DAMAGED,
-     "a Git LFS pointer, not the data; run `git lfs pull`"},
-    {CS_SIGNATURE("\x1f\x8b\x08"), CS_UNSUPPORTED, "a gzip file; unpack it first"},
-    {CS_SIGNATURE("\x28\xb5\x2f\xfd"), CS_UNSUPPORTED, "a Zstandard file; unpack it first"},
-    {CS_SIGNATURE("\xfd\x37zXZ"), CS_UNSUPPORTED, "an xz file; unpack it first"},
-    {CS_SIGNATURE("PK\x03\x04"), CS_UNSUPPORTED,
-     "a zip archive, as numpy.savez and torch.save write; save the data as " KNOWN_FORMS},
-    {CS_SIGNATURE("PAR1\x15"), CS_UNSUPPORTED, "a Parquet file; export it as .jsonl"},
-    {CS_SIGNATURE("\xff\xfe\0\0"), CS_UNSUPPORTED, "text in UTF-32; save it as UTF-8"},
-    {CS_SIGNATURE("\0\0\xfe\xff"), CS_UNSUPPORTED, "text in UTF-32; save it as UTF-8"},
-};
-
-static cs_status form_by_name(data_form *form, const char *path) {
-    const char *extension = strrchr(cs_path_name(path), '.');
-    for (size_t i = 0; extension && i < CS_LENGTH(forms); i++) {
-        if (strcasecmp(extension, forms[i].extension) == 0) {
-            *form = forms[i].form;
-            return CS_OK;
-        }
-    }
-    return cs_fail(CS_UNSUPPORTED, "%s: unknown form of data; the extension must be " KNOWN_FORMS,
-                   path);
-}
-
-/* Opens the file, unless it is empty or its name or first bytes show that it is not data. */
-static cs_status identify(cs_file *file, data_form *form, const char *path) {
-    if (cs_path_is_folder(path))
-        return cs_fail(CS_UNSUPPORTED, "%s: a folder; name one " KNOWN_FORMS " file", path);
-    CS_TRY(cs_file_open(file, path));
-    if (file->size == 0)
-        return cs_fail(CS_INVALID, "%s: too little data: the file is empty", path);
-
-    char start[32] = "";
-    size_t length = CS_MIN(file->size, sizeof start - 1);
-    CS_TRY(cs_file_read(file, 0, start, length));
-    CS_TRY(
-        cs_blame(cs_check_impostors(start, length, impostors, CS_LENGTH(impostors)), "%s", path));
-    if (!cs_starts_with(start, CS_NPY_MAGIC))
-        return form_by_name(form, path);
-    *form = NPY;
+static cs_status add_stream(cs_dataset *self, const cs_input_file *file,
+                            const cs_context *context) {
+    id_stream *stream = &self->streams[self->stream_count++];
+    CS_TRY(cs_file_open(&stream->file, file->path));
+    CS_TRY(cs_token_file_open(&stream->tokens, &stream->file, file->form == CS_DATA_NPY,
+                              self->vocab, context));
+    int64_t length = stream->tokens.layout.count;
+    if (length <= self->seq_len)
+        return cs_blame(cs_refuse_short_stream(length, self->seq_len), "%s", file->path);
+    stream->end = self->windows += (length - 1) / self->seq_len;
     return CS_OK;
 }
 
-static cs_label counted(int64_t count, const char *noun) {
-    return cs_label_printf("%s %s%s", cs_count_label((uint64_t)count).text, noun,
-                           count == 1 ? "" : "s");
+/* One part has its own fingerprint, as it had when data was always one file. */
+static void add_fingerprint(cs_dataset *self, uint32_t part, bool is_first) {
+    self->fingerprint = is_first ? part : cs_crc_extend(self->fingerprint, &part, sizeof part);
 }
 
-static cs_status refuse_too_little(const cs_dataset *self) {
-    cs_tally dropped = self->corpus.notes[CS_DROPPED];
-    if (dropped.count > 0)
-        return cs_fail(CS_INVALID,
-                       "%s: too little data: no record has a completion token within the sequence "
-                       "length of %" PRId64 " (%s dropped, the first at line %" PRId64 ")",
-                       self->file.path, self->seq_len, counted(dropped.count, "record").text,
-                       dropped.first_line);
-    return cs_fail(CS_INVALID,
-                   "%s: too little data: it has %s, and one sample of sequence length %" PRId64
-                   " needs %s",
-                   self->file.path, counted(self->stream_length, "token").text, self->seq_len,
-                   cs_count_label((uint64_t)self->seq_len + 1).text);
-}
-
-static void give_notes(const cs_dataset *self, const cs_context *context) {
-    static const char *const notes[CS_RECORD_NOTE_COUNT] = {
-        [CS_TRUNCATED] = "truncated to the sequence length",
-        [CS_DROPPED] = "dropped for having no completion token within the sequence length",
-        [CS_TEXT_IGNORED] = "read as \"prompt\" and \"completion\", ignoring \"text\"",
-    };
-    for (cs_record_note note = 0; note < CS_RECORD_NOTE_COUNT; note++) {
-        cs_tally tally = self->corpus.notes[note];
-        if (tally.count > 0)
-            cs_note(context, "%s: %s %s, the first at line %" PRId64, self->file.path,
-                    counted(tally.count, "record").text, notes[note], tally.first_line);
-    }
-    if (self->corpus.pair_count > 0 && self->stream_length > 0)
-        cs_note(context, "%s: mixes two kinds of record: %s of \"text\" give %s, and prompts %s",
-                self->file.path, counted(self->stream_length, "token").text,
-                counted(self->windows, "sample").text,
-                counted(self->corpus.pair_count, "sample").text);
-}
-
-static cs_status load(cs_dataset *self, const char *path, const cs_dataset_options *options,
+static cs_status load(cs_dataset *self, cs_strings paths, const cs_dataset_options *options,
                       const cs_context *context) {
-    data_form form;
-    CS_TRY(identify(&self->file, &form, path));
-    self->is_text = form == TXT || form == JSONL;
-    if (self->is_text)
-        CS_TRY(cs_corpus_create(&self->corpus, &self->file, form == JSONL, options, context));
-    else
-        CS_TRY(
-            cs_token_file_open(&self->tokens, &self->file, form == NPY, options->vocab, context));
-    self->stream_length = self->is_text ? self->corpus.stream_length : self->tokens.layout.count;
-    self->windows = CS_MAX(self->stream_length - 1, 0) / self->seq_len;
-    if (cs_dataset_samples(self) == 0)
-        return refuse_too_little(self);
-    give_notes(self, context);
-    return CS_NEW(self->sample, self->seq_len + 1);
+    const cs_input_files *files = &self->files;
+    CS_TRY(cs_input_files_find(&self->files, paths, options, context));
+    CS_TRY(CS_NEW(self->streams, files->count));
+    for (const cs_input_file *file = files->items; file < files->items + files->count; file++)
+        if (cs_holds_ids(file))
+            CS_TRY(add_stream(self, file, context));
+    for (size_t i = 0; i < self->stream_count; i++)
+        add_fingerprint(self, self->streams[i].tokens.fingerprint, i == 0);
+    if (self->stream_count < files->count) {
+        CS_TRY(cs_corpus_create(&self->corpus, files, options, context));
+        CS_TRY(cs_packing_create(&self->packing, &self->corpus, paths.items[0], options, context));
+        add_fingerprint(self, self->packing.fingerprint, self->stream_count == 0);
+    }
+    return cs_sequence_create(&self->sequence, self->seq_len + 1);
 }
 
-cs_status cs_dataset_open(cs_dataset **dataset, const char *path, const cs_dataset_options *options,
+cs_status cs_dataset_open(cs_dataset **dataset, cs_strings paths, const cs_dataset_options *options,
                           const cs_context *context) {
     *dataset = NULL;
     if (options->seq_len < 1 || options->seq_len >= INT32_MAX || options->vocab < 1 ||
         options->vocab > INT32_MAX)
         return cs_fail(CS_INVALID,
                        "%s: cannot make samples of length %" PRId64 " for a vocabulary of %" PRId64,
-                       path, options->seq_len, options->vocab);
+                       paths.items[0], options->seq_len, options->vocab);
     cs_dataset *self;
     CS_TRY(CS_NEW(self, 1));
     self->seq_len = options->seq_len;
+    self->vocab = options->vocab;
     self->shuffle = options->shuffle;
     self->seed = options->seed;
     cs_context resolved = cs_context_resolve(context);
-    cs_status status = load(self, path, options, &resolved);
+    cs_status status = load(self, paths, options, &resolved);
     if (status == CS_OK)
         *dataset = self;
     else
@@ -168,18 +96,22 @@ cs_status cs_dataset_open(cs_dataset **dataset, const char *path, const cs_datas
 void cs_dataset_close(cs_dataset *dataset) {
     if (!dataset)
         return;
+    for (size_t i = 0; i < dataset->stream_count; i++)
+        cs_file_close(&dataset->streams[i].file);
+    free(dataset->streams);
+    cs_packing_free(&dataset->packing);
     cs_corpus_close(&dataset->corpus);
-    cs_file_close(&dataset->file);
-    free(dataset->sample);
+    cs_input_files_free(&dataset->files);
+    cs_sequence_free(&dataset->sequence);
     free(dataset);
 }
 
 int64_t cs_dataset_samples(const cs_dataset *dataset) {
-    return dataset->windows + dataset->corpus.pair_count;
+    return dataset->windows + dataset->packing.count;
 }
 
 uint32_t cs_dataset_fingerprint(const cs_dataset *dataset) {
-    return dataset->is_text ? dataset->corpus.fingerprint : dataset->tokens.fingerprint;
+    return dataset->fingerprint;
 }
 
 /* Narrower halves would make some orders of a few samples likelier than others. */
@@ -214,30 +146,41 @@ static int64_t shuffled_sample(int64_t position, int64_t samples, uint64_t seed)
     return (int64_t)sample;
 }
 
-/* Fills `sample`. A window is described as a pair in which every target counts. */
-static cs_status fetch(cs_pair *extent, cs_dataset *self, int64_t number) {
-    if (number >= self->windows)
-        return cs_corpus_read_pair(extent, self->sample, &self->corpus, number - self->windows);
-    *extent = (cs_pair){number * self->seq_len, self->seq_len + 1, 1};
-    return self->is_text
-               ? cs_corpus_read(self->sample, &self->corpus, extent->first, extent->length)
-               : cs_token_file_read(self->sample, &self->tokens, extent->first, extent->length);
+static cs_status read_window(cs_dataset *self, int64_t number) {
+    const id_stream *stream = self->streams;
+    int64_t first = 0;
+    while (number >= stream->end)
+        first = stream++->end;
+    cs_sequence *sequence = &self->sequence;
+    sequence->length = self->seq_len + 1;
+    CS_TRY(cs_token_file_read(sequence->ids, &stream->tokens, (number - first) * self->seq_len,
+                              sequence->length));
+    for (int32_t i = 0; i < sequence->length; i++) {
+        sequence->labels[i] = sequence->ids[i];
+        sequence->positions[i] = i;
+    }
+    return CS_OK;
 }
 
-cs_status cs_dataset_read(int32_t *inputs, int32_t *targets, cs_dataset *dataset,
-                          int64_t position) {
+cs_status cs_dataset_read(cs_sample *sample, cs_dataset *dataset, int64_t position) {
     if (position < 0)
-        return cs_fail(CS_INVALID, "%s: no sample at position %" PRId64, dataset->file.path,
-                       position);
+        return cs_fail(CS_INVALID, "%s: no sample at position %" PRId64,
+                       dataset->files.items[0].path, position);
     int64_t samples = cs_dataset_samples(dataset);
-    cs_pair extent;
-    CS_TRY(fetch(&extent, dataset,
-                 dataset->shuffle ? shuffled_sample(position, samples, dataset->seed)
-                                  : position % samples));
+    int64_t number =
+        dataset->shuffle ? shuffled_sample(position, samples, dataset->seed) : position % samples;
+    cs_sequence *sequence = &dataset->sequence;
+    CS_TRY(number < dataset->windows
+               ? read_window(dataset, number)
+               : cs_packing_read(sequence, &dataset->packing, number - dataset->windows));
+    /* A record's first token is no target of the record before it. Padding lengthens the last. */
     for (int64_t i = 0; i < dataset->seq_len; i++) {
-        bool counts = i + 1 >= extent.masked && i + 1 < extent.length;
-        inputs[i] = i < extent.length ? dataset->sample[i] : 0;
-        targets[i] = counts ? dataset->sample[i + 1] : CS_NO_TARGET;
+        bool is_real = i < sequence->length;
+        bool has_next = i + 1 < sequence->length && sequence->positions[i + 1] > 0;
+        sample->inputs[i] = is_real ? sequence->ids[i] : 0;
+        sample->targets[i] = has_next ? sequence->labels[i + 1] : CS_NO_TARGET;
+        sample->positions[i] = is_real ? sequence->positions[i] : sample->positions[i - 1] + 1;
     }
+    sample->length = CS_MIN(sequence->length, dataset->seq_len);
     return CS_OK;
 }

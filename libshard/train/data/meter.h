@@ -12,6 +12,12 @@ typedef struct {
     double due;
 } cs_meter;
 
+/* For work that is usually over too soon to mention. */
+static inline cs_meter cs_meter_after_a_while(const cs_context *context, const char *activity,
+                                              uint64_t total) {
+    return (cs_meter){context, activity, total, cs_now() + 0.5};
+}
+
 /* CS_CANCELLED if the caller wants to stop. */
 static inline cs_status cs_meter_show(cs_meter *meter, uint64_t done) {
     if (done < meter->total && cs_now() < meter->due)

@@ -7,10 +7,18 @@
 #include <inttypes.h>
 #include <string.h>
 
-void cs_tally_add(cs_tally *tally, cs_tally later) {
-    if (tally->count == 0)
-        tally->first_line = later.first_line;
-    tally->count += later.count;
+cs_status cs_add_mark(cs_tokens *words, int32_t mark, int64_t number) {
+    return cs_tokens_append(words, (int32_t[]){mark, (int32_t)CS_MIN(number, INT32_MAX)}, 2);
+}
+
+/* A label of -1 does not count. */
+static cs_status add_labelled(cs_text_chunk *self, int32_t id, int32_t label) {
+    return cs_tokens_append(&self->words, (int32_t[]){id, label + 1}, 2);
+}
+
+static cs_status give_up(cs_text_chunk *self, cs_text_need need) {
+    self->need = need;
+    return cs_fail(CS_UNSUPPORTED, "the record has not been prepared");
 }
 
 /* A chat template, or whoever wrote the text, may have put the special tokens in it already. The
@@ -48,8 +56,8 @@ static cs_status find_last_id(int32_t *id, cs_text_chunk *self, cs_str text) {
 }
 
 /* Follows `text` with `count` ids of what the tokenizer puts after a text, and the end token. */
-static cs_status add_closing(cs_tokens *tokens, cs_text_chunk *self, cs_str text, size_t count) {
-    const cs_special_tokens *specials = &self->rules->specials;
+static cs_status add_closing(cs_tokens *tokens, cs_text_chunk *self, cs_str text, size_t count,
+                             const cs_special_tokens *specials) {
     int32_t last;
     CS_TRY(find_last_id(&last, self, text));
     if (last >= 0 && last == specials->end)
@@ -71,45 +79,127 @@ static cs_status check_ids(const cs_tokens *tokens, size_t first, int64_t vocab)
 }
 
 /* `text` is a document, or a part of one that `starts` it, `ends` it or neither. */
-static cs_status add_document(cs_text_chunk *self, cs_str text, bool starts, bool ends) {
-    const cs_special_tokens *specials = &self->rules->specials;
-    cs_tokens *tokens = &self->documents;
+static cs_status add_document(cs_text_chunk *self, cs_str text, int64_t line, bool starts,
+                              bool ends) {
+    if (!self->encoder)
+        return give_up(self, CS_NEEDS_TOKENIZER);
+    cs_special_tokens specials = cs_tokenizer_specials(self->rules->tokenizer);
+    cs_tokens *tokens = &self->words;
+    if (starts)
+        CS_TRY(cs_add_mark(tokens, CS_MARK_DOCUMENT, line));
     size_t first = tokens->count, added;
     CS_TRY(cs_encode(tokens, self->encoder, text.data, text.length, !starts));
     if (starts)
-        CS_TRY(add_opening(&added, tokens, first, specials));
+        CS_TRY(add_opening(&added, tokens, first, &specials));
     if (ends)
-        CS_TRY(add_closing(tokens, self, text, specials->after_count));
+        CS_TRY(add_closing(tokens, self, text, specials.after_count, &specials));
     return check_ids(tokens, first, self->rules->vocab);
 }
 
 static cs_status add_pair(cs_text_chunk *self, cs_str prompt, cs_str completion, int64_t line) {
-    const cs_text_rules *rules = self->rules;
-    cs_tokens *tokens = &self->pair_ids;
-    size_t first = tokens->count, added;
+    if (!self->encoder)
+        return give_up(self, CS_NEEDS_TOKENIZER);
+    cs_special_tokens specials = cs_tokenizer_specials(self->rules->tokenizer);
+    cs_tokens *tokens = &self->record;
+    tokens->count = 0;
     CS_TRY(cs_encode(tokens, self->encoder, prompt.data, prompt.length, false));
-    int64_t masked = (int64_t)(tokens->count - first);
+    size_t masked = tokens->count, added;
     CS_TRY(cs_encode(tokens, self->encoder, completion.data, completion.length, false));
-    CS_TRY(add_opening(&added, tokens, first, &rules->specials));
-    masked += (int64_t)added;
-    CS_TRY(add_closing(tokens, self, completion, 0));
-    CS_TRY(check_ids(tokens, first, rules->vocab));
-
-    int64_t whole = (int64_t)(tokens->count - first);
-    cs_pair pair = {(int64_t)first, CS_MIN(whole, rules->seq_len + 1), CS_MAX(masked, 1)};
-    cs_tally this_one = {1, line};
-    if (pair.masked >= pair.length) {
-        cs_tally_add(&self->notes[CS_DROPPED], this_one);
-        tokens->count = first;
-        return CS_OK;
-    }
-    if (pair.length < whole)
-        cs_tally_add(&self->notes[CS_TRUNCATED], this_one);
-    tokens->count = first + (size_t)pair.length;
-    CS_TRY(CS_GROW(self->pairs, self->pair_count));
-    self->pairs[self->pair_count++] = pair;
+    CS_TRY(add_opening(&added, tokens, 0, &specials));
+    CS_TRY(add_closing(tokens, self, completion, 0, &specials));
+    CS_TRY(check_ids(tokens, 0, self->rules->vocab));
+    CS_TRY(cs_add_mark(&self->words, CS_MARK_LABELLED, line));
+    for (size_t i = 0; i < tokens->count; i++)
+        CS_TRY(add_labelled(self, tokens->ids[i], i < masked + added ? -1 : tokens->ids[i]));
     return CS_OK;
 }
+
+/* ---- Records that are tokenised already: lists side by side, as transformers and TRL name them */
+
+enum { IDS, LABELS, ATTENTION, COMPLETION, ASSISTANT, COLUMN_COUNT };
+enum { IGNORED_LABEL = -100 };
+
+static const char *const column_keys[] = {"input_ids", "labels", "attention_mask",
+                                          "completion_mask", "assistant_masks"};
+
+/* Gives the first item of each list, or NULL for a list that is absent. */
+static cs_status open_columns(const cJSON *items[COLUMN_COUNT], const cJSON *json) {
+    int length = cJSON_GetArraySize(cs_field(json, column_keys[IDS]));
+    for (int column = 0; column < COLUMN_COUNT; column++) {
+        const cJSON *list = cs_field(json, column_keys[column]);
+        if (list && (!cJSON_IsArray(list) || (column == IDS && length == 0)))
+            return cs_fail(CS_DAMAGED, "\"%s\" is not a list of one or more numbers",
+                           column_keys[column]);
+        if (list && cJSON_GetArraySize(list) != length)
+            return cs_fail(CS_DAMAGED, "\"%s\" has %d items, but \"input_ids\" has %d",
+                           column_keys[column], cJSON_GetArraySize(list), length);
+        items[column] = list ? list->child : NULL;
+    }
+    return CS_OK;
+}
+
+static cs_status take_value(int32_t *value, const cJSON *item, int column, int64_t vocab) {
+    int64_t number = cJSON_IsTrue(item);
+    bool is_mask = column > LABELS;
+    if (column == LABELS && cJSON_IsNumber(item) && item->valuedouble == IGNORED_LABEL)
+        number = -1;
+    else if (is_mask && !cJSON_IsBool(item) && (!cs_json_count(item, &number) || number > 1))
+        return cs_fail(CS_DAMAGED, "\"%s\" holds something other than 0 and 1",
+                       column_keys[column]);
+    else if (!is_mask && !cs_json_count(item, &number))
+        return cs_fail(CS_DAMAGED, "\"%s\" holds something that is not a token id%s",
+                       column_keys[column], column == LABELS ? " or -100" : "");
+    if (!is_mask && number >= vocab)
+        return cs_fail(CS_DAMAGED,
+                       "\"%s\" holds %" PRId64 ", outside the model's vocabulary of %" PRId64
+                       "; was the record made with another tokenizer?",
+                       column_keys[column], number, vocab);
+    *value = (int32_t)number;
+    return CS_OK;
+}
+
+/* Shifting them again would teach the model to skip a token. */
+static cs_status check_not_shifted(const int32_t *pairs, size_t count) {
+    enum { LEAST_EVIDENCE = 8 };
+    size_t evidence = 0;
+    for (size_t i = 0; i + 1 < count; i++) {
+        int32_t id = pairs[2 * i], label = pairs[2 * i + 1] - 1, next = pairs[2 * i + 2];
+        if (label >= 0 && label != next)
+            return CS_OK;
+        evidence += label >= 0 && label != id;
+    }
+    return evidence < LEAST_EVIDENCE
+               ? CS_OK
+               : cs_fail(CS_DAMAGED, "\"labels\" are shifted by one token; as in transformers, "
+                                     "give each label at the place of its own id");
+}
+
+static cs_status add_ids(cs_text_chunk *self, const cJSON *json, int64_t line) {
+    const cJSON *items[COLUMN_COUNT];
+    CS_TRY(open_columns(items, json));
+    bool has_labels = items[LABELS],
+         is_document = !has_labels && !items[COMPLETION] && !items[ASSISTANT];
+    CS_TRY(cs_add_mark(&self->words, is_document ? CS_MARK_DOCUMENT : CS_MARK_LABELLED, line));
+    size_t first = self->words.count;
+    while (items[IDS]) {
+        int32_t values[COLUMN_COUNT] = {[ATTENTION] = 1, [COMPLETION] = 1, [ASSISTANT] = 1};
+        for (int column = 0; column < COLUMN_COUNT; column++) {
+            if (!items[column])
+                continue;
+            CS_TRY(take_value(&values[column], items[column], column, self->rules->vocab));
+            items[column] = items[column]->next;
+        }
+        int32_t label =
+            values[COMPLETION] && values[ASSISTANT] ? values[has_labels ? LABELS : IDS] : -1;
+        if (values[ATTENTION])
+            CS_TRY(is_document ? cs_tokens_append(&self->words, &values[IDS], 1)
+                               : add_labelled(self, values[IDS], label));
+    }
+    return has_labels ? check_not_shifted(self->words.ids + first, (self->words.count - first) / 2)
+                      : CS_OK;
+}
+
+/* ---- Lines of JSONL ---- */
 
 static cs_status parse_json(cJSON **json, const char *line, const char *end) {
     static const char own_place[] = "invalid JSON at line 1: ";
@@ -140,9 +230,6 @@ static cs_status take_field(cs_str *field, const cJSON *json, const char *key) {
 }
 
 static cs_status refuse_keys(const cJSON *json) {
-    if (cs_field(json, "messages"))
-        return cs_fail(CS_UNSUPPORTED, "chat records (\"messages\") are not supported; apply the "
-                                       "chat template and write \"prompt\" and \"completion\"");
     enum { LISTED_KEYS = 12 };
     CS_SCOPED(cs_text) keys = {0};
     const cJSON *member = json->child;
@@ -150,24 +237,40 @@ static cs_status refuse_keys(const cJSON *json) {
         cs_text_printf(&keys, "%s\"%.60s\"%s", i ? ", " : "", member->string,
                        cJSON_IsNull(member) ? " (null)" : "");
     return cs_fail(CS_DAMAGED,
-                   "a record needs \"text\", or \"prompt\" and \"completion\"; this one has %s%s",
+                   "a record needs \"messages\", \"conversations\", \"prompt\" and \"completion\", "
+                   "\"instruction\" and \"output\", \"input_ids\" or \"text\"; this one has %s%s",
                    keys.data ? keys.data : "no keys", member ? " and more" : "");
 }
 
-/* A JSONL record has a "prompt" and a "completion", or else a "text". */
+static cs_status add_prompt(cs_text_chunk *self, const cJSON *json, int64_t line) {
+    if (cJSON_IsArray(cs_field(json, "prompt")))
+        return give_up(self, CS_NEEDS_PYTHON);
+    cs_str prompt, completion;
+    CS_TRY(take_field(&prompt, json, "prompt"));
+    CS_TRY(take_field(&completion, json, "completion"));
+    if (cs_field(json, "text"))
+        CS_TRY(cs_add_mark(&self->words, CS_MARK_TEXT_IGNORED, line));
+    return add_pair(self, prompt, completion, line);
+}
+
+/* The first kind of record that its keys allow. The Python package's _records.py has that order. */
 static cs_status add_record(cs_text_chunk *self, const cJSON *json, int64_t line) {
-    cs_str text, completion;
-    if (cs_field(json, "prompt") && cs_field(json, "completion")) {
-        CS_TRY(take_field(&text, json, "prompt"));
-        CS_TRY(take_field(&completion, json, "completion"));
-        if (cs_field(json, "text"))
-            cs_tally_add(&self->notes[CS_TEXT_IGNORED], (cs_tally){1, line});
-        return add_pair(self, text, completion, line);
-    }
-    if (!cs_field(json, "text"))
+    bool is_pair = cs_field(json, "prompt") && cs_field(json, "completion");
+    bool has_text = cs_field(json, "text");
+    bool is_as_released = self->rules->prefers_text && (is_pair || has_text);
+    bool is_chat = cs_field(json, "messages") || cs_field(json, "conversations") ||
+                   (cs_field(json, "instruction") && cs_field(json, "output"));
+    if (cs_field(json, "input_ids") && !is_as_released)
+        return add_ids(self, json, line);
+    if (is_pair)
+        return add_prompt(self, json, line);
+    if (is_chat && !is_as_released)
+        return give_up(self, CS_NEEDS_PYTHON);
+    if (!has_text)
         return refuse_keys(json);
+    cs_str text;
     CS_TRY(take_field(&text, json, "text"));
-    return add_document(self, text, true, true);
+    return add_document(self, text, line, true, true);
 }
 
 static cs_status add_json_line(cs_text_chunk *self, cs_str text, int64_t line) {
@@ -186,8 +289,7 @@ static cs_status add_json_line(cs_text_chunk *self, cs_str text, int64_t line) {
 }
 
 static cs_status try_alone(cs_text_chunk *self, cs_str text, int64_t line) {
-    (void)line;
-    return add_document(self, text, false, false);
+    return add_document(self, text, line, false, false);
 }
 
 static cs_status for_each_line(cs_text_chunk *self,
@@ -197,20 +299,21 @@ static cs_status for_each_line(cs_text_chunk *self,
         const char *start = self->text.data + at;
         const char *newline = memchr(start, '\n', self->text.length - at);
         size_t length = newline ? (size_t)(newline - start) : self->text.length - at;
-        CS_TRY(cs_blame(step(self, (cs_str){start, length}, line), "line %" PRId64, line));
+        CS_TRY(cs_blame(step(self, (cs_str){start, length}, line), "%s %" PRId64, self->rules->unit,
+                        line));
         at += length + 1;
     }
     return CS_OK;
 }
 
 cs_status cs_text_chunk_encode(cs_text_chunk *chunk) {
-    chunk->documents.count = chunk->pair_ids.count = chunk->pair_count = 0;
-    memset(chunk->notes, 0, sizeof chunk->notes);
+    chunk->words.count = 0;
+    chunk->need = CS_NEEDS_NOTHING;
     if (chunk->rules->is_jsonl)
         return for_each_line(chunk, add_json_line);
 
     cs_status status =
-        add_document(chunk, cs_str_of(&chunk->text), chunk->is_first, chunk->is_last);
+        add_document(chunk, cs_str_of(&chunk->text), 1, chunk->is_first, chunk->is_last);
     /* Tokens do not know their line, so the one at fault is found by trying each. */
     if (status == CS_DAMAGED)
         CS_TRY(for_each_line(chunk, try_alone));
@@ -220,8 +323,7 @@ cs_status cs_text_chunk_encode(cs_text_chunk *chunk) {
 void cs_text_chunk_free(cs_text_chunk *chunk) {
     cs_encoder_free(chunk->encoder);
     cs_text_free(&chunk->text);
-    free(chunk->documents.ids);
-    free(chunk->pair_ids.ids);
+    free(chunk->words.ids);
+    free(chunk->record.ids);
     free(chunk->tail.ids);
-    free(chunk->pairs);
 }

@@ -5,44 +5,43 @@
 #include "base/text.h"
 #include "train/tokenizer/tokenizer.h"
 
-/* A prompt with its completion: `length` ids from `first`, of which the first `masked` are no
- * targets. 1 <= masked < length <= seq_len + 1. */
-typedef struct {
-    int64_t first, length, masked;
-} cs_pair;
+/* Tokenised data is a sequence of int32 words, in which only these marks are negative. The word
+ * after a mark is a number: a line, or for CS_MARK_FILE the index of the file. */
+enum {
+    CS_MARK_FILE = -1,
+    CS_MARK_DOCUMENT = -2, /* ids follow, which all count */
+    CS_MARK_LABELLED = -3, /* pairs follow: an id, and its label plus 1, or 0 if it has none */
+    CS_MARK_TEXT_IGNORED = -4,
+};
 
-/* What can happen to a record that is worth a note. */
-typedef enum { CS_TRUNCATED, CS_DROPPED, CS_TEXT_IGNORED, CS_RECORD_NOTE_COUNT } cs_record_note;
-
-typedef struct {
-    int64_t count, first_line;
-} cs_tally;
+cs_status cs_add_mark(cs_tokens *words, int32_t mark, int64_t number);
 
 typedef struct {
     bool is_jsonl;
-    int64_t seq_len, vocab;
-    cs_special_tokens specials;
+    bool prefers_text; /* to the keys that coloshard 0.1.0 did not know */
+    const char *unit;  /* what messages call a line */
+    int64_t vocab;
+    const cs_tokenizer *tokenizer; /* NULL until a text needs it */
 } cs_text_rules;
+
+/* Why a chunk failed, if not for a fault in it. */
+typedef enum { CS_NEEDS_NOTHING, CS_NEEDS_TOKENIZER, CS_NEEDS_PYTHON } cs_text_need;
 
 typedef struct {
     const cs_text_rules *rules;
     cs_encoder *encoder;
-    cs_tokens tail; /* scratch, for looking at the end of a text */
+    cs_tokens tail, record; /* scratch: for looking at the end of a text, and for its ids */
 
     cs_text text; /* whole lines of JSONL, or a part of one document */
     int64_t first_line;
     bool is_first, is_last; /* in the file */
 
-    cs_tokens documents, pair_ids;
-    cs_pair *pairs;
-    size_t pair_count;
-    cs_tally notes[CS_RECORD_NOTE_COUNT];
+    cs_tokens words;
+    cs_text_need need;
 } cs_text_chunk;
 
 /* Replaces the last group of fields. Messages give the line; the caller adds the file. */
 cs_status cs_text_chunk_encode(cs_text_chunk *chunk);
 void cs_text_chunk_free(cs_text_chunk *chunk);
-
-void cs_tally_add(cs_tally *tally, cs_tally later);
 
 #endif

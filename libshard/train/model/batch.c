@@ -30,11 +30,13 @@ void cs_batch_free(cs_batch *batch) {
 static cs_status read_samples(cs_batch *batch, cs_dataset *dataset, int64_t position,
                               int64_t count) {
     int64_t length = batch->strategy->seq_len;
-    for (int64_t i = 0; i < count; i++)
-        CS_TRY(cs_dataset_read(batch->inputs + i * length, batch->targets + i * length, dataset,
-                               position + i));
-    for (int64_t i = 0; i < count * length; i++)
-        batch->positions[i] = (int32_t)(i % length);
+    batch->real = 0;
+    for (int64_t i = 0; i < count; i++) {
+        cs_sample sample = {batch->inputs + i * length, batch->targets + i * length,
+                            batch->positions + i * length, 0};
+        CS_TRY(cs_dataset_read(&sample, dataset, position + i));
+        batch->real += sample.length;
+    }
     for (size_t i = (size_t)(count * length); i < token_count(batch->strategy); i++) {
         batch->inputs[i] = batch->positions[i] = 0;
         batch->targets[i] = CS_NO_TARGET;
@@ -48,6 +50,7 @@ cs_status cs_batch_fill(cs_batch *batch, cs_dataset *dataset, int64_t position, 
     CS_TRY(cs_group_agree_with_root(
         group, group->rank == 0 ? read_samples(batch, dataset, position, count) : CS_OK));
     CS_TRY(cs_group_broadcast(group, batch->inputs, ID_ARRAYS * tokens * sizeof *batch->inputs, 0));
+    CS_TRY(cs_group_broadcast(group, &batch->real, sizeof batch->real, 0));
     batch->counted = 0;
     for (size_t i = 0; i < tokens; i++)
         batch->counted += batch->targets[i] != CS_NO_TARGET;

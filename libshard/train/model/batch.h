@@ -14,6 +14,7 @@ typedef struct {
     int32_t *positions; /* likewise: 0 where a record starts, and else one more than the last */
     float *losses;      /* of this rank's tokens, pass after pass */
     int64_t counted;    /* the targets that count towards the loss */
+    int64_t real;       /* the inputs that are not padding */
 } cs_batch;
 
 size_t cs_batch_bytes(const cs_strategy *strategy);

@@ -1,0 +1,1 @@
+"""`prepare`: turns training data into records that colotrain reads by itself."""
