@@ -33,13 +33,15 @@ typedef struct {
     float scale;      /* multiplies a x b, unless it is 0 */
 } cs_matmul;
 
-/* out = base + dropout(x + bias), all [rows, width] but the bias. `out` may be `x` or `base`. */
+/* out = base + scale * dropout(x + bias), all [rows, width] but the bias. `out` may be `x` or
+ * `base`. */
 typedef struct {
     cs_dtype dtype;
     int64_t rows, width;
     void *out;
     const void *x, *bias, *base; /* the last two may be NULL */
     cs_dropout dropout;
+    float scale;
 } cs_residual;
 
 /* The rows first .. first + count - 1 of an embedding table. Other ids look up zeros. */
@@ -59,6 +61,11 @@ typedef struct {
     float epsilon;
     const void *x, *weight, *bias; /* the last two may be NULL */
     float *statistics;             /* [rows, 2], from forward for backward: mean, 1 / deviation */
+    float weight_offset;           /* added to each weight, in fp32 */
+    /* For an RMS norm whose rows are divided equally among `parts` ranks: [rows], the sum of all
+     * their norm_moments, taken anew for each direction. NULL if the rows are whole. */
+    const float *moments;
+    int parts;
 } cs_norm;
 
 typedef struct {
@@ -69,10 +76,11 @@ typedef struct {
 
 typedef enum { CS_RELU, CS_GELU, CS_GELU_TANH, CS_SILU } cs_nonlinearity;
 
-/* y = f(x), or f(x) * factor in a gated MLP. */
+/* y = f(x), or f(x) * factor in a gated MLP, over [rows, width]. */
 typedef struct {
     cs_dtype dtype;
-    int64_t count;
+    int64_t rows, width;
+    int64_t stride; /* of `x`, `factor` and their gradients, which may share their rows */
     cs_nonlinearity function;
     const void *x, *factor; /* the last may be NULL */
 } cs_activation;
@@ -99,16 +107,38 @@ typedef struct {
     int64_t samples, length, heads, kv_heads, head_size;
     int64_t window; /* a query sees this many keys, itself included; 0: all before it */
     float scale;
+    float cap; /* of the scaled scores, as in soft_cap; 0 for none */
     cs_dropout dropout;
     int64_t first_head;            /* of this rank, for dropout */
-    const void *q, *k, *v;         /* a token's heads are side by side */
+    const void *q, *k, *v;         /* [samples * length, heads or kv_heads, head_size] */
     int64_t q_stride, kv_stride;   /* from one token to the next */
+    int64_t head_gap;              /* the values between one head of those three and its next */
     void *out;                     /* [samples * length, heads * head_size] */
     float *log_sums;               /* [samples, heads, length]: of the exponentials of the scores */
     void *workspace;               /* of cs_attention_workspace bytes */
     const int32_t *positions;      /* [samples * length]; NULL if each sample is one record */
     const int32_t *host_positions; /* the same in host memory, to choose the products by */
 } cs_attention;
+
+/* How far it is from one token of an array to the next, and from one head to the next. */
+typedef struct {
+    int64_t token, head;
+} cs_head_strides;
+
+static inline cs_head_strides cs_q_strides(const cs_attention *attention) {
+    cs_head_strides strides = {attention->q_stride, attention->head_size + attention->head_gap};
+    return strides;
+}
+
+static inline cs_head_strides cs_kv_strides(const cs_attention *attention) {
+    cs_head_strides strides = {attention->kv_stride, attention->head_size + attention->head_gap};
+    return strides;
+}
+
+static inline cs_head_strides cs_out_strides(const cs_attention *attention) {
+    cs_head_strides strides = {attention->heads * attention->head_size, attention->head_size};
+    return strides;
+}
 
 /* The first key that a query sees, as an index in their sample. It never falls as `query` grows. */
 CS_INLINE int64_t cs_first_key(const cs_attention *attention, const int32_t *positions,
@@ -144,6 +174,7 @@ typedef struct {
     void *gradient; /* with the logits' stride; NULL for none; in fp32 it may be the logits */
     cs_dtype dtype;
     float scale;
+    float cap; /* unless 0, soft_cap made the logits, and the gradient is that of its input */
 } cs_cross_entropy;
 
 /* One step of torch.optim.AdamW on `gradient * gradient_scale`, and the cast to working. */
@@ -177,6 +208,9 @@ struct cs_math {
     cs_status (*norm)(cs_device *device, void *y, const cs_norm *norm);
     cs_status (*norm_backward)(cs_device *device, const cs_norm_gradients *gradients,
                                const void *dy, const cs_norm *norm);
+    /* moments [rows] = each row's mean of x^2, or with `dy`, for backward, of x * dy * weight. */
+    cs_status (*norm_moments)(cs_device *device, float *moments, const void *dy,
+                              const cs_norm *norm);
     cs_status (*activate)(cs_device *device, void *y, const cs_activation *activation);
     /* `dx` may be `x`, and `dfactor` may be `factor`; it is NULL if that is. */
     cs_status (*activate_backward)(cs_device *device, void *dx, void *dfactor, const void *dy,
@@ -186,6 +220,8 @@ struct cs_math {
     /* The three gradients have the strides of q, k and v, and are overwritten. */
     cs_status (*attend_backward)(cs_device *device, void *dq, void *dk, void *dv, const void *dy,
                                  const cs_attention *attention);
+    /* x = cap * tanh(x / cap). An infinity becomes a NaN, so that an overflow still shows. */
+    cs_status (*soft_cap)(cs_device *device, float *x, int64_t count, float cap);
     cs_status (*summarize_logits)(cs_device *device, cs_logit_summary *summaries,
                                   const cs_logits *logits);
     cs_status (*cross_entropy)(cs_device *device, const cs_cross_entropy *result,
@@ -209,11 +245,13 @@ struct cs_math {
     X(embed_backward)                                                                              \
     X(norm)                                                                                        \
     X(norm_backward)                                                                               \
+    X(norm_moments)                                                                                \
     X(activate)                                                                                    \
     X(activate_backward)                                                                           \
     X(rotate)                                                                                      \
     X(attend)                                                                                      \
     X(attend_backward)                                                                             \
+    X(soft_cap)                                                                                    \
     X(summarize_logits)                                                                            \
     X(cross_entropy)                                                                               \
     X(accumulate)                                                                                  \

@@ -155,17 +155,23 @@ static cs_status multiply(const pass *self, matrices out, bool add, float scale,
 
 static cs_status pack_inputs(const pass *self) {
     const cs_attention *attention = self->attention;
-    CS_TRY(
-        cs_cuda_pack_heads(self->device, &self->q, attention->q, attention->q_stride, attention));
-    CS_TRY(
-        cs_cuda_pack_heads(self->device, &self->k, attention->k, attention->kv_stride, attention));
-    return cs_cuda_pack_heads(self->device, &self->v, attention->v, attention->kv_stride,
+    CS_TRY(cs_cuda_pack_heads(self->device, &self->q, attention->q, cs_q_strides(attention),
+                              attention));
+    CS_TRY(cs_cuda_pack_heads(self->device, &self->k, attention->k, cs_kv_strides(attention),
+                              attention));
+    return cs_cuda_pack_heads(self->device, &self->v, attention->v, cs_kv_strides(attention),
                               attention);
 }
 
 static cs_status score(const pass *self) {
-    return multiply(self, scores_at(self, self->tile.scores, CS_F32), false, self->attention->scale,
-                    queries_of(self, &self->q), transposed(keys_of(self, &self->k)));
+    const cs_attention *attention = self->attention;
+    matrices scores = scores_at(self, self->tile.scores, CS_F32);
+    CS_TRY(multiply(self, scores, false, attention->scale, queries_of(self, &self->q),
+                    transposed(keys_of(self, &self->k))));
+    if (attention->cap == 0)
+        return CS_OK;
+    return cs_cuda_soft_cap(self->device, scores.data, self->tile.groups * scores.step,
+                            attention->cap);
 }
 
 static cs_status forward_tile(const pass *self) {
@@ -203,8 +209,8 @@ cs_status cs_cuda_attend(cs_device *device, const cs_attention *attention) {
         CS_TRY(pack_inputs(&self));
         while (next_tile(&self))
             CS_TRY(forward_tile(&self));
-        CS_TRY(cs_cuda_unpack_heads(device, attention->out, attention->heads * attention->head_size,
-                                    &self.result, attention));
+        CS_TRY(cs_cuda_unpack_heads(device, attention->out, cs_out_strides(attention), &self.result,
+                                    attention));
     }
     return CS_OK;
 }
@@ -217,13 +223,12 @@ cs_status cs_cuda_attend_backward(cs_device *device, void *dq, void *dk, void *d
         CS_TRY(device->kernels->zero(device, self.dk.data, key_sums));
         CS_TRY(device->kernels->zero(device, self.dv.data, key_sums));
         CS_TRY(pack_inputs(&self));
-        CS_TRY(cs_cuda_pack_heads(device, &self.dy, dy, attention->heads * attention->head_size,
-                                  attention));
+        CS_TRY(cs_cuda_pack_heads(device, &self.dy, dy, cs_out_strides(attention), attention));
         while (next_tile(&self))
             CS_TRY(backward_tile(&self, dy));
-        CS_TRY(cs_cuda_unpack_heads(device, dq, attention->q_stride, &self.result, attention));
-        CS_TRY(cs_cuda_unpack_heads(device, dk, attention->kv_stride, &self.dk, attention));
-        CS_TRY(cs_cuda_unpack_heads(device, dv, attention->kv_stride, &self.dv, attention));
+        CS_TRY(cs_cuda_unpack_heads(device, dq, cs_q_strides(attention), &self.result, attention));
+        CS_TRY(cs_cuda_unpack_heads(device, dk, cs_kv_strides(attention), &self.dk, attention));
+        CS_TRY(cs_cuda_unpack_heads(device, dv, cs_kv_strides(attention), &self.dv, attention));
     }
     return CS_OK;
 }

@@ -26,18 +26,18 @@ __device__ inline place locate(const cs_attention &attention, int64_t first_grou
 /* Calls visit(at in `packed`, at in the caller's array, how many values the caller has there). */
 template <int length, class visitor>
 __device__ inline void walk_heads(const cs_attention &attention, const cs_packed_heads &packed,
-                                  int64_t stride, visitor visit) {
+                                  cs_head_strides stride, visitor visit) {
     int64_t rows = packed.groups * packed.length * packed.heads;
     walk<length>(rows, packed.head_size, [&](int64_t row, int64_t column, int64_t) {
         place at = locate(attention, packed.first_group, 0, packed.length, packed.heads, row);
         int64_t left = at.position < attention.length ? attention.head_size - column : 0;
         visit(row * packed.head_size + column,
-              at.token * stride + at.head * attention.head_size + column, left);
+              at.token * stride.token + at.head * stride.head + column, left);
     });
 }
 
 template <cs_dtype dtype>
-__global__ void pack_heads(cs_packed_heads to, const void *from, int64_t stride,
+__global__ void pack_heads(cs_packed_heads to, const void *from, cs_head_strides stride,
                            cs_attention attention) {
     constexpr int length = wide<dtype>;
     walk_heads<length>(attention, to, stride, [&](int64_t inside, int64_t outside, int64_t left) {
@@ -46,7 +46,7 @@ __global__ void pack_heads(cs_packed_heads to, const void *from, int64_t stride,
 }
 
 template <cs_dtype dtype>
-__global__ void unpack_heads(void *to, int64_t stride, cs_packed_heads from,
+__global__ void unpack_heads(void *to, cs_head_strides stride, cs_packed_heads from,
                              cs_attention attention) {
     constexpr int length = wide<dtype>;
     walk_heads<length>(attention, from, stride, [&](int64_t inside, int64_t outside, int64_t left) {
@@ -142,7 +142,8 @@ __global__ void __launch_bounds__(max_row_threads)
                 float factor = mask.factor(row.dropout_key, tile.first_key + column + i);
                 float share = expf(scores[i] - log_sum);
                 weights[i] = row.sees(column + i) ? share * factor : 0;
-                dscores[i] = row.sees(column + i) ? share * (dweights[i] * factor - mean) : 0;
+                float slope = share * cap_slope(scores[i], attention.cap);
+                dscores[i] = row.sees(column + i) ? slope * (dweights[i] * factor - mean) : 0;
             }
         }
         store<dtype>(tile.weights, row.start + column, left, weights);
@@ -164,13 +165,13 @@ cudaLaunchConfig_t tile_grid(const cs_score_tile *tile, const cs_attention *atte
 } // namespace
 
 cs_status cs_cuda_pack_heads(cs_device *device, const cs_packed_heads *to, const void *from,
-                             int64_t stride, const cs_attention *attention) {
+                             cs_head_strides stride, const cs_attention *attention) {
     cudaLaunchConfig_t grid = heads_grid(to, attention->dtype, device);
     return LAUNCH("a step of attention", grid, FOR_DTYPE(pack_heads, attention->dtype), *to, from,
                   stride, *attention);
 }
 
-cs_status cs_cuda_unpack_heads(cs_device *device, void *to, int64_t stride,
+cs_status cs_cuda_unpack_heads(cs_device *device, void *to, cs_head_strides stride,
                                const cs_packed_heads *from, const cs_attention *attention) {
     cudaLaunchConfig_t grid = heads_grid(from, attention->dtype, device);
     return LAUNCH("a step of attention", grid, FOR_DTYPE(unpack_heads, attention->dtype), to,

@@ -23,7 +23,7 @@ template <cs_dtype dtype> __global__ void residual(cs_residual sum, dropout_mask
         uint64_t key = mask.row_key(row, 0);
         float out[wide<dtype>];
         for (int i = 0; i < wide<dtype>; i++)
-            out[i] = base[i] + (x[i] + bias[i]) * mask.factor(key, column + i);
+            out[i] = base[i] + (x[i] + bias[i]) * mask.factor(key, column + i) * sum.scale;
         store<dtype>(sum.out, at, left, out);
     });
 }
@@ -53,35 +53,40 @@ __device__ inline tangent function_at(cs_nonlinearity function, float x) {
 }
 
 template <cs_dtype dtype> __global__ void activate(void *y, cs_activation activation) {
-    walk<wide<dtype>>(activation.count, [&](int64_t at, int64_t left) {
-        auto x = load<dtype>(activation.x, at, left);
-        auto factor = load<dtype>(activation.factor, at, left);
-        float out[wide<dtype>];
+    walk<wide<dtype>>(activation.rows, activation.width,
+                      [&](int64_t row, int64_t column, int64_t left) {
+                          int64_t at = row * activation.stride + column;
+                          auto x = load<dtype>(activation.x, at, left);
+                          auto factor = load<dtype>(activation.factor, at, left);
+                          float out[wide<dtype>];
 #pragma unroll
-        for (int i = 0; i < wide<dtype>; i++)
-            out[i] =
-                function_at(activation.function, x[i]).value * (activation.factor ? factor[i] : 1);
-        store<dtype>(y, at, left, out);
-    });
+                          for (int i = 0; i < wide<dtype>; i++)
+                              out[i] = function_at(activation.function, x[i]).value *
+                                       (activation.factor ? factor[i] : 1);
+                          store<dtype>(y, row * activation.width + column, left, out);
+                      });
 }
 
 template <cs_dtype dtype>
 __global__ void activate_backward(void *dx, void *dfactor, const void *dy,
                                   cs_activation activation) {
-    walk<wide<dtype>>(activation.count, [&](int64_t at, int64_t left) {
-        auto x = load<dtype>(activation.x, at, left), incoming = load<dtype>(dy, at, left);
-        auto factor = load<dtype>(activation.factor, at, left);
-        float for_x[wide<dtype>], for_factor[wide<dtype>];
+    walk<wide<dtype>>(
+        activation.rows, activation.width, [&](int64_t row, int64_t column, int64_t left) {
+            int64_t at = row * activation.stride + column;
+            auto x = load<dtype>(activation.x, at, left);
+            auto incoming = load<dtype>(dy, row * activation.width + column, left);
+            auto factor = load<dtype>(activation.factor, at, left);
+            float for_x[wide<dtype>], for_factor[wide<dtype>];
 #pragma unroll
-        for (int i = 0; i < wide<dtype>; i++) {
-            tangent function = function_at(activation.function, x[i]);
-            for_x[i] = incoming[i] * (activation.factor ? factor[i] : 1) * function.slope;
-            for_factor[i] = incoming[i] * function.value;
-        }
-        store<dtype>(dx, at, left, for_x);
-        if (dfactor)
-            store<dtype>(dfactor, at, left, for_factor);
-    });
+            for (int i = 0; i < wide<dtype>; i++) {
+                tangent function = function_at(activation.function, x[i]);
+                for_x[i] = incoming[i] * (activation.factor ? factor[i] : 1) * function.slope;
+                for_factor[i] = incoming[i] * function.value;
+            }
+            store<dtype>(dx, at, left, for_x);
+            if (dfactor)
+                store<dtype>(dfactor, at, left, for_factor);
+        });
 }
 
 template <cs_dtype dtype> __global__ void rotate(cs_rotation rotation) {
@@ -105,6 +110,17 @@ template <cs_dtype dtype> __global__ void rotate(cs_rotation rotation) {
                      store<dtype>(rotation.x, at, left, new_low);
                      store<dtype>(rotation.x, at + half, left, new_high);
                  });
+}
+
+__global__ void soft_cap(float *x, int64_t count, float cap) {
+    constexpr int length = wide<CS_F32>;
+    walk<length>(count, [&](int64_t at, int64_t left) {
+        auto values = load<CS_F32>(x, at, left);
+        float capped[length];
+        for (int i = 0; i < length; i++) /* the last term turns an infinity into a NaN */
+            capped[i] = cap * tanhf(values[i] / cap) + 0 * values[i];
+        store<CS_F32>(x, at, left, capped);
+    });
 }
 
 template <cs_dtype dtype>
@@ -136,13 +152,15 @@ cs_status cs_cuda_residual(cs_device *device, const cs_residual *sum) {
 }
 
 cs_status cs_cuda_activate(cs_device *device, void *y, const cs_activation *activation) {
-    cudaLaunchConfig_t grid = walk_grid(1, activation->count, activation->dtype, device);
+    cudaLaunchConfig_t grid =
+        walk_grid(activation->rows, activation->width, activation->dtype, device);
     return LAUNCH("an activation", grid, FOR_DTYPE(activate, activation->dtype), y, *activation);
 }
 
 cs_status cs_cuda_activate_backward(cs_device *device, void *dx, void *dfactor, const void *dy,
                                     const cs_activation *activation) {
-    cudaLaunchConfig_t grid = walk_grid(1, activation->count, activation->dtype, device);
+    cudaLaunchConfig_t grid =
+        walk_grid(activation->rows, activation->width, activation->dtype, device);
     return LAUNCH("an activation's backward", grid, FOR_DTYPE(activate_backward, activation->dtype),
                   dx, dfactor, dy, *activation);
 }
@@ -151,6 +169,11 @@ cs_status cs_cuda_rotate(cs_device *device, const cs_rotation *rotation) {
     int64_t heads = rotation->tokens * rotation->heads;
     cudaLaunchConfig_t grid = walk_grid(heads, rotation->width / 2, rotation->dtype, device);
     return LAUNCH("a rotation", grid, FOR_DTYPE(rotate, rotation->dtype), *rotation);
+}
+
+cs_status cs_cuda_soft_cap(cs_device *device, float *x, int64_t count, float cap) {
+    cudaLaunchConfig_t grid = walk_grid(1, count, CS_F32, device);
+    return LAUNCH("a soft cap", grid, soft_cap, x, count, cap);
 }
 
 cs_status cs_cuda_accumulate(cs_device *device, void *to, cs_dtype dtype, const float *from,

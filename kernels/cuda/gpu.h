@@ -79,11 +79,11 @@ typedef struct {
     void *weights, *dscores; /* in the attention's dtype; in fp32 they may be the two above */
 } cs_score_tile;
 
-/* From and to an array in the attention's dtype whose tokens are `stride` apart. Packing keeps the
+/* From and to an array in the attention's dtype. Packing keeps the
  * dtype, and pads with zeros. */
 cs_status cs_cuda_pack_heads(cs_device *device, const cs_packed_heads *to, const void *from,
-                             int64_t stride, const cs_attention *attention);
-cs_status cs_cuda_unpack_heads(cs_device *device, void *to, int64_t stride,
+                             cs_head_strides stride, const cs_attention *attention);
+cs_status cs_cuda_unpack_heads(cs_device *device, void *to, cs_head_strides stride,
                                const cs_packed_heads *from, const cs_attention *attention);
 /* weights = dropout(softmax(masked scores)), and the queries' log_sums. */
 cs_status cs_cuda_softmax(cs_device *device, const cs_score_tile *tile,

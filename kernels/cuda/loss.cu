@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(max_row_threads)
             auto values = load<CS_F32, length>(logits.logits, start + column, left);
             for (int i = 0; i < length; i++) {
                 float softmax = expf(values[i] - whole.largest) * inverse;
-                gradient[i] = result.scale * (column + i == target ? softmax - 1 : softmax);
+                gradient[i] = result.scale * (column + i == target ? softmax - 1 : softmax) *
+                              cap_slope(values[i], result.cap);
             }
         }
         store<dtype>(result.gradient, start + column, left, gradient);

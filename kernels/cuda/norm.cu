@@ -6,6 +6,28 @@
 
 namespace {
 
+__device__ inline float gain(const cs_norm &norm, float weight) {
+    return norm.weight ? weight + norm.weight_offset : 1;
+}
+
+template <cs_dtype dtype>
+__global__ void __launch_bounds__(max_row_threads)
+    find_moments(float *moments, const void *dy, cs_norm norm) {
+    constexpr int length = wide<dtype>;
+    int64_t row = blockIdx.x, start = row * norm.width;
+    float sum = 0;
+    walk_row<length>(norm.width, [&](int64_t column, int64_t left) {
+        auto x = load<dtype>(norm.x, start + column, left);
+        auto incoming = load<dtype>(dy, start + column, left);
+        auto weight = load<dtype>(norm.weight, column, left);
+        for (int i = 0; i < length; i++)
+            sum += x[i] * (dy ? incoming[i] * gain(norm, weight[i]) : x[i]);
+    });
+    sum = block_sum(sum);
+    if (threadIdx.x == 0)
+        moments[row] = sum / static_cast<float>(norm.width);
+}
+
 /* A block reads its row up to three times, but only the first reaches beyond the caches. */
 template <cs_dtype dtype>
 __global__ void __launch_bounds__(max_row_threads) normalize(void *y, cs_norm norm) {
@@ -21,7 +43,8 @@ __global__ void __launch_bounds__(max_row_threads) normalize(void *y, cs_norm no
         return block_sum(sum) / static_cast<float>(norm.width);
     };
     float mean = norm.rms ? 0 : mean_of([](float x) { return x; });
-    float variance = mean_of([&](float x) { return (x - mean) * (x - mean); });
+    float variance = norm.moments ? norm.moments[row] / static_cast<float>(norm.parts)
+                                  : mean_of([&](float x) { return (x - mean) * (x - mean); });
     float inverse = 1 / sqrtf(variance + norm.epsilon);
     if (threadIdx.x == 0) {
         norm.statistics[2 * row] = mean;
@@ -33,7 +56,7 @@ __global__ void __launch_bounds__(max_row_threads) normalize(void *y, cs_norm no
         auto bias = load<dtype>(norm.bias, column, left);
         float out[length];
         for (int i = 0; i < length; i++)
-            out[i] = (x[i] - mean) * inverse * (norm.weight ? weight[i] : 1) + bias[i];
+            out[i] = (x[i] - mean) * inverse * gain(norm, weight[i]) + bias[i];
         store<dtype>(y, start + column, left, out);
     });
 }
@@ -52,7 +75,7 @@ __global__ void __launch_bounds__(max_row_threads)
         auto weight = load<dtype>(norm.weight, column, left);
         for (int i = 0; i < length; i++) {
             n[i] = i < left ? (x[i] - mean) * inverse : 0;
-            g[i] = incoming[i] * (norm.weight ? weight[i] : 1);
+            g[i] = incoming[i] * gain(norm, weight[i]);
         }
     };
     float sum = 0, dot = 0;
@@ -64,7 +87,8 @@ __global__ void __launch_bounds__(max_row_threads)
         }
     });
     float shift = norm.rms ? 0 : block_sum(sum) / static_cast<float>(norm.width);
-    float tilt = block_sum(dot) / static_cast<float>(norm.width);
+    float tilt = norm.moments ? norm.moments[row] * inverse / static_cast<float>(norm.parts)
+                              : block_sum(dot) / static_cast<float>(norm.width);
     walk_row<length>(norm.width, [&](int64_t column, int64_t left) {
         auto old = load<dtype>(accumulate ? dx : nullptr, start + column, left);
         fetch(column, left);
@@ -130,6 +154,13 @@ cs_status cs_cuda_add_rows(cs_device *device, float *sums, const void *x, cs_dty
 cs_status cs_cuda_norm(cs_device *device, void *y, const cs_norm *norm) {
     cudaLaunchConfig_t grid = row_grid(norm->width > 0 ? norm->rows : 0, norm->width, device);
     return LAUNCH("a norm", grid, FOR_DTYPE(normalize, norm->dtype), y, *norm);
+}
+
+cs_status cs_cuda_norm_moments(cs_device *device, float *moments, const void *dy,
+                               const cs_norm *norm) {
+    cudaLaunchConfig_t grid = row_grid(norm->width > 0 ? norm->rows : 0, norm->width, device);
+    return LAUNCH("a norm's moments", grid, FOR_DTYPE(find_moments, norm->dtype), moments, dy,
+                  *norm);
 }
 
 /* The gradient of x comes last, since it may replace dy. */

@@ -50,6 +50,11 @@ template <class T> __device__ inline T block_sum(T value) {
     return block_reduce(value, [](T a, T b) { return a + b; });
 }
 
+/* The slope of soft_cap, from its result. A cap of 0 is none. */
+__device__ inline float cap_slope(float capped, float cap) {
+    return cap == 0 ? 1 : 1 - capped * capped / (cap * cap);
+}
+
 /* The sum of exp(x) over some values is sum * exp(largest). A NaN among them lands in `sum`. */
 struct exponentials {
     float largest = -INFINITY, sum = 0;

@@ -24,6 +24,11 @@ void cs_setting_require(cs_settings settings, const char *key, bool implemented)
         reject(settings, key, CS_UNSUPPORTED, "is not implemented for training");
 }
 
+void cs_setting_expect(cs_settings settings, const char *key, bool holds, const char *fault) {
+    if (!holds)
+        reject(settings, key, CS_DAMAGED, fault);
+}
+
 double cs_setting_real(cs_settings settings, const char *key, double fallback, double least) {
     const cJSON *item = find(settings, key);
     double value = !item ? fallback : cJSON_IsNumber(item) ? item->valuedouble : NAN;
@@ -124,12 +129,13 @@ static cs_status read_settings(cs_architecture *architecture, const cs_model *mo
                        cJSON_GetArraySize(find(settings, "per_layer_config")) == 0);
     *architecture = (cs_architecture){.inputs_first = model->family->stores_inputs_first,
                                       .padding_id = -1,
-                                      .scale_by_head_size = true,
+                                      .score_scale = 1 / sqrt((double)model->head_size),
+                                      .embedding_scale = 1,
+                                      .branch_scale = 1,
+                                      .logit_scale = 1,
                                       .embedding_dropout = CS_NO_DROPOUT,
                                       .residual_dropout = CS_NO_DROPOUT};
     family->read(architecture, model, settings);
-    if (architecture->rope.kind != CS_NO_ROPE)
-        cs_setting_require(settings, "head_dim", model->head_size % 2 == 0);
     return status;
 }
 

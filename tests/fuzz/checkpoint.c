@@ -90,7 +90,7 @@ static void read_architecture(const cs_model *model, const fuzz_case *given) {
     if (cs_path_join(&config, given->input, "config.json") == CS_OK &&
         cs_architecture_read(&architecture, model, config.text) == CS_OK &&
         architecture.rope.kind != CS_NO_ROPE && model->head_size <= MAX_HEAD_SIZE)
-        cs_rope_fill(turns, &architecture.rope, LENGTH, model->head_size);
+        cs_rope_fill(turns, &architecture.rope, LENGTH);
 }
 
 static cs_status verify(const fuzz_case *given) {

@@ -78,6 +78,20 @@ def test_strategies(variant, precision, options, order):
     assert_matches_cpu(options, order, precision)
 
 
+@pytest.mark.parametrize(
+    ("variant", "precision", "options", "order"),
+    [
+        ("gemma2", "bf16", "--mesh 1 --micro-batch 2", "needed-only"),
+        ("phi3-longrope", "fp16", "--mesh 1 --micro-batch 2", "others-first"),
+        ("neox-partial", "fp32", "--mesh 1 --micro-batch 2 --recompute", "others-first"),
+        ("olmo3", "fp32", "--mesh 1x2 --micro-batch 2", "needed-only"),
+    ],
+)
+def test_families_with_operations_of_their_own(variant, precision, options, order):
+    parity.save_model(variant)
+    assert_matches_cpu(options, order, precision)
+
+
 @both_orders
 @pytest.mark.parametrize(
     ("precision", "options"),

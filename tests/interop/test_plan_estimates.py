@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from support import tiny
 from support.command import CHECK_FAILED, WRONG_USAGE, assert_mentions, refused, report, run
+from support.edits import editing_json
 from support.saved import saved_for_backward
 
 LENGTH = 4096
@@ -43,6 +44,8 @@ def four_layers_of(model_type):
 def test_activations_are_what_pytorch_saves_and_the_state_is_its_parameters(model_type):
     config = four_layers_of(model_type)
     config.save_pretrained("model")
+    with editing_json("model/config.json") as saved_config:
+        saved_config["pruned_heads"] = {"0": [0]}  # so that colotrain's own figures do not apply
     saved, parameters = saved_for_backward(config, LENGTH)
     step = device(f"model --mesh 1 --zero 0 --seq-len {LENGTH}")
     is_close = model_type.startswith(("qwen", "gpt_oss", "mixtral", "mistral", "granite", "smol"))
@@ -134,7 +137,7 @@ def test_it_says_what_colotrain_does_not_train_and_what_it_assumes(model_type, m
     ("model_type", "settings", "flags", "axes"),
     [
         ("qwen3_moe", {"num_experts": 12, "moe_intermediate_size": 16384}, "--gpus 16", {"ep"}),
-        ("gemma2", {"num_hidden_layers": 400}, "--mesh 64 --zero 0", set()),
+        ("vaultgemma", {"num_hidden_layers": 400}, "--mesh 64 --zero 0", set()),
         ("qwen3", {"num_hidden_layers": 400}, "--gpus 16", set()),
     ],
 )
@@ -162,7 +165,7 @@ def test_the_search_takes_ep_or_pp_where_nothing_else_fits():
 
     write("model", "qwen3_moe", **QWEN3_30B)
     assert mesh(32) == {"pp": 1, "dp": 2, "ep": 16, "tp": 1}
-    write("model", "gemma2", num_hidden_layers=100)
+    write("model", "vaultgemma", num_hidden_layers=100)
     assert mesh(8) == {"pp": 4, "dp": 2, "ep": 1, "tp": 1}
 
 

@@ -218,7 +218,7 @@ def test_models_that_share_the_devices_are_summed(opt):
     assert offered["options"] == "--offload auto"
 
 
-@pytest.mark.parametrize("family", ["bloom", "gpt_neox", "phi3"])
+@pytest.mark.parametrize("family", ["bloom", "phi", "glm"])
 def test_a_family_that_cannot_be_trained_still_has_its_state_planned(family):
     transformers.AutoConfig.for_model(family, hidden_size=2048).save_pretrained(".")
     plan = report("plan config.json --gpus 4 --zero 2")

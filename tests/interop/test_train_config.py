@@ -7,11 +7,11 @@ import pytest
 from support import parity, reference
 from support.command import CHECK_FAILED, COLOTRAIN, COULD_NOT, refused
 from support.edits import editing_json
+from support.families import DENSE, FULL, SLIDING
 from support.parity import assert_steps_match, assert_tells_apart, colotrain
 from support.reference import Recipe
 
 RECIPE = Recipe(steps=3, global_batch=2, seq_len=20)
-FULL, SLIDING = "full_attention", "sliding_attention"
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -28,6 +28,10 @@ ROPES = {
     "yarn-mscale": ("yarn", {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}, {"mscale": 1.5}),
 }
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+ORIGINAL = "original_max_position_embeddings"
+STILL = {"hidden_dropout": 0.0}
+OLD_YARN = {"rope_type": "yarn", **YARN}
+OLD_ROPES = {"rope_parameters": None, "rope_theta": 300.0, "rope_scaling": OLD_YARN}
 # A model, its settings, and the nearest mistake.
 OPTIONS = [
     ("mistral", {"sliding_window": 5}, {"sliding_window": 6}),
@@ -56,6 +60,25 @@ OPTIONS = [
     *(
         ("gpt2", {"activation_function": name}, {"activation_function": "gelu_new"})
         for name in ["relu", "silu"]
+    ),
+    ("gemma2", {"attn_logit_softcapping": None}, {"attn_logit_softcapping": 2.0}),
+    ("gemma2", {"final_logit_softcapping": None}, {"final_logit_softcapping": 3.0}),
+    ("gemma3", {"final_logit_softcapping": 3.0}, {"final_logit_softcapping": None}),
+    ("gemma3", {**OLD_ROPES, "rope_local_base_freq": 20.0}, {"rope_local_base_freq": 300.0}),
+    ("gemma3", {"layer_types": None, "sliding_window_pattern": 2}, {"sliding_window_pattern": 3}),
+    ("olmo3", {"rope_parameters": None, "rope_scaling": OLD_YARN}, {"rope_scaling": None}),
+    ("neox-partial", {**STILL, "use_parallel_residual": False}, {"use_parallel_residual": True}),
+    (
+        "neox-partial",
+        {**STILL, "rope_parameters": None, "rotary_pct": 0.4, "rotary_emb_base": 50},
+        {"rotary_pct": 0.7},
+    ),
+    # The sequence is longer than that, so the long factors apply.
+    ("phi3-longrope", {ORIGINAL: 19}, {ORIGINAL: 20}),
+    (
+        "smollm3",
+        {"no_rope_layers": None, "layer_types": None, "no_rope_layer_interval": 1},
+        {"no_rope_layer_interval": 2},
     ),
 ]
 EXACT_GELUS = ["gelu", "gelu_python"]
@@ -119,14 +142,29 @@ def test_each_gelu_is_the_exact_one_or_the_approximation(name):
     assert right < wrong / 5
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "opt", "llama", "mistral", "qwen2", "qwen3"])
+# What decides the tensors must be saved as the defaults have it. Some depths reach the end of a
+# family's pattern of layers.
+AS_BY_DEFAULT = {
+    "qwen3": {"head_dim": 128},
+    "gemma2": {"head_dim": 256, "attention_bias": False},
+    "gemma3": {"head_dim": 256, "num_hidden_layers": 6, "layer_types": None},
+    "neox-partial": {"hidden_size": 96},
+    "olmo2": {"attention_bias": False},
+    "granite": {"mlp_bias": False},
+    "smollm3": {"num_hidden_layers": 4, "no_rope_layers": None},
+}
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "opt", "llama", "mistral", "qwen2", "qwen3", *DENSE])
 def test_absent_settings_take_the_defaults_of_transformers(variant):
-    parity.save_model(variant, **({"head_dim": 128} if variant == "qwen3" else {}))
+    parity.save_model(variant, **AS_BY_DEFAULT.get(variant, {}))
     sizes = ["size", "num_", "n_layer", "n_head", "n_embd", "position", "ffn_dim", "proj_dim"]
     with editing_json("model/config.json") as config:
         for key in list(config):
             if not any(part in key for part in [*sizes, "model_type", "tie_word"]):
                 del config[key]
+        if variant in ["phi3-longrope", "smollm3"]:  # whose default is beyond this vocabulary
+            config["pad_token_id"] = 0
     recipe = Recipe(steps=3, dropout=None)
     expected = reference.train("model", parity.write_tokens(), recipe)
     assert_steps_match(colotrain(recipe, "--no-save"), expected.steps)
@@ -135,7 +173,7 @@ def test_absent_settings_take_the_defaults_of_transformers(variant):
 @pytest.mark.parametrize(
     ("variant", "key", "value", "named"),
     [
-        ("llama", "rope_parameters", {"rope_type": "longrope", "factor": 2.0}, "longrope"),
+        ("llama", "rope_parameters", {"rope_type": "proportional"}, "proportional"),
         ("llama", "rope_scaling", {"type": "novel", "factor": 2.0}, "novel"),
         ("llama", "rope_parameters", {FULL: {"rope_type": "default"}}, "rope_parameters"),
         ("llama", "rope_parameters", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -152,8 +190,8 @@ def test_absent_settings_take_the_defaults_of_transformers(variant):
         ("gpt2", "add_cross_attention", True, None),
         ("gpt2", "pruned_heads", {"0": [1]}, None),
         ("opt", "layerdrop", 0.1, None),
-        ("neox", "model_type", "gpt_neox", None),
-        ("phi3", "model_type", "phi3", None),
+        ("neox", "rope_parameters", {"partial_rotary_factor": 0.75}, "partial_rotary_factor"),
+        ("phi3", "layer_types", [FULL, SLIDING], None),
         ("bloom", "model_type", "bloom", None),
     ],
     ids=str,
@@ -163,8 +201,23 @@ def test_what_is_not_implemented_is_refused_by_name(tiny_model, variant, key, va
 
 
 @pytest.mark.parametrize(
+    ("variant", "key", "value"),
+    [
+        ("gemma2", "use_bidirectional_attention", True),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma3", "rope_parameters", {"rope_type": "default", "rope_theta": 100.0}),
+        ("olmo3", "rope_theta", 10_000.0),
+    ],
+    ids=str,
+)
+def test_what_a_newer_family_lacks_is_refused_by_name(variant, key, value):
+    assert_refused(parity.save_model(variant, "saved"), {key: value}, COULD_NOT, key)
+
+
+@pytest.mark.parametrize(
     ("settings", "named"),
     [
+        ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}, "short_factor"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"attention_dropout": 1}, "attention_dropout"),

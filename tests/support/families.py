@@ -1,5 +1,6 @@
 """Tiny random transformers models of every family, and how each should split over tp."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -75,7 +76,7 @@ class Variant:
 
     def build(self):
         config = transformers.AutoConfig.for_model(
-            self.model_type, num_attention_heads=HEADS, **(_SIZES | _TOKENS | self.settings)
+            self.model_type, num_attention_heads=HEADS, **deepcopy(_SIZES | _TOKENS | self.settings)
         )
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -145,6 +146,76 @@ VARIANTS = {
     "neox": Variant("gpt_neox", {"intermediate_size": 50}),
     "neox-bare": Variant("gpt_neox", {"intermediate_size": 50, "attention_bias": False}),
     "bloom": Variant("bloom", {}),
+}
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 50.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.5, 2.5],
+    "long_factor": [2.0, 3.0, 7.0],
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def _windowed(model_type, kv_heads, **settings):
+    layers = {"sliding_window": 5, "layer_types": [SLIDING, FULL]}
+    return _gated(model_type, kv_heads, **layers | settings)
+
+
+def _two_ropes(full):
+    sliding = {"rope_type": "default", "rope_theta": 20.0}
+    return {"rope_parameters": {FULL: {"rope_theta": 300.0, **full}, SLIDING: sliding}}
+
+
+# For training: whatever is particular to a family has a value that shows in 16 tokens.
+DENSE = {
+    "gemma2": _windowed(
+        "gemma2",
+        2,
+        head_dim=6,
+        attention_bias=True,
+        query_pre_attn_scalar=20,
+        attn_logit_softcapping=2.0,
+        final_logit_softcapping=3.0,
+    ),
+    "gemma3": _windowed(
+        "gemma3_text",
+        1,
+        head_dim=8,
+        query_pre_attn_scalar=20,
+        **_two_ropes({"rope_type": "linear", "factor": 3.0}),
+    ),
+    "phi3-longrope": _gated(
+        "phi3",
+        2,
+        hidden_size=96,
+        sliding_window=7,
+        original_max_position_embeddings=32,
+        max_position_embeddings=256,
+        rope_parameters=_LONGROPE,
+        resid_pdrop=0.1,
+    ),
+    "neox-partial": Variant(
+        "gpt_neox",
+        {"intermediate_size": 50, "hidden_size": 72, "rotary_pct": 0.7, "hidden_dropout": 0.1},
+    ),
+    "olmo2": _gated("olmo2", 2, attention_bias=True),
+    "olmo3": _windowed("olmo3", 4, max_position_embeddings=256, **_two_ropes(_YARN)),
+    "granite": _gated(
+        "granite",
+        2,
+        mlp_bias=True,
+        tie_word_embeddings=True,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.4,
+        attention_multiplier=0.3,
+        logits_scaling=2.5,
+    ),
+    "smollm3": _gated(
+        "smollm3", 2, no_rope_layers=[1, 0], use_sliding_window=True, sliding_window=5
+    ),
 }
 
 

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from support import data, reference
 from support.command import metrics, run, train
-from support.families import VARIANTS, Variant
+from support.families import DENSE, VARIANTS, Variant
 from support.reference import Recipe
 
 # Relative, on each step's loss and gradient norm, and on how far each tensor moves in a run.
@@ -33,12 +33,13 @@ TOLERANCES = {
 
 
 def save_model(variant, folder="model", **settings):
-    """Saves one of `families.VARIANTS`, with norms that scale by about 1. Attention is then far
-    from uniform, so that positions, windows and scales show in the loss."""
-    base = VARIANTS[variant]
+    """Saves one of `families.VARIANTS` or `DENSE`, with norms that scale by about 1. Attention is
+    then far from uniform, so that positions, windows and scales show in the loss."""
+    base = (VARIANTS | DENSE)[variant]
     model = Variant(base.model_type, base.settings | settings).build()
     for module in model.modules():
-        if "Norm" in type(module).__name__ and module.weight is not None:
+        kind = type(module).__name__  # Gemma's norms add the 1 themselves.
+        if "Norm" in kind and "Gemma" not in kind and module.weight is not None:
             module.weight.data += 1
     model.save_pretrained(folder)
     return Path(folder)
@@ -125,6 +126,8 @@ def weight_errors(source, expected):
     is such rounding that came out even.
     """
     weights, errors = merged_weights(source), {}
+    if "embed_out.weight" in weights:  # GPT-NeoX's head has another name in memory.
+        weights["lm_head.weight"] = weights.pop("embed_out.weight")
     assert weights.keys() == expected.weights.keys()
     for name, wanted in expected.weights.items():
         squares = expected.exp_avg_sq[name]

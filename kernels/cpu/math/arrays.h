@@ -141,6 +141,24 @@ INLINE curve logistic(floats x) {
     return (curve){choose(x < 0, lower, upper), lower * upper};
 }
 
+/* cap * tanh(x / cap), and a NaN for an infinity. Near 0, where the quotient of exponentials would
+ * cancel, the series serves. */
+INLINE floats soft_capped(floats x, float cap) {
+    static const float taylor[] = {
+        21844.f / 6081075, -1382.f / 155925, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1};
+    floats u = absolute(x) * (1 / cap), decay = exponential(-2 * u);
+    floats far = choose(x < 0, splat(-cap), splat(cap)) * (1 - decay) / (1 + decay);
+    return choose(u < 0.4f, x * polynomial(u * u, taylor, CS_LENGTH(taylor)), far) + 0 * x;
+}
+
+/* The slope of that, from its result. A cap of 0 is none. */
+INLINE floats cap_slope(floats capped, float cap) {
+    if (cap == 0)
+        return splat(1);
+    floats tangent = capped * (1 / cap);
+    return 1 - tangent * tangent;
+}
+
 /* The standard normal distribution function. Its tail beyond a is e^(-a^2 / 2) t P(t), where
  * t = 1 / (1 + a / 4), and P is fitted for the least relative error up to a = 13.5. */
 INLINE curve normal_distribution(floats x) {

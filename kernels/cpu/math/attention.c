@@ -66,6 +66,15 @@ static score_row row_of(const cs_attention *attention, const score_tile *tile, i
     };
 }
 
+/* `seen` is a row's scores from its first column on. */
+static void cap_scores(float *seen, const score_row *row, float cap) {
+    if (cap == 0)
+        return;
+    FOR_EACH_VECTOR (i, 0, row->count) {
+        store_whole(seen + i, CS_F32, soft_capped(load_whole(seen + i, CS_F32), cap));
+    }
+}
+
 /* Zeroes the rest of a row of a tile. */
 static void clear_unseen(float *values, const score_tile *tile, const score_row *row) {
     int64_t end = row->first_column + row->count;
@@ -73,18 +82,18 @@ static void clear_unseen(float *values, const score_tile *tile, const score_row 
     memset(values + end, 0, bytes_of(CS_F32, size_of(tile->keys) - end));
 }
 
-/* One head of one token, in an array with `stride` from token to token. */
-static void *head_at(const cs_attention *attention, const void *array, int64_t stride,
+/* One head of one token. */
+static void *head_at(const cs_attention *attention, const void *array, cs_head_strides stride,
                      int64_t sample, int64_t position, int64_t head) {
     int64_t token = sample * attention->length + position;
-    return element(array, attention->dtype, token * stride + head * attention->head_size);
+    return element(array, attention->dtype, token * stride.token + head * stride.head);
 }
 
 /* The tile's [queries, head_size] of q or dy in fp32, for which `space` may be used. */
 static cs_operand query_rows(float *space, const cs_attention *attention, const score_tile *tile,
-                             const void *array, int64_t stride) {
+                             const void *array, cs_head_strides stride) {
     void *first = head_at(attention, array, stride, tile->sample, tile->queries.start, tile->head);
-    return widened(space, (cs_operand){first, stride, false}, attention->dtype,
+    return widened(space, (cs_operand){first, stride.token, false}, attention->dtype,
                    size_of(tile->queries), attention->head_size);
 }
 
@@ -92,10 +101,10 @@ static cs_operand query_rows(float *space, const cs_attention *attention, const 
 static cs_operand key_rows(float *space, const cs_attention *attention, const score_tile *tile,
                            const void *array) {
     int64_t kv_head = tile->head / (attention->heads / attention->kv_heads);
-    int64_t stride = attention->kv_stride;
+    cs_head_strides stride = cs_kv_strides(attention);
     void *first = head_at(attention, array, stride, tile->sample, tile->keys.start, kv_head);
-    return widened(space, (cs_operand){first, stride, false}, attention->dtype, size_of(tile->keys),
-                   attention->head_size);
+    return widened(space, (cs_operand){first, stride.token, false}, attention->dtype,
+                   size_of(tile->keys), attention->head_size);
 }
 
 static float *log_sums_of(const cs_attention *attention, const score_tile *tile) {
@@ -168,6 +177,7 @@ static void softmax_row(forward_space *space, const cs_attention *attention, con
                         int64_t number) {
     const score_row row = row_of(attention, tile, number);
     float *scores = space->scores + number * TILE_STRIDE, *seen = scores + row.first_column;
+    cap_scores(seen, &row, attention->cap);
     float before = space->largest[number];
     floats peaks = splat(before);
     FOR_EACH_VECTOR (i, 0, row.count) {
@@ -209,7 +219,7 @@ static void attend_queries(const void *job, int64_t number, int64_t end, void *s
     }
     memset(space->weighted, 0, bytes_of(CS_F32, rows * size));
 
-    cs_operand q = query_rows(space->q, attention, &tile, attention->q, attention->q_stride);
+    cs_operand q = query_rows(space->q, attention, &tile, attention->q, cs_q_strides(attention));
     span seen = keys_seen(attention, tile.sample, tile.queries);
     FOR_EACH_TILE (tile.keys, seen, TILE_KEYS) {
         cs_operand k = key_rows(space->k_or_v, attention, &tile, attention->k);
@@ -221,7 +231,7 @@ static void attend_queries(const void *job, int64_t number, int64_t end, void *s
     }
 
     for (int64_t row = 0; row < rows; row++) {
-        void *out = head_at(attention, attention->out, attention->heads * size, tile.sample,
+        void *out = head_at(attention, attention->out, cs_out_strides(attention), tile.sample,
                             first_query + row, tile.head);
         store_scaled(out, attention->dtype, space->weighted + row * size, size,
                      1 / space->sums[row]);
@@ -241,6 +251,8 @@ cs_status ON_PATH(attend)(cs_device *device, const cs_attention *attention) {
  *
  *     p = exp(scale q k^T - log_sum)       dv += p^T dy
  *     ds = scale p (dy v^T - dy . out)     dq += ds k,  dk += ds^T q
+ *
+ * A soft cap applies to the scores in p, and its slope multiplies ds.
  *
  * One sweep over a KV head's tiles gives dq, dk and dv in five products a tile. Where there are too
  * few KV heads for the threads, or dk and dv outgrow the scratch, each strip of queries and each
@@ -277,8 +289,8 @@ static void find_delta(backward_space *space, const cs_attention *attention, con
     int64_t size = attention->head_size;
     for (int64_t row = 0; row < size_of(tile->queries); row++) {
         const void *gradient = element(dy.data, CS_F32, row * dy.stride);
-        const void *out = head_at(attention, attention->out, attention->heads * size, tile->sample,
-                                  tile->queries.start + row, tile->head);
+        const void *out = head_at(attention, attention->out, cs_out_strides(attention),
+                                  tile->sample, tile->queries.start + row, tile->head);
         floats sum = {0};
         FOR_EACH_VECTOR (i, 0, size) {
             sum = multiply_add(load(gradient, CS_F32, i, size),
@@ -295,14 +307,16 @@ static void differentiate_row(backward_space *space, const cs_attention *attenti
     float *weights = space->weights + number * TILE_STRIDE;
     float *dscores = space->dscores + number * TILE_STRIDE;
     float log_sum = log_sums_of(attention, tile)[number], delta = space->delta[number];
-    float scale = attention->scale;
+    float scale = attention->scale, cap = attention->cap;
+    cap_scores(weights + row.first_column, &row, cap);
     FOR_EACH_VECTOR (i, 0, row.count) {
         int64_t column = row.first_column + i;
-        floats softmax = exponential(load_whole(weights + column, CS_F32) - log_sum);
+        floats scores = load_whole(weights + column, CS_F32);
+        floats softmax = exponential(scores - log_sum), slope = scale * cap_slope(scores, cap);
         floats factors = dropout_factors(row.dropout, row.first_key + i);
         floats dsoftmax = load_whole(dscores + column, CS_F32) * factors;
         store_whole(weights + column, CS_F32, softmax * factors);
-        store_whole(dscores + column, CS_F32, softmax * (dsoftmax - delta) * scale);
+        store_whole(dscores + column, CS_F32, softmax * (dsoftmax - delta) * slope);
     }
     clear_unseen(weights, tile, &row);
     clear_unseen(dscores, tile, &row);
@@ -316,8 +330,8 @@ static void sweep_queries(backward_space *space, const backward_job *job, const 
     span seen = overlap(keys_seen(attention, tile.sample, tile.queries), plan->keys);
     if (size_of(seen) == 0)
         return;
-    cs_operand q = query_rows(space->q, attention, &tile, attention->q, attention->q_stride);
-    cs_operand dy = query_rows(space->dy, attention, &tile, job->dy, attention->heads * size);
+    cs_operand q = query_rows(space->q, attention, &tile, attention->q, cs_q_strides(attention));
+    cs_operand dy = query_rows(space->dy, attention, &tile, job->dy, cs_out_strides(attention));
     find_delta(space, attention, &tile, dy);
     memset(space->dq, 0, bytes_of(CS_F32, rows * size));
 
@@ -337,16 +351,18 @@ static void sweep_queries(backward_space *space, const backward_job *job, const 
         }
     }
     if (plan->gives_dq) {
-        int64_t stride = attention->q_stride;
-        void *dq = head_at(attention, job->dq, stride, tile.sample, tile.queries.start, tile.head);
-        convert_rows(dq, attention->dtype, stride, space->dq, CS_F32, size, rows, size);
+        void *dq = head_at(attention, job->dq, cs_q_strides(attention), tile.sample,
+                           tile.queries.start, tile.head);
+        convert_rows(dq, attention->dtype, attention->q_stride, space->dq, CS_F32, size, rows,
+                     size);
     }
 }
 
 static void store_key_sums(void *array, const float *sums, const cs_attention *attention,
                            const sweep *plan) {
     int64_t stride = attention->kv_stride, size = attention->head_size;
-    void *first = head_at(attention, array, stride, plan->sample, plan->keys.start, plan->kv_head);
+    void *first = head_at(attention, array, cs_kv_strides(attention), plan->sample,
+                          plan->keys.start, plan->kv_head);
     convert_rows(first, attention->dtype, stride, sums, CS_F32, size, size_of(plan->keys), size);
 }
 

@@ -13,7 +13,7 @@ static void add_residual(const void *job, int64_t start, int64_t end, void *scra
             floats x = load(sum.x, sum.dtype, i, last);
             if (sum.bias)
                 x += load(sum.bias, sum.dtype, i - first, sum.width);
-            x *= dropout_factors(dropout, i - first);
+            x *= dropout_factors(dropout, i - first) * sum.scale;
             if (sum.base)
                 x += load(sum.base, sum.dtype, i, last);
             store(sum.out, sum.dtype, i, last, x);
@@ -94,39 +94,47 @@ INLINE curve evaluate(cs_nonlinearity function, floats x) {
 static void forward(const void *argument, int64_t start, int64_t end, void *scratch) {
     (void)scratch;
     const activation_job job = *(const activation_job *)argument;
-    cs_dtype dtype = job.activation.dtype;
-    FOR_EACH_VECTOR (i, start, end) {
-        floats y = evaluate(job.activation.function, load(job.activation.x, dtype, i, end)).value;
-        if (job.activation.factor)
-            y *= load(job.activation.factor, dtype, i, end);
-        store(job.out, dtype, i, end, y);
+    const cs_activation call = job.activation;
+    for (int64_t row = start; row < end; row++) {
+        int64_t first = row * call.stride, last = first + call.width;
+        void *out = element(job.out, call.dtype, row * call.width);
+        FOR_EACH_VECTOR (i, first, last) {
+            floats y = evaluate(call.function, load(call.x, call.dtype, i, last)).value;
+            if (call.factor)
+                y *= load(call.factor, call.dtype, i, last);
+            store(out, call.dtype, i - first, call.width, y);
+        }
     }
 }
 
 static void backward(const void *argument, int64_t start, int64_t end, void *scratch) {
     (void)scratch;
     const activation_job job = *(const activation_job *)argument;
-    cs_dtype dtype = job.activation.dtype;
-    FOR_EACH_VECTOR (i, start, end) {
-        curve f = evaluate(job.activation.function, load(job.activation.x, dtype, i, end));
-        floats dy = load(job.dy, dtype, i, end), dx = dy * f.slope;
-        if (job.activation.factor) {
-            dx *= load(job.activation.factor, dtype, i, end);
-            store(job.dfactor, dtype, i, end, dy * f.value);
+    const cs_activation call = job.activation;
+    for (int64_t row = start; row < end; row++) {
+        int64_t first = row * call.stride, last = first + call.width;
+        const void *incoming = element(job.dy, call.dtype, row * call.width);
+        FOR_EACH_VECTOR (i, first, last) {
+            curve f = evaluate(call.function, load(call.x, call.dtype, i, last));
+            floats dy = load(incoming, call.dtype, i - first, call.width), dx = dy * f.slope;
+            if (call.factor) {
+                dx *= load(call.factor, call.dtype, i, last);
+                store(job.dfactor, call.dtype, i, last, dy * f.value);
+            }
+            store(job.out, call.dtype, i, last, dx);
         }
-        store(job.out, dtype, i, end, dx);
     }
 }
 
 cs_status ON_PATH(activate)(cs_device *device, void *y, const cs_activation *activation) {
     activation_job job = {.activation = *activation, .out = y};
-    cs_parallel(device, activation->count, CS_GRAIN, forward, &job);
+    cs_parallel_rows(device, activation->rows, activation->width, forward, &job);
     return CS_OK;
 }
 
 cs_status ON_PATH(activate_backward)(cs_device *device, void *dx, void *dfactor, const void *dy,
                                      const cs_activation *activation) {
     activation_job job = {.activation = *activation, .out = dx, .dfactor = dfactor, .dy = dy};
-    cs_parallel(device, activation->count, CS_GRAIN, backward, &job);
+    cs_parallel_rows(device, activation->rows, activation->width, backward, &job);
     return CS_OK;
 }

@@ -11,6 +11,24 @@ typedef struct {
     cs_cross_entropy result;
 } loss_job;
 
+typedef struct {
+    float *x;
+    float cap;
+} cap_job;
+
+static void cap_values(const void *argument, int64_t start, int64_t end, void *scratch) {
+    (void)scratch;
+    const cap_job job = *(const cap_job *)argument;
+    FOR_EACH_VECTOR (i, start, end) {
+        store(job.x, CS_F32, i, end, soft_capped(load(job.x, CS_F32, i, end), job.cap));
+    }
+}
+
+cs_status ON_PATH(soft_cap)(cs_device *device, float *x, int64_t count, float cap) {
+    cs_parallel(device, count, CS_GRAIN, cap_values, &(cap_job){x, cap});
+    return CS_OK;
+}
+
 /* Where the row's target is among these columns, or -1. */
 static int64_t target_column(const cs_logits *logits, int64_t row) {
     int64_t column = logits->targets[row] - logits->first;
@@ -85,14 +103,16 @@ static void write_gradient(const loss_job *job, int64_t row, cs_logit_summary wh
         memset(gradient, 0, bytes_of(dtype, count));
         return;
     }
-    float gain = job->result.scale / whole.sum;
+    float gain = job->result.scale / whole.sum, cap = job->result.cap;
     FOR_EACH_VECTOR (i, 0, count) {
+        floats logits = load(x, CS_F32, i, count);
         store(gradient, dtype, i, count,
-              exponential(load(x, CS_F32, i, count) - whole.largest) * gain);
+              exponential(logits - whole.largest) * gain * cap_slope(logits, cap));
     }
     if (target >= 0) {
         float excess = expf(whole.target - whole.largest) - whole.sum;
-        store(gradient, dtype, target, target + 1, splat(excess * gain));
+        store(gradient, dtype, target, target + 1,
+              excess * gain * cap_slope(splat(whole.target), cap));
     }
 }
 

@@ -5,7 +5,7 @@
 
 typedef struct {
     cs_norm norm;
-    void *y;
+    void *y; /* or the moments */
     cs_norm_gradients gradients;
     const void *dy;
 } norm_job;
@@ -28,7 +28,9 @@ INLINE float variance_of(const void *x, cs_dtype dtype, int64_t width, float mea
 }
 
 INLINE floats weighted(floats x, const cs_norm *norm, int64_t i) {
-    return norm->weight ? x * load(norm->weight, norm->dtype, i, norm->width) : x;
+    if (!norm->weight)
+        return x;
+    return x * (load(norm->weight, norm->dtype, i, norm->width) + norm->weight_offset);
 }
 
 static void normalize_rows(const void *argument, int64_t start, int64_t end, void *scratch) {
@@ -41,7 +43,9 @@ static void normalize_rows(const void *argument, int64_t start, int64_t end, voi
         const void *x = element(norm.x, dtype, row * width);
         void *y = element(job->y, dtype, row * width);
         float mean = norm.rms ? 0 : mean_of(x, dtype, width);
-        float scale = 1 / sqrtf(variance_of(x, dtype, width, mean) + norm.epsilon);
+        float variance = norm.moments ? norm.moments[row] / (float)norm.parts
+                                      : variance_of(x, dtype, width, mean);
+        float scale = 1 / sqrtf(variance + norm.epsilon);
         norm.statistics[2 * row] = mean;
         norm.statistics[2 * row + 1] = scale;
         FOR_EACH_VECTOR (i, 0, width) {
@@ -56,6 +60,30 @@ static void normalize_rows(const void *argument, int64_t start, int64_t end, voi
 cs_status ON_PATH(norm)(cs_device *device, void *y, const cs_norm *norm) {
     norm_job job = {.norm = *norm, .y = y};
     cs_parallel_rows(device, norm->rows, norm->width, normalize_rows, &job);
+    return CS_OK;
+}
+
+static void find_moments(const void *argument, int64_t start, int64_t end, void *scratch) {
+    (void)scratch;
+    const norm_job *job = argument;
+    const cs_norm norm = job->norm;
+    for (int64_t row = start; row < end; row++) {
+        int64_t first = row * norm.width, last = first + norm.width;
+        floats sum = {0};
+        FOR_EACH_VECTOR (i, first, last) {
+            floats x = load(norm.x, norm.dtype, i, last);
+            floats other =
+                job->dy ? weighted(load(job->dy, norm.dtype, i, last), &norm, i - first) : x;
+            sum = multiply_add(x, other, sum);
+        }
+        ((float *)job->y)[row] = sum_of_lanes(sum) / (float)norm.width;
+    }
+}
+
+cs_status ON_PATH(norm_moments)(cs_device *device, float *moments, const void *dy,
+                                const cs_norm *norm) {
+    norm_job job = {.norm = *norm, .y = moments, .dy = dy};
+    cs_parallel_rows(device, norm->rows, norm->width, find_moments, &job);
     return CS_OK;
 }
 
@@ -103,7 +131,8 @@ static void input_gradients(const void *argument, int64_t start, int64_t end, vo
             products = multiply_add(dnormal, load(x, dtype, i, width) - mean, products);
         }
         float shift = norm.rms ? 0 : sum_of_lanes(sum) / (float)width;
-        float tilt = sum_of_lanes(products) * scale / (float)width;
+        float tilt = norm.moments ? norm.moments[row] * scale / (float)norm.parts
+                                  : sum_of_lanes(products) * scale / (float)width;
         FOR_EACH_VECTOR (i, 0, width) {
             floats dnormal = weighted(load(dy, dtype, i, width), &norm, i);
             floats normal = (load(x, dtype, i, width) - mean) * scale;

@@ -53,7 +53,9 @@
 
 #define PRE_NORMS \
     AS(ATTENTION_NORM, NORM("input_layernorm")), AS(MLP_NORM, NORM("post_attention_layernorm"))
-#define POST_NORMS NORM("post_attention_layernorm"), NORM("post_feedforward_layernorm")
+#define POST_NORMS \
+    AS(ATTENTION_OUT_NORM, NORM("post_attention_layernorm")), \
+    AS(MLP_OUT_NORM, NORM("post_feedforward_layernorm"))
 #define ATTENTION USE("self_attn", cs_attention)
 #define HEAD_NORMS USE("self_attn", cs_head_norms)
 #define WIDE_NORMS USE("self_attn", cs_wide_norms)

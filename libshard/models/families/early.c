@@ -43,8 +43,8 @@ static const cs_node opt[] = {
 
 /* These two have Q, K and V of one head, and then of the next. */
 #define ATTENTION_BY_HEAD(path)                                                                    \
-    IN(path, LINEAR("query_key_value", "[heads of 3 * head]", "hidden", "qkv_bias"),               \
-       LINEAR("dense", "hidden", QUERIES, "out_bias"))
+    IN(path, AS(QKV, LINEAR("query_key_value", "[heads of 3 * head]", "hidden", "qkv_bias")),      \
+       AS(ATTENTION_OUT, LINEAR("dense", "hidden", QUERIES, "out_bias")))
 #define WIDENING_MLP PLAIN_MLP("mlp.dense_h_to_4h", "mlp.dense_4h_to_h")
 
 static const cs_node gpt_neox[] = {

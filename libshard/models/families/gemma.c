@@ -1,7 +1,9 @@
 /* Gemma's language models. */
 #include "models/families/blocks.h"
 
-#define SANDWICH_NORMS NORM("input_layernorm"), NORM("pre_feedforward_layernorm"), POST_NORMS
+#define SANDWICH_NORMS                                                                             \
+    AS(ATTENTION_NORM, NORM("input_layernorm")), AS(MLP_NORM, NORM("pre_feedforward_layernorm")),  \
+        POST_NORMS
 
 /* From Gemma 3n on, the last layers may reuse the keys and values of earlier ones. Published
  * checkpoints still have their projections, which transformers ignores. */

@@ -21,11 +21,13 @@ typedef enum {
     CS_QUERY_NORM,
     CS_KEY_NORM,
     CS_ATTENTION_OUT,
+    CS_ATTENTION_OUT_NORM, /* of the branch's output, before the residual sum */
     CS_MLP_NORM,
     CS_GATE_UP, /* fused; or else the next two */
     CS_GATE,
     CS_UP,
     CS_DOWN,
+    CS_MLP_OUT_NORM,
     CS_FINAL_NORM,
     CS_PROJECT_OUT,
     CS_HEAD,

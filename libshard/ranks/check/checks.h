@@ -18,6 +18,11 @@ typedef struct {
     int64_t window; /* 0 for none */
     cs_nonlinearity nonlinearity;
     bool gated, rms_norm, norms_heads, rope;
+    bool divides_norms; /* ranks share the rows of the norms of queries and keys */
+    bool interleaves_heads, fuses_mlp;
+    bool caps_scores, caps_logits;
+    float norm_offset;
+    int64_t unturned; /* the values of a head that RoPE leaves alone */
 } cs_model_shape;
 
 /* Sends random bytes to the device, through its memory and back. */

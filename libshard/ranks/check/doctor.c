@@ -19,11 +19,14 @@
 static const cs_model_shape shapes[] = {
     {CS_NO_DTYPE, 24, 96, 64, 99, 32, 2, 0, .nonlinearity = CS_GELU},
     {CS_NO_DTYPE, 300, 768, 64, 1001, 64, 1, 0, .nonlinearity = CS_GELU_TANH},
-    {CS_NO_DTYPE, 40, 160, 256, 512, 80, 1, 0, .nonlinearity = CS_RELU},
-    {CS_NO_DTYPE, 40, 192, 64, 512, 96, 3, 0, CS_GELU, GATED_WITH_ROPE},
+    {CS_NO_DTYPE, 40, 160, 256, 512, 80, 1, 0, .nonlinearity = CS_RELU, .rope = true,
+     .unturned = 60, .interleaves_heads = true},
+    {CS_NO_DTYPE, 40, 192, 64, 512, 96, 3, 0, CS_GELU, GATED_WITH_ROPE, .fuses_mlp = true,
+     .divides_norms = true},
     {CS_NO_DTYPE, 300, 4096, 128, 32000, 128, 4, 100, CS_SILU, GATED_WITH_ROPE,
      .norms_heads = true},
-    {CS_NO_DTYPE, 40, 256, 64, 512, 256, 2, 0, CS_GELU_TANH, GATED_WITH_ROPE},
+    {CS_NO_DTYPE, 40, 256, 64, 512, 256, 2, 0, CS_GELU_TANH, GATED_WITH_ROPE, .caps_scores = true,
+     .caps_logits = true, .norm_offset = 1},
 };
 
 cs_host_description cs_host_describe(void) {

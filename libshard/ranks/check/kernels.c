@@ -35,6 +35,10 @@ static float *floats(cs_trial *t, int64_t count) {
     return cs_trial_random(t, CS_F32, count, -1, 1);
 }
 
+static void *zeros(cs_trial *t, int64_t count) {
+    return cs_trial_random(t, t->dtype, count, 0, 0);
+}
+
 static void *blank(cs_trial *t, int64_t count) {
     return cs_trial_blank(t, t->dtype, count);
 }
@@ -81,7 +85,8 @@ static void try_matmul(cs_trial *t) {
 static void try_residual(cs_trial *t) {
     int64_t width = cut(t->shape->hidden, 1024);
     t->sizes = rows_label(ROWS, width);
-    cs_residual sum = {t->dtype, ROWS, width, blank(t, ROWS * width), .dropout = some_dropout};
+    cs_residual sum = {t->dtype,     ROWS, width, blank(t, ROWS * width), .dropout = some_dropout,
+                       .scale = 0.7f};
     sum.x = values(t, ROWS * width);
     sum.bias = values(t, width);
     sum.base = values(t, ROWS * width);
@@ -115,7 +120,8 @@ static void try_norm(cs_trial *t) {
     int64_t width = of_heads ? t->shape->head_size : CS_MAX(t->shape->hidden, LEAST);
     t->sizes =
         cs_label_printf("%s, %s", rms ? "RMSNorm" : "LayerNorm", rows_label(ROWS, width).text);
-    cs_norm norm = {t->dtype, ROWS, width, rms, .epsilon = 1e-5f};
+    cs_norm norm = {
+        t->dtype, ROWS, width, rms, .epsilon = 1e-5f, .weight_offset = t->shape->norm_offset};
     norm.x = cs_trial_random(t, t->dtype, ROWS * width, -0.5f, 1);
     norm.weight = values(t, width);
     norm.bias = rms ? NULL : values(t, width);
@@ -133,15 +139,40 @@ static void try_norm(cs_trial *t) {
     cs_trial_compare(t, "dbias", gradients.bias);
 }
 
+/* A rank's part of a norm over all heads. Its own moments stand for the sum of two ranks'. */
+static void try_divided_norm(cs_trial *t) {
+    if (!t->shape->divides_norms)
+        return;
+    int64_t width = t->shape->group * t->shape->head_size;
+    t->sizes = cs_label_printf("part of an RMSNorm, %s", rows_label(ROWS, width).text);
+    cs_norm norm = {t->dtype, ROWS, width, true, .epsilon = 1e-5f, .parts = 2};
+    norm.x = cs_trial_random(t, t->dtype, ROWS * width, -0.5f, 1);
+    norm.weight = values(t, width);
+    norm.statistics = cs_trial_blank(t, CS_F32, 2 * ROWS);
+    void *y = blank(t, ROWS * width), *dy = values(t, ROWS * width);
+    float *squares = cs_trial_blank(t, CS_F32, ROWS), *products = cs_trial_blank(t, CS_F32, ROWS);
+    MATH(t, norm_moments, squares, NULL, &norm);
+    cs_trial_compare(t, "squares", squares);
+    MATH(t, norm_moments, products, dy, &norm);
+    cs_trial_compare(t, "products", products);
+    norm.moments = squares;
+    MATH(t, norm, y, &norm);
+    cs_trial_compare(t, "y", y);
+    norm.moments = products;
+    MATH(t, norm_backward, &(cs_norm_gradients){.x = dy}, dy, &norm);
+    cs_trial_compare(t, "dx", dy);
+}
+
 /* As in the trainer, the gradients replace the inputs. */
 static void try_activation(cs_trial *t) {
     static const char *const names[] = {
         [CS_RELU] = "ReLU", [CS_GELU] = "GELU", [CS_GELU_TANH] = "tanh GELU", [CS_SILU] = "SiLU"};
     t->sizes =
         cs_label_printf("%s%s", t->shape->gated ? "gated " : "", names[t->shape->nonlinearity]);
-    void *y = blank(t, FLAT), *x = cs_trial_random(t, t->dtype, FLAT, -4, 4);
-    void *factor = t->shape->gated ? values(t, FLAT) : NULL, *dy = values(t, FLAT);
-    cs_activation activation = {t->dtype, FLAT, t->shape->nonlinearity, x, factor};
+    int64_t width = FLAT / ROWS, stride = t->shape->fuses_mlp ? 2 * width : width;
+    void *y = blank(t, ROWS * width), *x = cs_trial_random(t, t->dtype, ROWS * stride, -4, 4);
+    void *factor = t->shape->gated ? values(t, ROWS * stride) : NULL, *dy = values(t, ROWS * width);
+    cs_activation activation = {t->dtype, ROWS, width, stride, t->shape->nonlinearity, x, factor};
     MATH(t, activate, y, &activation);
     cs_trial_compare(t, "y", y);
     MATH(t, activate_backward, x, factor, dy, &activation);
@@ -153,18 +184,18 @@ static void try_activation(cs_trial *t) {
 static void try_rotation(cs_trial *t) {
     if (!t->shape->rope)
         return;
-    int64_t size = t->shape->head_size;
+    int64_t size = t->shape->head_size, step = t->shape->interleaves_heads ? 3 * size : size;
     cs_rotation rotation = {t->dtype,
                             ROWS,
                             3,
-                            size,
-                            .stride = 3 * size,
-                            .head_stride = size,
+                            size - t->shape->unturned,
+                            .stride = 3 * step,
+                            .head_stride = step,
                             .backward = t->variant == 1};
     t->sizes = cs_label_printf("head size %" PRId64, size);
     rotation.x = values(t, ROWS * rotation.stride);
     rotation.positions = cs_trial_random(t, CS_I32, ROWS, 0, LEAST);
-    rotation.turns = floats(t, LEAST * size);
+    rotation.turns = floats(t, LEAST * rotation.width);
     MATH(t, rotate, &rotation);
     cs_trial_compare(t, rotation.backward ? "dx" : "x", rotation.x);
 }
@@ -183,6 +214,8 @@ static cs_attention attention_sizes(const cs_trial *t) {
     }
     /* Scores then deviate by 1, so that the softmax is neither flat nor all on one key. */
     call.scale = 3 / sqrtf((float)size);
+    call.cap = shape->caps_scores ? 2 : 0;
+    call.head_gap = shape->interleaves_heads ? 2 * size : 0;
     return call;
 }
 
@@ -201,8 +234,8 @@ static void try_attention(cs_trial *t) {
                                " tokens, window %" PRId64,
                                call.head_size, call.heads, call.kv_heads, call.length, call.window);
     int64_t tokens = call.samples * call.length;
-    call.q_stride = call.heads * call.head_size;
-    call.kv_stride = call.kv_heads * call.head_size;
+    call.q_stride = call.heads * (call.head_size + call.head_gap);
+    call.kv_stride = call.kv_heads * (call.head_size + call.head_gap);
     int64_t queries = tokens * call.q_stride, keys = tokens * call.kv_stride;
     int32_t positions[LONGEST];
     pack_records(positions, &call);
@@ -211,15 +244,18 @@ static void try_attention(cs_trial *t) {
     call.q = values(t, queries);
     call.k = values(t, keys);
     call.v = values(t, keys);
-    call.out = blank(t, queries);
+    int64_t outputs = tokens * call.heads * call.head_size;
+    call.out = blank(t, outputs);
     call.log_sums = cs_trial_blank(t, CS_F32, tokens * call.heads);
     cs_device_kind kind = t->is_reference ? CS_CPU : CS_CUDA;
     call.workspace = cs_trial_blank(t, CS_U8, (int64_t)cs_attention_workspace(kind, &call));
     MATH(t, attend, &call);
     cs_trial_compare(t, "out", call.out);
     cs_trial_compare(t, "log_sums", call.log_sums);
-    void *dy = values(t, queries), *dq = blank(t, queries);
-    void *dk = blank(t, keys), *dv = blank(t, keys);
+    /* Nothing is written between the heads, so NaNs would stay there. */
+    void *(*unwritten)(cs_trial *, int64_t) = call.head_gap > 0 ? zeros : blank;
+    void *dy = values(t, outputs), *dq = unwritten(t, queries);
+    void *dk = unwritten(t, keys), *dv = unwritten(t, keys);
     MATH(t, attend_backward, dq, dk, dv, dy, &call);
     cs_trial_compare(t, "dq", dq);
     cs_trial_compare(t, "dk", dk);
@@ -230,14 +266,19 @@ static void try_loss(cs_trial *t) {
     int64_t rows = 8, count = cut(t->shape->vocab, 8200);
     t->sizes = rows_label(rows, count);
     cs_logits logits = {rows, .count = count, .stride = count};
-    logits.logits = cs_trial_random(t, CS_F32, rows * count, -8, 8);
+    float *x = cs_trial_random(t, CS_F32, rows * count, -8, 8), cap = t->shape->caps_logits ? 6 : 0;
+    if (cap > 0) {
+        MATH(t, soft_cap, x, rows * count, cap);
+        cs_trial_compare(t, "x", x);
+    }
+    logits.logits = x;
     logits.targets = cs_trial_random(t, CS_I32, rows, CS_NO_TARGET, (float)count);
     cs_logit_summary *summaries =
         cs_trial_blank(t, CS_F32, rows * (int64_t)(sizeof *summaries / sizeof(float)));
     MATH(t, summarize_logits, summaries, &logits);
     cs_trial_compare(t, "summaries", summaries);
     /* The scale keeps the gradient clear of fp16's subnormals. */
-    cs_cross_entropy result = {summaries, .parts = 1, .dtype = t->dtype, .scale = 1024};
+    cs_cross_entropy result = {summaries, .parts = 1, .dtype = t->dtype, .scale = 1024, .cap = cap};
     result.losses = cs_trial_blank(t, CS_F32, rows);
     result.gradient = blank(t, rows * count);
     MATH(t, cross_entropy, &result, &logits);
@@ -288,9 +329,9 @@ static void try_optimizer(cs_trial *t) {
 cs_status cs_compare_math(cs_device *device, const cs_model_shape *shape, cs_comparison_fn *report,
                           void *user) {
     static const cs_trial_case cases[] = {
-        {try_matmul, 4},    {try_residual, 1},   {try_embedding, 1},
-        {try_norm, 2},      {try_activation, 1}, {try_rotation, 2},
-        {try_attention, 2}, {try_loss, 1},       {try_optimizer, 2}};
+        {try_matmul, 4},       {try_residual, 1},   {try_embedding, 1}, {try_norm, 2},
+        {try_divided_norm, 1}, {try_activation, 1}, {try_rotation, 2},  {try_attention, 2},
+        {try_loss, 1},         {try_optimizer, 2}};
     return cs_trials_run(device, shape, cases, CS_LENGTH(cases), report, user);
 }
 

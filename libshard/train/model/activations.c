@@ -42,35 +42,73 @@ static bool layers_have(const cs_network *network, cs_slot slot) {
     return cs_unit_weight(&network->units[1], slot) != NULL;
 }
 
+/* The place that is `count` values after `start`, which is NULL while only the size is sought. */
+static void *after(const arena *from, void *start, int64_t count) {
+    return start ? (char *)start + cs_dtype_bytes(from->self->dtype, count) : NULL;
+}
+
+static void choose_strides(cs_activations *self, const cs_network *network) {
+    int64_t size = network->model.head_size;
+    self->q_stride = network->heads * size;
+    self->kv_stride = network->kv_heads * size;
+    if (layers_have(network, CS_QKV))
+        self->q_stride = self->kv_stride = (network->heads + 2 * network->kv_heads) * size;
+    self->head_stride = network->architecture.interleaves_heads ? 3 * size : size;
+    self->mlp_stride = layers_have(network, CS_GATE_UP) ? 2 * network->mlp : network->mlp;
+}
+
 static cs_qkv take_qkv(arena *from) {
-    const cs_activations *self = from->self;
-    cs_qkv qkv = {.q = take(from, self->q_stride)};
-    if (!layers_have(from->network, CS_QKV)) {
-        qkv.k = take(from, self->kv_stride);
-        qkv.v = take(from, self->kv_stride);
-    } else if (qkv.q) {
-        qkv.k = (char *)qkv.q + cs_dtype_bytes(self->dtype, self->q_stride / 3);
-        qkv.v = (char *)qkv.k + cs_dtype_bytes(self->dtype, self->q_stride / 3);
+    const cs_network *network = from->network;
+    cs_qkv qkv = {.q = take(from, from->self->q_stride)};
+    if (layers_have(network, CS_QKV)) {
+        bool by_head = network->architecture.interleaves_heads;
+        qkv.k = after(from, qkv.q, (by_head ? 1 : network->heads) * network->model.head_size);
+        qkv.v = after(from, qkv.k, (by_head ? 1 : network->kv_heads) * network->model.head_size);
+    } else {
+        qkv.k = take(from, from->self->kv_stride);
+        qkv.v = take(from, from->self->kv_stride);
     }
     return qkv;
 }
 
+static cs_branch_tape take_branch(arena *from) {
+    cs_norm_place place = from->network->architecture.norm_place;
+    cs_branch_tape tape = {0};
+    if (place != CS_NORM_OUTPUT)
+        tape.norm = take_norm(from, 1, from->network->model.hidden);
+    if (place == CS_NORM_OUTPUT || place == CS_NORM_BOTH)
+        tape.out_norm = take_norm(from, 1, from->network->model.hidden);
+    return tape;
+}
+
+static cs_norm_tape take_head_norm(arena *from, int64_t heads) {
+    int64_t size = from->network->model.head_size;
+    return from->network->architecture.norms_all_heads ? take_norm(from, 1, heads * size)
+                                                       : take_norm(from, heads, size);
+}
+
 static cs_tape take_tape(arena *from) {
     const cs_network *network = from->network;
-    int64_t hidden = network->model.hidden, head_size = network->model.head_size;
-    cs_tape tape = {.middle = take(from, hidden)};
-    tape.attention_norm = take_norm(from, 1, hidden);
-    tape.mlp_norm = take_norm(from, 1, hidden);
+    cs_tape tape = {.middle = take(from, network->model.hidden)};
+    tape.attention = take_branch(from);
+    tape.mlp = take_branch(from);
     if (layers_have(network, CS_QUERY_NORM)) {
-        tape.query_norm = take_norm(from, network->heads, head_size);
-        tape.key_norm = take_norm(from, network->kv_heads, head_size);
+        tape.query_norm = take_head_norm(from, network->heads);
+        tape.key_norm = take_head_norm(from, network->kv_heads);
     }
     tape.qkv = take_qkv(from);
-    tape.attended = take(from, network->heads * head_size);
+    tape.attended = take(from, network->heads * network->model.head_size);
     tape.log_sums = take_words(from, network->heads);
-    tape.gate = layers_have(network, CS_GATE) ? take(from, network->mlp) : NULL;
-    tape.up = take(from, network->mlp);
+    bool is_fused = layers_have(network, CS_GATE_UP);
+    if (is_fused || layers_have(network, CS_GATE))
+        tape.gate = take(from, from->self->mlp_stride);
+    tape.up = is_fused ? after(from, tape.gate, network->mlp) : take(from, network->mlp);
     return tape;
+}
+
+static float *take_rope_table(arena *from, const cs_rope *rope) {
+    size_t size = cs_dtype_bytes(CS_F32, from->self->length * rope->width);
+    return rope->kind == CS_NO_ROPE ? NULL : take_bytes(from, size);
 }
 
 static void take_layer_scratch(arena *from, cs_device_kind kind) {
@@ -82,6 +120,8 @@ static void take_layer_scratch(arena *from, cs_device_kind kind) {
     from->used = start;
     self->dattended = take(from, network->heads * network->model.head_size);
     self->dqkv = take_qkv(from);
+    if (network->architecture.norms_all_heads)
+        self->moments = take_words(from, 1);
     cs_attention sizes = {self->dtype,    self->samples,     self->length,
                           network->heads, network->kv_heads, .head_size = network->model.head_size};
     self->workspace = take_bytes(from, cs_attention_workspace(kind, &sizes));
@@ -114,22 +154,19 @@ size_t cs_activations_lay_out(cs_activations *self, void *memory, cs_tape *tapes
                               const cs_network *network, const cs_strategy *strategy,
                               cs_device_kind kind) {
     const cs_model *model = &network->model;
-    int64_t fused = layers_have(network, CS_QKV) ? 3 : 1;
     *self = (cs_activations){.dtype = strategy->precision,
                              .samples = strategy->micro_batch,
                              .length = strategy->seq_len,
                              .tokens = strategy->micro_batch * strategy->seq_len,
-                             .q_stride = fused * network->heads * model->head_size,
-                             .kv_stride = fused * network->kv_heads * model->head_size,
                              .tapes = tapes};
+    choose_strides(self, network);
     arena from = {self, network, memory, 0};
     self->inputs = take_words(&from, 1);
     self->targets = take_words(&from, 1);
     self->losses = take_words(&from, 1);
     self->positions = take_words(&from, 1);
-    if (network->architecture.rope.kind != CS_NO_ROPE)
-        self->rope_table =
-            take_bytes(&from, cs_dtype_bytes(CS_F32, self->length * model->head_size));
+    self->rope_table = take_rope_table(&from, &network->architecture.rope);
+    self->windowed_rope_table = take_rope_table(&from, &network->architecture.windowed_rope);
     if (model->embedding != model->hidden)
         self->embedded = take(&from, network->embedding);
     self->dresidual = take(&from, model->hidden);

@@ -6,12 +6,17 @@
 #include "colotrain.h"
 #include "train/model/network.h"
 
-/* What a norm keeps for backward. The residual stream is kept anyway, so `values` is the norm's
- * output if it comes before its branch, and its input if it comes after the residual sum. */
+/* What a norm keeps for backward. The residual stream is kept anyway, so `values` is the output of
+ * a norm that reads it, and the input of any other. It is NULL where there is no norm. */
 typedef struct {
     void *values;
     float *statistics;
 } cs_norm_tape;
+
+typedef struct {
+    cs_norm_tape norm; /* of its input, or of its sum */
+    cs_norm_tape out_norm;
+} cs_branch_tape;
 
 typedef struct {
     void *q, *k, *v; /* within one array if their projection is fused */
@@ -22,22 +27,23 @@ typedef struct {
 typedef struct {
     void *input,
         *middle; /* [N, hidden]: the residual stream before attention, and before the MLP */
-    cs_norm_tape attention_norm, mlp_norm;
-    cs_norm_tape query_norm, key_norm; /* their inputs */
+    cs_branch_tape attention, mlp;
+    cs_norm_tape query_norm, key_norm;
     cs_qkv qkv;
     void *attended;  /* [N, heads * head_size] */
     float *log_sums; /* [samples, heads, length] */
-    void *gate, *up; /* [N, mlp] */
+    void *gate, *up; /* [N, mlp]; within one array if their projection is fused */
 } cs_tape;
 
 typedef struct {
     cs_dtype dtype;
     int64_t samples, length, tokens;
-    int64_t q_stride, kv_stride;
+    int64_t q_stride, kv_stride, head_stride, mlp_stride;
     int64_t loss_rows, logit_stride; /* the loss takes this many tokens at a time */
 
     int32_t *inputs, *targets, *positions;
-    float *rope_table, *losses; /* [length, head_size]: cosines, then sines; and [N] */
+    float *rope_table, *windowed_rope_table; /* as cs_rotation takes them, or NULL */
+    float *losses;                           /* [N] */
     cs_tape *tapes;  /* host memory; the one after the last layer's has the head's input */
     void *embedded;  /* the table's rows, before they are projected in */
     void *dresidual; /* the gradient of the residual stream */
@@ -49,6 +55,7 @@ typedef struct {
     void *wide; /* the MLP's activated values, and then their gradient */
     void *dattended, *workspace;
     cs_qkv dqkv;
+    float *moments; /* [N], for a norm that tp divides */
 
     cs_norm_tape final_norm;
     void *projected, *dprojected;

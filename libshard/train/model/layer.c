@@ -9,7 +9,7 @@
  * branch's output, and backward the gradient of its input. */
 #include "train/model/modules.h"
 
-#include <math.h>
+#include <assert.h>
 
 typedef struct {
     const cs_pass *pass;
@@ -26,6 +26,7 @@ static cs_linear linear(const layer *self, cs_slot slot, const void *x) {
     return map;
 }
 
+/* Does nothing for a slot that the layer lacks. */
 static cs_status project(const layer *self, void *y, cs_slot slot, const void *x) {
     cs_linear map = linear(self, slot, x);
     return self->modules[slot].weight ? cs_linear_forward(self->pass, y, self->memory->dtype, &map)
@@ -67,8 +68,7 @@ static cs_status column_parallel_backward(const layer *self, const void *x,
 static cs_attention attention_of(const layer *self) {
     const cs_network *network = self->pass->network;
     const cs_architecture *architecture = &network->architecture;
-    double scale =
-        architecture->scale_by_head_size ? 1 / sqrt((double)network->model.head_size) : 1;
+    double scale = architecture->score_scale;
     return (cs_attention){
         .dtype = self->memory->dtype,
         .samples = self->memory->samples,
@@ -78,6 +78,7 @@ static cs_attention attention_of(const layer *self) {
         .head_size = network->model.head_size,
         .window = architecture->windowed[self->number] ? architecture->window : 0,
         .scale = (float)(architecture->scale_by_layer ? scale / (self->number + 1) : scale),
+        .cap = architecture->score_cap,
         .dropout = cs_dropout_at(self->pass, CS_DROP_SCORES, self->number),
         .first_head = network->tp_index * network->heads,
         .q = self->tape->qkv.q,
@@ -85,6 +86,7 @@ static cs_attention attention_of(const layer *self) {
         .v = self->tape->qkv.v,
         .q_stride = self->memory->q_stride,
         .kv_stride = self->memory->kv_stride,
+        .head_gap = self->memory->head_stride - network->model.head_size,
         .out = self->tape->attended,
         .log_sums = self->tape->log_sums,
         .workspace = self->memory->workspace,
@@ -92,57 +94,101 @@ static cs_attention attention_of(const layer *self) {
         .host_positions = self->pass->host_positions};
 }
 
-/* Queries and keys go the same way: a projection, perhaps a norm of each head, perhaps RoPE. */
+/* The norm of the queries, or of the keys: of each head, or of all at once. */
 typedef struct {
-    cs_slot projection;
-    const cs_module *norm_module;
+    cs_module module; /* the norm's, or this rank's part of it */
     cs_norm norm;
     void *unnormed; /* NULL without a norm */
-    cs_rotation rotation;
-} head_path;
+} head_norm;
 
-static head_path path_of(const layer *self, cs_slot projection, void *values) {
+/* A norm over all heads has its weight whole on every rank, which uses its own heads' part. Where
+ * ranks repeat a KV head, each repeats equally often, so the mean over the ranks is still right. */
+static head_norm head_norm_of(const layer *self, cs_slot projection) {
     const cs_network *network = self->pass->network;
-    const cs_activations *memory = self->memory;
     bool is_query = projection == CS_QUERY;
     cs_norm_tape tape = is_query ? self->tape->query_norm : self->tape->key_norm;
-    const cs_module *module = &self->modules[is_query ? CS_QUERY_NORM : CS_KEY_NORM];
-    int64_t heads = is_query ? network->heads : network->kv_heads, size = network->model.head_size;
-    return (head_path){projection,
-                       module,
-                       cs_norm_of(self->pass, module, tape.values, tape.statistics, heads, size),
-                       tape.values,
-                       {memory->dtype, memory->tokens, heads, size, values, heads * size, size,
-                        memory->positions, memory->rope_table, false}};
+    cs_module module = self->modules[is_query ? CS_QUERY_NORM : CS_KEY_NORM];
+    int64_t groups = is_query ? network->heads : network->kv_heads,
+            width = network->model.head_size;
+    bool is_divided = network->architecture.norms_all_heads && network->mesh.tp > 1;
+    if (network->architecture.norms_all_heads) {
+        width *= groups;
+        groups = 1;
+        int64_t first = network->tp_index / (is_query ? 1 : network->kv_sharers) * width;
+        module.weight = (const char *)module.weight + cs_dtype_bytes(self->memory->dtype, first);
+        module.dweight = module.dweight ? module.dweight + first : NULL;
+    }
+    cs_norm norm = cs_norm_of(self->pass, &module, tape.values, tape.statistics, groups, width);
+    norm.moments = is_divided ? self->memory->moments : NULL;
+    norm.parts = network->mesh.tp;
+    return (head_norm){module, norm, tape.values};
 }
 
-static cs_status path_forward(const layer *self, void *y, cs_slot projection, const void *x) {
-    head_path path = path_of(self, projection, y);
-    CS_TRY(project(self, path.unnormed ? path.unnormed : y, projection, x));
-    if (path.unnormed)
-        CS_TRY(CS_MATH(self->pass, norm, y, &path.norm));
-    return path.rotation.turns ? CS_MATH(self->pass, rotate, &path.rotation) : CS_OK;
+/* The tp ranks that divide a norm exchange one number a token. `dy` is NULL in forward. */
+static cs_status share_moments(const layer *self, const void *dy, const cs_norm *norm) {
+    const cs_process_groups *groups = self->pass->groups;
+    float *moments = self->memory->moments;
+    if (!norm->moments)
+        return CS_OK;
+    CS_TRY(CS_MATH(self->pass, norm_moments, moments, dy, norm));
+    CS_TRY(CS_COLLECTIVE(groups, all_reduce, groups->tp, moments, (size_t)norm->rows, CS_F32));
+    return cs_process_groups_wait(groups);
+}
+
+static cs_status project_and_norm(const layer *self, void *y, cs_slot projection, const void *x) {
+    head_norm part = head_norm_of(self, projection);
+    if (!part.unnormed)
+        return project(self, y, projection, x);
+    CS_TRY(project(self, part.unnormed, projection, x));
+    CS_TRY(share_moments(self, NULL, &part.norm));
+    return CS_MATH(self->pass, norm, y, &part.norm);
 }
 
 /* In place, as far back as the projection's output. */
-static cs_status path_backward(const layer *self, void *dy, cs_slot projection) {
-    head_path path = path_of(self, projection, dy);
-    path.rotation.backward = true;
-    if (path.rotation.turns)
-        CS_TRY(CS_MATH(self->pass, rotate, &path.rotation));
-    return path.unnormed ? cs_norm_backward(self->pass, dy, false, dy, path.norm_module, &path.norm)
-                         : CS_OK;
+static cs_status head_norm_backward(const layer *self, void *dy, cs_slot projection) {
+    head_norm part = head_norm_of(self, projection);
+    if (!part.unnormed)
+        return CS_OK;
+    CS_TRY(share_moments(self, dy, &part.norm));
+    return cs_norm_backward(self->pass, dy, false, dy, &part.module, &part.norm);
+}
+
+static cs_status rotate(const layer *self, const cs_qkv *qkv, bool backward) {
+    const cs_network *network = self->pass->network;
+    const cs_architecture *architecture = &network->architecture;
+    const cs_activations *memory = self->memory;
+    if (architecture->rope.kind == CS_NO_ROPE || architecture->lacks_rope[self->number])
+        return CS_OK;
+    bool has_own = architecture->windowed[self->number] && memory->windowed_rope_table;
+    cs_rotation rotation = {.dtype = memory->dtype,
+                            .tokens = memory->tokens,
+                            .heads = network->heads,
+                            .width = has_own ? architecture->windowed_rope.width
+                                             : architecture->rope.width,
+                            .x = qkv->q,
+                            .stride = memory->q_stride,
+                            .head_stride = memory->head_stride,
+                            .positions = memory->positions,
+                            .turns = has_own ? memory->windowed_rope_table : memory->rope_table,
+                            .backward = backward};
+    CS_TRY(CS_MATH(self->pass, rotate, &rotation));
+    rotation.heads = network->kv_heads;
+    rotation.x = qkv->k;
+    rotation.stride = memory->kv_stride;
+    return CS_MATH(self->pass, rotate, &rotation);
 }
 
 static cs_status attention_forward(const layer *self, void *y, const void *x) {
     const cs_qkv *qkv = &self->tape->qkv;
     if (self->modules[CS_QKV].weight) {
+        assert(!self->modules[CS_QUERY_NORM].weight); /* a norm's rows must be contiguous */
         CS_TRY(project(self, qkv->q, CS_QKV, x));
     } else {
-        CS_TRY(path_forward(self, qkv->q, CS_QUERY, x));
-        CS_TRY(path_forward(self, qkv->k, CS_KEY, x));
+        CS_TRY(project_and_norm(self, qkv->q, CS_QUERY, x));
+        CS_TRY(project_and_norm(self, qkv->k, CS_KEY, x));
         CS_TRY(project(self, qkv->v, CS_VALUE, x));
     }
+    CS_TRY(rotate(self, qkv, false));
     cs_attention attention = attention_of(self);
     CS_TRY(CS_MATH(self->pass, attend, &attention));
     return project(self, y, CS_ATTENTION_OUT, self->tape->attended);
@@ -154,10 +200,11 @@ static cs_status attention_backward(const layer *self, const void *dy, const voi
     CS_TRY(row_parallel_backward(self, dattended, dy, CS_ATTENTION_OUT, self->tape->attended));
     cs_attention attention = attention_of(self);
     CS_TRY(CS_MATH(self->pass, attend_backward, d->q, d->k, d->v, dattended, &attention));
+    CS_TRY(rotate(self, d, true));
     if (self->modules[CS_QKV].weight)
         return column_parallel_backward(self, x, &(column_gradient){CS_QKV, d->q}, 1);
-    CS_TRY(path_backward(self, d->q, CS_QUERY));
-    CS_TRY(path_backward(self, d->k, CS_KEY));
+    CS_TRY(head_norm_backward(self, d->q, CS_QUERY));
+    CS_TRY(head_norm_backward(self, d->k, CS_KEY));
     return column_parallel_backward(
         self, x, (column_gradient[]){{CS_QUERY, d->q}, {CS_KEY, d->k}, {CS_VALUE, d->v}}, 3);
 }
@@ -167,13 +214,18 @@ static cs_status attention_backward(const layer *self, const void *dy, const voi
 static cs_activation activation_of(const layer *self) {
     const cs_network *network = self->pass->network;
     const cs_tape *tape = self->tape;
-    return (cs_activation){self->memory->dtype, self->memory->tokens * network->mlp,
-                           network->architecture.nonlinearity, tape->gate ? tape->gate : tape->up,
+    return (cs_activation){self->memory->dtype,
+                           self->memory->tokens,
+                           network->mlp,
+                           self->memory->mlp_stride,
+                           network->architecture.nonlinearity,
+                           tape->gate ? tape->gate : tape->up,
                            tape->gate ? tape->up : NULL};
 }
 
 /* With a NULL `y`, it stops where backward has what it needs. */
 static cs_status mlp_forward(const layer *self, void *y, const void *x) {
+    CS_TRY(project(self, self->tape->gate, CS_GATE_UP, x));
     CS_TRY(project(self, self->tape->gate, CS_GATE, x));
     CS_TRY(project(self, self->tape->up, CS_UP, x));
     if (!y)
@@ -191,79 +243,144 @@ static cs_status mlp_backward(const layer *self, const void *dy, const void *x) 
     CS_TRY(row_parallel_backward(self, wide, dy, CS_DOWN, wide));
     CS_TRY(CS_MATH(self->pass, activate_backward, gate ? gate : up, gate ? up : NULL, wide,
                    &activation));
+    if (self->modules[CS_GATE_UP].weight)
+        return column_parallel_backward(self, x, &(column_gradient){CS_GATE_UP, gate}, 1);
     return column_parallel_backward(self, x, (column_gradient[]){{CS_UP, up}, {CS_GATE, gate}},
                                     gate ? 2 : 1);
 }
 
-/* ---- A branch with its norm and its sum: x + branch(norm(x)), or norm(x + branch(x)) ---- */
+/* ---- A branch with its norms and its sum, in any of the forms of cs_norm_place ---- */
 
 typedef struct {
     cs_status (*forward)(const layer *self, void *y, const void *x);
     cs_status (*backward)(const layer *self, const void *dy, const void *x);
-    cs_slot norm, last;
+    cs_slot norm_slot, last, out_norm_slot;
     cs_dropout_kind kind;
+    cs_branch_tape tape;
+    const void *x;    /* what it reads of the residual stream */
+    const void *base; /* what it is added to */
 } branch;
 
-static const branch attention_branch = {attention_forward, attention_backward, CS_ATTENTION_NORM,
-                                        CS_ATTENTION_OUT, CS_DROP_ATTENTION};
-static const branch mlp_branch = {mlp_forward, mlp_backward, CS_MLP_NORM, CS_DOWN, CS_DROP_MLP};
-
-static cs_norm norm_of(const layer *self, const branch *part, cs_norm_tape tape, const void *x) {
-    const cs_network *network = self->pass->network;
-    return cs_norm_of(self->pass, &self->modules[part->norm],
-                      network->architecture.norm_after ? tape.values : x, tape.statistics, 1,
-                      network->model.hidden);
+static branch attention_branch(const layer *self) {
+    const cs_tape *tape = self->tape;
+    return (branch){attention_forward, attention_backward,    CS_ATTENTION_NORM,
+                    CS_ATTENTION_OUT,  CS_ATTENTION_OUT_NORM, CS_DROP_ATTENTION,
+                    tape->attention,   tape->input,           tape->input};
 }
 
-/* `y` may be NULL if the norm comes first. */
-static cs_status block_forward(const layer *self, void *y, const branch *part, cs_norm_tape tape,
-                               const void *x) {
+static branch mlp_branch(const layer *self) {
+    const cs_tape *tape = self->tape;
+    bool is_parallel = self->pass->network->architecture.parallel_branches;
+    return (branch){
+        mlp_forward,     mlp_backward, CS_MLP_NORM, CS_DOWN,
+        CS_MLP_OUT_NORM, CS_DROP_MLP,  tape->mlp,   is_parallel ? tape->input : tape->middle,
+        tape->middle};
+}
+
+static bool norms_input(cs_norm_place place) {
+    return place == CS_NORM_INPUT || place == CS_NORM_BOTH;
+}
+
+/* The norm of the branch's input, or of the sum. */
+static cs_norm norm_of(const layer *self, const branch *part) {
+    const cs_network *network = self->pass->network;
+    cs_norm_tape tape = part->tape.norm;
+    return cs_norm_of(self->pass, &self->modules[part->norm_slot],
+                      network->architecture.norm_place == CS_NORM_SUM ? tape.values : part->x,
+                      tape.statistics, 1, network->model.hidden);
+}
+
+static cs_norm out_norm_of(const layer *self, const branch *part) {
+    cs_norm_tape tape = part->tape.out_norm;
+    return cs_norm_of(self->pass, &self->modules[part->out_norm_slot], tape.values, tape.statistics,
+                      1, self->pass->network->model.hidden);
+}
+
+/* y = base + the branch's result, given its last projection before the sum over tp and the bias. */
+static cs_status add_result(const layer *self, void *y, const branch *part, void *result) {
     const cs_pass *pass = self->pass;
-    bool after = pass->network->architecture.norm_after;
-    void *result = y ? self->memory->branch : NULL;
-    cs_norm norm = norm_of(self, part, tape, x);
-    if (!after)
-        CS_TRY(CS_MATH(pass, norm, tape.values, &norm));
-    CS_TRY(part->forward(self, result, after ? x : tape.values));
+    const void *bias = self->modules[part->last].bias;
+    CS_TRY(cs_tp_all_reduce(pass, result, pass->network->model.hidden));
+    if (part->tape.out_norm.values) {
+        cs_norm norm = out_norm_of(self, part);
+        if (bias)
+            CS_TRY(cs_add(pass, result, NULL, result, bias, (cs_dropout){0}));
+        result = self->memory->branch;
+        bias = NULL;
+        CS_TRY(CS_MATH(pass, norm, result, &norm));
+    }
+    return cs_add_scaled(pass, y, part->base, result, bias,
+                         cs_dropout_at(pass, part->kind, self->number),
+                         pass->network->architecture.branch_scale);
+}
+
+/* `y` may be NULL if the only norm is the input's. */
+static cs_status block_forward(const layer *self, void *y, branch part) {
+    const cs_pass *pass = self->pass;
+    cs_norm_place place = pass->network->architecture.norm_place;
+    void *result = part.tape.out_norm.values ? part.tape.out_norm.values : self->memory->branch;
+    cs_norm norm = norm_of(self, &part);
+    if (norms_input(place))
+        CS_TRY(CS_MATH(pass, norm, part.tape.norm.values, &norm));
+    CS_TRY(
+        part.forward(self, y ? result : NULL, norms_input(place) ? part.tape.norm.values : part.x));
     if (!y)
         return CS_OK;
-    CS_TRY(cs_tp_all_reduce(pass, result, norm.width));
-    CS_TRY(cs_add(pass, after ? tape.values : y, x, result, self->modules[part->last].bias,
-                  cs_dropout_at(pass, part->kind, self->number)));
-    return after ? CS_MATH(pass, norm, y, &norm) : CS_OK;
+    CS_TRY(add_result(self, place == CS_NORM_SUM ? part.tape.norm.values : y, &part, result));
+    return place == CS_NORM_SUM ? CS_MATH(pass, norm, y, &norm) : CS_OK;
 }
 
-static cs_status block_backward(const layer *self, const branch *part, cs_norm_tape tape,
-                                const void *x) {
+/* Adds the gradient of what the branch read to `dx`, which may be the residual stream's. */
+static cs_status block_backward(const layer *self, void *dx, branch part) {
     const cs_pass *pass = self->pass;
-    bool after = pass->network->architecture.norm_after;
-    void *dresidual = self->memory->dresidual, *dinput = self->memory->dbranch_input;
-    const cs_module *norm_module = &self->modules[part->norm];
-    cs_norm norm = norm_of(self, part, tape, x);
-    if (after)
-        CS_TRY(cs_norm_backward(pass, dresidual, false, dresidual, norm_module, &norm));
-    cs_dropout dropout = cs_dropout_at(pass, part->kind, self->number);
-    void *dresult = dropout.rate > 0 ? self->memory->branch : dresidual;
-    if (dropout.rate > 0)
-        CS_TRY(cs_add(pass, dresult, NULL, dresidual, NULL, dropout));
-    CS_TRY(part->backward(self, dresult, after ? x : tape.values));
-    return after ? cs_add(pass, dresidual, dresidual, dinput, NULL, (cs_dropout){0})
-                 : cs_norm_backward(pass, dresidual, true, dinput, norm_module, &norm);
+    const cs_architecture *architecture = &pass->network->architecture;
+    cs_norm_place place = architecture->norm_place;
+    void *dy = self->memory->dresidual, *spare = self->memory->branch;
+    const cs_module *norm_module = &self->modules[part.norm_slot];
+    cs_norm norm = norm_of(self, &part), out_norm = out_norm_of(self, &part);
+    if (place == CS_NORM_SUM)
+        CS_TRY(cs_norm_backward(pass, dy, false, dy, norm_module, &norm));
+    cs_dropout dropout = cs_dropout_at(pass, part.kind, self->number);
+    if (dropout.rate > 0 || architecture->branch_scale != 1) {
+        CS_TRY(cs_add_scaled(pass, spare, NULL, dy, NULL, dropout, architecture->branch_scale));
+        dy = spare;
+    }
+    if (part.tape.out_norm.values) {
+        CS_TRY(cs_norm_backward(pass, spare, false, dy, &self->modules[part.out_norm_slot],
+                                &out_norm));
+        dy = spare;
+    }
+    CS_TRY(part.backward(self, dy, norms_input(place) ? part.tape.norm.values : part.x));
+    void *dinput = self->memory->dbranch_input;
+    return norms_input(place) ? cs_norm_backward(pass, dx, true, dinput, norm_module, &norm)
+                              : cs_add(pass, dx, dx, dinput, NULL, (cs_dropout){0});
 }
 
 cs_status cs_layer_forward(const cs_pass *pass, const cs_module *modules, int number, bool output) {
     const cs_tape *tape = &pass->memory->tapes[number];
     layer self = {pass, pass->memory, modules, tape, number};
-    bool whole = output || pass->network->architecture.norm_after;
-    CS_TRY(
-        block_forward(&self, tape->middle, &attention_branch, tape->attention_norm, tape->input));
-    return block_forward(&self, whole ? tape[1].input : NULL, &mlp_branch, tape->mlp_norm,
-                         tape->middle);
+    bool whole = output || pass->network->architecture.norm_place != CS_NORM_INPUT;
+    CS_TRY(block_forward(&self, tape->middle, attention_branch(&self)));
+    return block_forward(&self, whole ? tape[1].input : NULL, mlp_branch(&self));
+}
+
+/* Parallel branches both start from the gradient of the layer's output. So the MLP's part waits
+ * until attention has read that, in `middle`, which backward does not otherwise need. */
+static cs_status parallel_backward(const layer *self) {
+    const cs_activations *memory = self->memory;
+    cs_device *device = self->pass->groups->device;
+    void *waiting = self->tape->middle, *dresidual = memory->dresidual;
+    size_t size = cs_dtype_bytes(memory->dtype, memory->tokens * self->pass->network->model.hidden);
+    CS_TRY(device->kernels->zero(device, waiting, size));
+    CS_TRY(block_backward(self, waiting, mlp_branch(self)));
+    CS_TRY(block_backward(self, dresidual, attention_branch(self)));
+    return cs_add(self->pass, dresidual, dresidual, waiting, NULL, (cs_dropout){0});
 }
 
 cs_status cs_layer_backward(const cs_pass *pass, const cs_module *modules, int number) {
-    const cs_tape *tape = &pass->memory->tapes[number];
-    layer self = {pass, pass->memory, modules, tape, number};
-    CS_TRY(block_backward(&self, &mlp_branch, tape->mlp_norm, tape->middle));
-    return block_backward(&self, &attention_branch, tape->attention_norm, tape->input);
+    layer self = {pass, pass->memory, modules, &pass->memory->tapes[number], number};
+    if (pass->network->architecture.parallel_branches)
+        return parallel_backward(&self);
+    CS_TRY(block_backward(&self, pass->memory->dresidual, mlp_branch(&self)));
+    return block_backward(&self, pass->memory->dresidual, attention_branch(&self));
 }

@@ -212,7 +212,8 @@ cs_norm cs_norm_of(const cs_pass *pass, const cs_module *module, const void *x, 
                      .x = x,
                      .weight = module->weight,
                      .bias = module->bias,
-                     .statistics = statistics};
+                     .statistics = statistics,
+                     .weight_offset = architecture->norm_offset};
 }
 
 cs_status cs_norm_backward(const cs_pass *pass, void *dx, bool accumulate, const void *dy,
@@ -232,12 +233,18 @@ cs_dropout cs_dropout_at(const cs_pass *pass, cs_dropout_kind kind, int layer) {
     return (cs_dropout){rate, key, pass->first_token};
 }
 
+cs_status cs_add_scaled(const cs_pass *pass, void *out, const void *base, const void *x,
+                        const void *bias, cs_dropout dropout, float scale) {
+    const cs_activations *memory = pass->memory;
+    cs_residual sum = {
+        memory->dtype, memory->tokens, pass->network->model.hidden, out, x, bias, base,
+        dropout,       scale};
+    return CS_MATH(pass, residual, &sum);
+}
+
 cs_status cs_add(const cs_pass *pass, void *out, const void *base, const void *x, const void *bias,
                  cs_dropout dropout) {
-    const cs_activations *memory = pass->memory;
-    cs_residual sum = {memory->dtype, memory->tokens, pass->network->model.hidden, out, x, bias,
-                       base,          dropout};
-    return CS_MATH(pass, residual, &sum);
+    return cs_add_scaled(pass, out, base, x, bias, dropout, 1);
 }
 
 cs_status cs_tp_start_all_reduce(const cs_pass *pass, void *values, int64_t width) {

@@ -98,6 +98,10 @@ cs_dropout cs_dropout_at(const cs_pass *pass, cs_dropout_kind kind, int layer);
 cs_status cs_add(const cs_pass *pass, void *out, const void *base, const void *x, const void *bias,
                  cs_dropout dropout);
 
+/* The same with `scale` times the dropout's result. */
+cs_status cs_add_scaled(const cs_pass *pass, void *out, const void *base, const void *x,
+                        const void *bias, cs_dropout dropout, float scale);
+
 /* Starts summing [N, width] over the tp ranks. Other work can go on until cs_tp_wait. */
 cs_status cs_tp_start_all_reduce(const cs_pass *pass, void *values, int64_t width);
 cs_status cs_tp_wait(const cs_pass *pass);

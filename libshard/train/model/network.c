@@ -43,6 +43,10 @@ cs_parameter *cs_network_add_parameter(cs_network *self, const cs_catalog *catal
         .decays = tensor->shape.ndim >= 2,
         .is_replica = holding.count > 0 && holding.boxes[0].copy > 0,
         .sharers = spans_heads ? self->mesh.tp : cs_split_repeats(&tensor->split, self->mesh)};
+    if (slot == CS_QKV && parameter->sharers > 1)
+        parameter->unshared = self->model.heads / self->mesh.tp * self->model.head_size * columns;
+    bool repeats_kv = parameter->unshared > 0 && self->tp_index % parameter->sharers > 0;
+    parameter->counted = repeats_kv ? parameter->unshared : count;
     self->shard_size += aligned(shard);
     return parameter;
 }
@@ -118,8 +122,8 @@ static cs_status measure(cs_network *self, const cs_catalog *catalog) {
     self->first_id = holding.count > 0 ? holding.boxes[0].global.offset[0] : 0;
     self->vocab = tokens->rows;
     self->embedding = tokens->columns;
-    const cs_parameter *up = cs_unit_weight(&self->units[1], CS_UP);
-    self->mlp = self->architecture.inputs_first ? up->columns : up->rows;
+    const cs_parameter *down = cs_unit_weight(&self->units[1], CS_DOWN);
+    self->mlp = self->architecture.inputs_first ? down->rows : down->columns;
     divide_heads(self);
     return CS_OK;
 }

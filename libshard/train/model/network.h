@@ -27,10 +27,14 @@ typedef struct {
     cs_range own;   /* this rank's shard, without padding */
     int64_t offset; /* of its shard among those of all parameters; dp times that, of its whole */
     bool decays;
-    bool is_frozen;       /* it is not updated, and its gradient does not count */
-    bool is_base;         /* frozen under LoRA, so it has no gradient, master or moments at all */
-    bool is_replica;      /* another tp rank counts it towards the gradient's norm */
-    int sharers;          /* the tp ranks that each compute a part of its gradient */
+    bool is_frozen;  /* it is not updated, and its gradient does not count */
+    bool is_base;    /* frozen under LoRA, so it has no gradient, master or moments at all */
+    bool is_replica; /* another tp rank counts it towards the gradient's norm */
+    int sharers;     /* the tp ranks that each compute a part of its gradient */
+    /* In fused QKV, ranks may repeat the rows of a KV head, but not those of the queries before
+     * them. */
+    int64_t unshared;     /* its first elements, whose gradient this rank computes alone */
+    int64_t counted;      /* its first elements, whose squares this rank adds up */
     cs_features features; /* of a LoRA factor: those that this rank computes with */
 } cs_parameter;
 

@@ -27,6 +27,23 @@ static cs_lookup positions_of(const cs_pass *pass, const cs_module *table) {
                        .frozen = -1};
 }
 
+/* In place over [N, hidden]. It is its own backward. */
+static cs_status scale_and_drop(const cs_pass *pass, void *x, float scale, cs_dropout dropout) {
+    if (scale == 1 && dropout.rate == 0)
+        return CS_OK;
+    return cs_add_scaled(pass, x, NULL, x, NULL, dropout, scale);
+}
+
+static cs_status scale_embeddings(const cs_pass *pass, void *x) {
+    return scale_and_drop(pass, x, pass->network->architecture.embedding_scale,
+                          cs_dropout_at(pass, CS_DROP_EMBEDDING, 0));
+}
+
+/* The head is linear, so its narrow input is scaled in place of the logits. */
+static cs_status scale_for_logits(const cs_pass *pass, void *x) {
+    return scale_and_drop(pass, x, pass->network->architecture.logit_scale, (cs_dropout){0});
+}
+
 cs_status cs_embed_forward(const cs_pass *pass, const cs_module *modules) {
     const cs_activations *memory = pass->memory;
     void *y = memory->tapes[0].input, *rows = memory->embedded ? memory->embedded : y;
@@ -37,22 +54,19 @@ cs_status cs_embed_forward(const cs_pass *pass, const cs_module *modules) {
         cs_linear map = cs_linear_of(pass, &modules[CS_PROJECT_IN], rows, false);
         CS_TRY(cs_linear_forward(pass, y, memory->dtype, &map));
     }
-    if (!modules[CS_POSITIONS].weight)
-        return CS_OK;
-    cs_lookup positions = positions_of(pass, &modules[CS_POSITIONS]);
-    CS_TRY(CS_MATH(pass, embed, memory->branch, modules[CS_POSITIONS].weight, &positions));
-    CS_TRY(cs_add(pass, y, y, memory->branch, NULL, (cs_dropout){0}));
-    cs_dropout dropout = cs_dropout_at(pass, CS_DROP_EMBEDDING, 0);
-    return dropout.rate > 0 ? cs_add(pass, y, NULL, y, NULL, dropout) : CS_OK;
+    if (modules[CS_POSITIONS].weight) {
+        cs_lookup positions = positions_of(pass, &modules[CS_POSITIONS]);
+        CS_TRY(CS_MATH(pass, embed, memory->branch, modules[CS_POSITIONS].weight, &positions));
+        CS_TRY(cs_add(pass, y, y, memory->branch, NULL, (cs_dropout){0}));
+    }
+    return scale_embeddings(pass, y);
 }
 
 /* Of the weights, this reads only the projection's. */
 cs_status cs_embed_backward(const cs_pass *pass, const cs_module *modules) {
     const cs_activations *memory = pass->memory;
     void *dresidual = memory->dresidual, *drows = memory->embedded ? memory->embedded : dresidual;
-    cs_dropout dropout = cs_dropout_at(pass, CS_DROP_EMBEDDING, 0);
-    if (dropout.rate > 0)
-        CS_TRY(cs_add(pass, dresidual, NULL, dresidual, NULL, dropout));
+    CS_TRY(scale_embeddings(pass, dresidual));
     if (modules[CS_POSITIONS].dweight) {
         cs_lookup positions = positions_of(pass, &modules[CS_POSITIONS]);
         CS_TRY(CS_MATH(pass, embed_backward, modules[CS_POSITIONS].dweight, dresidual, &positions));
@@ -89,6 +103,9 @@ static cs_status run_slice(const cs_pass *pass, char *dx, const cs_module *head,
     map.rows = CS_MIN(memory->loss_rows, memory->tokens - first);
     map.y_stride = memory->logit_stride;
     CS_TRY(cs_linear_forward(pass, memory->logits, CS_F32, &map));
+    float cap = network->architecture.logit_cap;
+    if (cap > 0)
+        CS_TRY(CS_MATH(pass, soft_cap, memory->logits, map.rows * map.y_stride, cap));
 
     cs_logits logits = {map.rows,       network->first_id, network->vocab,
                         memory->logits, map.y_stride,      memory->targets + first};
@@ -98,7 +115,8 @@ static cs_status run_slice(const cs_pass *pass, char *dx, const cs_module *head,
                                .losses = memory->losses + first,
                                .gradient = pass->training ? memory->dlogits : NULL,
                                .dtype = memory->dtype,
-                               .scale = pass->gradient_scale};
+                               .scale = pass->gradient_scale,
+                               .cap = cap};
     CS_TRY(CS_MATH(pass, cross_entropy, &result, &logits));
     if (!pass->training)
         return CS_OK;
@@ -114,6 +132,7 @@ cs_status cs_head_run(const cs_pass *pass, const cs_module *modules) {
                               network->model.hidden);
     if (!network->architecture.lacks_final_norm) {
         CS_TRY(CS_MATH(pass, norm, memory->final_norm.values, &norm));
+        CS_TRY(scale_for_logits(pass, memory->final_norm.values));
         x = memory->final_norm.values;
     }
     cs_linear projection = cs_linear_of(pass, &modules[CS_PROJECT_OUT], x, false);
@@ -135,5 +154,6 @@ cs_status cs_head_run(const cs_pass *pass, const cs_module *modules) {
     }
     if (network->architecture.lacks_final_norm)
         return CS_OK;
+    CS_TRY(scale_for_logits(pass, dresidual));
     return cs_norm_backward(pass, dresidual, false, dresidual, &modules[CS_FINAL_NORM], &norm);
 }

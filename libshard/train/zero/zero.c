@@ -160,8 +160,9 @@ static cs_status keep_own_shard(cs_zero *self, const float *whole, const cs_memb
             CS_TRY(device->math->accumulate(device, span.data, policy->dtype[CS_GRADIENT],
                                             whole + left.begin, span.count, adds));
         if (ends_gradient(self, member))
-            CS_TRY(device->math->add_squares(device, squares, span.data, policy->dtype[CS_GRADIENT],
-                                             span.count));
+            CS_TRY(device->math->add_squares(
+                device, squares, span.data, policy->dtype[CS_GRADIENT],
+                CS_MIN(CS_MAX(parameter->counted - left.begin, 0), span.count)));
         CS_TRY(cs_state_release(self->state, &span));
         left.begin += span.count;
     }
@@ -220,12 +221,13 @@ static cs_status start_reduction(cs_zero *zero, int unit) {
         const cs_parameter *parameter = member->parameter;
         if (!is_reduced_now(zero, member))
             continue;
-        void *gradient = whole_of(zero, CS_GRADIENT, unit, member);
+        float *gradient = (float *)whole_of(zero, CS_GRADIENT, unit, member);
         cs_subgroup *sharers =
             parameter->sharers == zero->state->network->mesh.tp ? groups->tp : groups->kv;
         if (parameter->sharers > 1)
-            CS_TRY(CS_COLLECTIVE(groups, all_reduce, sharers, gradient,
-                                 (size_t)(parameter->rows * parameter->columns), CS_F32));
+            CS_TRY(CS_COLLECTIVE(
+                groups, all_reduce, sharers, gradient + parameter->unshared,
+                (size_t)(parameter->rows * parameter->columns - parameter->unshared), CS_F32));
         arrays[count++] = (cs_sharded_array){gradient, (size_t)parameter->shard};
     }
     if (groups->dp && count > 0)

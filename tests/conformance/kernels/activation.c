@@ -27,18 +27,20 @@ static gate gate_of(cs_nonlinearity function, double x) {
 /* y = f(x) * factor. The gradient of the factor is the same with dy in its place. */
 static void reference_activate(array *y, const array *x, const array *factor,
                                cs_nonlinearity function) {
-    for (int64_t i = 0; i < x->width; i++) {
-        double value = at(x, 0, i), product = value * at_or(factor, 0, i, 1);
-        expect(y, 0, i, product * gate_of(function, value).value, FUNCTION_ERROR * fabs(product));
+    for (int64_t index = 0; index < x->rows * x->width; index++) {
+        int64_t row = index / x->width, i = index % x->width;
+        double value = at(x, row, i), product = value * at_or(factor, row, i, 1);
+        expect(y, row, i, product * gate_of(function, value).value, FUNCTION_ERROR * fabs(product));
     }
 }
 
 static void reference_activate_backward(array *dx, const array *dy, const array *x,
                                         const array *factor, cs_nonlinearity function) {
-    for (int64_t i = 0; i < x->width; i++) {
-        double value = at(x, 0, i), outer = at(dy, 0, i) * at_or(factor, 0, i, 1);
+    for (int64_t index = 0; index < x->rows * x->width; index++) {
+        int64_t row = index / x->width, i = index % x->width;
+        double value = at(x, row, i), outer = at(dy, row, i) * at_or(factor, row, i, 1);
         gate g = gate_of(function, value);
-        expect(dx, 0, i, masked(g.value + value * g.slope, outer),
+        expect(dx, row, i, masked(g.value + value * g.slope, outer),
                FUNCTION_ERROR * (1 + fabs(value)) * fabs(outer));
     }
 }
@@ -47,20 +49,23 @@ static void reference_activate_backward(array *dx, const array *dy, const array 
 static cs_activation describe(trial *t, array *x, const array *factor) {
     static const double edges[] = {0, 1e-3, 12, -12, 100, -100, 1e4, -1e4};
     rescale(x, 5, 0);
-    for (int64_t i = 0; i < (int64_t)CS_LENGTH(edges) && 2 * i + 2 < x->width; i++)
+    for (int64_t i = 0; x->rows > 0 && i < (int64_t)CS_LENGTH(edges) && 2 * i + 2 < x->width; i++)
         set(x, 0, 2 * i + 1, edges[i]);
     return (cs_activation){.dtype = t->dtype,
-                           .count = x->width,
+                           .rows = x->rows,
+                           .width = x->width,
+                           .stride = x->stride,
                            .function = (cs_nonlinearity)choose(t, "function", CS_SILU + 1),
                            .x = x->device,
                            .factor = on_device(factor)};
 }
 
 static void check_activate(trial *t) {
-    int64_t count = t->sizes[0];
-    array *x = input(t, "x", t->dtype, 1, count);
-    array *factor = option(t, "gated") ? input(t, "factor", t->dtype, 1, count) : NULL;
-    array *y = output(t, "y", t->dtype, 1, count);
+    int64_t rows = t->sizes[0], width = t->sizes[1], stride = vary_stride(t, "padding", width);
+    array *x = padded_input(t, "x", t->dtype, rows, width, stride);
+    array *factor =
+        option(t, "gated") ? padded_input(t, "factor", t->dtype, rows, width, stride) : NULL;
+    array *y = output(t, "y", t->dtype, rows, width);
     cs_activation activation = describe(t, x, factor);
     reference_activate(y, x, factor, activation.function);
     RUN(t, t->device->math->activate(t->device, y->device, &activation));
@@ -68,14 +73,17 @@ static void check_activate(trial *t) {
 
 /* `x` is never tainted: ReLU's slope at a NaN, and any slope at infinity, may be finite. */
 static void check_activate_backward(trial *t) {
-    int64_t count = t->sizes[0];
-    array *x = random_array(t, "x", t->dtype, 1, count);
-    array *dy = input(t, "dy", t->dtype, 1, count);
-    array *factor = option(t, "gated") ? input(t, "factor", t->dtype, 1, count) : NULL;
-    array *dx = option(t, "dx_is_x") ? x : output(t, "dx", t->dtype, 1, count);
+    int64_t rows = t->sizes[0], width = t->sizes[1], stride = vary_stride(t, "padding", width);
+    array *x = padded_output(t, "x", t->dtype, rows, width, stride);
+    for (int64_t i = 0; i < rows * width; i++)
+        set(x, i / width, i % width, uniform(t, -1, 1));
+    array *dy = input(t, "dy", t->dtype, rows, width);
+    array *factor =
+        option(t, "gated") ? padded_input(t, "factor", t->dtype, rows, width, stride) : NULL;
+    array *dx = option(t, "dx_is_x") ? x : padded_output(t, "dx", t->dtype, rows, width, stride);
     array *dfactor = !factor || option(t, "dfactor_is_factor")
                          ? factor
-                         : output(t, "dfactor", t->dtype, 1, count);
+                         : padded_output(t, "dfactor", t->dtype, rows, width, stride);
     cs_activation activation = describe(t, x, factor);
     reference_activate_backward(dx, dy, x, factor, activation.function);
     if (dfactor)
@@ -85,7 +93,7 @@ static void check_activate_backward(trial *t) {
 }
 
 const operation activation_operations[] = {
-    MATH_OPERATION(activate, count_shapes, 1),
-    MATH_OPERATION(activate_backward, count_shapes, 1),
+    MATH_OPERATION(activate, row_shapes, 2),
+    MATH_OPERATION(activate_backward, row_shapes, 2),
     {0},
 };

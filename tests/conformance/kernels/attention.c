@@ -12,9 +12,9 @@ typedef struct {
 /* One head of one token, and the keys that it sees. */
 typedef struct {
     int64_t token, head, position;
-    int64_t first_key;         /* a token, like the last key, which is its own */
-    int64_t column, kv_column; /* where the head starts in a row */
-    int64_t log_sum;           /* its index */
+    int64_t first_key;                     /* a token, like the last key, which is its own */
+    int64_t column, kv_column, out_column; /* where the head starts in a row */
+    int64_t log_sum;                       /* its index */
 } query;
 
 /* A sum, and the sum of its terms' magnitudes. */
@@ -27,8 +27,9 @@ static query query_at(const cs_attention *call, int64_t index) {
     u.position = u.token % call->length;
     int64_t earlier = call->host_positions ? call->host_positions[u.token] : u.position;
     u.first_key = u.token - (call->window > 0 ? CS_MIN(earlier, call->window - 1) : earlier);
-    u.column = u.head * call->head_size;
-    u.kv_column = u.head / (call->heads / call->kv_heads) * call->head_size;
+    u.column = u.head * (call->head_size + call->head_gap);
+    u.out_column = u.head * call->head_size;
+    u.kv_column = u.head / (call->heads / call->kv_heads) * (call->head_size + call->head_gap);
     u.log_sum = (u.token / call->length * call->heads + u.head) * call->length + u.position;
     return u;
 }
@@ -47,8 +48,9 @@ static sum dot(const double *a, const double *b, int64_t count, double factor) {
 }
 
 static sum score(const attention *a, const query *u, int64_t key) {
-    return dot(head_of(a->q, u->token, u->column), head_of(a->k, key, u->kv_column),
-               a->call.head_size, a->call.scale);
+    sum s = dot(head_of(a->q, u->token, u->column), head_of(a->k, key, u->kv_column),
+                a->call.head_size, a->call.scale);
+    return (sum){capped(s.value, a->call.cap), s.size};
 }
 
 static double kept(const attention *a, const query *u, int64_t key) {
@@ -86,27 +88,35 @@ static void reference_attend(const attention *a) {
         error += rounding_error(a->call.dtype);
         for (int64_t key = u.first_key; key <= u.token; key++) {
             double weight = masked(kept(a, &u, key), exp(score(a, &u, key).value - logarithm));
-            expect_scaled(a->out, u.token, u.column, head_of(a->v, key, u.kv_column), weight,
+            expect_scaled(a->out, u.token, u.out_column, head_of(a->v, key, u.kv_column), weight,
                           error * weight, &a->call);
         }
     }
+}
+
+/* What lies between the heads must stay as it was. */
+static void expect_zero_heads(array *a, const cs_attention *call) {
+    for (int64_t token = 0; token < a->rows; token++)
+        for (int64_t column = 0; column < a->width; column++)
+            if (column % (call->head_size + call->head_gap) < call->head_size)
+                expect(a, token, column, 0, 0);
 }
 
 /* With p a probability and dp = kept * dy . v, its score's gradient is p * (dp - dy . out). */
 static void reference_attend_backward(array *dq, array *dk, array *dv, const array *dy,
                                       const attention *a) {
     const cs_attention *call = &a->call;
-    expect_zeros(dq), expect_zeros(dk), expect_zeros(dv);
+    expect_zero_heads(dq, call), expect_zero_heads(dk, call), expect_zero_heads(dv, call);
     for (int64_t i = 0; i < a->q->rows * call->heads; i++) {
         query u = query_at(call, i);
         double error, logarithm = log_sum(a, &u, &error), rounding = rounding_error(call->dtype);
         error += fp32_error(call->length * call->heads / call->kv_heads);
-        const double *gradient = head_of(dy, u.token, u.column);
-        sum centre = dot(gradient, head_of(a->out, u.token, u.column), call->head_size, 1);
+        const double *gradient = head_of(dy, u.token, u.out_column);
+        sum centre = dot(gradient, head_of(a->out, u.token, u.out_column), call->head_size, 1);
         for (int64_t key = u.first_key; key <= u.token; key++) {
-            double p = exp(score(a, &u, key).value - logarithm), keep = kept(a, &u, key);
+            double s = score(a, &u, key).value, p = exp(s - logarithm), keep = kept(a, &u, key);
             sum dp = dot(gradient, head_of(a->v, key, u.kv_column), call->head_size, keep);
-            double ds = call->scale * p * (dp.value - centre.value);
+            double ds = call->scale * p * (dp.value - centre.value) * cap_slope(s, call->cap);
             double slack =
                 call->scale * p *
                 (error * (dp.size + centre.size) + rounding * (fabs(dp.value) + centre.size));
@@ -121,11 +131,12 @@ static void reference_attend_backward(array *dq, array *dk, array *dv, const arr
 /* Adds the same large amount to all of a query's scores, which overflows an exp in fp32 unless the
  * largest score is taken off first. */
 static void shift_scores(const attention *a) {
+    int64_t step = a->call.head_size + a->call.head_gap;
     for (int64_t token = 0; token < a->q->rows; token++) {
         for (int64_t head = 0; head < a->call.heads; head++)
-            set(a->q, token, head * a->call.head_size, (token % 2 ? 12.0 : -12.0) / a->call.scale);
+            set(a->q, token, head * step, (token % 2 ? 12.0 : -12.0) / a->call.scale);
         for (int64_t head = 0; head < a->call.kv_heads; head++)
-            set(a->k, token, head * a->call.head_size, 8);
+            set(a->k, token, head * step, 8);
     }
 }
 
@@ -153,6 +164,8 @@ static attention make_attention(trial *t) {
                          .kv_heads = t->sizes[3],
                          .head_size = t->sizes[4],
                          .scale = 3 / sqrtf((float)t->sizes[4]),
+                         .cap = vary(t, "capped", 2) ? 1.5f : 0,
+                         .head_gap = vary(t, "interleaved", 3) == 0 ? 2 * t->sizes[4] : 0,
                          .dropout = choose_dropout(t),
                          .first_head = 5};
     const int64_t windows[] = {call.length / 3 + 1, 1, call.length - 1, call.length + 2};
@@ -161,13 +174,14 @@ static attention make_attention(trial *t) {
     if (vary(t, "packed", 2))
         pack_records(t, &call);
     int64_t tokens = call.samples * call.length;
-    int64_t width = call.heads * call.head_size, kv_width = call.kv_heads * call.head_size;
+    int64_t step = call.head_size + call.head_gap;
+    int64_t width = call.heads * step, kv_width = call.kv_heads * step;
     call.q_stride = vary_stride(t, "q_padding", width);
     call.kv_stride = vary_stride(t, "kv_padding", kv_width);
     attention a = {.q = padded_input(t, "q", t->dtype, tokens, width, call.q_stride)};
     a.k = padded_input(t, "k", t->dtype, tokens, kv_width, call.kv_stride);
     a.v = padded_input(t, "v", t->dtype, tokens, kv_width, call.kv_stride);
-    a.out = output(t, "out", t->dtype, tokens, width);
+    a.out = output(t, "out", t->dtype, tokens, call.heads * call.head_size);
     a.log_sums = output(t, "log_sums", CS_F32, call.samples * call.heads, call.length);
     call.q = a.q->device, call.k = a.k->device, call.v = a.v->device;
     call.out = a.out->device;

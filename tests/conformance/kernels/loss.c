@@ -34,7 +34,7 @@ static void reference_summarize(array *summaries, int64_t start, const array *va
 }
 
 static void reference_cross_entropy(array *losses, array *gradient, const array *summaries,
-                                    const logits *l, double scale) {
+                                    const logits *l, double scale, double cap) {
     expect_zeros(losses);
     if (gradient)
         expect_zeros(gradient);
@@ -51,7 +51,9 @@ static void reference_cross_entropy(array *losses, array *gradient, const array 
         expect(losses, 0, i, log(sum) - chosen, error);
         for (int64_t j = 0; gradient && j < l->call.count; j++) {
             double p = exp(at(l->values, i, j)) / sum, hot = l->call.first + j == target;
-            expect(gradient, i, j, scale * (p - hot), scale * (error * p + fp32_error(1) * hot));
+            double slope = cap_slope(at(l->values, i, j), cap);
+            expect(gradient, i, j, scale * (p - hot) * slope,
+                   scale * (error * p + fp32_error(1) * hot));
         }
     }
 }
@@ -117,12 +119,27 @@ static void check_cross_entropy(trial *t) {
                                 .losses = losses->device,
                                 .gradient = on_device(gradient),
                                 .dtype = t->dtype,
-                                .scale = 37.5f};
-    reference_cross_entropy(losses, gradient, summaries, &l, entropy.scale);
+                                .scale = 37.5f,
+                                .cap = vary(t, "capped", 2) ? (float)fabs(l.centre) + 4.5f : 0};
+    reference_cross_entropy(losses, gradient, summaries, &l, entropy.scale, entropy.cap);
     RUN(t, t->device->math->cross_entropy(t->device, &entropy, &l.call));
 }
 
+/* From values that the cap hardly changes, which must keep their precision, to far beyond it. */
+static void check_soft_cap(trial *t) {
+    static const double ranges[] = {0.01, 20, 100, 1e30};
+    const float cap = 30;
+    array *x = input(t, "x", CS_F32, 1, t->sizes[0]);
+    rescale(x, ranges[choose(t, "range", CS_LENGTH(ranges))], 0);
+    for (int64_t i = 0; i < x->width; i++) {
+        double y = capped(at(x, 0, i), cap);
+        expect(x, 0, i, y, 8 * rounding_error(CS_F32) * fabs(y));
+    }
+    RUN(t, t->device->math->soft_cap(t->device, x->device, x->width, cap));
+}
+
 const operation loss_operations[] = {
+    MATH_OPERATION(soft_cap, count_shapes, 1),
     MATH_OPERATION(summarize_logits, row_shapes, 2),
     MATH_OPERATION(cross_entropy, row_shapes, 2),
     {0},

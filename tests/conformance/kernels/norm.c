@@ -4,8 +4,12 @@ enum { MEAN, INVERSE_DEVIATION };
 
 typedef struct {
     cs_norm call;
-    array *x, *weight, *bias, *statistics;
+    array *x, *weight, *bias, *statistics, *moments;
 } norm;
+
+static double gain(const norm *n, int64_t column) {
+    return n->weight ? at(n->weight, 0, column) + n->call.weight_offset : 1;
+}
 
 static void reference_statistics(const norm *n) {
     double width = (double)n->call.width, error = fp32_error(n->call.width);
@@ -17,6 +21,8 @@ static void reference_statistics(const norm *n) {
         }
         for (int64_t j = 0; j < n->call.width; j++)
             variance += (at(n->x, i, j) - mean) * (at(n->x, i, j) - mean) / width;
+        if (n->moments)
+            variance = at(n->moments, 0, i) / n->call.parts;
         double inverse = 1 / sqrt(variance + n->call.epsilon);
         expect(n->statistics, i, MEAN, mean, error * size);
         /* The 4 is for squares that are much alike, whose roundings do not cancel. */
@@ -31,7 +37,7 @@ static void reference_norm(array *y, const norm *n) {
         const double *row = n->statistics->expected + 2 * i, *slack = n->statistics->slack + 2 * i;
         for (int64_t j = 0; j < n->call.width; j++) {
             double centred = at(n->x, i, j) - row[MEAN];
-            double weight = at_or(n->weight, 0, j, 1), bias = at_or(n->bias, 0, j, 0);
+            double weight = gain(n, j), bias = at_or(n->bias, 0, j, 0);
             double scaled = centred * row[INVERSE_DEVIATION] * weight;
             double inherited =
                 slack[MEAN] * row[INVERSE_DEVIATION] + fabs(centred) * slack[INVERSE_DEVIATION];
@@ -58,15 +64,17 @@ static void reference_norm_backward(array *dx, const array *dy, const norm *n) {
     for (int64_t i = 0; i < n->call.rows; i++) {
         double mean_g = 0, mean_gz = 0, size_g = 0, size_gz = 0;
         for (int64_t j = 0; j < n->call.width; j++) {
-            double g = at(dy, i, j) * at_or(n->weight, 0, j, 1);
+            double g = at(dy, i, j) * gain(n, j);
             mean_g += n->call.rms ? 0 : g / width;
             mean_gz += g * normalized(n, i, j) / width;
             size_g += fabs(g) / width;
             size_gz += fabs(g) * normalized_size(n, i, j) / width;
         }
         double inverse = at(n->statistics, i, INVERSE_DEVIATION);
+        if (n->moments)
+            size_gz = mean_gz = at(n->moments, 0, i) / n->call.parts * inverse;
         for (int64_t j = 0; j < n->call.width; j++) {
-            double g = at(dy, i, j) * at_or(n->weight, 0, j, 1);
+            double g = at(dy, i, j) * gain(n, j);
             expect_term(dx, i, j, (g - mean_g - normalized(n, i, j) * mean_gz) * inverse,
                         error * (fabs(g) + size_g + normalized_size(n, i, j) * size_gz) * inverse);
         }
@@ -102,7 +110,14 @@ static norm make_norm(trial *t, bool backward) {
                        .x = n.x->device,
                        .weight = on_device(n.weight),
                        .bias = on_device(n.bias),
-                       .statistics = n.statistics->device};
+                       .statistics = n.statistics->device,
+                       .weight_offset = (float)vary(t, "weight_offset", 2)};
+    if (vary(t, "divided", 2) && n.call.rms) {
+        n.moments = random_array(t, "moments", CS_F32, 1, rows);
+        rescale(n.moments, 1, 2);
+        n.call.moments = n.moments->device;
+        n.call.parts = 3;
+    }
     return n;
 }
 
@@ -142,7 +157,25 @@ static void check_norm_backward(trial *t) {
     RUN(t, t->device->math->norm_backward(t->device, &gradients, dy->device, &n.call));
 }
 
+static void check_norm_moments(trial *t) {
+    bool backward = option(t, "backward");
+    norm n = make_norm(t, true);
+    array *dy = backward ? input(t, "dy", t->dtype, n.call.rows, n.call.width) : NULL;
+    array *moments = output(t, "own moments", CS_F32, 1, n.call.rows);
+    moments->unspecified = n.call.width == 0;
+    expect_zeros(moments);
+    for (int64_t i = 0; i < n.call.rows; i++) {
+        for (int64_t j = 0; j < n.call.width; j++) {
+            double x = at(n.x, i, j), other = dy ? at(dy, i, j) * gain(&n, j) : x;
+            double term = x * other / (double)n.call.width;
+            expect_term(moments, 0, i, term, 4 * fp32_error(n.call.width) * fabs(term));
+        }
+    }
+    RUN(t, t->device->math->norm_moments(t->device, moments->device, on_device(dy), &n.call));
+}
+
 const operation norm_operations[] = {
+    MATH_OPERATION(norm_moments, row_shapes, 2),
     MATH_OPERATION(norm, row_shapes, 2),
     MATH_OPERATION(norm_backward, row_shapes, 2),
     {0},

@@ -2,10 +2,10 @@
 #include "shapes.h"
 
 static void reference_residual(array *out, const array *x, const array *bias, const array *base,
-                               const cs_dropout *dropout) {
+                               const cs_residual *sum) {
     for (int64_t i = 0; i < x->rows; i++) {
         for (int64_t j = 0; j < x->width; j++) {
-            double keep = dropout_factor(dropout, i, 0, j);
+            double keep = dropout_factor(&sum->dropout, i, 0, j) * sum->scale;
             double b = at_or(bias, 0, j, 0), start = at_or(base, i, j, 0);
             double size = fabs(start) + masked(keep, fabs(at(x, i, j)) + fabs(b));
             expect(out, i, j, start + masked(keep, at(x, i, j) + b), fp32_error(3) * size);
@@ -28,8 +28,9 @@ static void check_residual(trial *t) {
                        .x = x->device,
                        .bias = on_device(bias),
                        .base = on_device(base),
-                       .dropout = choose_dropout(t)};
-    reference_residual(out, x, bias, base, &sum.dropout);
+                       .dropout = choose_dropout(t),
+                       .scale = vary(t, "scaled", 2) ? 0.22f : 1};
+    reference_residual(out, x, bias, base, &sum);
     RUN(t, t->device->math->residual(t->device, &sum));
 }
 

@@ -176,6 +176,15 @@ static inline double dropout_factor(const cs_dropout *dropout, int64_t row, int6
     return kept ? 1 / (1 - (double)dropout->rate) : 0;
 }
 
+/* soft_cap's function, in which a cap of 0 is none; and its slope, from its result. */
+static inline double capped(double x, double cap) {
+    return cap == 0 ? x : isinf(x) ? NAN : cap * tanh(x / cap);
+}
+
+static inline double cap_slope(double result, double cap) {
+    return cap == 0 ? 1 : 1 - result * result / (cap * cap);
+}
+
 /* factor * value, where a factor of 0 cuts off a NaN too: nothing depends on a masked value. */
 static inline double masked(double factor, double value) {
     return factor == 0 ? 0 : factor * value;
