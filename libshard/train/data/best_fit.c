@@ -14,14 +14,6 @@ typedef struct {
     int32_t *order, *bins; /* the items from the largest down, and the bin of each item */
 } bin_stacks;
 
-static void bin_stacks_free(bin_stacks *self) {
-    free(self->has_bins);
-    free(self->tops);
-    free(self->below);
-    free(self->order);
-    free(self->bins);
-}
-
 static uint64_t bit_of(int32_t room) {
     return (uint64_t)1 << room % WORD_BITS;
 }
@@ -59,13 +51,7 @@ static int compare_items(const void *a, const void *b, void *all_sizes) {
     return sizes[first] != sizes[second] ? sizes[second] - sizes[first] : first - second;
 }
 
-cs_status cs_best_fit(int32_t *next, const int32_t *sizes, int32_t count, int32_t capacity) {
-    CS_SCOPED(bin_stacks) self = {.capacity = capacity};
-    CS_TRY(CS_NEW(self.has_bins, capacity / WORD_BITS + 1));
-    CS_TRY(CS_NEW(self.tops, (size_t)capacity + 1));
-    CS_TRY(CS_NEW(self.below, count));
-    CS_TRY(CS_NEW(self.order, count));
-    CS_TRY(CS_NEW(self.bins, count));
+static void fill_bins(int32_t *next, bin_stacks self, const int32_t *sizes, int32_t count) {
     for (int32_t i = 0; i < count; i++)
         self.order[i] = i;
     qsort_r(self.order, (size_t)count, sizeof *self.order, compare_items, (void *)sizes);
@@ -74,7 +60,7 @@ cs_status cs_best_fit(int32_t *next, const int32_t *sizes, int32_t count, int32_
     for (const int32_t *item = self.order; item < self.order + count; item++) {
         int32_t room = find_room(&self, sizes[*item]);
         self.bins[*item] = room == NONE ? bin_count++ : pop(&self, room);
-        push(&self, (room == NONE ? capacity : room) - sizes[*item], self.bins[*item]);
+        push(&self, (room == NONE ? self.capacity : room) - sizes[*item], self.bins[*item]);
     }
 
     int32_t *firsts = self.below; /* the stacks are done with */
@@ -84,5 +70,20 @@ cs_status cs_best_fit(int32_t *next, const int32_t *sizes, int32_t count, int32_
         next[item] = firsts[self.bins[item]];
         firsts[self.bins[item]] = item;
     }
-    return CS_OK;
+}
+
+cs_status cs_best_fit(int32_t *next, const int32_t *sizes, int32_t count, int32_t capacity) {
+    bin_stacks self = {.capacity = capacity};
+    cs_status status = CS_NEW(self.has_bins, capacity / WORD_BITS + 1);
+    if (status == CS_OK)
+        status = CS_NEW(self.tops, (size_t)capacity + 1 + 3 * (size_t)count);
+    if (status == CS_OK) {
+        self.below = self.tops + capacity + 1;
+        self.order = self.below + count;
+        self.bins = self.order + count;
+        fill_bins(next, self, sizes, count);
+    }
+    free(self.has_bins);
+    free(self.tops);
+    return status;
 }

@@ -246,6 +246,21 @@ static cs_status pack(packer *self, const cs_context *context) {
     return pack_waiting(self);
 }
 
+static cs_status finish(const packer *self) {
+    cs_packing *packing = self->packing;
+    CS_TRY(cs_spool_flush(&packing->excerpts));
+    CS_TRY(cs_spool_flush(&packing->samples));
+
+    struct fingerprint_part whole = {0};
+    for (size_t i = 0; i < CS_LENGTH(self->parts); i++) {
+        whole.remainder =
+            cs_crc_shift(whole.remainder, self->parts[i].size) ^ self->parts[i].remainder;
+        whole.size += self->parts[i].size;
+    }
+    packing->fingerprint = cs_crc_finish(whole.remainder, whole.size);
+    return CS_OK;
+}
+
 /* ---- Telling what was cut ---- */
 
 static cs_label counted(int64_t count, const char *noun) {
@@ -316,23 +331,17 @@ cs_status cs_packing_create(cs_packing *packing, const cs_corpus *corpus, const 
     *packing = (cs_packing){.corpus = corpus, .excerpts = empty, .samples = empty};
     bool is_stream = options->joins_documents ||
                      (corpus->files->count == 1 && corpus->files->items->form == CS_DATA_TXT);
-    CS_SCOPED(packer)
-    self = {.packing = packing,
-            .name = name,
-            .capacity = (int32_t)options->seq_len + 1,
-            .packs = !is_stream && !options->no_pack};
-    CS_TRY(is_stream ? join(&self, context) : pack(&self, context));
-    CS_TRY(cs_spool_flush(&packing->excerpts));
-    CS_TRY(cs_spool_flush(&packing->samples));
-
-    struct fingerprint_part whole = {0};
-    for (size_t i = 0; i < CS_LENGTH(self.parts); i++) {
-        whole.remainder =
-            cs_crc_shift(whole.remainder, self.parts[i].size) ^ self.parts[i].remainder;
-        whole.size += self.parts[i].size;
-    }
-    packing->fingerprint = cs_crc_finish(whole.remainder, whole.size);
-    return report(&self, options->must_fit, context);
+    packer self = {.packing = packing,
+                   .name = name,
+                   .capacity = (int32_t)options->seq_len + 1,
+                   .packs = !is_stream && !options->no_pack};
+    cs_status status = is_stream ? join(&self, context) : pack(&self, context);
+    if (status == CS_OK)
+        status = finish(&self);
+    if (status == CS_OK)
+        status = report(&self, options->must_fit, context);
+    packer_free(&self);
+    return status;
 }
 
 void cs_packing_free(cs_packing *packing) {

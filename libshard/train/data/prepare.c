@@ -18,9 +18,9 @@
 #include <unistd.h>
 
 /* Unlike -m, this keeps the working folder, which may hold anything, out of Python's path. */
-#define PROGRAM                                                                                    \
-    "import sys; sys.path[:] = filter(None, sys.path); "                                           \
-    "from coloshard.prepare import run_job; run_job(sys.argv[1])"
+static const char job_program[] = "import sys; sys.path[:] = filter(None, sys.path); "
+                                  "from coloshard.prepare import run_job; run_job(sys.argv[1])";
+
 #define TEMPLATE_FOLDER "additional_chat_templates"
 #define TOKENIZER_FILES                                                                            \
     "@(config.json|tokenizer?(_config).json|@(tokenizer|spiece|sentencepiece.bpe).model|"          \
@@ -141,7 +141,7 @@ static int spawn(pid_t *child, const char *python, const char *job, const char *
     posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
     posix_spawn_file_actions_addopen(&files, STDERR_FILENO, log, O_WRONLY | O_CREAT, 0600);
     int error = posix_spawnp(child, python, &files, NULL,
-                             (char *const *)CS_WORDS(python, "-c", PROGRAM, job), environ);
+                             (char *const *)CS_WORDS(python, "-c", job_program, job), environ);
     posix_spawn_file_actions_destroy(&files);
     return error;
 }

@@ -101,7 +101,7 @@ static void spell(cs_text *bytes, const token_speller *self, int32_t id) {
         size_t length = cs_utf8_length(at);
         uint32_t code = length > 0 ? cs_utf8_code(at, length) : 0;
         if (!token.is_added && (self->spells_bytes || code == SPACE_MARK))
-            cs_text_append(bytes, &(char){self->spells_bytes ? byte_of(code) : ' '}, 1);
+            cs_text_append(bytes, &(char){byte_of(self->spells_bytes ? code : ' ')}, 1);
         else
             cs_text_append(bytes, at, CS_MAX(length, 1));
         at += CS_MAX(length, 1);
@@ -149,12 +149,11 @@ static cs_status add_sample(cs_text *text, const token_speller *speller, const c
     return cs_text_status(&bytes);
 }
 
-cs_status cs_dataset_preview(cs_text *text, cs_dataset *dataset, int64_t position, int64_t count,
-                             const cs_dataset_options *options) {
-    CS_SCOPED(token_speller) speller = {.count = options->vocab};
-    CS_TRY(CS_NEW(speller.spellings, speller.count));
+static cs_status add_samples(cs_text *text, token_speller *speller, cs_dataset *dataset,
+                             int64_t position, int64_t count, const cs_dataset_options *options) {
+    CS_TRY(CS_NEW(speller->spellings, speller->count));
     if (options->model_folder)
-        CS_TRY(read_spellings(&speller, options->model_folder));
+        CS_TRY(read_spellings(speller, options->model_folder));
     CS_SCOPED(cs_text) memory = {0};
     CS_TRY(cs_text_allocate(&memory, 3 * (size_t)options->seq_len * sizeof(int32_t)));
     int32_t *ids = (int32_t *)memory.data;
@@ -168,7 +167,15 @@ cs_status cs_dataset_preview(cs_text *text, cs_dataset *dataset, int64_t positio
                        "sample    %" PRId64 ": %" PRId64 " tokens and %" PRId64
                        " of padding; the %" PRId64 " in [[ ]] count\n",
                        position + i + 1, sample.length, options->seq_len - sample.length, counted);
-        CS_TRY(add_sample(text, &speller, &sample));
+        CS_TRY(add_sample(text, speller, &sample));
     }
     return cs_text_status(text);
+}
+
+cs_status cs_dataset_preview(cs_text *text, cs_dataset *dataset, int64_t position, int64_t count,
+                             const cs_dataset_options *options) {
+    token_speller speller = {.count = options->vocab};
+    cs_status status = add_samples(text, &speller, dataset, position, count, options);
+    token_speller_free(&speller);
+    return status;
 }
