@@ -48,6 +48,7 @@ typedef struct {
     uint64_t dropout_key;
     int64_t first_token;
     const int32_t *host_positions; /* what `memory->positions` was uploaded from */
+    const int32_t *host_targets;   /* likewise */
 } cs_pass;
 
 /* ---- The units. `modules` are by slot. Backward updates `memory->dresidual` in place. ---- */

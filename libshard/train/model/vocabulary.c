@@ -95,12 +95,12 @@ static cs_status summarize(const cs_pass *pass, const cs_logits *logits) {
 }
 
 static cs_status run_slice(const cs_pass *pass, char *dx, const cs_module *head, const char *x,
-                           int64_t first) {
+                           int64_t first, int64_t rows) {
     const cs_activations *memory = pass->memory;
     const cs_network *network = pass->network;
     size_t skipped = cs_dtype_bytes(memory->dtype, first * network->embedding);
     cs_linear map = cs_linear_of(pass, head, x + skipped, false);
-    map.rows = CS_MIN(memory->loss_rows, memory->tokens - first);
+    map.rows = CS_MIN(memory->loss_rows, rows - first);
     map.y_stride = memory->logit_stride;
     CS_TRY(cs_linear_forward(pass, memory->logits, CS_F32, &map));
     float cap = network->architecture.logit_cap;
@@ -124,6 +124,59 @@ static cs_status run_slice(const cs_pass *pass, char *dx, const cs_module *head,
     return cs_linear_backward_weights(pass, memory->dlogits, &map);
 }
 
+static cs_status run_slices(const cs_pass *pass, void *dx, const cs_module *head, const void *x,
+                            int64_t rows) {
+    for (int64_t first = 0; first < rows; first += pass->memory->loss_rows)
+        CS_TRY(run_slice(pass, dx, head, x, first, rows));
+    return CS_OK;
+}
+
+/* The next stretch of tokens that count, from `from` on. It is empty after the last. */
+static cs_range next_counted(const cs_pass *pass, int64_t from) {
+    int64_t tokens = pass->memory->tokens;
+    while (from < tokens && pass->host_targets[from] == CS_NO_TARGET)
+        from++;
+    cs_range stretch = {from, from};
+    while (stretch.end < tokens && pass->host_targets[stretch.end] != CS_NO_TARGET)
+        stretch.end++;
+    return stretch;
+}
+
+#define FOR_EACH_COUNTED(stretch, pass)                                                            \
+    for (cs_range stretch = next_counted(pass, 0); (stretch).begin < (stretch).end;                \
+         (stretch) = next_counted(pass, (stretch).end))
+
+/* A prompt or padding needs no logits. So the rows that count are moved together, with their
+ * targets, into the layers' scratch, and their gradients are moved back. The losses stay together,
+ * since only their sum is used. */
+static cs_status run_counted_rows(const cs_pass *pass, char *dx, const cs_module *head,
+                                  const char *x) {
+    const cs_activations *memory = pass->memory;
+    cs_device *device = pass->groups->device;
+    const cs_kernels *kernels = device->kernels;
+    int64_t row = (int64_t)cs_dtype_bytes(memory->dtype, pass->network->embedding), rows = 0;
+    char *kept = memory->branch, *dkept = memory->dbranch_input;
+    FOR_EACH_COUNTED(stretch, pass) {
+        int64_t count = stretch.end - stretch.begin;
+        CS_TRY(kernels->copy(device, kept + rows * row, x + stretch.begin * row,
+                             (size_t)(count * row)));
+        CS_TRY(kernels->upload(device, memory->targets + rows, pass->host_targets + stretch.begin,
+                               (size_t)count * sizeof *memory->targets));
+        rows += count;
+    }
+    CS_TRY(kernels->zero(device, memory->losses, (size_t)memory->tokens * sizeof *memory->losses));
+    CS_TRY(run_slices(pass, dkept, head, kept, rows));
+    if (!pass->training)
+        return CS_OK;
+    CS_TRY(kernels->zero(device, dx, (size_t)(memory->tokens * row)));
+    FOR_EACH_COUNTED(stretch, pass) {
+        size_t size = (size_t)((stretch.end - stretch.begin) * row);
+        CS_TRY(kernels->copy(device, dx + stretch.begin * row, dkept, size));
+        dkept += size;
+    }
+    return CS_OK;
+}
+
 cs_status cs_head_run(const cs_pass *pass, const cs_module *modules) {
     const cs_activations *memory = pass->memory;
     const cs_network *network = pass->network;
@@ -142,8 +195,11 @@ cs_status cs_head_run(const cs_pass *pass, const cs_module *modules) {
     }
 
     void *dresidual = memory->dresidual, *dx = memory->projected ? memory->dprojected : dresidual;
-    for (int64_t first = 0; first < memory->tokens; first += memory->loss_rows)
-        CS_TRY(run_slice(pass, dx, &modules[CS_HEAD], x, first));
+    cs_range first = next_counted(pass, 0);
+    bool takes_all = first.end - first.begin == memory->tokens ||
+                     network->embedding > network->model.hidden; /* too wide for the scratch */
+    CS_TRY(takes_all ? run_slices(pass, dx, &modules[CS_HEAD], x, memory->tokens)
+                     : run_counted_rows(pass, dx, &modules[CS_HEAD], x));
     if (!pass->training)
         return CS_OK;
 
