@@ -56,6 +56,7 @@ typedef struct {
 } cs_optimizer_options;
 
 #define CS_RESUME_AUTO "auto"
+#define CS_LORA_LR 2e-4       /* the rate to set for LoRA, which the default is too low for */
 #define CS_MAX_DATA_PATHS 100 /* of the training data, and of the held-out data */
 
 /* Start from cs_train_defaults. The strings must outlive the trainer. */
@@ -85,7 +86,18 @@ typedef struct {
     cs_strings more_data, more_eval_data; /* further paths, after `data` and `eval_data` */
     bool no_pack;                         /* give each record a sample to itself */
     int64_t show_samples;                 /* how many to put in the setup's `preview` */
+
+    /* LoRA freezes the model, and trains two factors of this rank for each target. A step then has
+     * only those, and `model` says where the model of a resumed run is, if it has moved. */
+    int lora_rank;            /* 0: no LoRA, unless `lora` is given */
+    double lora_alpha;        /* 0: twice the rank */
+    const char *lora_targets; /* such as "q_proj,v_proj"; NULL: every linear layer but the head */
+    const char *lora; /* a PEFT adapter or a step to start from, which settles the three above */
 } cs_train_options;
+
+static inline bool cs_train_uses_lora(const cs_train_options *options) {
+    return options->lora_rank > 0 || options->lora;
+}
 
 cs_train_options cs_train_defaults(void);
 /* A step records its run's options. If `resume` finds such a step, this sets every option to its
@@ -95,7 +107,7 @@ cs_train_options cs_train_defaults(void);
  * `*strings` holds the paths; free() it after the trainer, even if this fails. */
 cs_status cs_train_recall(cs_train_options *options, void **strings, cs_group *group);
 /* The checkpoint that a run with these options would start from, as this process sees the files:
- * the step to resume, or else the model. Open it with `*init`. */
+ * the step to resume, or else the model, as always under LoRA. Open it with `*init`. */
 cs_status cs_train_source(char *path, size_t size, cs_init *init, const cs_train_options *options);
 /* The mesh that the options stand for, as this process sees the files, for starting the ranks.
  * Fails as cs_trainer_create would on options that are wrong in themselves. */
@@ -191,9 +203,9 @@ typedef struct {
     double imbalance;
 } cs_estimate;
 
-/* Of `train`, only the strategy and the saving count. A budget of 0 is unlimited here, and the
- * default precision on GPUs is BF16. The mesh may have pp and ep. Not fitting is a result, not an
- * error. */
+/* Of `train`, only the strategy, the saving and LoRA, which is the first tenant's, count. A budget
+ * of 0 is unlimited here, and the default precision on GPUs is BF16. The mesh may have pp and ep.
+ * Not fitting is a result, not an error. */
 cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *train,
                                const cs_estimate_options *options, const cs_context *context);
 
@@ -220,6 +232,11 @@ typedef struct {
     float embedding_dropout, attention_dropout, residual_dropout;
     cs_best_step best;   /* with `keep_best`, of the steps that are saved so far */
     const char *preview; /* on rank 0, or NULL: the next samples as lines of text */
+    /* Under LoRA, and else zeros. */
+    int lora_rank;
+    double lora_alpha;
+    const char *lora_targets;
+    uint64_t lora_parameters;
 } cs_train_setup;
 
 typedef struct {

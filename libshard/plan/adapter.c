@@ -3,6 +3,7 @@
 #include "plan/plan.h"
 
 #include "base/context.h"
+#include "source/lineage.h"
 #include "source/peft.h"
 
 static cs_status take_adapter_alone(cs_plan *plan) {
@@ -15,11 +16,26 @@ static cs_status take_adapter_alone(cs_plan *plan) {
     if (cs_holds_adapted_model(whole))
         cs_note(&whole->context, "leaving out the %zu tensors of the model under the adapter",
                 left);
+    if (cs_recorded_base(whole) && plan->options.dtype == CS_NO_DTYPE)
+        plan->options.dtype = CS_F32; /* as PEFT keeps its factors */
     plan->source = plan->substitute;
     return CS_OK;
 }
 
+/* A step of our own trainer says where its base is, and can tell it from any other. */
+static cs_status open_recorded_base(cs_checkpoint **base, const cs_checkpoint *step) {
+    if (!step->base)
+        CS_TRY(cs_check_base_is_there(step, "{base}"));
+    CS_TRY(
+        cs_open(base, step->base ? step->base_name : cs_recorded_base(step), NULL, &step->context));
+    const char *difference;
+    CS_TRY(cs_digests_compare(&difference, &step->contents.catalog.train.run, *base));
+    return difference ? cs_refuse_base(step, *base, difference, "{base}") : CS_OK;
+}
+
 static cs_status open_base(cs_checkpoint **base, const cs_checkpoint *whole) {
+    if (cs_recorded_base(whole))
+        return open_recorded_base(base, whole);
     if (whole->base)
         CS_TRY(cs_open(base, whole->base_name, &(cs_open_options){.allow_config = true},
                        &whole->context));
@@ -49,7 +65,7 @@ static bool wants_inner_adapter_merged(const cs_plan *plan) {
     bool is_stored_form_wanted = cs_catalog_is_adapter(&source->contents.catalog) ||
                                  plan->options.select.count > 0 || plan->options.rename.count > 0;
     return plan->options.goal == CS_MERGE && cs_holds_adapter(source) &&
-           (source->base || !is_stored_form_wanted);
+           (source->base || cs_recorded_base(source) || !is_stored_form_wanted);
 }
 
 cs_status cs_plan_adapter(cs_plan *plan) {

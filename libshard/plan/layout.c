@@ -203,10 +203,24 @@ static cs_status lay_out(cs_plan *plan, cs_override *overrides) {
     return check_bytes(plan, overrides);
 }
 
+/* A trainer has LoRA's factors whole on every rank of tp. */
+static void lay_out_factors(cs_catalog *target) {
+    target->layout = CS_BY_RULES;
+    for (size_t i = 0; i < target->count; i++) {
+        target->tensors[i].split = (cs_split){0};
+        if (target->tensors[i].shape.ndim > 0)
+            cs_split_add(&target->tensors[i].split, CS_DP, 0);
+    }
+}
+
 cs_status cs_plan_layout(cs_plan *plan) {
     cs_mesh mesh = plan->options.mesh;
     CS_TRY(cs_mesh_check(mesh));
     plan->target.mesh = (cs_mesh){mesh.dp, mesh.tp, CS_MAX(mesh.pp, 1), CS_MAX(mesh.ep, 1)};
+    if (plan->training != CS_NO_TRAINING && cs_catalog_is_adapter(&plan->target)) {
+        lay_out_factors(&plan->target);
+        return CS_OK;
+    }
     cs_override *overrides;
     CS_TRY(CS_NEW(overrides, plan->target.count));
     cs_status status = lay_out(plan, overrides);

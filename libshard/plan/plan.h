@@ -22,6 +22,7 @@ typedef enum {
     CS_NO_TRAINING,
     CS_TRAIN_AFRESH, /* no flow fills the moments */
     CS_TRAIN_ON,     /* the source's moments and train state carry over */
+    CS_TRAIN_FROZEN, /* the base under LoRA, which gets working weights alone */
 } cs_training;
 
 /* The most that the group and others may do with an output, as the source allows them. */

@@ -64,7 +64,7 @@ static bool is_left_untrained(const cs_plan *plan, const cs_tensor *origin) {
     const cs_model *model = &plan->source->model;
     if (plan->training == CS_NO_TRAINING)
         return false;
-    if (model->family && model->has_head)
+    if (model->family && model->has_head && !cs_catalog_is_adapter(plan->input))
         return !cs_inventory_match(model, origin->name).rule;
     return origin->is_buffer || !cs_dtype_is_castable(origin->dtype[CS_WORKING]);
 }
@@ -109,8 +109,8 @@ static void choose_dtypes(cs_tensor *tensor, const cs_plan *plan) {
         tensor->dtype[CS_MASTER] = working == CS_F32 ? CS_NO_DTYPE : CS_F32;
         tensor->dtype[CS_EXP_AVG] = tensor->dtype[CS_EXP_AVG_SQ] = CS_F32;
     }
-    bool working_only =
-        plan->options.goal == CS_MERGE || (plan->training != CS_NO_TRAINING && tensor->is_buffer);
+    bool working_only = plan->options.goal == CS_MERGE || plan->training == CS_TRAIN_FROZEN ||
+                        (plan->training != CS_NO_TRAINING && tensor->is_buffer);
     CS_FOR_EACH_ROLE (role)
         if (working_only && role != CS_WORKING)
             tensor->dtype[role] = CS_NO_DTYPE;

@@ -4,6 +4,7 @@
 #include "source/peft.h"
 
 #include "base/context.h"
+#include "source/lineage.h"
 #include "storage/file.h"
 #include "tensor/view.h"
 
@@ -24,7 +25,8 @@ static const char *find_factor(const cs_catalog *catalog) {
 }
 
 bool cs_holds_adapter(const cs_checkpoint *checkpoint) {
-    return !checkpoint->contents.has_manifest && find_factor(&checkpoint->contents.catalog);
+    return cs_recorded_base(checkpoint) ||
+           (!checkpoint->contents.has_manifest && find_factor(&checkpoint->contents.catalog));
 }
 
 /* An adapter alone may bring biases and embeddings, but no other weight that it wraps. */

@@ -2,9 +2,9 @@
  * sharded or converted since the run began, and another may have taken its place. */
 #include "train/identity.h"
 
-#include "base/crc32c.h"
 #include "base/memory.h"
 #include "models/architecture.h"
+#include "source/lineage.h"
 #include "train/options.h"
 
 #include <inttypes.h>
@@ -13,54 +13,7 @@
 #define MODEL "model"   /* as it was given */
 #define ORIGIN "origin" /* where the first weights came from */
 #define INIT_SEED "init_seed"
-#define SAMPLES "samples"
-#define FINGERPRINTS "fingerprints"
-
-#define SAMPLE_LENGTH 16384
-
-static bool is_weight(const cs_tensor *tensor) {
-    return !tensor->is_buffer && cs_dtype_is_castable(tensor->dtype[CS_WORKING]);
-}
-
-/* Most formats store no checksums, and to read a large model again would take minutes. A stretch
- * from the middle of every tensor is enough to tell one fine-tune from another. */
-static cs_status digest_samples(uint32_t *digest, cs_checkpoint *model) {
-    CS_SCOPED(cs_text) buffer = {0};
-    CS_TRY(cs_text_allocate(&buffer, SAMPLE_LENGTH * sizeof(double)));
-    const cs_catalog *catalog = &model->contents.catalog;
-    for (size_t i = 0; i < catalog->count; i++) {
-        const cs_tensor *tensor = &catalog->tensors[i];
-        int64_t count = cs_shape_count(&tensor->shape), length = CS_MIN(count, SAMPLE_LENGTH);
-        if (!is_weight(tensor))
-            continue;
-        cs_read_request request = {i, CS_WORKING, .box = {{(count - length) / 2}, {length}},
-                                   .is_flat = true, .out = buffer.data};
-        cs_report report;
-        CS_TRY(cs_read_many(&report, model, &request, 1));
-        *digest = cs_crc_extend(*digest, buffer.data, report.bytes);
-    }
-    return CS_OK;
-}
-
-static cs_status add_digest(cs_run_record *record, const char *key, uint32_t digest) {
-    return cs_run_record_add(record, key, cs_label_printf("%08" PRIx32, digest).text);
-}
-
-/* Adds those that can be had. A host with only its own shards has fingerprints, but no samples. */
-static cs_status add_digests(cs_run_record *record, cs_checkpoint *model) {
-    const cs_catalog *catalog = &model->contents.catalog;
-    uint32_t fingerprints = 0, samples = 0;
-    for (size_t i = 0; i < catalog->count; i++)
-        if (is_weight(&catalog->tensors[i]))
-            fingerprints = cs_crc_extend(fingerprints, &catalog->tensors[i].fingerprint[CS_WORKING],
-                                         sizeof(uint32_t));
-    if (catalog->has_fingerprints)
-        CS_TRY(add_digest(record, FINGERPRINTS, fingerprints));
-    if (cs_checkpoint_require_values(model) != CS_OK)
-        return CS_OK;
-    CS_TRY(digest_samples(&samples, model));
-    return add_digest(record, SAMPLES, samples);
-}
+#define ARCHITECTURE "architecture" /* of the base under LoRA, as `describe` words it */
 
 cs_status cs_identity_record(cs_run_record *record, cs_checkpoint *source,
                              const cs_train_options *options, bool resumes) {
@@ -78,12 +31,13 @@ cs_status cs_identity_record(cs_run_record *record, cs_checkpoint *source,
     if (options->init)
         CS_TRY(
             cs_run_record_add(record, INIT_SEED, cs_label_printf("%" PRIu64, options->seed).text));
-    return add_digests(record, source);
+    return cs_digests_record(record, source);
 }
 
 cs_status cs_identity_copy(cs_run_record *record, const cs_run_record *earlier) {
-    static const char *const keys[] = {ORIGIN,       MODEL,   INIT_SEED,
-                                       FINGERPRINTS, SAMPLES, CS_BASE_DTYPE};
+    /* In the order above, so that a resumed run writes the bytes that an unbroken one does. */
+    static const char *const keys[] = {ORIGIN,    CS_BASE_DTYPE,       MODEL,
+                                       INIT_SEED, CS_RUN_FINGERPRINTS, CS_RUN_SAMPLES};
     for (size_t i = 0; i < CS_LENGTH(keys); i++) {
         const char *value = cs_run_record_get(earlier, keys[i]);
         if (value)
@@ -98,12 +52,8 @@ const char *cs_identity_lone_config(const cs_run_record *record, const cs_train_
     return is_new && model && cs_path_exists(model) && !cs_path_is_folder(model) ? model : NULL;
 }
 
-static bool both_have(const cs_run_record *a, const cs_run_record *b, const char *key) {
-    return cs_run_record_get(a, key) && cs_run_record_get(b, key);
-}
-
 static bool agree_on(const cs_run_record *a, const cs_run_record *b, const char *key) {
-    return both_have(a, b, key) &&
+    return cs_run_record_get(a, key) && cs_run_record_get(b, key) &&
            strcmp(cs_run_record_get(a, key), cs_run_record_get(b, key)) == 0;
 }
 
@@ -138,13 +88,32 @@ static cs_status compare(const char **difference, cs_checkpoint *model, const cs
     bool is_own_step = agree_on(run, &model->contents.catalog.train.run, CS_RUN_ID);
     if (*difference || is_own_step || !model->contents.store || !cs_run_record_get(run, MODEL))
         return CS_OK;
-    cs_run_record found = {0};
-    CS_TRY(add_digests(&found, model));
-    const char *digest = both_have(run, &found, FINGERPRINTS) ? FINGERPRINTS : SAMPLES;
-    if (!agree_on(run, &found, digest))
-        *difference = both_have(run, &found, digest) ? "its weights differ"
-                                                     : "too few shards are here to show that it is";
-    return CS_OK;
+    return cs_digests_compare(difference, run, model);
+}
+
+cs_status cs_identity_record_base(cs_run_record *record, const cs_checkpoint *base,
+                                  const char *name) {
+    cs_path place;
+    if (cs_run_latest(name, INT64_MAX) != CS_NO_STEP) /* a run, which may get later steps */
+        name = base->contents.path;
+    CS_TRY(cs_path_exists(name) ? cs_lasting_path(&place, name)
+                                : cs_path_printf(&place, "%s", name));
+    CS_TRY(cs_run_record_add(record, CS_RUN_BASE, place.text));
+    cs_label description;
+    CS_TRY(describe(&description, base));
+    return cs_run_record_add(record, ARCHITECTURE, description.text);
+}
+
+cs_status cs_identity_check_base(const cs_checkpoint *step, const cs_checkpoint *base) {
+    const cs_run_record *run = &step->contents.catalog.train.run;
+    if (!cs_recorded_base(step))
+        return CS_OK;
+    cs_label description;
+    CS_TRY(describe(&description, base));
+    const char *trained = cs_run_record_get(run, ARCHITECTURE), *difference = "its config differs";
+    if (!trained || strcmp(trained, description.text) == 0)
+        CS_TRY(cs_digests_compare(&difference, run, base));
+    return difference ? cs_refuse_base(step, base, difference, "{model}") : CS_OK;
 }
 
 /* Also true where the run has no record of a model, so that nothing speaks against the name. */

@@ -13,6 +13,12 @@ cs_status cs_identity_copy(cs_run_record *record, const cs_run_record *earlier);
 /* Fails if the options name a model, and the run of `step` began with another. */
 cs_status cs_identity_check(const cs_checkpoint *step, const cs_train_options *options,
                             const cs_context *context);
+/* For a LoRA run, whose steps have no config: adds where its base is now, which is open as `base`
+ * and was called `name`, and what that one's config says. */
+cs_status cs_identity_record_base(cs_run_record *record, const cs_checkpoint *base,
+                                  const char *name);
+/* Fails unless `base` is the model that a step of a LoRA run was trained on. */
+cs_status cs_identity_check_base(const cs_checkpoint *step, const cs_checkpoint *base);
 /* If the run began with new weights for a config file, that file; otherwise NULL. */
 const char *cs_identity_lone_config(const cs_run_record *record, const cs_train_options *options);
 

@@ -3,6 +3,7 @@
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "train/model/lora.h"
 #include "train/planner/advice.h"
 
 #include <errno.h>
@@ -48,6 +49,7 @@ cs_status cs_train_check_options(const cs_train_options *options) {
         CS_TRY(cs_path_check_local(options->strategy.offload_dir));
     CS_TRY(cs_mesh_check_axes(options->strategy.mesh));
     CS_TRY(cs_strategy_check(&options->strategy));
+    CS_TRY(cs_lora_check_options(options));
     CS_TRY(require(is_amount(optimizer->lr) && is_amount(optimizer->weight_decay) &&
                        is_amount(optimizer->clip),
                    "{lr}, {weight_decay} and {clip} are finite and not negative"));
@@ -77,6 +79,7 @@ typedef enum {
     SWITCH,
     CHOICE,
     PRECISION,
+    TEXT,
     WARMUP,
     PATH
 } value_kind;
@@ -120,6 +123,9 @@ static const setting settings[] = {
     {SETTING("eps", optimizer.eps), .kind = REAL},
     {SETTING("clip", optimizer.clip), .kind = REAL},
     {SETTING("loss-scale", optimizer.loss_scale), .kind = REAL},
+    {SETTING("lora-rank", lora_rank), .kind = INT, .unset = "none"},
+    {SETTING("lora-alpha", lora_alpha), .kind = REAL, .unset = "none"},
+    {SETTING("lora-targets", lora_targets), .kind = TEXT, .unset = "none"},
     {SETTING("dropout", dropout), .kind = REAL, .unset = "unset"},
     {SETTING("seed", seed), .kind = UNSIGNED},
     {SETTING("no-shuffle", no_shuffle), .kind = SWITCH},
@@ -175,6 +181,7 @@ static cs_status format(cs_path *text, const setting *option, const void *field)
     case SWITCH: return cs_path_printf(text, "%s", switch_words[*(const bool *)field]);
     case CHOICE: return cs_path_printf(text, "%s", option->words[*(const int *)field]);
     case PRECISION: return cs_path_printf(text, "%s", precision_word(*(const cs_dtype *)field));
+    case TEXT: return cs_path_printf(text, "%s", *(const char *const *)field);
     default: return cs_lasting_path(text, *(const char *const *)field);
     }
 }

@@ -37,7 +37,7 @@ static cs_status read_progress(cs_trainer *self, const cs_checkpoint *source) {
     const cs_catalog *catalog = &source->contents.catalog;
     bool has_moments = cs_catalog_has_role(catalog, CS_EXP_AVG);
     if (!self->origin.resumes) {
-        if (has_moments)
+        if (has_moments && self->network.lora.rank == 0)
             cs_note(&self->group->context,
                     "starting at step 0 with a new optimizer; to resume the one in %s, "
                     "pass it to {resume}",
@@ -79,8 +79,13 @@ cs_status cs_trainer_configure(cs_shard_hooks *hooks, cs_plan_options *plan,
     cs_trainer *self = (cs_trainer *)hooks;
     cs_strategy *strategy = &self->setup.strategy;
     CS_TRY(cs_network_read_model(&self->network, source));
+    CS_TRY(cs_trainer_describe_lora(self, source));
+    if (self->network.lora.rank > 0)
+        hooks->training = CS_TRAIN_FROZEN;
     override_dropout(&self->network.architecture, self->options.dropout);
-    note_untrained(self, &source->contents.catalog, false);
+    if (self->network.lora.rank == 0)
+        note_untrained(self, &source->contents.catalog, false);
+    source = cs_trainer_resumed(self, source);
     if (strategy->precision == CS_NO_DTYPE)
         strategy->precision = self->group->device->fastest_dtype;
     plan->dtype = strategy->precision;
@@ -159,8 +164,8 @@ cs_status cs_trainer_place(cs_trainer *trainer, const cs_shard *shard) {
             cs_demand_of(&trainer->network, cs_shard_catalog(shard), strategy, group->kind);
         *placement = cs_place(&demand, strategy, &trainer->cluster);
         if (!placement->footprint.fits)
-            status = cs_refuse_footprint(&placement->footprint, shard->source, strategy,
-                                         &trainer->cluster);
+            status = cs_refuse_footprint(&placement->footprint, shard->source,
+                                         &trainer->network.lora, strategy, &trainer->cluster);
     }
     CS_TRY(cs_group_agree_with_root(group, status));
     CS_TRY(cs_group_broadcast(group, placement, sizeof *placement, 0));

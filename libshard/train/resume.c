@@ -3,7 +3,8 @@
 #include "base/memory.h"
 #include "folder/names.h"
 #include "layout/box.h"
-#include "source/checkpoint.h"
+#include "source/lineage.h"
+#include "source/peft.h"
 #include "train/options.h"
 
 #include <inttypes.h>
@@ -63,6 +64,12 @@ static bool is_same_folder(const char *a, const char *b) {
     cs_path first, second;
     return cs_path_resolve(&first, a) == CS_OK && cs_path_resolve(&second, b) == CS_OK &&
            strcmp(first.text, second.text) == 0;
+}
+
+static bool is_step_of(const char *step, const char *run) {
+    cs_path parent;
+    return cs_path_exists(step) && cs_path_parent(&parent, step) == CS_OK &&
+           is_same_folder(parent.text, run);
 }
 
 cs_status cs_origin_find(cs_origin *origin, const cs_train_options *options, cs_group *group) {
@@ -133,6 +140,35 @@ cs_status cs_origin_open(cs_checkpoint **checkpoint, const cs_origin *origin,
     return cs_origin_advise(cs_open(checkpoint, origin->path.text, &headers, &quiet), origin);
 }
 
+cs_status cs_origin_open_adapter(cs_checkpoint **step, cs_path *base, const cs_origin *origin,
+                                 const cs_train_options *options, const cs_context *context) {
+    cs_path config;
+    *step = NULL;
+    CS_TRY(cs_path_join(&config, origin->path.text, CS_LORA_CONFIG_NAME));
+    if (!origin->resumes || (!cs_train_uses_lora(options) && !cs_path_exists(config.text)))
+        return CS_OK;
+    cs_origin alone = *origin;
+    alone.base.text[0] = '\0';
+    CS_TRY(cs_origin_open(step, &alone, context));
+    if (!cs_catalog_is_adapter(&(*step)->contents.catalog)) {
+        cs_close(*step);
+        *step = NULL;
+        return CS_OK;
+    }
+    if (!cs_recorded_base(*step))
+        return cs_fail(CS_INVALID,
+                       "%s is an adapter that this trainer did not save, so it cannot be resumed; "
+                       "to start from it, pass it to {lora}",
+                       origin->path.text);
+    if (!options->model)
+        CS_TRY(cs_check_base_is_there(*step, "{model}"));
+    /* The command that began the run may name another run, which has had later steps since. */
+    bool names_run = options->model && cs_run_latest(options->model, INT64_MAX) != CS_NO_STEP;
+    bool is_named =
+        options->model && !(names_run && is_step_of(cs_recorded_base(*step), options->model));
+    return cs_path_printf(base, "%s", is_named ? options->model : cs_recorded_base(*step));
+}
+
 static cs_status read_record(cs_run_record *record, const cs_origin *origin,
                              const cs_context *context) {
     cs_checkpoint *step;
@@ -176,6 +212,13 @@ cs_status cs_train_source(char *path, size_t size, cs_init *init, const cs_train
     cs_origin origin;
     CS_TRY(cs_origin_find(&origin, options, NULL));
     *init = origin.init;
+    cs_checkpoint *step;
+    cs_path base;
+    cs_status status = cs_origin_open_adapter(&step, &base, &origin, options, NULL);
+    if (step && status == CS_OK)
+        origin.path = base;
+    cs_close(step);
+    CS_TRY(status);
     if ((size_t)snprintf(path, size, "%s", origin.path.text) >= size)
         return cs_fail(CS_INVALID, "%s does not fit in %zu bytes", origin.path.text, size);
     return CS_OK;

@@ -25,6 +25,10 @@ cs_status cs_origin_find(cs_origin *origin, const cs_train_options *options, cs_
 /* Opens it for its headers alone, and downloads nothing. */
 cs_status cs_origin_open(cs_checkpoint **checkpoint, const cs_origin *origin,
                          const cs_context *context);
+/* If the origin is a step of a LoRA run, opens it and gives the model that it needs. Otherwise
+ * `*step` is NULL. Close it even after a failure. */
+cs_status cs_origin_open_adapter(cs_checkpoint **step, cs_path *base, const cs_origin *origin,
+                                 const cs_train_options *options, const cs_context *context);
 /* Returns `status`, which came of reading the origin. If it says that a run's newest step is
  * damaged, the message gains the way to resume from the step before. */
 cs_status cs_origin_advise(cs_status status, const cs_origin *origin);

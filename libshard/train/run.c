@@ -45,19 +45,30 @@ static cs_status check_steps(const cs_trainer *self) {
     return cs_run_check_room(out, start);
 }
 
-static cs_status claim_folder(cs_trainer *trainer, const cs_checkpoint *source) {
-    const char *out = trainer->options.out;
+static cs_status check_apart(const char *out, const cs_checkpoint *source, bool may_be_own_step) {
     cs_path run, model;
     CS_TRY(cs_path_resolve(&run, out));
     CS_TRY(cs_path_resolve(&model, source->contents.path));
     if (cs_path_within(run.text, model.text))
         return cs_fail(CS_REFUSED, "%s: lies inside the source %s; name an output elsewhere", out,
                        source->contents.path);
-    if (!trainer->origin.resumes && cs_path_within(model.text, run.text) &&
+    if (!may_be_own_step && cs_path_within(model.text, run.text) &&
         cs_starts_with(model.text + strlen(run.text), "/step-"))
         return cs_fail(CS_REFUSED,
                        "%s: saving there could replace the source %s; name another output", out,
                        source->contents.path);
+    return CS_OK;
+}
+
+static cs_status claim_folder(cs_trainer *trainer, const cs_checkpoint *source) {
+    const char *out = trainer->options.out;
+    const cs_checkpoint *origin = cs_trainer_resumed(trainer, source);
+    CS_TRY(check_apart(out, origin, trainer->origin.resumes));
+    if (origin != source)
+        CS_TRY(check_apart(out, source, false));
+    cs_path run, model;
+    CS_TRY(cs_path_resolve(&run, out));
+    CS_TRY(cs_path_resolve(&model, origin->contents.path));
     trainer->setup.continues_run =
         trainer->origin.resumes &&
         (trainer->origin.is_in_out || cs_path_within(model.text, run.text) ||
@@ -128,10 +139,15 @@ static cs_status make_record(cs_trainer *self, cs_checkpoint *source) {
     settled.steps = self->setup.steps;
     if (self->options.steps > 0)
         settled.epochs = 0;
+    settled.lora_rank = self->setup.lora_rank;
+    settled.lora_alpha = self->setup.lora_alpha;
+    settled.lora_targets = self->setup.lora_targets;
     cs_run_record record = {0};
     CS_TRY(progress->run.length > 0
                ? cs_identity_copy(&record, &progress->run)
                : cs_identity_record(&record, source, &settled, self->origin.resumes));
+    if (settled.lora_rank > 0)
+        CS_TRY(cs_identity_record_base(&record, source, cs_trainer_model(self)));
     CS_TRY(cs_settings_record(&record, &settled));
     if (self->joins_documents)
         CS_TRY(cs_run_record_add(&record, CS_JOINED_DOCUMENTS, "yes"));
@@ -144,7 +160,7 @@ static cs_status make_record(cs_trainer *self, cs_checkpoint *source) {
                              self->setup.device == CS_CUDA ? "cuda" : "cpu"));
     CS_TRY(add_id(&record, self));
     if (self->origin.resumes)
-        CS_TRY(note_changes(self, &source->contents.catalog, &record));
+        CS_TRY(note_changes(self, &cs_trainer_resumed(self, source)->contents.catalog, &record));
     progress->run = record;
     progress->adam = (cs_adam_settings){0};
     progress->global_batch = settled.strategy.global_batch;
@@ -153,7 +169,7 @@ static cs_status make_record(cs_trainer *self, cs_checkpoint *source) {
 }
 
 cs_status cs_trainer_open_run(cs_trainer *trainer, cs_checkpoint *source) {
-    if (trainer->origin.resumes)
+    if (trainer->origin.resumes && !trainer->adapter_step)
         CS_TRY(cs_identity_check(source, &trainer->options, &trainer->group->context));
     CS_TRY(claim_folder(trainer, source));
     cs_status status = cs_trainer_open_data(trainer, source);

@@ -9,7 +9,7 @@
 
 static void *address(cs_shard_hooks *hooks, size_t index, cs_role role) {
     cs_trainer *self = (cs_trainer *)hooks;
-    const cs_parameter *parameter = self->network.by_tensor[index];
+    const cs_parameter *parameter = self->by_tensor[index];
     cs_span span; /* not in a chunk, so this cannot fail and needs no release */
     cs_state_acquire(&span, &self->state, (cs_access){role, CS_DEVICE_TIER, true}, parameter,
                      parameter->own);
@@ -21,7 +21,7 @@ static void *address(cs_shard_hooks *hooks, size_t index, cs_role role) {
 static cs_status transfer(cs_trainer *self, size_t index, cs_role role, cs_range range,
                           const char *device_data, char *host) {
     cs_device *device = self->group->device;
-    const cs_parameter *parameter = self->network.by_tensor[index];
+    const cs_parameter *parameter = self->by_tensor[index];
     cs_access access = {role, CS_HOST_TIER, device_data != NULL};
     cs_range left = {parameter->own.begin + range.begin, parameter->own.begin + range.end};
     for (size_t done = 0; left.begin < left.end;) {
@@ -53,12 +53,13 @@ static cs_status get(cs_shard_hooks *hooks, void *host, size_t index, cs_role ro
 
 static size_t position(const cs_shard_hooks *hooks, size_t index, cs_role role) {
     const cs_network *network = &((const cs_trainer *)hooks)->network;
-    const cs_parameter *parameter = network->by_tensor[index];
+    const cs_parameter *parameter = ((const cs_trainer *)hooks)->by_tensor[index];
     return parameter ? role * network->parameter_count + (size_t)(parameter - network->parameters)
                      : 0;
 }
 
 void cs_trainer_connect_hooks(cs_trainer *trainer) {
+    trainer->by_tensor = trainer->network.by_tensor;
     trainer->hooks.is_paged = trainer->state.chunks != NULL;
     trainer->hooks.address = address;
     trainer->hooks.put = put;

@@ -32,6 +32,7 @@ static cs_status broadcast_model(cs_trainer *self) {
     cs_network *network = &self->network;
     CS_TRY(cs_group_broadcast(group, &network->model, sizeof network->model, 0));
     CS_TRY(cs_group_broadcast(group, &network->architecture, sizeof network->architecture, 0));
+    CS_TRY(cs_group_broadcast(group, &network->lora, sizeof network->lora, 0));
     cs_strategy *strategy = &self->setup.strategy;
     const char *own_folder = strategy->offload_dir;
     cs_status status = cs_group_broadcast(group, strategy, sizeof *strategy, 0);
@@ -90,6 +91,13 @@ static cs_status check_room_to_save(const cs_trainer *self, const cs_shard *shar
     return cs_shard_check_output(shard, path.text, true);
 }
 
+static void set_up_lora(cs_train_setup *setup, const cs_network *network) {
+    setup->lora_rank = network->lora.rank;
+    setup->lora_alpha = network->lora.alpha;
+    setup->lora_targets = network->lora.targets.text;
+    setup->lora_parameters = cs_catalog_summary(&network->factors).parameters;
+}
+
 static cs_status reserve(cs_shard_hooks *hooks, cs_shard *shard) {
     cs_trainer *self = (cs_trainer *)hooks;
     cs_group *group = self->group;
@@ -99,6 +107,10 @@ static cs_status reserve(cs_shard_hooks *hooks, cs_shard *shard) {
     self->setup.family = catalog->family;
     self->setup.parameters = cs_catalog_summary(catalog).parameters;
     CS_TRY(cs_group_agree(group, cs_network_build(&self->network, catalog, group->rank)));
+    if (self->network.lora.rank > 0)
+        set_up_lora(&self->setup, &self->network);
+    CS_TRY(
+        cs_group_agree_with_root(group, group->rank == 0 ? cs_trainer_check_adapter(self) : CS_OK));
     CS_TRY(cs_trainer_place(self, shard));
     if (group->kind == CS_CUDA) /* before the state is allocated, so that it adds to no peak */
         CS_TRY(cs_group_agree(group, cs_trainer_check_gpu(self)));
@@ -108,7 +120,8 @@ static cs_status reserve(cs_shard_hooks *hooks, cs_shard *shard) {
     self->is_origin_blameless = status != CS_OK;
     CS_TRY(status);
     CS_TRY(broadcast_progress(self));
-    CS_TRY(cs_group_agree(group, check_room_to_save(self, shard)));
+    if (self->network.lora.rank == 0)
+        CS_TRY(cs_group_agree(group, check_room_to_save(self, shard)));
     CS_TRY(
         cs_group_break_on(group, cs_process_groups_create(&self->groups, group, &self->network)));
     CS_TRY(cs_group_agree(group, cs_state_allocate(&self->state, group->device, &self->network,
@@ -157,6 +170,31 @@ static void complete_setup(cs_trainer *self) {
     setup->residual_dropout = CS_MAX(architecture->residual_dropout, 0);
 }
 
+static cs_status load(cs_trainer *self) {
+    cs_group *group = self->group;
+    CS_TRY(cs_trainer_find_adapter(self));
+    bool is_origin = !*self->adapter.base.text;
+    self->hooks = (cs_shard_hooks){self->origin.resumes ? CS_TRAIN_ON : CS_TRAIN_AFRESH,
+                                   cs_trainer_configure, .reserve = reserve};
+    cs_load_options loading = {.plan = {.goal = CS_DISTRIBUTE, .mesh = self->setup.strategy.mesh},
+                               .init = self->origin.init,
+                               .base = is_origin ? cs_origin_base(&self->origin) : NULL};
+    if (!self->origin.resumes)
+        loading.plan.include = self->options.include;
+    cs_report report;
+    cs_status status = cs_shard_load_for(&self->hooks, &self->shard, &report, group,
+                                         cs_trainer_model(self), &loading);
+    CS_TRY(self->is_origin_blameless || !is_origin ? status
+                                                   : cs_origin_advise(status, &self->origin));
+    if (self->network.lora.rank > 0) {
+        CS_TRY(cs_trainer_start_adapter(self));
+        return cs_group_agree(group, check_room_to_save(self, self->shard));
+    }
+    if (self->origin.resumes)
+        keep_frozen(self);
+    return CS_OK;
+}
+
 static cs_status start(cs_trainer *self) {
     cs_group *group = self->group;
     cs_train_setup *setup = &self->setup;
@@ -169,19 +207,7 @@ static cs_status start(cs_trainer *self) {
         setup->strategy.offload_dir = self->options.out;
     CS_TRY(cs_trainer_measure_cluster(self));
 
-    self->hooks = (cs_shard_hooks){self->origin.resumes ? CS_TRAIN_ON : CS_TRAIN_AFRESH,
-                                   cs_trainer_configure, .reserve = reserve};
-    cs_load_options loading = {.plan = {.goal = CS_DISTRIBUTE, .mesh = setup->strategy.mesh},
-                               .init = self->origin.init,
-                               .base = cs_origin_base(&self->origin)};
-    if (!self->origin.resumes)
-        loading.plan.include = self->options.include;
-    cs_report report;
-    cs_status status = cs_shard_load_for(&self->hooks, &self->shard, &report, group,
-                                         self->origin.path.text, &loading);
-    CS_TRY(self->is_origin_blameless ? status : cs_origin_advise(status, &self->origin));
-    if (self->origin.resumes)
-        keep_frozen(self);
+    CS_TRY(load(self));
     CS_TRY(cs_group_agree(group, allocate_for_passes(self)));
     complete_setup(self);
     self->safe_step = self->origin.resumes ? setup->first_step : CS_NO_STEP;
@@ -217,6 +243,9 @@ void cs_trainer_free(cs_trainer *trainer) {
     device->kernels->finish(device); /* after a failure, queued work may still use this memory */
     cs_save_free(&trainer->save);
     cs_shard_free(trainer->shard);
+    cs_shard_free(trainer->loaded);
+    cs_close(trainer->adapter_step);
+    cs_unpacked_free(&trainer->adapter_config);
     cs_batch_free(&trainer->batch);
     device->kernels->free_pinned(device, trainer->squares);
     device->kernels->free(device, trainer->activation_memory);

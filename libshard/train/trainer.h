@@ -20,6 +20,12 @@
 
 #include <stdatomic.h>
 
+/* What a LoRA run loads. Both are empty unless there is such a thing. */
+typedef struct {
+    cs_path factors; /* the step to resume, or the adapter to start from */
+    cs_path base;    /* the model that a resumed step needs */
+} cs_adapter_origin;
+
 struct cs_trainer {
     cs_shard_hooks hooks; /* first, so that the shard's calls can find the rest */
     cs_group *group;
@@ -28,8 +34,10 @@ struct cs_trainer {
     cs_train_options options;
     cs_train_setup setup;
     cs_origin origin;
-    bool has_default_batch;   /* on rank 0 */
-    bool is_origin_blameless; /* the start failed on the data or the output, not on the origin */
+    cs_adapter_origin adapter;
+    cs_checkpoint *adapter_step; /* on rank 0: the origin, if that is a step of a LoRA run */
+    bool has_default_batch;      /* on rank 0 */
+    bool is_origin_blameless;    /* the start failed on the data or the output, not on the origin */
     cs_folder_lock run_lock;
 
     cs_dataset *data, *eval_data; /* on rank 0 */
@@ -42,7 +50,10 @@ struct cs_trainer {
     cs_network network;
     cs_rule *rules; /* of the network's model */
     cs_process_groups groups;
-    cs_shard *shard;
+    cs_shard *shard;          /* what is saved */
+    cs_parameter **by_tensor; /* for the catalog that is being loaded, and then for that one's */
+    cs_shard *loaded;         /* under LoRA, that which the first save takes its side files from */
+    cs_unpacked adapter_config;
     cs_state state;
     cs_zero zero;
     cs_activations activations;
@@ -61,6 +72,24 @@ struct cs_trainer {
     cs_best_step candidate;   /* the latest evaluation that beat the best */
     cs_best_step saving_best; /* what `setup.best` will be once the save under way is whole */
 };
+
+/* The checkpoint whose progress a resume takes over. `source` has the model. */
+static inline const cs_checkpoint *cs_trainer_resumed(const cs_trainer *trainer,
+                                                      const cs_checkpoint *source) {
+    return trainer->adapter_step ? trainer->adapter_step : source;
+}
+
+/* The path or name of the checkpoint that has the model. */
+static inline const char *cs_trainer_model(const cs_trainer *trainer) {
+    return *trainer->adapter.base.text ? trainer->adapter.base.text : trainer->origin.path.text;
+}
+
+/* The steps that LoRA adds to a start (adapter.c). The first and the last are collective, and the
+ * others are on rank 0. The last follows the loading of the base, and replaces the shard. */
+cs_status cs_trainer_find_adapter(cs_trainer *trainer);
+cs_status cs_trainer_describe_lora(cs_trainer *trainer, const cs_checkpoint *base);
+cs_status cs_trainer_check_adapter(const cs_trainer *trainer);
+cs_status cs_trainer_start_adapter(cs_trainer *trainer);
 
 /* On rank 0: completes the strategy and the progress from the source, or refuses it. */
 cs_status cs_trainer_configure(cs_shard_hooks *hooks, cs_plan_options *plan,

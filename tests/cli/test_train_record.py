@@ -62,8 +62,10 @@ def new_model(out, seed):
 def test_every_option_of_the_help_is_recorded_or_is_about_one_command(job):
     with_every_option(job)
     of_one_command = "--out --resume --overwrite --no-save --threads --timeout --max-memory"
-    of_one_command += " --json --quiet --help --version"
-    under_another_name = "--model --init --shuffle --no-recompute --no-keep-best --include"
+    of_one_command += " --json --quiet --help --version --show-samples"
+    under_another_name = (
+        "--model --init --lora --pack --shuffle --no-recompute --no-keep-best --include"
+    )
     listed = {line.split()[0] for line in train("--help").stdout.splitlines() if line[:4] == "  --"}
     assert listed - record("run/step-6").keys() == {
         *of_one_command.split(),

@@ -47,7 +47,8 @@ class Outcome(NamedTuple):
 def load(folder, dropout=None):
     """The folder's model in fp32, with every dropout rate set to `dropout` unless that is None."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    for rate in ["embd_pdrop", "attn_pdrop", "resid_pdrop", "dropout", "attention_dropout"]:
+    rates = "embd_pdrop attn_pdrop resid_pdrop dropout attention_dropout hidden_dropout"
+    for rate in rates.split():
         if dropout is not None and hasattr(config, rate):
             setattr(config, rate, float(dropout))
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -85,10 +86,11 @@ def _optimizer(parameters, recipe):
     return optimizer, transformers.get_scheduler(name, optimizer, recipe.warmup, recipe.steps)
 
 
-def train(folder, samples, recipe, skipped=()):
-    """Trains the folder's model. The steps in `skipped` use up their data and change nothing."""
-    model = load(folder, recipe.dropout).train()
-    named = dict(model.named_parameters())
+def train(folder, samples, recipe, skipped=(), wrap=lambda model: model):
+    """Trains what `wrap` makes of the folder's model, as far as that is not frozen. The steps in
+    `skipped` use up their data and change nothing."""
+    model = wrap(load(folder, recipe.dropout)).train()
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     initial = {name: p.detach().clone() for name, p in named.items()}
     optimizer, schedule = _optimizer(named.values(), recipe)
     steps = []

@@ -66,7 +66,7 @@ Test(placement, that_fits_also_fits_more_budget) {
     for (int model = 0; model < 8; model++) {
         cs_checkpoint *source = open_random_model(&seed);
         cs_workload workload = {0};
-        assert_ok(cs_workload_add(&workload, (cs_tenant){.source = source}));
+        assert_ok(cs_workload_add(&workload, (cs_tenant){.source = source}, &(cs_lora){0}));
         for (int i = 0; i < 8; i++)
             check_more_budget(&workload, random_candidate(&seed), &seed);
         cs_workload_free(&workload);

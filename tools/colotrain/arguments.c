@@ -94,7 +94,11 @@ static cs_status apply_words(arguments *parsed) {
 
 cs_status parse_arguments(arguments *parsed, char *const *words) {
     *parsed = (arguments){words, .common = common_defaults(words), .train = cs_train_defaults()};
+    double *lr = &parsed->train.optimizer.lr, usual_lr = *lr;
+    *lr = -1; /* its default depends on the other options */
     CS_TRY(apply_words(parsed));
+    if (*lr < 0)
+        *lr = cs_train_uses_lora(&parsed->train) ? CS_LORA_LR : usual_lr;
     if (parsed->train.steps > 0 && parsed->train.epochs > 0)
         return cs_fail(CS_INVALID, "--steps conflicts with --epochs");
     return parsed->common.help || parsed->version

@@ -138,6 +138,10 @@ void report_setup(const cs_train_options *options, const cs_train_setup *setup) 
     const cs_strategy *strategy = &setup->strategy;
     print_news("model     %s, %s parameters", setup->family,
                cs_count_label(setup->parameters).text);
+    if (setup->lora_rank > 0)
+        print_news("LoRA      rank %d, alpha %g, %s trained parameters in %s", setup->lora_rank,
+                   setup->lora_alpha, cs_count_label(setup->lora_parameters).text,
+                   setup->lora_targets);
     print_news("mesh      %s on %s, ZeRO stage %d, %s%s", cs_mesh_label(strategy->mesh).text,
                device_word(setup->device), strategy->zero_stage, dtype_word(strategy->precision),
                strategy->recompute ? ", recomputing activations" : "");
@@ -181,6 +185,14 @@ static void put_setup(cs_json_writer *json, const cs_train_setup *setup) {
     const cs_strategy *strategy = &setup->strategy;
     cs_json_put_string(json, "family", setup->family);
     cs_json_put_count(json, "parameters", setup->parameters);
+    if (setup->lora_rank > 0) {
+        cs_json_begin_object(json, "lora");
+        cs_json_put_count(json, "rank", (uint64_t)setup->lora_rank);
+        cs_json_put_real(json, "alpha", setup->lora_alpha);
+        cs_json_put_string(json, "targets", setup->lora_targets);
+        cs_json_put_count(json, "parameters", setup->lora_parameters);
+        cs_json_end_object(json);
+    }
     put_mesh_shape(json, strategy->mesh);
     put_strategy(json, strategy, setup->device);
     put_offload(json, &setup->footprint);

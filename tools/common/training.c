@@ -52,6 +52,10 @@ static cs_status parse_data_path(void *field, const char *text) {
     return parse_text(field, text);
 }
 
+static cs_status parse_lora_rank(void *field, const char *text) {
+    return parse_int_within(field, text, 1, INT_MAX);
+}
+
 const option job_options[] = {
     {"--model", "SRC", ANY, parse_text, FIELD(model), "the checkpoint to start from"},
     {"--init", NULL, ANY, NULL, FIELD(init),
@@ -62,11 +66,19 @@ const option job_options[] = {
      "the total, resumed steps included (default: one pass over the data)"},
     {"--epochs", "N", ANY, parse_positive, FIELD(epochs),
      "passes over the data, such as 3 or 0.5, in place of --steps"},
+    {"--lora-rank", "R", ANY, parse_lora_rank, FIELD(lora_rank),
+     "freeze the model, and train a LoRA adapter of this rank"},
+    {"--lora-alpha", "A", ANY, parse_positive, FIELD(lora_alpha),
+     "scale the adapter by A / R (default 2R)"},
+    {"--lora-targets", "NAME,...", ANY, parse_text, FIELD(lora_targets),
+     "the layers to adapt (default: every linear layer but the head)"},
+    {"--lora", "DIR", ANY, parse_text, FIELD(lora), "train on from this PEFT adapter"},
     {0},
 };
 
 const option optimizer_options[] = {
-    {"--lr", "X", ANY, parse_non_negative, OPTIMIZER(lr), "the peak learning rate (default 2e-5)"},
+    {"--lr", "X", ANY, parse_non_negative, OPTIMIZER(lr),
+     "the peak learning rate (default 2e-5, or 2e-4 with LoRA)"},
     {"--min-lr", "X", ANY, parse_non_negative, OPTIMIZER(min_lr),
      "the rate at which the schedule ends (default 0)"},
     {"--schedule", "NAME", ANY, parse_schedule, OPTIMIZER(schedule),

@@ -81,11 +81,12 @@ cs_label cs_shortfall_label(const cs_footprint *footprint) {
 }
 
 cs_status cs_refuse_footprint(const cs_footprint *footprint, cs_checkpoint *source,
-                              const cs_strategy *strategy, const cs_cluster *cluster) {
+                              const cs_lora *lora, const cs_strategy *strategy,
+                              const cs_cluster *cluster) {
     CS_SCOPED(cs_workload) workload = {.threads = cluster->threads};
     if (cluster->local_ranks < cs_mesh_size(strategy->mesh))
         workload.ranks_per_node = cluster->local_ranks;
-    CS_TRY(cs_workload_add(&workload, (cs_tenant){.source = source}));
+    CS_TRY(cs_workload_add(&workload, (cs_tenant){.source = source}, lora));
     cs_remedy remedies[CS_REMEDY_COUNT];
     CS_TRY(cs_find_remedies(remedies, &workload,
                             &(cs_candidate){.strategy = *strategy, .cluster = *cluster}));

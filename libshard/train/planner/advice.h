@@ -18,6 +18,7 @@ void cs_remedies_write_flags(cs_remedy remedies[CS_REMEDY_COUNT], const cs_strat
 
 /* Fails with CS_DOES_NOT_FIT, giving the shortfall and the flags that would fit. */
 cs_status cs_refuse_footprint(const cs_footprint *footprint, cs_checkpoint *source,
-                              const cs_strategy *strategy, const cs_cluster *cluster);
+                              const cs_lora *lora, const cs_strategy *strategy,
+                              const cs_cluster *cluster);
 
 #endif

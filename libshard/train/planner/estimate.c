@@ -72,6 +72,21 @@ static void describe(cs_estimate *estimate, const cs_workload *workload,
     }
 }
 
+static cs_status add_tenants(cs_workload *workload, const cs_train_options *train,
+                             const cs_estimate_options *options) {
+    const cs_checkpoint *first = options->tenants[0].source;
+    cs_path adapter;
+    bool reads_adapter = train->lora && train->lora_rank == 0;
+    if (reads_adapter)
+        CS_TRY(cs_lora_locate(&adapter, train->lora, &first->context));
+    cs_lora lora;
+    CS_TRY(cs_lora_describe(&lora, &first->model, train, reads_adapter ? adapter.text : NULL,
+                            &first->context));
+    for (int i = 0; i < options->tenant_count; i++)
+        CS_TRY(cs_workload_add(workload, options->tenants[i], i == 0 ? &lora : &(cs_lora){0}));
+    return CS_OK;
+}
+
 cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *train,
                                const cs_estimate_options *options, const cs_context *context) {
     *estimate = (cs_estimate){0};
@@ -80,8 +95,7 @@ cs_status cs_estimate_training(cs_estimate *estimate, const cs_train_options *tr
     CS_SCOPED(cs_workload)
     workload = {.ranks_per_node = options->ranks_per_node,
                 .threads = context ? context->threads : 0};
-    for (int i = 0; i < options->tenant_count; i++)
-        CS_TRY(cs_workload_add(&workload, options->tenants[i]));
+    CS_TRY(add_tenants(&workload, train, options));
     cs_candidate candidate = {.strategy = train->strategy};
     cs_strategy *strategy = &candidate.strategy;
     cs_mesh mesh = options->search_ranks ? (cs_mesh){.dp = options->search_ranks, .tp = 1}

@@ -80,11 +80,16 @@ static cs_train_memory stored_bytes(const cs_catalog *catalog) {
 cs_demand cs_demand_of(const cs_network *network, const cs_catalog *catalog,
                        const cs_strategy *strategy, cs_device_kind kind) {
     cs_activations unused;
+    cs_train_memory stored = stored_bytes(catalog);
+    if (network->lora.rank > 0) {
+        stored = (cs_train_memory){.buffers = stored.buffers};
+        cs_memory_add(&stored, stored_bytes(&network->factors), 1);
+    }
     return (cs_demand){.state = cs_state_size_of(network),
-                       .stored = stored_bytes(catalog),
+                       .stored = stored,
                        .activations =
                            cs_activations_lay_out(&unused, NULL, NULL, network, strategy, kind),
-                       .tensors = catalog->count,
+                       .tensors = catalog->count + network->factors.count,
                        .parameters = network->parameter_count,
                        .kv_sharers = network->kv_sharers};
 }
@@ -205,7 +210,10 @@ void cs_placement_estimate(cs_placement *placement, const cs_demand *demand,
     cs_train_memory stored = demand->stored;
     uint64_t shard = cs_memory_total(&stored);
     cs_context streaming = cluster->streaming;
-    uint64_t wanted = shard / STREAMED_SHARE;
+    uint64_t loaded = shard;
+    if (demand->state.factors.shard > 0) /* the base too, which is not saved */
+        loaded += cs_dtype_bytes(strategy->precision, demand->state.shard);
+    uint64_t wanted = loaded / STREAMED_SHARE;
     if (is_paged)
         wanted = CS_MIN(wanted, STREAMED_CHUNKS * paging->chunk_size);
     streaming.max_memory = CS_MIN(streaming.max_memory, CS_MAX(wanted, LEAST_STREAMED));

@@ -73,7 +73,10 @@ static void grow(search *self, cs_tier tier, bool pins, int least, int most) {
 }
 
 static size_t layer_bytes(const search *self, cs_part part) {
-    return cs_dtype_bytes(self->policy.dtype[part], self->demand->state.layer);
+    const cs_state_size *state = &self->demand->state;
+    bool of_factors = part != CS_WORKING && state->factors.shard > 0;
+    return cs_dtype_bytes(self->policy.dtype[part],
+                          of_factors ? state->factors.pair / 2 / state->sharers : state->layer);
 }
 
 /* Chunks of at most `limit` that leave the least padding, with the smallest caches. */
@@ -142,7 +145,8 @@ static uint64_t shortfall(const cs_footprint *footprint) {
 
 /* Large chunks move fastest, but a layer should be a few of them, and the caches must fit. */
 static bool search_size(search *self, cs_tier home) {
-    size_t least = CS_MAX(self->policy.shards[CS_EXP_AVG] / MAX_CHUNKS, CS_SWAP_ALIGNMENT);
+    size_t largest = CS_MAX(self->policy.shards[CS_WORKING], self->policy.shards[CS_EXP_AVG]);
+    size_t least = CS_MAX(largest / MAX_CHUNKS, CS_SWAP_ALIGNMENT);
     size_t limit = CS_MIN(layer_bytes(self, CS_WORKING) / CHUNKS_A_LAYER, MAX_CHUNK_SIZE);
     cs_placement closest = {.footprint.peak[CS_HOST_TIER] = UINT64_MAX};
     for (; !page(self, CS_MAX(limit, least), home); limit /= 2) {

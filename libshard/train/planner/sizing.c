@@ -52,6 +52,8 @@ static cs_status add_tensor(cs_sizing *self, const cs_tensor *tensor, const char
                              .slot = rule ? rule->slot : CS_NO_SLOT,
                              .rule = is_buffer ? NULL : rule,
                              .buffer_dtype = is_buffer ? tensor->dtype[CS_WORKING] : CS_NO_DTYPE,
+                             .is_adapted =
+                                 tensor->shape.ndim == 2 && cs_lora_adapts(self->lora, rule),
                              .experts = location.is_stack ? CS_EXPERT_STACK
                                         : is_expert       ? CS_EACH_EXPERT
                                                           : CS_NO_EXPERT};
@@ -96,19 +98,22 @@ static cs_status list_tensors(cs_sizing *self, const cs_catalog *catalog) {
     return has_weights ? CS_OK : cs_fail(CS_UNSUPPORTED, "it has no weights to train");
 }
 
-cs_status cs_plan_quietly(cs_plan **plan, cs_checkpoint *source, cs_mesh mesh, cs_dtype precision) {
+cs_status cs_plan_quietly(cs_plan **plan, cs_checkpoint *source, cs_mesh mesh, cs_dtype precision,
+                          const cs_lora *lora) {
     cs_plan_options options = {CS_DISTRIBUTE, mesh, .dtype = precision};
     cs_context context = source->context;
     source->context.note = NULL;
-    cs_status status = cs_plan_create_for(plan, source, &options, CS_TRAIN_AFRESH);
+    cs_status status = cs_plan_create_for(plan, source, &options,
+                                          lora->rank > 0 ? CS_TRAIN_FROZEN : CS_TRAIN_AFRESH);
     source->context = context;
     return status;
 }
 
-cs_status cs_sizing_make(cs_sizing *sizing, cs_checkpoint *source, bool has_activations) {
-    *sizing = (cs_sizing){&source->model, has_activations, .suits_rules = true};
+cs_status cs_sizing_make(cs_sizing *sizing, cs_checkpoint *source, const cs_lora *lora,
+                         bool has_activations) {
+    *sizing = (cs_sizing){&source->model, lora, has_activations, .suits_rules = true};
     cs_plan *plan;
-    CS_TRY(cs_plan_quietly(&plan, source, (cs_mesh){.dp = 1, .tp = 1}, CS_BF16));
+    CS_TRY(cs_plan_quietly(&plan, source, (cs_mesh){.dp = 1, .tp = 1}, CS_BF16, lora));
     cs_status status = list_tensors(sizing, &plan->target);
     cs_plan_free(plan);
     return status;
@@ -153,6 +158,25 @@ static int stage_of(const cs_sizing *self, const cs_sizing_unit *unit) {
     return stages == 1 ? 0 : cs_stage_of(unit->location, self->model->layers, stages);
 }
 
+/* As in the trainer, every rank of tp has LoRA's factors whole. */
+static void divide_factors(cs_sizing *self, const cs_sizing_entry *entry) {
+    int sharers = cs_batch_ranks(self->mesh);
+    bool inputs_first = self->model->family->stores_inputs_first;
+    int64_t rank = self->lora->rank, inputs = entry->shape.dims[!inputs_first],
+            outputs = entry->shape.dims[inputs_first];
+    int64_t shard = CS_CEIL_DIV(rank, sharers) * inputs + CS_CEIL_DIV(outputs, sharers) * rank;
+    cs_sizing_unit *unit = &self->units[entry->unit];
+    cs_state_size *state = &self->stages[stage_of(self, unit)].state;
+    unit->shard += shard;
+    unit->whole += shard * sharers;
+    unit->factors += shard * sharers;
+    state->shard += shard;
+    state->whole += shard * sharers;
+    state->factors.shard += shard;
+    state->factors.whole += shard * sharers;
+    self->stored_parameters += (uint64_t)(rank * (inputs + outputs) * self->mesh.tp);
+}
+
 /* ep gives a rank whole experts, which dp alone divides. It is more dp to any other tensor. */
 static void divide_entry(cs_sizing *self, const cs_sizing_entry *entry) {
     cs_mesh mesh = self->mesh;
@@ -180,7 +204,10 @@ static void divide_entry(cs_sizing *self, const cs_sizing_entry *entry) {
     stage->parameters += (size_t)copies;
     stage->state.shard += shard;
     stage->state.whole += whole;
-    self->stored_parameters += (uint64_t)in_all;
+    if (self->lora->rank == 0)
+        self->stored_parameters += (uint64_t)in_all;
+    if (entry->is_adapted)
+        divide_factors(self, entry);
 }
 
 cs_status cs_sizing_divide(cs_sizing *sizing, cs_mesh mesh) {
@@ -194,7 +221,7 @@ cs_status cs_sizing_divide(cs_sizing *sizing, cs_mesh mesh) {
     sizing->stored_parameters = sizing->buffers = 0;
     cs_sizing_unit *units = sizing->units;
     for (size_t i = 0; i < sizing->unit_count; i++)
-        units[i].shard = units[i].whole = 0;
+        units[i].shard = units[i].whole = units[i].factors = 0;
     for (size_t i = 0; i < sizing->entry_count; i++)
         divide_entry(sizing, &sizing->entries[i]);
 
@@ -205,6 +232,8 @@ cs_status cs_sizing_divide(cs_sizing *sizing, cs_mesh mesh) {
         cs_state_size *state = &sizing->stages[stage_of(sizing, unit)].state;
         bool follows = last && stage_of(sizing, last) == stage_of(sizing, unit);
         state->pair = CS_MAX(state->pair, unit->whole + (follows ? last->whole : 0));
+        state->factors.pair =
+            CS_MAX(state->factors.pair, unit->factors + (follows ? last->factors : 0));
         if (unit > units && unit < units + sizing->unit_count - 1)
             state->layer = CS_MAX(state->layer, unit->shard);
         last = unit;
@@ -275,8 +304,8 @@ cs_demand cs_sizing_demand(const cs_sizing *sizing, int stage, const cs_strategy
     demand.state.sharers = cs_batch_ranks(sizing->mesh);
     demand.state.is_frozen = is_frozen;
     demand.kv_sharers = (int)CS_MAX(sizing->mesh.tp / CS_MAX(sizing->model->kv_heads, 1), 1);
-    demand.stored =
-        stored_as((uint64_t)demand.state.shard, demand.stored.buffers, strategy->precision);
+    int64_t trained = sizing->lora->rank > 0 ? demand.state.factors.shard : demand.state.shard;
+    demand.stored = stored_as((uint64_t)trained, demand.stored.buffers, strategy->precision);
     if (sizing->has_activations)
         add_activations(&demand, sizing, stage, strategy);
     return demand;

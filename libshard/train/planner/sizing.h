@@ -16,7 +16,8 @@ typedef struct {
     size_t unit;
     cs_dtype buffer_dtype; /* CS_NO_DTYPE for a parameter */
     enum { CS_NO_EXPERT, CS_EACH_EXPERT, CS_EXPERT_STACK } experts;
-    bool is_tied; /* the second use of a table, which only another stage has to hold again */
+    bool is_adapted; /* by LoRA */
+    bool is_tied;    /* the second use of a table, which only another stage has to hold again */
 
     cs_shape local;     /* on the first rank of tp, and no other has more */
     int64_t on_all_tps; /* its elements on all ranks of tp, with what they repeat */
@@ -27,10 +28,12 @@ typedef struct {
     cs_location location;
     cs_saved saved;
     int64_t shard, whole; /* elements, on the mesh that was last divided over */
+    int64_t factors;      /* LoRA's part of `whole` */
 } cs_sizing_unit;
 
 typedef struct {
     const cs_model *model;
+    const cs_lora *lora;
     bool has_activations; /* whether the rules tell all that the layers compute */
     bool suits_rules;     /* every tensor has the shape that its rule splits */
     cs_sizing_entry *entries;
@@ -43,10 +46,12 @@ typedef struct {
 } cs_sizing;
 
 /* The plan that a trainer would load by. It makes no notes, since most meshes are only tried. */
-cs_status cs_plan_quietly(cs_plan **plan, cs_checkpoint *source, cs_mesh mesh, cs_dtype precision);
+cs_status cs_plan_quietly(cs_plan **plan, cs_checkpoint *source, cs_mesh mesh, cs_dtype precision,
+                          const cs_lora *lora);
 
 /* `sizing` starts zeroed. Free it even after a failure. */
-cs_status cs_sizing_make(cs_sizing *sizing, cs_checkpoint *source, bool has_activations);
+cs_status cs_sizing_make(cs_sizing *sizing, cs_checkpoint *source, const cs_lora *lora,
+                         bool has_activations);
 void cs_sizing_free(cs_sizing *sizing);
 
 bool cs_sizing_takes_tp(const cs_sizing *sizing, int tp);

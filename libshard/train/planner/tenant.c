@@ -36,14 +36,17 @@ static cs_status describe_roughly(cs_workload_model *self) {
     self->certainty =
         has_sizes(&source->model) && !has_other_modules(source) ? CS_ESTIMATED : CS_UNKNOWN;
     self->described =
-        (cs_network){.architecture = {.rope.kind = CS_ROPE_PLAIN, .length = INT64_MAX}};
+        (cs_network){.lora = self->described.lora,
+                     .architecture = {.rope.kind = CS_ROPE_PLAIN, .length = INT64_MAX}};
     cs_note(&source->context, "%s. Its state is counted, and its activations are %s",
             cs_last_error(), self->certainty == CS_ESTIMATED ? "estimated" : "not");
-    return cs_blame(cs_sizing_make(&self->sizing, source, self->certainty == CS_ESTIMATED), "%s",
-                    source->contents.path);
+    return cs_blame(cs_sizing_make(&self->sizing, source, &self->described.lora,
+                                   self->certainty == CS_ESTIMATED),
+                    "%s", source->contents.path);
 }
 
-cs_status cs_tenant_describe(cs_workload_model *model, cs_tenant tenant) {
+cs_status cs_tenant_describe(cs_workload_model *model, cs_tenant tenant, const cs_lora *lora) {
+    model->described.lora = *lora;
     model->tenant = tenant;
     cs_checkpoint *source = tenant.source;
     bool is_quantized = cs_is_quantized(&source->model.quantization);
@@ -76,9 +79,12 @@ void cs_tenant_free(cs_workload_model *model) {
 }
 
 static cs_status build_network(cs_workload_model *self, const cs_strategy *strategy) {
-    CS_TRY(cs_plan_quietly(&self->plan, self->tenant.source, strategy->mesh, strategy->precision));
+    CS_TRY(cs_plan_quietly(&self->plan, self->tenant.source, strategy->mesh, strategy->precision,
+                           &self->network.lora));
     CS_TRY(cs_network_build(&self->network, &self->plan->target, 0));
-    return cs_catalog_bytes_of(&self->checkpoint, &self->plan->target,
+    return cs_catalog_bytes_of(&self->checkpoint,
+                               self->network.lora.rank > 0 ? &self->network.factors
+                                                           : &self->plan->target,
                                (cs_ranks){0, cs_mesh_size(strategy->mesh)});
 }
 
@@ -104,10 +110,10 @@ static cs_status prepare_sizing(cs_workload_model *self, const cs_strategy *stra
         return cs_fail(CS_INVALID, "pp=%d is more stages than the model's %" PRId64 " layers",
                        mesh.pp, source->model.layers);
     if (!self->sizing.model)
-        CS_TRY(cs_sizing_make(&self->sizing, source, true));
+        CS_TRY(cs_sizing_make(&self->sizing, source, &self->described.lora, true));
     if (mesh.tp != self->sizing.mesh.tp && !cs_sizing_takes_tp(&self->sizing, mesh.tp)) {
         cs_plan *plan; /* only for its refusal, which names the tensor and the meshes that work */
-        CS_TRY(cs_plan_quietly(&plan, source, mesh, strategy->precision));
+        CS_TRY(cs_plan_quietly(&plan, source, mesh, strategy->precision, &self->described.lora));
         cs_plan_free(plan);
     }
     CS_TRY(cs_sizing_divide(&self->sizing, mesh));

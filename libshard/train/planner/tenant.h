@@ -9,7 +9,7 @@ typedef struct {
     cs_tenant tenant;
     cs_certainty certainty; /* on a mesh of dp and tp */
     bool is_trainable;      /* likewise */
-    cs_network described;   /* its model and architecture alone */
+    cs_network described;   /* its model, architecture and LoRA alone */
     cs_sizing sizing;       /* zeroed until it is needed */
     cs_plan *plan;          /* for the mesh and precision that were tried last, or NULL */
     cs_network network;     /* likewise */
@@ -17,7 +17,7 @@ typedef struct {
 } cs_workload_model;
 
 /* `model` starts zeroed. Free it even after a failure. */
-cs_status cs_tenant_describe(cs_workload_model *model, cs_tenant tenant);
+cs_status cs_tenant_describe(cs_workload_model *model, cs_tenant tenant, const cs_lora *lora);
 void cs_tenant_free(cs_workload_model *model);
 
 /* Completes a strategy that has its mesh and precision, and divides the model over that mesh. */

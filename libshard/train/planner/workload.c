@@ -6,8 +6,8 @@
 #define USUAL_GPUS_A_NODE 8
 #define MOST_STAGES 16 /* that a search tries */
 
-cs_status cs_workload_add(cs_workload *workload, cs_tenant tenant) {
-    return cs_tenant_describe(&workload->models[workload->count++], tenant);
+cs_status cs_workload_add(cs_workload *workload, cs_tenant tenant, const cs_lora *lora) {
+    return cs_tenant_describe(&workload->models[workload->count++], tenant, lora);
 }
 
 void cs_workload_free(cs_workload *workload) {

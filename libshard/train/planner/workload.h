@@ -23,7 +23,7 @@ typedef struct {
 } cs_candidate;
 
 /* `workload` starts zeroed. Free it even after a failure. */
-cs_status cs_workload_add(cs_workload *workload, cs_tenant tenant);
+cs_status cs_workload_add(cs_workload *workload, cs_tenant tenant, const cs_lora *lora);
 void cs_workload_free(cs_workload *workload);
 
 /* Completes the candidate's strategy, which has its mesh and precision, and estimates it. */

@@ -81,12 +81,13 @@ static cs_status update_all(cs_state *state, cs_adamw *step, float shrink) {
     const cs_network *network = state->network;
     const cs_policy *policy = &state->policy;
     int weights_discarded = 0, gradients_discarded = 0;
-    if (policy->storage[CS_MASTER] != CS_WORKING &&
+    if (policy->storage[CS_MASTER] != CS_WORKING && network->lora.rank == 0 &&
         (!step || policy->storage[CS_GRADIENT] != CS_WORKING))
         cs_state_discard(state, &weights_discarded, CS_WORKING, NULL, 0);
     for (size_t i = 0; i < network->parameter_count; i++) {
         const cs_parameter *parameter = &network->parameters[i];
-        if (parameter->is_frozen && policy->storage[CS_MASTER] == CS_WORKING)
+        if (parameter->is_base ||
+            (parameter->is_frozen && policy->storage[CS_MASTER] == CS_WORKING))
             continue; /* there are no other working weights to cast anew */
         if (step)
             step->shrink = parameter->decays ? shrink : 1;
