@@ -68,12 +68,15 @@ static cs_status describe(cs_label *description, const cs_checkpoint *checkpoint
         return CS_OK;
     cs_architecture maths;
     CS_TRY(cs_architecture_read(&maths, model, config));
-    *description = cs_label_printf("%s %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64
-                                   " %" PRId64 " %" PRId64 " %g %u %u %g %g",
-                                   model->family->model_type, model->layers, model->hidden,
-                                   model->vocab, model->mlp, model->heads, model->kv_heads,
-                                   maths.window, (double)maths.norm_epsilon, maths.nonlinearity,
-                                   maths.rope.kind, maths.rope.base, maths.rope.factor);
+    *description = cs_label_printf(
+        "%s %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64
+        " %g %u %u %g %g %g %g %g %g %g %g %g %" PRId64 " %d",
+        model->family->model_type, model->layers, model->hidden, model->vocab, model->mlp,
+        model->heads, model->kv_heads, maths.window, (double)maths.norm_epsilon, maths.nonlinearity,
+        maths.rope.kind, maths.rope.base, maths.rope.factor, maths.windowed_rope.base,
+        maths.score_scale, (double)maths.score_cap, (double)maths.logit_cap,
+        (double)maths.embedding_scale, (double)maths.branch_scale, (double)maths.logit_scale,
+        maths.rope.width, maths.parallel_branches);
     return CS_OK;
 }
 

@@ -188,10 +188,18 @@ static cs_model_shape shape_of(const cs_network *network, const cs_strategy *str
                             .group = network->heads / network->kv_heads,
                             .window = windowed ? architecture->window : 0,
                             .nonlinearity = architecture->nonlinearity,
-                            .gated = cs_unit_weight(layer, CS_GATE) != NULL,
+                            .gated =
+                                cs_unit_weight(layer, CS_GATE) || cs_unit_weight(layer, CS_GATE_UP),
                             .rms_norm = architecture->rms_norm,
                             .norms_heads = cs_unit_weight(layer, CS_QUERY_NORM) != NULL,
-                            .rope = architecture->rope.kind != CS_NO_ROPE};
+                            .rope = architecture->rope.kind != CS_NO_ROPE,
+                            .divides_norms = architecture->norms_all_heads && network->mesh.tp > 1,
+                            .interleaves_heads = architecture->interleaves_heads,
+                            .fuses_mlp = cs_unit_weight(layer, CS_GATE_UP) != NULL,
+                            .caps_scores = architecture->score_cap > 0,
+                            .caps_logits = architecture->logit_cap > 0,
+                            .norm_offset = architecture->norm_offset,
+                            .unturned = network->model.head_size - architecture->rope.width};
 }
 
 static cs_status stop_on_difference(void *user, const cs_comparison *comparison) {

@@ -180,6 +180,12 @@ def test_colotrain_stops_on_a_wrong_kernel_before_it_writes(fault, operations, p
     )
 
 
+def test_colotrain_checks_what_is_particular_to_the_family():
+    job, faulty = training_job("fp32"), large_gpus(fault="logit-cap")
+    parity.save_model("gemma2")
+    refused(job, program=COLOTRAIN, env=faulty, code=COULD_NOT, saying=[": cross_entropy in "])
+
+
 def test_one_faulty_gpu_stops_every_rank():
     line = command_line(training_job("bf16"), "--mesh 2", program=COLOTRAIN)
     ranks = harness.run_ranks(line, 2, large_gpus(fault="head-size-80", faulty_gpu=1))

@@ -40,6 +40,11 @@ inline void plant(cs_rotation &rotation, const char *) {
         rotation.backward = false;
 }
 
+inline void plant(cs_cross_entropy &result, const char *) {
+    if (harness_has_fault("logit-cap"))
+        result.cap = 0;
+}
+
 inline void plant(cs_adamw &step, const char *) {
     if (harness_has_fault("nan"))
         step.epsilon = NAN;
