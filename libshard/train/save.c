@@ -89,9 +89,7 @@ static void prune(const cs_trainer *self) {
                  &(cs_pruning){.id = cs_run_record_get(&self->progress.run, CS_RUN_ID),
                                .previous = self->safe_step,
                                .newest = self->saved_step,
-                               .keep = self->save_prunes && !self->setup.best.step
-                                           ? self->options.keep_last
-                                           : 0,
+                               .keep = self->save_prunes ? self->options.keep_last : 0,
                                .best = self->setup.best.step,
                                .discards_other_runs = self->options.overwrite});
 }

@@ -50,11 +50,11 @@ def test_epochs_count_samples_through_resumes(job):
 @pytest.mark.parametrize("ranks", ["", pytest.param("--mesh 1x2", marks=pytest.mark.mpi)])
 def test_the_best_step_outlives_pruning_and_a_resume(job, ranks):
     train(job, BEST, ranks, "--steps 8")
-    assert saved_steps() >= {best_logged()["step"], 8}
+    assert saved_steps() == {best_logged()["step"], 8}
     result = report("--resume auto --out run --steps 10 --save-every 1", program=COLOTRAIN)
     best = best_logged()
     assert best["step"] < 8, "the resume has to remember it"
-    assert saved_steps() >= {best["step"], 10}
+    assert saved_steps() == {best["step"], 10}
     path = f"run/step-{best['step']}"
     assert result["best"] == {"step": best["step"], "loss": best["loss"], "checkpoint": path}
     assert_mentions(run("merge run --best -o best").stderr, path)
@@ -66,10 +66,10 @@ def test_a_best_step_that_no_longer_compares_is_forgotten(job):
     assert "merge run --best" in train(job, BEST, "--steps 8").stdout
     best = best_logged()["step"]
     train("--resume run --out branch --steps 10")
-    assert saved_steps("branch") >= {best_logged(8, "branch")["step"], 10}
+    assert saved_steps("branch") == {best_logged(8, "branch")["step"], 10}
     Path("held-out.bin").write_bytes(Path("tokens.bin").read_bytes()[-82:])
     assert_mentions(train("--resume auto --out run --steps 11").stderr, f"step-{best} no longer")
-    assert saved_steps() >= {best_logged(8)["step"], 11}
+    assert saved_steps() == {best_logged(8)["step"], 11}
     train("--resume auto --out run --steps 12 --no-keep-best")
     assert saved_steps() == {12}
     refused("merge run --best -o best", code=WRONG_USAGE, saying=["run/step-12", "--keep-best"])
