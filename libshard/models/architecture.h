@@ -69,8 +69,9 @@ typedef struct {
 /* Refuses, by name, a family or an option that training does not implement. */
 cs_status cs_architecture_read(cs_architecture *architecture, const cs_model *model,
                                const char *config_path);
-/* Fills `turns` as cs_rotation takes it. The kinds that depend on a sequence's length, dynamic and
- * longrope, go by `length` for every record. */
+/* Whether sequences of up to `length` tokens differ in their frequencies. */
+bool cs_rope_varies_within(const cs_rope *rope, int64_t length);
+/* Fills `turns` as cs_rotation takes it, for a sequence of `length` tokens. */
 void cs_rope_fill(float *turns, const cs_rope *rope, int64_t length);
 
 /* ---- For the families ---- */

@@ -180,6 +180,11 @@ static double slowed_share(const cs_rope *rope, double pair, double frequency, d
                 fmin(rope->whole_band ? ceil(last) : last, size - 1));
 }
 
+bool cs_rope_varies_within(const cs_rope *rope, int64_t length) {
+    return (rope->kind == CS_ROPE_DYNAMIC || rope->kind == CS_ROPE_LONG) &&
+           (double)length > rope->original_length;
+}
+
 void cs_rope_fill(float *turns, const cs_rope *rope, int64_t length) {
     double size = (double)rope->width, base = rope->base;
     double stretch = (double)length / rope->original_length;

@@ -50,21 +50,6 @@ static cs_status broadcast_progress(cs_trainer *self) {
     return cs_group_broadcast(self->group, &self->progress, sizeof self->progress, 0);
 }
 
-static cs_status upload_rope(cs_trainer *self, float *place, const cs_rope *rope) {
-    cs_device *device = self->group->device;
-    if (!place)
-        return CS_OK;
-    size_t size = cs_dtype_bytes(CS_F32, self->activations.length * rope->width);
-    void *table;
-    CS_TRY(device->kernels->alloc_pinned(device, &table, size));
-    cs_rope_fill(table, rope, self->activations.length);
-    cs_status status = device->kernels->upload(device, place, table, size);
-    if (status == CS_OK)
-        status = device->kernels->finish(device);
-    device->kernels->free_pinned(device, table);
-    return status;
-}
-
 static cs_status allocate_for_passes(cs_trainer *self) {
     cs_device *device = self->group->device;
     cs_train_setup *setup = &self->setup;
@@ -75,9 +60,7 @@ static cs_status allocate_for_passes(cs_trainer *self) {
     CS_TRY(CS_NEW(self->activations.tapes, self->network.model.layers + 1));
     cs_activations_lay_out(&self->activations, self->activation_memory, self->activations.tapes,
                            &self->network, &setup->strategy, setup->device);
-    const cs_architecture *architecture = &self->network.architecture;
-    CS_TRY(upload_rope(self, self->activations.rope_table, &architecture->rope));
-    CS_TRY(upload_rope(self, self->activations.windowed_rope_table, &architecture->windowed_rope));
+    CS_TRY(cs_rope_start(&self->network, &self->groups, &self->activations));
     CS_TRY(device->kernels->alloc_pinned(device, (void **)&self->squares,
                                          self->network.parameter_count * sizeof *self->squares));
     return cs_batch_create(&self->batch, self->group, &setup->strategy);

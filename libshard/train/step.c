@@ -49,6 +49,7 @@ static cs_status run_passes(cs_trainer *self, int64_t count, bool training) {
         pass.first_token = cs_batch_offset(batch, number);
         pass.host_positions = batch->positions + pass.first_token;
         pass.host_targets = batch->targets + pass.first_token;
+        CS_TRY(cs_rope_begin_pass(&pass));
         CS_TRY(cs_batch_upload(batch, pass.memory, number));
         CS_TRY(cs_zero_run_pass(&self->zero, &pass, number, count));
         CS_TRY(cs_batch_download_losses(batch, pass.memory, number));

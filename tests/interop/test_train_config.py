@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+import torch
 
 from support import parity, reference
+from support.chat import write_lines
 from support.command import CHECK_FAILED, COLOTRAIN, COULD_NOT, refused
 from support.edits import editing_json
 from support.families import DENSE, FULL, SLIDING
@@ -122,6 +124,29 @@ def test_rope(rope, spelling):
     with editing_json("model/config.json") as config:
         del config["rope_parameters"]
     assert_honours(spelled(spelling, kind, settings), spelled(spelling, kind, settings | mistake))
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [
+        ("phi3-longrope", {ORIGINAL: 8}),
+        ("llama", {"max_position_embeddings": 8, **spelled("type", "dynamic", {"factor": 3.0})}),
+    ],
+    ids=["longrope", "dynamic"],
+)
+def test_rope_scales_each_record_by_its_own_length(variant, settings):
+    parity.save_model(variant)
+    configure(settings)
+    records = [torch.arange(length) * 7 % 50 + 1 for length in (5, 8, 9, 14, 6)]
+    write_lines("a.jsonl", [{"input_ids": ids.tolist()} for ids in records])
+    total = 0
+    for ids in records:  # A model remembers the longest sequence that it has seen.
+        model = reference.load("model", dropout=0)
+        total += model(ids[None], labels=ids[None]).loss.item() * (len(ids) - 1)
+    wanted = total / sum(len(ids) - 1 for ids in records)
+    for batch in "--global-batch 2 --micro-batch 2", "--global-batch 5 --no-pack":
+        steps = colotrain(RECIPE, "--data a.jsonl --seq-len 24 --steps 1 --no-save", batch)
+        assert steps[0]["loss"] == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.parametrize(("variant", "settings", "mistake"), OPTIONS, ids=str)

@@ -106,9 +106,21 @@ static cs_tape take_tape(arena *from) {
     return tape;
 }
 
-static float *take_rope_table(arena *from, const cs_rope *rope) {
-    size_t size = cs_dtype_bytes(CS_F32, from->self->length * rope->width);
-    return rope->kind == CS_NO_ROPE ? NULL : take_bytes(from, size);
+static float *take_rope_table(arena *from, const cs_rope *rope, int64_t rows) {
+    return rope->kind == CS_NO_ROPE ? NULL
+                                    : take_bytes(from, cs_dtype_bytes(CS_F32, rows * rope->width));
+}
+
+static void take_rope_tables(arena *from) {
+    cs_activations *self = from->self;
+    const cs_architecture *architecture = &from->network->architecture;
+    bool is_by_token = cs_rope_varies_within(&architecture->rope, self->length) ||
+                       cs_rope_varies_within(&architecture->windowed_rope, self->length);
+    int64_t rows = is_by_token ? self->tokens : self->length;
+    self->rope_table = take_rope_table(from, &architecture->rope, rows);
+    self->windowed_rope_table = take_rope_table(from, &architecture->windowed_rope, rows);
+    if (is_by_token)
+        self->rope_rows = take_words(from, 1);
 }
 
 static void take_layer_scratch(arena *from, cs_device_kind kind) {
@@ -165,8 +177,7 @@ size_t cs_activations_lay_out(cs_activations *self, void *memory, cs_tape *tapes
     self->targets = take_words(&from, 1);
     self->losses = take_words(&from, 1);
     self->positions = take_words(&from, 1);
-    self->rope_table = take_rope_table(&from, &network->architecture.rope);
-    self->windowed_rope_table = take_rope_table(&from, &network->architecture.windowed_rope);
+    take_rope_tables(&from);
     if (model->embedding != model->hidden)
         self->embedded = take(&from, network->embedding);
     self->dresidual = take(&from, model->hidden);

@@ -43,11 +43,12 @@ typedef struct {
 
     int32_t *inputs, *targets, *positions;
     float *rope_table, *windowed_rope_table; /* as cs_rotation takes them, or NULL */
-    float *losses;                           /* [N] */
-    cs_tape *tapes;  /* host memory; the one after the last layer's has the head's input */
-    void *embedded;  /* the table's rows, before they are projected in */
-    void *dresidual; /* the gradient of the residual stream */
-    void *branch;    /* a branch's output, or the gradient of that */
+    int32_t *rope_rows; /* 0 to N-1 if those have a row for each token, and else NULL */
+    float *losses;      /* [N] */
+    cs_tape *tapes;     /* host memory; the one after the last layer's has the head's input */
+    void *embedded;     /* the table's rows, before they are projected in */
+    void *dresidual;    /* the gradient of the residual stream */
+    void *branch;       /* a branch's output, or the gradient of that */
     void *dbranch_input;
     void *low_rank; /* [N, rank]: between LoRA's factors */
 

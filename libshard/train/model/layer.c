@@ -168,7 +168,7 @@ static cs_status rotate(const layer *self, const cs_qkv *qkv, bool backward) {
                             .x = qkv->q,
                             .stride = memory->q_stride,
                             .head_stride = memory->head_stride,
-                            .positions = memory->positions,
+                            .positions = memory->rope_rows ? memory->rope_rows : memory->positions,
                             .turns = has_own ? memory->windowed_rope_table : memory->rope_table,
                             .backward = backward};
     CS_TRY(CS_MATH(self->pass, rotate, &rotation));

@@ -51,6 +51,11 @@ typedef struct {
     const int32_t *host_targets;   /* likewise */
 } cs_pass;
 
+/* RoPE's tables (rope_tables.c) need the first call once, and the second before each pass. */
+cs_status cs_rope_start(const cs_network *network, const cs_process_groups *groups,
+                        const cs_activations *memory);
+cs_status cs_rope_begin_pass(const cs_pass *pass);
+
 /* ---- The units. `modules` are by slot. Backward updates `memory->dresidual` in place. ---- */
 
 cs_status cs_embed_forward(const cs_pass *pass, const cs_module *modules);
