@@ -158,7 +158,6 @@ def cached(**settings):
 def test_the_cache_serves_until_what_it_was_made_from_changes():
     save_tokenizer("model", VOCAB)
     write_lines("a.jsonl", [{"prompt": "ba", "completion": " de fi go"}, {"text": "do re"}])
-    os.chmod("a.jsonl", 0o600)
     assert [cached(), cached(), cached(seq_len=3), cached(no_pack=1)] == [True, False, False, False]
     assert os.stat("cache.tokens").st_mode & 0o077 == 0
 

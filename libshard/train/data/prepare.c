@@ -17,9 +17,10 @@
 #include <sysexits.h>
 #include <unistd.h>
 
-/* Unlike -m, this keeps the working folder, which may hold anything, out of Python's path. */
-static const char job_program[] = "import sys; sys.path[:] = filter(None, sys.path); "
-                                  "from coloshard.prepare import run_job; run_job(sys.argv[1])";
+/* Unlike -m and -c, a script keeps the working folder, which may hold anything, out of Python's
+ * path. From 3.13 on, -c imports from there before its program has begun. */
+#define SCRIPT_NAME "job.py"
+#define SCRIPT "import sys\nfrom coloshard.prepare import run_job\nrun_job(sys.argv[1])\n"
 
 #define TEMPLATE_FOLDER "additional_chat_templates"
 #define TOKENIZER_FILES                                                                            \
@@ -117,6 +118,13 @@ static cs_status write_job(const cs_preparation *self, const char *model) {
     return status;
 }
 
+static cs_status write_script(cs_path *path, const char *job) {
+    CS_SCOPED(cs_text) script = {0};
+    cs_text_add(&script, SCRIPT);
+    CS_TRY(cs_path_join(path, job, SCRIPT_NAME));
+    return cs_file_save(path->text, &script);
+}
+
 /* pip puts the programs beside the Python that has the package, whether or not that is on PATH. A
  * system's package is there for any environment that PATH chooses. */
 static cs_status find_python(cs_path *python) {
@@ -134,14 +142,13 @@ static cs_status find_python(cs_path *python) {
 }
 
 /* Returns 0 or an errno. */
-static int spawn(pid_t *child, const char *python, const char *job, const char *log, int ticks) {
+static int spawn(pid_t *child, const char *const *words, const char *log, int ticks) {
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
     posix_spawn_file_actions_adddup2(&files, ticks, STDOUT_FILENO);
     posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
     posix_spawn_file_actions_addopen(&files, STDERR_FILENO, log, O_WRONLY | O_CREAT, 0600);
-    int error = posix_spawnp(child, python, &files, NULL,
-                             (char *const *)CS_WORDS(python, "-c", job_program, job), environ);
+    int error = posix_spawnp(child, words[0], &files, NULL, (char *const *)words, environ);
     posix_spawn_file_actions_destroy(&files);
     return error;
 }
@@ -199,14 +206,15 @@ static cs_status await(int *outcome, pid_t child, int ticks, cs_meter *meter) {
 
 static cs_status run_python(const cs_preparation *self, const char *model, cs_meter *meter) {
     const char *job = self->scratch.folder.text;
-    cs_path python, log;
+    cs_path python, script, log;
+    CS_TRY(write_script(&script, job));
     CS_TRY(find_python(&python));
     CS_TRY(cs_path_join(&log, job, "log"));
     int ends[2], outcome = 0;
     if (pipe2(ends, O_CLOEXEC) != 0)
         return cs_fail_errno("cannot make a pipe");
     pid_t child;
-    int error = spawn(&child, python.text, job, log.text, ends[1]);
+    int error = spawn(&child, CS_WORDS(python.text, "--", script.text, job), log.text, ends[1]);
     close(ends[1]);
     cs_status status = error ? CS_OK : await(&outcome, child, ends[0], meter);
     close(ends[0]);

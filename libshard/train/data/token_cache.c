@@ -75,15 +75,13 @@ static cs_status add_tokenizer(uint32_t *key, const char *folder, const cs_conte
 
 cs_status cs_token_cache_open(cs_token_cache *cache, const cs_input_files *files,
                               const cs_dataset_options *options, const cs_context *context) {
-    *cache = (cs_token_cache){.path = options->cache, .context = context, .mode = ACCESSPERMS};
+    *cache = (cs_token_cache){.path = options->cache, .context = context};
     add_string(&cache->data_key, FORMAT);
     add_number(&cache->data_key, options->joins_documents);
     for (const cs_input_file *file = files->items; file < files->items + files->count; file++) {
         add_number(&cache->data_key, file->form);
-        if (cs_holds_ids(file))
-            continue;
-        cache->mode &= cs_path_mode(file->path);
-        CS_TRY(add_content(&cache->data_key, file->path, context));
+        if (!cs_holds_ids(file))
+            CS_TRY(add_content(&cache->data_key, file->path, context));
     }
     add_number(&cache->tokenizer_key, (uint64_t)options->vocab);
     return add_tokenizer(&cache->tokenizer_key, options->model_folder, context);
@@ -146,7 +144,8 @@ static cs_status copy_out(const cs_token_cache *cache, const cs_spool *words) {
     CS_SCOPED(cs_text) block = {0};
     CS_TRY(cs_text_allocate(&block, CS_MIN(words->size, BLOCK)));
     CS_TRY(cs_file_create(&file, cache->path, sizeof header + words->size + sizeof checksum));
-    CS_TRY(cs_path_restrict(cache->path, cache->mode));
+    /* The tokens are as good as the text, which a folder, a group or a bucket may keep private. */
+    CS_TRY(cs_path_restrict(cache->path, S_IRWXU));
     CS_TRY(cs_file_write(&file, 0, &header, sizeof header));
     cs_meter meter = cs_meter_after_a_while(cache->context, "saving tokens", words->size);
     for (uint64_t at = 0; at < words->size; at += block.length) {

@@ -10,7 +10,6 @@ typedef struct {
     const cs_context *context;
     /* Of all that the words depend on: the contents of the data and of the tokenizer's files. */
     uint32_t data_key, tokenizer_key;
-    mode_t mode; /* what every file of the data allows */
 } cs_token_cache;
 
 /* Reads the data through for its key. */
