@@ -94,8 +94,8 @@ static void restore_dtype(cs_plan *plan) {
 }
 
 static cs_status build(cs_plan *plan) {
-    restore_dtype(plan);
     CS_TRY(cs_plan_adapter(plan));
+    restore_dtype(plan);
     const cs_catalog *source = &plan->source->contents.catalog;
     plan->target.family = source->family;
     plan->target.stem = source->stem;

@@ -106,6 +106,11 @@ cs_status cs_plan_create_like(cs_plan **plan, cs_checkpoint *source, const cs_pl
 cs_status cs_plan_adapter(cs_plan *plan);
 cs_status cs_plan_check_dialect(const cs_plan *plan);
 cs_status cs_plan_side_files(cs_plan *plan);
+/* An adapter was trained with the tokenizer and the template that were saved beside it, in `own`.
+ * Each replaces the base's as a whole, since transformers would prefer some of the base's files. */
+cs_status cs_take_adapters_files(cs_side_files *output, const cs_side_files *own);
+/* Whether a file of this name is among those. */
+bool cs_adapter_may_replace(const char *name);
 cs_status cs_plan_transforms(cs_plan *plan);
 cs_status cs_plan_form(cs_plan *plan);
 cs_status cs_plan_names(cs_plan *plan);

@@ -92,10 +92,10 @@ static cs_status sift_folder(const choice *self, const char *root, const char *p
     return CS_OK;
 }
 
-/* The card that came into a run with its base describes that model, and not the trained one. */
+/* A base's card describes that model, and not the one that a run or an adapter has made of it. */
 static bool is_stale_card(const cs_plan *plan, const char *name) {
     bool is_colotrains = plan->source->contents.catalog.train.global_batch > 0;
-    return plan->options.goal == CS_MERGE && is_colotrains &&
+    return plan->options.goal == CS_MERGE && (is_colotrains || plan->adapter) &&
            fnmatch("read?([ _])me?([-_.]*)", name, FNM_EXTMATCH | FNM_PATHNAME | FNM_CASEFOLD) == 0;
 }
 
@@ -219,9 +219,11 @@ static cs_status has_template(bool *has, const cs_side_files *files) {
     return CS_OK;
 }
 
-/* The adapter was trained with the tokenizer and the template that were saved beside it. Each
- * replaces the base's as a whole, since transformers would prefer some of the base's files. */
-static cs_status take_adapters_files(cs_side_files *output, const cs_side_files *own) {
+bool cs_adapter_may_replace(const char *name) {
+    return matches("@(" TOKENIZER "|" TEMPLATES "|" SETTINGS "|" CODE ")", name);
+}
+
+cs_status cs_take_adapters_files(cs_side_files *output, const cs_side_files *own) {
     bool has_own_template;
     CS_TRY(has_template(&has_own_template, own));
     if (has_own_template)
@@ -230,7 +232,7 @@ static cs_status take_adapters_files(cs_side_files *output, const cs_side_files 
         remove_all(output, TOKENIZER);
     for (size_t i = 0; i < own->names.count; i++) {
         const char *name = own->names.items[i];
-        if (!matches("@(" TOKENIZER "|" TEMPLATES "|" SETTINGS "|" CODE ")", name))
+        if (!cs_adapter_may_replace(name))
             continue;
         cs_side_files_remove(output, name);
         CS_TRY(cs_side_files_put(output, name, own->paths.items[i]));
@@ -268,7 +270,7 @@ static cs_status apply_adapter_and_base(cs_plan *plan) {
                     config);
         cs_side_files_remove(&plan->side_files, CS_LORA_CONFIG_NAME);
     }
-    return plan->adapter ? take_adapters_files(&plan->side_files, &plan->adapter->side_files)
+    return plan->adapter ? cs_take_adapters_files(&plan->side_files, &plan->adapter->side_files)
                          : CS_OK;
 }
 

@@ -175,17 +175,26 @@ static cs_status load_factors(cs_shard **loaded, cs_trainer *self) {
 
 /* ---- The shard that is saved ---- */
 
-/* Beside an adapter, a model's config makes loaders look for the model's weights, and its card
- * would be untrue. */
-static cs_status take_side_files(cs_trainer *self, cs_plan *plan, const cs_plan *from) {
-    const cs_names *names = &from->target.side_files;
-    for (size_t i = 0; i < names->count; i++) {
-        const char *name = names->items[i], *path = cs_side_files_find(&from->side_files, name);
-        if (cs_is_among(name, CS_WORDS(CS_CONFIG_NAME, CS_LORA_CONFIG_NAME, "README.md")))
-            continue;
-        CS_TRY(cs_names_add(&plan->target.side_files, name));
-        if (path) /* which only rank 0 knows */
-            CS_TRY(cs_side_files_put(&plan->side_files, name, path));
+static cs_status take_side_file(cs_plan *plan, const cs_plan *from, const char *name) {
+    const char *path = cs_side_files_find(&from->side_files, name); /* only rank 0 knows it */
+    CS_TRY(cs_names_add(&plan->target.side_files, name));
+    return path ? cs_side_files_put(&plan->side_files, name, path) : CS_OK;
+}
+
+/* The adapter that a run starts from, if there is one, brings its tokenizer and template. Beside
+ * an adapter, a model's config makes loaders look for the model's weights, and its card would be
+ * untrue. */
+static cs_status take_side_files(cs_trainer *self, cs_plan *plan, const cs_plan *from,
+                                 const cs_plan *start) {
+    for (size_t i = 0; start && i < start->target.side_files.count; i++)
+        if (cs_adapter_may_replace(start->target.side_files.items[i]))
+            CS_TRY(take_side_file(plan, start, start->target.side_files.items[i]));
+    bool has_tokenizer = plan->target.side_files.count > 0;
+    for (size_t i = 0; i < from->target.side_files.count; i++) {
+        const char *name = from->target.side_files.items[i];
+        if (!cs_is_among(name, CS_WORDS(CS_CONFIG_NAME, CS_LORA_CONFIG_NAME, "README.md")) &&
+            !(has_tokenizer && cs_adapter_may_replace(name)))
+            CS_TRY(take_side_file(plan, from, name));
     }
     CS_TRY(cs_names_add(&plan->target.side_files, CS_LORA_CONFIG_NAME));
     CS_SCOPED(cs_text) config = {0};
@@ -198,13 +207,17 @@ static cs_status take_side_files(cs_trainer *self, cs_plan *plan, const cs_plan 
 }
 
 /* It takes its side files from `loaded`, which may hold them open, and so must outlive it. */
-static cs_status make_shard(cs_trainer *self, const cs_shard *loaded) {
+static cs_status make_shard(cs_trainer *self, const cs_shard *loaded, const cs_plan *start) {
     const cs_catalog *factors = &self->network.factors;
     CS_TRY(CS_NEW(self->shard, 1));
     *self->shard = (cs_shard){self->group, .budget = loaded->budget, .hooks = &self->hooks};
     CS_TRY(CS_NEW(self->shard->plan, 1));
     cs_plan *plan = self->shard->plan;
     plan->access = loaded->plan->access;
+    if (start) {
+        plan->access.folder &= start->access.folder;
+        plan->access.weights &= start->access.weights;
+    }
     plan->target = (cs_catalog){.mesh = factors->mesh,
                                 .layout = factors->layout,
                                 .family = factors->family,
@@ -212,7 +225,7 @@ static cs_status make_shard(cs_trainer *self, const cs_shard *loaded) {
     for (size_t i = 0; i < factors->count; i++)
         CS_TRY(cs_catalog_add(&plan->target, factors->tensors[i].name, &factors->tensors[i]));
     CS_TRY(cs_pairs_add(&plan->target.metadata, "format", "pt"));
-    return take_side_files(self, plan, loaded->plan);
+    return take_side_files(self, plan, loaded->plan, start);
 }
 
 cs_status cs_trainer_start_adapter(cs_trainer *trainer) {
@@ -223,9 +236,12 @@ cs_status cs_trainer_start_adapter(cs_trainer *trainer) {
     cs_shard *factors = NULL;
     CS_TRY(*trainer->adapter.factors.text ? load_factors(&factors, trainer)
                                           : cs_group_agree(group, draw_factors(trainer)));
-    bool keeps_steps_files = factors && trainer->origin.resumes;
-    cs_shard_free(keeps_steps_files ? trainer->loaded : factors);
-    if (keeps_steps_files)
+    if (trainer->origin.resumes) { /* and so keeps its step's files */
+        cs_shard_free(trainer->loaded);
         trainer->loaded = factors;
-    return cs_group_agree(group, make_shard(trainer, trainer->loaded));
+        factors = NULL;
+    }
+    cs_status status = make_shard(trainer, trainer->loaded, factors ? factors->plan : NULL);
+    cs_shard_free(factors);
+    return cs_group_agree(group, status);
 }

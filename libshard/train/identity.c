@@ -23,6 +23,10 @@ cs_status cs_identity_record(cs_run_record *record, cs_checkpoint *source,
     CS_TRY(cs_run_record_add(record, ORIGIN, origin.text));
     cs_dtype dtype = source->init.enabled ? source->model.dtype
                                           : cs_catalog_main_dtype(&source->contents.catalog);
+    /* A model that is itself a step has only the precision of its run. */
+    const char *inherited = cs_run_record_get(&source->contents.catalog.train.run, CS_BASE_DTYPE);
+    if (inherited)
+        dtype = cs_dtype_parse(inherited);
     if (dtype != CS_NO_DTYPE)
         CS_TRY(cs_run_record_add(record, CS_BASE_DTYPE, cs_dtype_name(dtype)));
     if (resumes)

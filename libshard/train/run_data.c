@@ -61,27 +61,37 @@ static cs_status count_steps(cs_trainer *self) {
     return CS_OK;
 }
 
-/* The tokenizer reads a folder, so an archive's side files are unpacked into a temporary one. */
-static cs_status unpack_tokenizer(cs_path *folder, cs_staging *scratch, const char *out,
-                                  const cs_checkpoint *source) {
-    CS_TRY(cs_path_join(folder, out, "tokenizer"));
-    CS_TRY(cs_staging_begin(scratch, folder->text, false, cs_staging_new_job()));
+static const char *scratch_folder(const cs_trainer *self) {
+    return cs_path_is_local(self->options.out) ? self->options.out : cs_temporary_folder();
+}
+
+/* The tokenizer reads a folder. So a temporary one gets an archive's side files, or a base's with
+ * those of its adapter in their place, as a merge would have them. */
+static cs_status gather_tokenizer(cs_path *folder, cs_staging *scratch, const cs_trainer *self,
+                                  const cs_side_files *models) {
+    CS_SCOPED(cs_side_files) files = {0};
+    CS_SCOPED(cs_side_files) adapters = {0};
+    for (size_t i = 0; i < models->names.count; i++)
+        CS_TRY(cs_side_files_put(&files, models->names.items[i], models->paths.items[i]));
+    if (*self->adapter.factors.text)
+        CS_TRY(cs_side_files_add(&adapters, self->adapter.factors.text, NULL));
+    CS_TRY(cs_take_adapters_files(&files, &adapters));
+    CS_TRY(cs_path_join(folder, scratch_folder(self), "coloshard-tokenizer"));
+    CS_TRY(cs_staging_begin(scratch, folder->text, true, cs_staging_new_job()));
     *folder = scratch->folder;
-    return cs_side_files_write(&source->side_files, folder->text, CS_NO_DTYPE,
-                               (cs_config_edits){0});
+    return cs_side_files_write(&files, folder->text, CS_NO_DTYPE, (cs_config_edits){0});
 }
 
 /* The steps of a run from a lone config have no tokenizer, so it stays the one beside that file. */
-static cs_status find_tokenizer(cs_path *folder, cs_staging *scratch,
-                                const cs_train_options *options, const cs_run_record *run,
+static cs_status find_tokenizer(cs_path *folder, cs_staging *scratch, const cs_trainer *self,
                                 const cs_checkpoint *source) {
-    const char *config = cs_identity_lone_config(run, options);
+    const char *config = cs_identity_lone_config(&self->progress.run, &self->options);
     if (config)
         return cs_path_parent(folder, config);
     if (source->base)
         return cs_path_printf(folder, "%s", source->base);
-    if (source->contents.holds_side_files)
-        return unpack_tokenizer(folder, scratch, options->out, source);
+    if (source->contents.holds_side_files || *self->adapter.factors.text)
+        return gather_tokenizer(folder, scratch, self, &source->side_files);
     return cs_path_printf(folder, "%s", source->contents.side_folder);
 }
 
@@ -131,18 +141,18 @@ static cs_status open_data(cs_trainer *self, cs_staging *scratch, const cs_check
     const cs_train_options *options = &self->options;
     cs_train_setup *setup = &self->setup;
     cs_path tokenizer;
-    CS_TRY(find_tokenizer(&tokenizer, scratch, options, &self->progress.run, source));
-    cs_dataset_options reading = {
-        .seq_len = setup->strategy.seq_len,
-        .vocab = self->network.model.vocab,
-        .model_folder = tokenizer.text,
-        .scratch_folder = cs_path_is_local(options->out) ? options->out : cs_temporary_folder(),
-        .shuffle = !options->no_shuffle,
-        .seed = options->seed,
-        .no_pack = options->no_pack,
-        .must_fit = options->strategy.seq_len == 0 &&
-                    setup->strategy.seq_len < self->network.architecture.length,
-        .run_folder = options->out};
+    CS_TRY(find_tokenizer(&tokenizer, scratch, self, source));
+    cs_dataset_options reading = {.seq_len = setup->strategy.seq_len,
+                                  .vocab = self->network.model.vocab,
+                                  .model_folder = tokenizer.text,
+                                  .scratch_folder = scratch_folder(self),
+                                  .shuffle = !options->no_shuffle,
+                                  .seed = options->seed,
+                                  .no_pack = options->no_pack,
+                                  .must_fit =
+                                      options->strategy.seq_len == 0 &&
+                                      setup->strategy.seq_len < self->network.architecture.length,
+                                  .run_folder = options->out};
     CS_TRY(open_training_data(self, reading));
     setup->samples = cs_dataset_samples(self->data);
     if (setup->samples < setup->strategy.global_batch)

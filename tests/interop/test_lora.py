@@ -299,7 +299,7 @@ def test_the_adapters_tokenizer_and_template_win(llama, template_has_own_file):
     tokenizer = PreTrainedTokenizerFast.from_pretrained("out")
     assert tokenizer.get_vocab() == {"<unk>": 0, "new": 1}
     assert tokenizer.chat_template == "the adapter's"
-    assert Path("out/README.md").read_text() == "The base's card"
+    assert not Path("out/README.md").exists()
 
 
 def test_a_damaged_base_is_refused(ones):

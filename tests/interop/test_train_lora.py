@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support import parity, reference
+from support.chat import CHATML, WITH_PYTHON, save_chat_tokenizer, turns, write_lines
 from support.command import (
     COLOTRAIN,
     COULD_NOT,
@@ -179,6 +180,40 @@ def test_a_moved_base_is_named_and_another_is_refused(model):
     run("diff before after")
     train(resume, "--model shards")
     run("merge run -o merged")  # The new step knows the new place.
+
+
+def test_an_adapter_brings_its_template_and_a_resume_keeps_it(model):
+    save_adapter()
+    save_chat_tokenizer("model", 101)
+    template = CHATML.replace("{{ m.content }}", "{{ m.content }} do")
+    Path("start/chat_template.jinja").write_text(template)
+    Path("start").chmod(0o700)
+    write_lines("a.jsonl", [{"messages": turns("ba", "de")}])
+    for name in "coloshard", "json", "linecache":  # which must not be imported from here
+        Path(f"{name}.py").write_text("raise SystemExit(9)")
+    options = f"{job(data='a.jsonl')} --lora start --seq-len 48 --resume auto --show-samples 1"
+    assert "[[de do<|im_end|>" in train(options, "--steps 1", env=WITH_PYTHON).stdout
+    assert Path("run/step-1").stat().st_mode & 0o077 == 0
+    Path("model/chat_template.jinja").write_text("changed")
+    resumed = train(options, "--steps 2", env={"COLOSHARD_PYTHON": "absent"})
+    assert "[[de do<|im_end|>" in resumed.stdout
+    run("merge run -o merged")
+    assert Path("merged/chat_template.jinja").read_text() == template
+    assert Path("merged/tokenizer.json").exists()
+
+
+def test_an_export_has_the_dtype_of_the_first_base_and_no_card(model):
+    Path("model/README.md").write_text("Scores of the base")
+    run("merge model --dtype fp16 -o half")
+    train(job("half", out="first"), "--steps 1 --seq-len 16")
+    stages = ["half --lora-rank 2", "first --lora-rank 2 --precision fp16", "first"]
+    for number, stage in enumerate(stages):
+        base, _, options = stage.partition(" ")
+        train(job(base, out=f"run-{number}"), "--steps 1 --seq-len 16", options)
+        run(f"merge run-{number} -o out-{number}")
+        weights = load_file(f"out-{number}/model.safetensors")
+        assert {weight.dtype for weight in weights.values()} == {torch.float16}, stage
+        assert not Path(f"out-{number}/README.md").exists()
 
 
 def test_refusals(model):
