@@ -236,7 +236,7 @@ cs_status cs_trainer_start_adapter(cs_trainer *trainer) {
     cs_shard *factors = NULL;
     CS_TRY(*trainer->adapter.factors.text ? load_factors(&factors, trainer)
                                           : cs_group_agree(group, draw_factors(trainer)));
-    if (trainer->origin.resumes) { /* and so keeps its step's files */
+    if (factors && trainer->origin.resumes) { /* and so keeps its step's files */
         cs_shard_free(trainer->loaded);
         trainer->loaded = factors;
         factors = NULL;
