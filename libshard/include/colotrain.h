@@ -95,11 +95,8 @@ typedef struct {
     const char *lora; /* a PEFT adapter or a step to start from, which settles the three above */
 } cs_train_options;
 
-static inline bool cs_train_uses_lora(const cs_train_options *options) {
-    return options->lora_rank > 0 || options->lora;
-}
-
 cs_train_options cs_train_defaults(void);
+bool cs_train_uses_lora(const cs_train_options *options);
 /* A step records its run's options. If `resume` finds such a step, this sets every option to its
  * recorded value, except `model`, `init`, `out`, `resume`, `overwrite`, `no_save`, `show_samples`
  * and the mesh. It leaves `steps` 0 if `epochs` was set or is recorded. Set those that are to

@@ -7,14 +7,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import coloshard
 from support import parity, reference
-from support.command import COULD_NOT, assert_mentions, metrics, run, snapshot, train
+from support.command import COULD_NOT, assert_mentions, metrics, snapshot, train
 from support.parity import assert_steps_match, assert_weights_match, colotrain, on_ranks
 from support.reference import Recipe
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # With one micro-batch under stage 3, gradients take the place of the working weights.
 IN_PLACE = "--mesh 2 --zero 3 --micro-batch 3"
+
+
+def working_weight(name):
+    """As the run's last step stores it. An export would start from the masters."""
+    with coloshard.open("run", framework="torch") as step:
+        return step[name][...]
 
 
 def skipped(steps):
@@ -41,10 +48,8 @@ def test_twenty_steps(variant, options, precision):
     tolerance = f"{precision} with ReLU" if variant.startswith("opt") else precision
     assert_steps_match(steps, expected.steps, tolerance)
     assert_weights_match("run", expected, tolerance)
-    run("merge run -o working")
-    masters = parity.merged_weights("run")
-    for name, working in load_file("working/model.safetensors").items():
-        assert torch.equal(working, masters[name].to(DTYPES[precision])), name
+    for name, master in parity.merged_weights("run").items():
+        assert torch.equal(working_weight(name), master.to(DTYPES[precision])), name
 
 
 @pytest.mark.parametrize("scale", [1, 64, 8192])
@@ -150,7 +155,6 @@ def test_masters_keep_what_the_working_weights_round_away(precision):
     expected = reference.train("model", parity.write_tokens(count=6), recipe)
     colotrain(replace(recipe, steps=2), f"--precision {precision} --loss-scale 64")
     train(parity.job(), recipe.flags(), f"--precision {precision} --resume auto")
-    run("merge run -o working")
-    assert load_file("working/model.safetensors")[name].tolist() == [1] * 48
+    assert working_weight(name).tolist() == [1] * 48
     moved, wanted = parity.merged_weights("run")[name] - start, expected.weights[name] - start
     assert moved.abs().tolist() == pytest.approx(wanted.abs().tolist(), rel=0.1)

@@ -56,7 +56,7 @@ def test_fine_tuning_from_text(model, mesh):
     before, after = (line["loss"] for line in metrics("run", "eval.jsonl"))
     assert after < 0.8 * before
 
-    run("merge run -o merged")
+    run("merge run --dtype fp32 -o merged")
     shutil.rmtree("run")
     held_out = samples_of("held-out.txt", "merged")
     assert after == pytest.approx(reference.evaluate("merged", held_out), rel=1e-5)

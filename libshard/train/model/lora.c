@@ -18,6 +18,10 @@ static cs_status refuse_without_rank(void) {
     return cs_fail(CS_INVALID, "{lora_alpha} and {lora_targets} need {lora_rank}");
 }
 
+bool cs_train_uses_lora(const cs_train_options *options) {
+    return options->lora_rank > 0 || options->lora;
+}
+
 cs_status cs_lora_check_options(const cs_train_options *options) {
     if (options->lora_rank < 0 || options->lora_rank > CS_MAX_LORA_RANK)
         return cs_fail(CS_INVALID, "{lora_rank} is from 1 to %d", CS_MAX_LORA_RANK);
