@@ -10,7 +10,7 @@
 #define EVALUATIONS_FILE "eval.jsonl"
 #define CURVE_FILE "loss.svg"
 #define EVENTS_FOLDER "tensorboard"
-#define EVENTS_FILE EVENTS_FOLDER "/events.out.tfevents.colotrain"
+#define EVENTS_FILE (EVENTS_FOLDER "/events.out.tfevents.colotrain")
 
 /* A path that does not fit is still too long when it is cut, so the system refuses it. */
 typedef struct {

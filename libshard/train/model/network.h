@@ -101,8 +101,8 @@ int64_t cs_network_largest_pair(const cs_network *network, bool of_gradients);
 /* ---- The steps of cs_network_build that network.c and factors.c share ---- */
 
 /* This tp rank's part of a tensor, before dp divides it. */
-cs_holding cs_network_holding(const cs_network *network, const cs_tensor *tensor);
-cs_parameter *cs_network_add_parameter(cs_network *network, const cs_catalog *catalog, size_t index,
+cs_holding cs_network_holding(const cs_network *self, const cs_tensor *tensor);
+cs_parameter *cs_network_add_parameter(cs_network *self, const cs_catalog *catalog, size_t index,
                                        cs_slot slot);
 void cs_unit_add(cs_unit *unit, cs_parameter *parameter, cs_slot slot, cs_member_kind kind, int dp);
 /* Freezes the parameters so far, which are those of `base`, and adds LoRA's factors. */
