@@ -208,7 +208,10 @@ class Trials:
         environment = fault_environment(call, fault, at, **settings) | QUICK_MPI
         under = mpirun(self.job.ranks) if self.job.ranks > 1 and not self.job.trains else []
         result = attempt(self.job.line, program=self.program, under=under, env=environment)
-        self.disk = Disk().follow(self.log.read_text())
+        # A kill can cut another thread's line where it crosses a page.
+        whole_lines = "".join(self.log.read_text().rpartition("\n")[:2])
+        self.log.write_text(whole_lines)
+        self.disk = Disk().follow(whole_lines)
         if result.returncode == 0:
             self.disk.check_success()
         return result
