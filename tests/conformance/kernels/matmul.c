@@ -6,7 +6,8 @@ static double operand_at(const array *stored, bool transposed, int64_t row, int6
 
 static void reference_matmul(array *out, const array *a, const array *b, const array *bias,
                              const cs_matmul *product) {
-    double error = fp32_error(product->depth + 1), scale = product->scale != 0 ? product->scale : 1;
+    bool is_scaled = product->scale != 0; /* which takes one more rounding */
+    double error = fp32_error(product->depth + is_scaled), scale = is_scaled ? product->scale : 1;
     for (int64_t i = 0; i < product->rows; i++) {
         for (int64_t j = 0; j < product->columns; j++) {
             double sum = product->accumulate ? at(out, i, j) : at_or(bias, 0, j, 0);
