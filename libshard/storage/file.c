@@ -55,12 +55,15 @@ cs_status cs_file_sync(cs_file *file) {
     return file->storage->sync(file);
 }
 
+cs_status cs_refuse_changed(const char *path) {
+    return cs_fail(CS_REFUSED, "%s: changed while being read; let its writer finish first", path);
+}
+
 cs_status cs_file_check_unchanged(const cs_file *file) {
     cs_stat now;
     CS_TRY(cs_path_require(&now, file->path));
     if (now.size != file->opened.size || now.version != file->opened.version)
-        return cs_fail(CS_REFUSED, "%s: changed while being read; let its writer finish first",
-                       file->path);
+        return cs_refuse_changed(file->path);
     return CS_OK;
 }
 

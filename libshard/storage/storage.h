@@ -64,6 +64,8 @@ cs_status cs_storage_to_write(cs_storage **storage, const char *path);
 
 /* Says that only {overwrite} replaces it. */
 cs_status cs_refuse_existing(const char *destination);
+/* Says that a file has changed since it was opened. */
+cs_status cs_refuse_changed(const char *path);
 
 /* ---- Calls that are under way. A thread that is stuck in storage cannot be cancelled, so the
  * library only keeps a list, from which a program's watchdog can tell what is stuck. ---- */

@@ -26,6 +26,13 @@ def option_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def prepare_python_ranks(options: argparse.Namespace) -> None:
+    """Ranks that are started from now on use this checkout's package and build, on one thread."""
+    package = Path(__file__).resolve().parents[2] / "tools/python"
+    os.environ.update(PYTHONPATH=str(package), OMP_NUM_THREADS="1")
+    os.environ["COLOSHARD_LIBRARY"] = str(options.build.resolve() / "lib/libcoloshard.so")
+
+
 def program(options: argparse.Namespace, name: str) -> Path:
     path: Path = options.build.resolve() / "bin" / name
     if not path.is_file():

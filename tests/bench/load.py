@@ -136,9 +136,7 @@ def compare_loaders(options: argparse.Namespace, model: Path) -> bool:
 
 
 def benchmark(options: argparse.Namespace, scratch: Path) -> bool:
-    package = Path(__file__).resolve().parents[2] / "tools/python"
-    os.environ.update(PYTHONPATH=str(package), OMP_NUM_THREADS="1")
-    os.environ["COLOSHARD_LIBRARY"] = str(options.build.resolve() / "lib/libcoloshard.so")
+    frame.prepare_python_ranks(options)
     size, model = opt_model.SIZES[options.size], scratch / "model"
     frame.check_space(scratch, size.bytes * (8 if options.shares else 1))
     print(f"hardware  {measure.describe_hardware(scratch)}", flush=True)

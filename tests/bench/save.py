@@ -6,7 +6,6 @@ Run it with a Python that has torch and transformers. Exits 1 if a target is mis
 
 import argparse
 import json
-import os
 import sys
 from pathlib import Path
 from statistics import median
@@ -31,9 +30,7 @@ def parse_options() -> argparse.Namespace:
 
 
 def benchmark(options: argparse.Namespace, scratch: Path) -> bool:
-    package = Path(__file__).resolve().parents[2] / "tools/python"
-    os.environ.update(PYTHONPATH=str(package), OMP_NUM_THREADS="1")
-    os.environ["COLOSHARD_LIBRARY"] = str(options.build.resolve() / "lib/libcoloshard.so")
+    frame.prepare_python_ranks(options)
     size = COPIES * opt_model.SIZES[options.size].bytes
     frame.check_space(scratch, size * 11 // 10)
     print(f"hardware  {measure.describe_hardware(scratch)}")

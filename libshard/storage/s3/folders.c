@@ -4,6 +4,7 @@
 #include "base/memo.h"
 #include "base/memory.h"
 #include "storage/s3/job.h"
+#include "storage/storage.h"
 
 #include <string.h>
 
@@ -230,8 +231,7 @@ static cs_status find(cs_stat *found, cs_s3_version *version, const char *path) 
         return CS_OK;
     if (is_staged) {
         cs_s3_forget_folders();
-        return cs_fail(CS_REFUSED, "%s: changed while being read; let its writer finish first",
-                       path);
+        return cs_refuse_changed(path);
     }
     return may_be_folder || has_overlay ? find_folder(found, path) : CS_OK;
 }

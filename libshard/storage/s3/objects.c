@@ -1,7 +1,7 @@
 #include "storage/s3/objects.h"
 
 #include "base/memory.h"
-#include "storage/staging.h"
+#include "storage/storage.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -165,8 +165,7 @@ cs_status cs_s3_read(const char *path, const char *etag, uint64_t offset, void *
         cs_s3_send(&reply, &(cs_s3_request){"GET", path, .headers = {cs_s3_condition(etag).text},
                                             .into = data, offset, size, .expected = {404, 412}}));
     if (reply.code >= 400 || (reply.etag.text[0] && strcmp(reply.etag.text, etag) != 0))
-        return cs_fail(CS_REFUSED, "%s: changed while being read; let its writer finish first",
-                       path);
+        return cs_refuse_changed(path);
     return CS_OK;
 }
 
